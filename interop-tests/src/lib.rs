@@ -1,0 +1,1 @@
+//! Tests of rfx against stock programs and real peers.

@@ -1,0 +1,1 @@
+//! A software RDMA NIC whose ACK can wait for the program's commit.

@@ -1,0 +1,1 @@
+//! The RC transport and the commit gate, as pure state machines.

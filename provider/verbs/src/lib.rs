@@ -1,0 +1,1 @@
+//! The rdma-core provider and the rfxdv functions.
