@@ -1,1 +1,28 @@
-//! Tests of rfx against stock programs and real peers.
+//! The harness for testing rfx as its users run it: real programs on hosts of their own.
+//!
+//! ```no_run
+//! use rfx_interop::{Pair, Run};
+//!
+//! let Pair { a, b } = Pair::new();
+//! let mut server = a.rfx(&[], "ibv_rc_pingpong").args(["-g", "1"]).start();
+//! server.wait_for_port(18515);
+//! b.rfx(&[], "ibv_rc_pingpong").args(["-g", "1"]).arg(a.ipv4().to_string()).run();
+//! server.succeed();
+//! ```
+//!
+//! It needs root and a `cargo build --release`. Whatever is missing or goes wrong is a panic that
+//! says so: no test passes because it could not run.
+
+mod build;
+mod host;
+mod net;
+mod process;
+mod sys;
+mod turn;
+mod wait;
+
+pub use build::{CProgram, librfx, release_dir, rfx_binary, scratch_dir, workspace_dir};
+pub use host::Host;
+pub use net::{IFACE, Link, Pair};
+pub use process::{Output, Process, Run};
+pub use wait::{PATIENCE, wait_until};
