@@ -1,6 +1,23 @@
 //! Ethernet frames in and out, and their next hops.
 
+#![deny(unsafe_code)]
+
+mod error;
+mod interface;
+mod memory;
+mod netlink;
+mod next_hop;
+mod port;
+#[allow(unsafe_code)]
+mod sys;
+mod xdp;
+
 use std::os::fd::BorrowedFd;
+
+pub use error::Error;
+pub use interface::Interface;
+pub use memory::MemoryLink;
+pub use xdp::XdpLink;
 
 /// The longest frame of any path MTU: 4096 bytes of payload behind every header.
 pub const MAX_FRAME: usize = 4224;

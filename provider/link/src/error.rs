@@ -1,0 +1,129 @@
+//! What can go wrong, each in one line that names the cause and the remedy.
+
+use std::io;
+use std::net::IpAddr;
+
+/// Names come from outside, so they are printed quoted and escaped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("there is no interface {name:?}; choose one of these: {}", list(.existing))]
+    NoSuchInterface { name: String, existing: Vec<String> },
+
+    #[error(
+        "there is no default route to pick an interface by; name one of these with --iface or \
+         RFX_IFACE: {}",
+        list(.existing)
+    )]
+    NoDefaultRoute { existing: Vec<String> },
+
+    #[error(
+        "{interface:?} is the loopback interface; choose an Ethernet interface or one end of a \
+         veth pair"
+    )]
+    Loopback { interface: String },
+
+    #[error("{interface:?} is not Ethernet, which RoCE needs; choose an Ethernet interface")]
+    NotEthernet { interface: String },
+
+    #[error("interface {interface:?} is down; bring it up with `ip link set {interface:?} up`")]
+    Down { interface: String },
+
+    #[error(
+        "not permitted to use AF_XDP on {interface:?}; run as root outside any user namespace, or \
+         with CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF"
+    )]
+    NotPermitted { interface: String },
+
+    #[error(
+        "this kernel lacks AF_XDP or XDP links; use Linux 5.9 or later with CONFIG_XDP_SOCKETS"
+    )]
+    KernelTooOld,
+
+    #[error(
+        "another rfx process is using {interface:?}; wait for it to exit, or choose another \
+         interface"
+    )]
+    AnotherRfx { interface: String },
+
+    /// Reading a program's name takes more privilege than attaching one, so it may be unknown.
+    #[error(
+        "{interface:?} already has {}; stop its owner, detach it with `ip link set {interface:?} \
+         xdp off`, or choose another interface",
+        describe_program(.program.as_deref())
+    )]
+    AnotherProgram { interface: String, program: Option<String> },
+
+    #[error(
+        "another AF_XDP socket holds queue {queue} of {interface:?}; stop its owner (`ss --xdp -p` \
+         shows it), or choose another interface"
+    )]
+    QueueBusy { interface: String, queue: u32 },
+
+    #[error(
+        "the locked-memory limit leaves no room for the {} KiB that AF_XDP needs on \
+         {interface:?}; raise it with `ulimit -l`, or grant CAP_IPC_LOCK",
+        .needed / 1024
+    )]
+    LockedMemory { interface: String, needed: usize },
+
+    #[error(
+        "there is no route from {from} to {destination} through {interface:?}; add one with `ip \
+         route add`, or choose another interface or GID index"
+    )]
+    NoRoute { interface: String, from: IpAddr, destination: IpAddr },
+
+    #[error(
+        "neighbour {neighbour} does not answer on {interface:?}; check its address, and that it is \
+         up and on this network"
+    )]
+    NoAnswer { interface: String, neighbour: IpAddr },
+
+    /// A system call failed for none of the reasons above.
+    #[error("cannot {action}: {cause}")]
+    System { action: &'static str, cause: io::Error },
+}
+
+impl Error {
+    /// The closest `errno`, for callers in C.
+    pub fn errno(&self) -> i32 {
+        match self {
+            Self::NoSuchInterface { .. } | Self::NoDefaultRoute { .. } => libc::ENODEV,
+            Self::Loopback { .. } | Self::NotEthernet { .. } => libc::EINVAL,
+            Self::Down { .. } => libc::ENETDOWN,
+            Self::NotPermitted { .. } => libc::EPERM,
+            Self::KernelTooOld => libc::EOPNOTSUPP,
+            Self::AnotherRfx { .. } | Self::AnotherProgram { .. } | Self::QueueBusy { .. } => {
+                libc::EBUSY
+            }
+            Self::LockedMemory { .. } => libc::ENOMEM,
+            Self::NoRoute { .. } => libc::ENETUNREACH,
+            Self::NoAnswer { .. } => libc::EHOSTUNREACH,
+            Self::System { cause, .. } => cause.raw_os_error().unwrap_or(libc::EIO),
+        }
+    }
+
+    /// For `map_err`: `action` completes "cannot".
+    pub(crate) fn system(action: &'static str) -> impl Fn(io::Error) -> Self + Copy {
+        move |cause| Self::System { action, cause }
+    }
+}
+
+fn list(names: &[String]) -> String {
+    // A container host has hundreds.
+    const SHOWN: usize = 16;
+    let mut shown: Vec<_> = names.iter().take(SHOWN).map(|name| format!("{name:?}")).collect();
+    match names.len() {
+        0 => shown.push("(no Ethernet interface exists here)".into()),
+        1..=SHOWN => {}
+        all => shown.push(format!("and {} more", all - SHOWN)),
+    }
+    shown.join(", ")
+}
+
+fn describe_program(name: Option<&str>) -> String {
+    match name {
+        Some(name) => format!("another XDP program, {name:?}"),
+        None => "another XDP program, perhaps that of another rfx process".into(),
+    }
+}

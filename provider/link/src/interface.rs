@@ -1,0 +1,159 @@
+//! Finds the Ethernet interface that a device stands on, and derives its GIDs.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use crate::netlink::{Device, Netlink};
+use crate::{Error, sys};
+
+/// An Ethernet interface as it was when it was found.
+///
+/// Use it from threads in the network namespace where it was found.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Interface {
+    pub name: String,
+    pub index: u32,
+    pub mac: [u8; 6],
+    pub mtu: u32,
+    /// It is enabled and has a carrier.
+    pub up: bool,
+    /// In the kernel's order: IPv4 before IPv6, primary addresses first.
+    pub addresses: Vec<IpAddr>,
+    /// In Mbit/s, if the driver tells.
+    pub speed: Option<u32>,
+}
+
+impl Interface {
+    /// Finds the interface called `name` in the calling thread's network namespace.
+    ///
+    /// Without a name it is the one with the default route or, failing that, the only one that is
+    /// up and has an address.
+    pub fn find(name: Option<&str>) -> Result<Self, Error> {
+        let failed = Error::system("list the network interfaces");
+        let netlink = Netlink::open().map_err(failed)?;
+        let devices = netlink.devices().map_err(failed)?;
+        let addresses = netlink.addresses().map_err(failed)?;
+
+        let device = match name {
+            Some(name) => devices
+                .iter()
+                .find(|device| device.name == name)
+                .ok_or_else(|| no_such_interface(name, &devices))?,
+            None => match netlink.default_route().map_err(failed)? {
+                Some(route) => devices.iter().find(|device| device.index == route.interface),
+                None => only_candidate(&devices, &addresses),
+            }
+            .ok_or_else(|| Error::NoDefaultRoute { existing: ethernet_names(&devices) })?,
+        };
+
+        let name = device.name.clone();
+        let mac = match device.mac {
+            Some(mac) => mac,
+            None if device.loopback => return Err(Error::Loopback { interface: name }),
+            None => return Err(Error::NotEthernet { interface: name }),
+        };
+        let own = addresses.iter().filter(|(index, _)| *index == device.index);
+        Ok(Self {
+            index: device.index,
+            mac,
+            mtu: device.mtu,
+            up: device.enabled && device.carrier,
+            addresses: own.map(|(_, address)| *address).collect(),
+            speed: sys::speed(&name),
+            name,
+        })
+    }
+
+    /// The GID table: the link-local address that the MAC gives, the first IPv4 address (all zeros
+    /// if there is none), then the other addresses. IPv4 addresses are mapped.
+    pub fn gids(&self) -> Vec<Ipv6Addr> {
+        let gid = |address: &IpAddr| match *address {
+            IpAddr::V4(address) => address.to_ipv6_mapped(),
+            IpAddr::V6(address) => address,
+        };
+        let ipv4 = self.addresses.iter().find(|address| address.is_ipv4());
+        let mut gids = vec![link_local(self.mac), ipv4.map_or(Ipv6Addr::UNSPECIFIED, gid)];
+        for other in self.addresses.iter().map(gid) {
+            if !gids.contains(&other) {
+                gids.push(other);
+            }
+        }
+        gids
+    }
+
+    /// The addresses that the GIDs stand for. The kernel need not have the link-local one.
+    pub(crate) fn gid_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.gids().into_iter().filter(|gid| !gid.is_unspecified()).map(|gid| gid.to_canonical())
+    }
+
+    /// What the kernel says of this interface now.
+    pub(crate) fn device(&self) -> Result<Device, Error> {
+        let mut devices = Netlink::open()
+            .and_then(|netlink| netlink.devices())
+            .map_err(Error::system("list the network interfaces"))?;
+        match devices.iter().position(|device| device.index == self.index) {
+            Some(position) => Ok(devices.swap_remove(position)),
+            None => Err(no_such_interface(&self.name, &devices)),
+        }
+    }
+}
+
+fn only_candidate<'a>(devices: &'a [Device], addresses: &[(u32, IpAddr)]) -> Option<&'a Device> {
+    let mut candidates = devices
+        .iter()
+        .filter(|device| !device.loopback && device.enabled)
+        .filter(|device| addresses.iter().any(|(index, _)| *index == device.index));
+    candidates.next().filter(|_| candidates.next().is_none())
+}
+
+fn no_such_interface(name: &str, devices: &[Device]) -> Error {
+    Error::NoSuchInterface { name: name.to_owned(), existing: ethernet_names(devices) }
+}
+
+fn ethernet_names(devices: &[Device]) -> Vec<String> {
+    devices.iter().filter(|device| device.mac.is_some()).map(|device| device.name.clone()).collect()
+}
+
+/// `fe80::` with the modified EUI-64 of `mac` (RFC 4291, appendix A).
+fn link_local([a, b, c, d, e, f]: [u8; 6]) -> Ipv6Addr {
+    [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f].into()
+}
+
+/// The MAC that a link-local address was derived from, if it was.
+pub(crate) fn embedded_mac(address: Ipv6Addr) -> Option<[u8; 6]> {
+    let [.., a, b, c, _, _, d, e, f] = address.octets();
+    Some([a ^ 2, b, c, d, e, f]).filter(|&mac| link_local(mac) == address)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MAC: [u8; 6] = [0x52, 0x54, 0x00, 0x12, 0x34, 0x56];
+    const LINK_LOCAL: &str = "fe80::5054:ff:fe12:3456";
+
+    fn gids(addresses: &[&str]) -> Vec<String> {
+        let addresses = addresses.iter().map(|address| address.parse().unwrap()).collect();
+        let interface = Interface { mac: MAC, addresses, ..Interface::default() };
+        interface.gids().iter().map(Ipv6Addr::to_string).collect()
+    }
+
+    #[test]
+    fn gids_are_link_local_then_ipv4_then_the_rest() {
+        assert_eq!(
+            gids(&["fd00::1", "10.0.0.1", LINK_LOCAL, "10.0.0.2"]),
+            [LINK_LOCAL, "::ffff:10.0.0.1", "fd00::1", "::ffff:10.0.0.2"]
+        );
+    }
+
+    #[test]
+    fn gid_1_is_empty_without_ipv4() {
+        assert_eq!(gids(&["fd00::1"]), [LINK_LOCAL, "::", "fd00::1"]);
+    }
+
+    #[test]
+    fn only_derived_addresses_embed_a_mac() {
+        assert_eq!(embedded_mac(LINK_LOCAL.parse().unwrap()), Some(MAC));
+        assert_eq!(embedded_mac("fe80::1".parse().unwrap()), None);
+        assert_eq!(embedded_mac("fd00::5054:ff:fe12:3456".parse().unwrap()), None);
+    }
+}

@@ -1,0 +1,186 @@
+//! Links that never leave the process, and need no privilege.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fmt, mem};
+
+use parking_lot::Mutex;
+
+use crate::{Error, Link, MAX_FRAME, sys};
+
+/// Frames in flight in one direction.
+const CAPACITY: usize = 1024;
+const RECEIVE_BATCH: usize = 64;
+
+/// A lossless link in memory: when it is full, `transmit` finds no room.
+pub struct MemoryLink {
+    incoming: Arc<Channel>,
+    outgoing: Arc<Channel>,
+}
+
+impl MemoryLink {
+    /// The two ends of a cable. Frames for an end that has been dropped vanish.
+    pub fn pair() -> Result<(Self, Self), Error> {
+        let (left, right) = (Channel::new()?, Channel::new()?);
+        Ok((
+            Self { incoming: left.clone(), outgoing: right.clone() },
+            Self { incoming: right, outgoing: left },
+        ))
+    }
+
+    /// A link that receives what it transmits.
+    pub fn looped() -> Result<Self, Error> {
+        let channel = Channel::new()?;
+        Ok(Self { incoming: channel.clone(), outgoing: channel })
+    }
+}
+
+impl Link for MemoryLink {
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        let channel = &*self.incoming;
+        if !channel.ready.load(Ordering::Acquire) {
+            return 0;
+        }
+        let Some(mut batch) = channel.draining.try_lock() else { return 0 };
+        channel.pop(&mut batch);
+        for frame in batch.iter() {
+            deliver(&frame.buffer[..frame.len]);
+        }
+        let count = batch.len();
+        channel.recycle(&mut batch);
+        count
+    }
+
+    fn transmit(
+        &self,
+        max_len: usize,
+        limit: usize,
+        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+    ) -> usize {
+        let channel = &*self.outgoing;
+        for queued in 0..limit {
+            let Some(mut buffer) = channel.take_buffer() else { return queued };
+            buffer.resize(max_len.max(MAX_FRAME), 0);
+            match build(&mut buffer) {
+                Some(len) => channel.push(Frame { buffer, len }),
+                None => {
+                    channel.state.lock().spare.push(buffer);
+                    return queued;
+                }
+            }
+        }
+        limit
+    }
+
+    fn flush(&self) -> bool {
+        true
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.incoming.event.as_fd()]
+    }
+
+    fn dropped(&self) -> u64 {
+        0
+    }
+}
+
+impl Drop for MemoryLink {
+    fn drop(&mut self) {
+        let state = &mut *self.incoming.state.lock();
+        state.closed = true;
+        state.spare.extend(mem::take(&mut state.waiting).into_iter().map(|frame| frame.buffer));
+    }
+}
+
+impl fmt::Debug for MemoryLink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let looped = Arc::ptr_eq(&self.incoming, &self.outgoing);
+        f.debug_struct("MemoryLink").field("looped", &looped).finish_non_exhaustive()
+    }
+}
+
+struct Frame {
+    buffer: Vec<u8>,
+    len: usize,
+}
+
+/// One direction. Lock order: `draining`, then `state`.
+struct Channel {
+    state: Mutex<State>,
+    /// The frames being delivered. Holding it keeps them in order.
+    draining: Mutex<Vec<Frame>>,
+    /// Whether frames wait. It changes together with `event`, under the `state` lock.
+    ready: AtomicBool,
+    event: File,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: VecDeque<Frame>,
+    spare: Vec<Vec<u8>>,
+    /// Buffers are made on demand, so an unused link costs nothing.
+    buffers: usize,
+    closed: bool,
+}
+
+impl Channel {
+    fn new() -> Result<Arc<Self>, Error> {
+        Ok(Arc::new(Self {
+            state: Mutex::default(),
+            draining: Mutex::default(),
+            ready: AtomicBool::new(false),
+            event: sys::eventfd().map_err(Error::system("create an eventfd"))?,
+        }))
+    }
+
+    fn take_buffer(&self) -> Option<Vec<u8>> {
+        let mut state = self.state.lock();
+        if state.spare.is_empty() && state.buffers < CAPACITY {
+            state.buffers += 1;
+            return Some(Vec::new());
+        }
+        state.spare.pop()
+    }
+
+    fn push(&self, frame: Frame) {
+        let mut state = self.state.lock();
+        if state.closed {
+            return state.spare.push(frame.buffer);
+        }
+        state.waiting.push_back(frame);
+        self.set_ready(true);
+    }
+
+    fn pop(&self, batch: &mut Vec<Frame>) {
+        let mut state = self.state.lock();
+        let count = state.waiting.len().min(RECEIVE_BATCH);
+        batch.clear();
+        batch.extend(state.waiting.drain(..count));
+    }
+
+    /// Readiness is lowered only now, so that frames sent by `deliver` cost no system call.
+    fn recycle(&self, batch: &mut Vec<Frame>) {
+        let mut state = self.state.lock();
+        state.spare.extend(batch.drain(..).map(|frame| frame.buffer));
+        self.set_ready(!state.waiting.is_empty());
+    }
+
+    /// The caller holds the `state` lock.
+    fn set_ready(&self, ready: bool) {
+        if self.ready.load(Ordering::Relaxed) == ready {
+            return;
+        }
+        self.ready.store(ready, Ordering::Release);
+        // The counter only ever goes between zero and one, so neither call can fail.
+        let _ = if ready {
+            (&self.event).write(&1u64.to_ne_bytes())
+        } else {
+            (&self.event).read(&mut [0; 8])
+        };
+    }
+}

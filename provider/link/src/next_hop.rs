@@ -1,0 +1,126 @@
+//! Finds the MAC address that frames for a destination go to.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use socket2::{Domain, Socket, Type};
+
+use crate::interface::embedded_mac;
+use crate::netlink::Netlink;
+use crate::{Error, Interface};
+
+/// As long as the kernel itself tries: three solicitations, a second apart.
+const PATIENCE: Duration = Duration::from_secs(3);
+const SOLICIT_EVERY: Duration = Duration::from_secs(1);
+const FIRST_PAUSE: Duration = Duration::from_micros(50);
+const LONGEST_PAUSE: Duration = Duration::from_millis(10);
+const DISCARD_PORT: u16 = 9;
+
+impl Interface {
+    /// The destination MAC for packets from `source` to `destination`, by the kernel's routes and
+    /// neighbours. IPv4 addresses may be mapped.
+    ///
+    /// Blocks for up to three seconds while the kernel resolves an unknown neighbour. Needs no
+    /// privilege.
+    pub fn next_hop(&self, source: IpAddr, destination: IpAddr) -> Result<[u8; 6], Error> {
+        let (source, destination) = (source.to_canonical(), destination.to_canonical());
+        let no_route =
+            || Error::NoRoute { interface: self.name.clone(), from: source, destination };
+        if source.is_ipv4() != destination.is_ipv4() || destination.is_unspecified() {
+            return Err(no_route());
+        }
+        if self.gid_addresses().any(|own| own == destination) {
+            return Ok(self.mac);
+        }
+        if destination.is_multicast() {
+            return Ok(multicast_mac(destination));
+        }
+
+        let failed = Error::system("read the kernel's routes and neighbours");
+        let netlink = Netlink::open().map_err(failed)?;
+        let neighbour = self.route(&netlink, source, destination).map_err(failed)?;
+        let neighbour = neighbour.ok_or_else(no_route)?;
+        let mac = self.resolve(&netlink, neighbour).map_err(failed)?;
+        mac.ok_or_else(|| Error::NoAnswer { interface: self.name.clone(), neighbour })
+    }
+
+    /// The gateway, or `destination` itself if it is on the link.
+    fn route(
+        &self,
+        netlink: &Netlink,
+        source: IpAddr,
+        destination: IpAddr,
+    ) -> io::Result<Option<IpAddr>> {
+        if matches!(destination, IpAddr::V6(address) if address.is_unicast_link_local()) {
+            return Ok(Some(destination));
+        }
+        let mut route = netlink.route(self.index, Some(source), destination)?;
+        if route.is_none() && destination.is_ipv6() {
+            // Given a source, IPv6 takes the interface as a mere hint.
+            route = netlink.route(self.index, None, destination)?;
+        }
+        Ok(route.map(|route| route.gateway.unwrap_or(destination)))
+    }
+
+    fn resolve(&self, netlink: &Netlink, address: IpAddr) -> io::Result<Option<[u8; 6]>> {
+        if let Some(known) = netlink.neighbour(self.index, address)? {
+            // Our frames bypass the kernel, which would otherwise never check the entry again.
+            if known.stale {
+                self.solicit(netlink, address);
+            }
+            return Ok(Some(known.mac));
+        }
+        // A peer's GID 0 comes from its MAC. Its kernel may have picked another link-local address
+        // or none, and then ignores solicitations for this one.
+        if let IpAddr::V6(address) = address
+            && let Some(mac) = embedded_mac(address)
+        {
+            return Ok(Some(mac));
+        }
+
+        let start = Instant::now();
+        let mut next_solicitation = Duration::ZERO;
+        let mut pause = FIRST_PAUSE;
+        while start.elapsed() < PATIENCE {
+            if start.elapsed() >= next_solicitation {
+                self.solicit(netlink, address);
+                next_solicitation += SOLICIT_EVERY;
+            }
+            thread::sleep(pause);
+            pause = LONGEST_PAUSE.min(pause * 2);
+            if let Some(known) = netlink.neighbour(self.index, address)? {
+                return Ok(Some(known.mac));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Makes the kernel resolve `address`. A datagram takes no privilege, but a firewall may stop
+    /// it. If both ways fail, the neighbour is reported as silent.
+    fn solicit(&self, netlink: &Netlink, address: IpAddr) {
+        let _ = self.send_discard(address).or_else(|_| netlink.use_neighbour(self.index, address));
+    }
+
+    fn send_discard(&self, address: IpAddr) -> io::Result<()> {
+        let target = SocketAddr::new(address, DISCARD_PORT);
+        let socket = Socket::new(Domain::for_address(target), Type::DGRAM.nonblocking(), None)?;
+        socket.bind_device(Some(self.name.as_bytes()))?;
+        socket.send_to(&[], &target.into()).map(drop)
+    }
+}
+
+/// RFC 1112, section 6.4, and RFC 2464, section 7.
+fn multicast_mac(group: IpAddr) -> [u8; 6] {
+    match group {
+        IpAddr::V4(group) => {
+            let [_, b, c, d] = group.octets();
+            [0x01, 0x00, 0x5e, b & 0x7f, c, d]
+        }
+        IpAddr::V6(group) => {
+            let [.., a, b, c, d] = group.octets();
+            [0x33, 0x33, a, b, c, d]
+        }
+    }
+}

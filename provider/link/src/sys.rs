@@ -1,0 +1,126 @@
+//! System calls that neither the standard library nor our crates wrap.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
+use std::os::unix::net::UnixDatagram;
+use std::ptr;
+
+const ETHTOOL_GSET: u32 = 0x01;
+const ETHTOOL_GCHANNELS: u32 = 0x3c;
+const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
+const CAP_IPC_LOCK: u32 = 14;
+
+fn check(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// A non-blocking eventfd.
+pub fn eventfd() -> io::Result<File> {
+    // SAFETY: the call takes no pointer.
+    let fd = check(unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) })?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(fd) })
+}
+
+pub fn set_close_on_exec(fd: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: the call takes no pointer.
+    check(unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_SETFD, libc::FD_CLOEXEC) }).map(drop)
+}
+
+/// Sets the send buffer's size regardless of `net.core.wmem_max`. Needs `CAP_NET_ADMIN`.
+pub fn force_send_buffer(socket: BorrowedFd<'_>, bytes: libc::c_int) -> io::Result<()> {
+    let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
+    // SAFETY: `value` is readable for `len` bytes.
+    check(unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, value, len)
+    })
+    .map(drop)
+}
+
+/// Has the kernel look at an AF_XDP socket's TX ring.
+pub fn kick(socket: BorrowedFd<'_>) -> io::Result<()> {
+    // Not `libc::sendto`, at which a host program's `pthread_cancel` would unwind through us.
+    let (none, flags) = (ptr::null::<u8>(), libc::MSG_DONTWAIT);
+    // SAFETY: both buffers are empty.
+    let result = unsafe {
+        libc::syscall(libc::SYS_sendto, socket.as_raw_fd(), none, 0usize, flags, none, 0usize)
+    };
+    check(result as libc::c_int).map(drop)
+}
+
+/// Reads an AF_XDP socket option that consists of `N` 64-bit words or fewer bytes.
+fn xdp_option<const N: usize>(socket: BorrowedFd<'_>, option: i32) -> io::Result<[[u8; 8]; N]> {
+    let mut words = [[0; 8]; N];
+    let (value, mut len) = (words.as_mut_ptr().cast(), size_of_val(&words) as libc::socklen_t);
+    // SAFETY: `value` is writable for `len` bytes, and any bytes will do.
+    check(unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_XDP, option, value, &mut len) })?;
+    Ok(words)
+}
+
+pub fn is_zero_copy(socket: BorrowedFd<'_>) -> io::Result<bool> {
+    let [[a, b, c, d, ..]] = xdp_option(socket, libc::XDP_OPTIONS)?;
+    Ok(u32::from_ne_bytes([a, b, c, d]) & libc::XDP_OPTIONS_ZEROCOPY != 0)
+}
+
+/// How many frames the kernel could not hand to an AF_XDP socket.
+pub fn rx_drops(socket: BorrowedFd<'_>) -> io::Result<u64> {
+    let [no_buffer, _, _, ring_full, _, _] =
+        xdp_option(socket, libc::XDP_STATISTICS)?.map(u64::from_ne_bytes);
+    Ok(no_buffer + ring_full)
+}
+
+/// # Safety
+///
+/// The struct that `command` writes must fit in `N` words.
+unsafe fn ethtool<const N: usize>(interface: &str, command: u32) -> io::Result<[u32; N]> {
+    let mut words = [0; N];
+    words[0] = command;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: words.as_mut_ptr().cast() },
+    };
+    for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(interface.bytes()) {
+        *to = from as libc::c_char;
+    }
+    // Any socket will do; it selects the network namespace.
+    let socket = UnixDatagram::unbound()?;
+    // SAFETY: the name is terminated, and the caller vouches for the size of `words`.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) })?;
+    Ok(words)
+}
+
+/// How many RX queues are in use, if the driver tells.
+pub fn rx_queues(interface: &str) -> Option<u32> {
+    // SAFETY: `struct ethtool_channels` is nine words.
+    let [.., rx, _, _, combined] = unsafe { ethtool::<9>(interface, ETHTOOL_GCHANNELS) }.ok()?;
+    Some(rx + combined).filter(|&queues| queues > 0)
+}
+
+/// The link's speed in Mbit/s, if the driver tells.
+pub fn speed(interface: &str) -> Option<u32> {
+    // SAFETY: `struct ethtool_cmd` is eleven words.
+    let words = unsafe { ethtool::<11>(interface, ETHTOOL_GSET) }.ok()?;
+    let leading_half = |word: u32| {
+        let [a, b, ..] = word.to_ne_bytes();
+        u32::from(u16::from_ne_bytes([a, b]))
+    };
+    let speed = leading_half(words[7]) << 16 | leading_half(words[3]);
+    (speed != 0 && speed != u32::MAX).then_some(speed)
+}
+
+/// How many bytes this thread's user may lock, unless no limit applies.
+pub fn locked_memory_limit() -> Option<usize> {
+    let mut header = [CAPABILITY_VERSION_3, 0];
+    let mut sets = [0u32; 6];
+    // SAFETY: version 3 takes a header of two words, and writes two sets of three.
+    unsafe { libc::syscall(libc::SYS_capget, header.as_mut_ptr(), sets.as_mut_ptr()) };
+    let [effective, ..] = sets;
+    if effective & 1 << CAP_IPC_LOCK != 0 {
+        return None;
+    }
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is writable.
+    check(unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) }).ok()?;
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
+}

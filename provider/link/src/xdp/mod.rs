@@ -1,0 +1,94 @@
+//! The AF_XDP link: one socket for each RX queue, of which the first also transmits.
+//!
+//! A single TX ring keeps frames in order. Lock order: an RX queue, then the TX ring.
+
+mod open;
+mod plan;
+#[allow(unsafe_code)]
+mod rx;
+#[allow(unsafe_code)]
+mod socket;
+#[allow(unsafe_code)]
+mod tx;
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rfx_xdp_prog::{Attachment, Mode};
+
+use crate::port::PortGuard;
+use crate::{Link, sys};
+
+/// Carries an interface's RoCEv2 frames past the kernel's network stack.
+///
+/// Dropping it, or the death of the process, leaves nothing on the interface.
+pub struct XdpLink {
+    // First, so that frames stop being redirected before the sockets close.
+    attachment: Attachment,
+    receivers: Vec<rx::Receiver>,
+    transmitter: tx::Transmitter,
+    _port: PortGuard,
+}
+
+impl XdpLink {
+    /// The longest frame that the link carries; `transmit` loses longer ones, as a wire would.
+    ///
+    /// It is [`MAX_FRAME`](crate::MAX_FRAME) if the interface's MTU calls for multi-buffer frames
+    /// and the kernel has them (Linux 6.6), and otherwise what one buffer holds.
+    pub fn max_frame(&self) -> usize {
+        self.transmitter.max_frame()
+    }
+
+    /// Whether the steering program runs in the driver rather than in generic mode.
+    pub fn is_native(&self) -> bool {
+        self.attachment.mode() == Mode::Native
+    }
+
+    /// Whether the NIC reads and writes the link's buffers directly.
+    pub fn is_zero_copy(&self) -> bool {
+        self.transmitter.is_zero_copy()
+    }
+
+    /// How many RX queues are served.
+    pub fn queues(&self) -> usize {
+        self.receivers.len()
+    }
+}
+
+impl Link for XdpLink {
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        self.receivers.iter().map(|receiver| receiver.receive(deliver)).sum()
+    }
+
+    fn transmit(
+        &self,
+        max_len: usize,
+        limit: usize,
+        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+    ) -> usize {
+        self.transmitter.transmit(max_len, limit, build)
+    }
+
+    fn flush(&self) -> bool {
+        self.transmitter.flush()
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.receivers.iter().map(AsFd::as_fd).collect()
+    }
+
+    fn dropped(&self) -> u64 {
+        self.receivers.iter().filter_map(|receiver| sys::rx_drops(receiver.as_fd()).ok()).sum()
+    }
+}
+
+impl fmt::Debug for XdpLink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("XdpLink")
+            .field("queues", &self.queues())
+            .field("native", &self.is_native())
+            .field("zero_copy", &self.is_zero_copy())
+            .field("max_frame", &self.max_frame())
+            .finish()
+    }
+}

@@ -1,0 +1,172 @@
+//! Takes an interface: attaches the steering program, then binds a socket to every RX queue.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use rfx_xdp_prog::{Attachment, Filter, Mode, PROGRAM_NAME, Program, SocketMap};
+use xsk_rs::config::BindFlags;
+
+use super::XdpLink;
+use super::plan::{CHUNK_DATA, Plan};
+use super::rx::Receiver;
+use super::socket::{RxHalf, TxHalf, Unbound};
+use super::tx::Transmitter;
+use crate::netlink::Device;
+use crate::port::PortGuard;
+use crate::{Error, Interface, MAX_FRAME, sys};
+
+/// A predecessor's program stays while that process exits.
+const PROGRAM_PATIENCE: Duration = Duration::from_millis(500);
+/// The kernel frees a closed socket's queue and locked memory in the background.
+const QUEUE_PATIENCE: Duration = Duration::from_secs(3);
+const MEMORY_PATIENCE: Duration = Duration::from_millis(100);
+const RETRY_PAUSE: Duration = Duration::from_millis(2);
+
+/// An Ethernet header with one VLAN tag, which the MTU does not count.
+const FRAME_OVERHEAD: usize = 18;
+
+impl XdpLink {
+    /// Diverts the RoCEv2 frames for `interface`'s GIDs to a new link.
+    ///
+    /// Needs `CAP_NET_RAW`, `CAP_NET_ADMIN` and `CAP_BPF`. A missing carrier is no error, since
+    /// attaching and detaching make many NICs lose theirs for a moment.
+    pub fn open(interface: &Interface) -> Result<Self, Error> {
+        let device = interface.device()?;
+        if !device.enabled {
+            return Err(Error::Down { interface: device.name });
+        }
+        let filter =
+            Filter { mac: interface.mac, addresses: interface.gid_addresses().collect(), vlan: 0 };
+        let sockets = SocketMap::new(device.max_rx_queues.max(1))
+            .map_err(explain(&device, "create the map of AF_XDP sockets"))?;
+        let program =
+            Program::load(&filter, &sockets).map_err(explain(&device, "load the XDP program"))?;
+        let attachment = attach(&program, interface, &device)?;
+        let port = PortGuard::hold(&device.name);
+
+        // Only when needed: many drivers have zero-copy for single buffers alone.
+        let multi_buffer =
+            program.is_multi_buffer() && device.mtu as usize + FRAME_OVERHEAD > CHUNK_DATA;
+        let mut flags = BindFlags::XDP_USE_NEED_WAKEUP;
+        flags.set(BindFlags::XDP_USE_SG, multi_buffer);
+        // Left to itself, the kernel tries zero-copy first, which a generic program cannot feed.
+        flags.set(BindFlags::XDP_COPY, attachment.mode() == Mode::Generic);
+
+        // Counted after attaching, which makes some drivers change their queues.
+        let counted = sys::rx_queues(&device.name);
+        let queues = counted.unwrap_or(device.max_rx_queues).max(1);
+        let plan = Plan::new(queues, multi_buffer, sys::locked_memory_limit());
+
+        let (mut receivers, mut transmitter) = (Vec::new(), None);
+        for (queue, socket) in (0..).zip(allocate(plan, &device)?) {
+            let (rx, tx) = match bind(&socket, &device.name, queue, &mut flags) {
+                Ok(halves) => halves,
+                // A driver that does not count its queues may use fewer than it allocated.
+                Err(error) if is(&error, libc::EINVAL) && queue > 0 && counted.is_none() => break,
+                Err(error) if is(&error, libc::EBUSY) => {
+                    return Err(Error::QueueBusy { interface: device.name, queue });
+                }
+                Err(error) => return Err(explain(&device, "bind an AF_XDP socket")(error)),
+            };
+            let receiver = Receiver::new(rx);
+            sockets
+                .insert(queue, receiver.as_fd())
+                .map_err(explain(&device, "steer a queue to its AF_XDP socket"))?;
+            receivers.push(receiver);
+            transmitter.get_or_insert_with(|| {
+                let multi_buffer = flags.contains(BindFlags::XDP_USE_SG);
+                Transmitter::new(tx, if multi_buffer { MAX_FRAME } else { CHUNK_DATA })
+            });
+        }
+        let transmitter = transmitter.expect("queue 0 is bound");
+        Ok(Self { attachment, receivers, transmitter, _port: port })
+    }
+}
+
+fn attach(program: &Program, interface: &Interface, device: &Device) -> Result<Attachment, Error> {
+    retry(libc::EBUSY, PROGRAM_PATIENCE, || program.attach(device.index)).map_err(|error| {
+        match error.raw_os_error() {
+            Some(libc::EBUSY) => occupant(interface),
+            // Generic mode suits any interface, so it is the request that was not understood.
+            Some(libc::EINVAL) if !program.is_multi_buffer() => Error::KernelTooOld,
+            _ => explain(device, "attach the XDP program")(error),
+        }
+    })
+}
+
+/// Says whose program is on the interface.
+fn occupant(interface: &Interface) -> Error {
+    let id = interface.device().ok().and_then(|device| device.xdp_program);
+    let interface = interface.name.clone();
+    match id.and_then(|id| rfx_xdp_prog::program_name(id).ok()) {
+        Some(name) if name == PROGRAM_NAME => Error::AnotherRfx { interface },
+        program => Error::AnotherProgram { interface, program },
+    }
+}
+
+/// Makes every queue's socket, with less memory than planned if the user's other processes hold it.
+fn allocate(mut plan: Plan, device: &Device) -> Result<Vec<Unbound>, Error> {
+    loop {
+        let sockets = (0..plan.queues).map(|queue| {
+            let tx_slots = if queue == 0 { plan.tx_slots } else { 0 };
+            retry(libc::ENOBUFS, MEMORY_PATIENCE, || Unbound::new(plan.rx_chunks, tx_slots))
+        });
+        match sockets.collect() {
+            Err(error) if is(&error, libc::ENOBUFS) => {
+                plan = plan.shrunk().ok_or_else(|| Error::LockedMemory {
+                    interface: device.name.clone(),
+                    needed: plan.bytes(),
+                })?;
+            }
+            result => return result.map_err(explain(device, "create an AF_XDP socket")),
+        }
+    }
+}
+
+/// Takes multi-buffer out of `flags` if the kernel does not know it.
+fn bind(
+    socket: &Unbound,
+    interface: &str,
+    queue: u32,
+    flags: &mut BindFlags,
+) -> io::Result<(RxHalf, TxHalf)> {
+    let bind = |flags| retry(libc::EBUSY, QUEUE_PATIENCE, || socket.bind(interface, queue, flags));
+    match bind(*flags) {
+        Err(error)
+            if is(&error, libc::EINVAL) && queue == 0 && flags.contains(BindFlags::XDP_USE_SG) =>
+        {
+            flags.remove(BindFlags::XDP_USE_SG);
+            bind(*flags)
+        }
+        result => result,
+    }
+}
+
+/// Repeats `attempt` while it fails with `errno`, for as long as `patience`.
+fn retry<T>(errno: i32, patience: Duration, attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    let deadline = Instant::now() + patience;
+    loop {
+        match attempt() {
+            Err(error) if is(&error, errno) && Instant::now() < deadline => {
+                thread::sleep(RETRY_PAUSE);
+            }
+            result => return result,
+        }
+    }
+}
+
+fn is(error: &io::Error, errno: i32) -> bool {
+    error.raw_os_error() == Some(errno)
+}
+
+/// For `map_err`: recognises the failures that any step can meet.
+fn explain(device: &Device, action: &'static str) -> impl FnOnce(io::Error) -> Error {
+    let interface = device.name.clone();
+    move |cause| match cause.raw_os_error() {
+        Some(libc::EPERM) => Error::NotPermitted { interface },
+        Some(libc::ENETDOWN) => Error::Down { interface },
+        Some(libc::ENOSYS | libc::EAFNOSUPPORT) => Error::KernelTooOld,
+        _ => Error::System { action, cause },
+    }
+}

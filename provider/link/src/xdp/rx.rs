@@ -1,0 +1,131 @@
+//! Drains one RX queue.
+//!
+//! A chunk is the kernel's from the fill ring until it appears on the RX ring, and ours otherwise.
+
+use std::mem;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use parking_lot::Mutex;
+use xsk_rs::FrameDesc;
+
+use super::plan::CHUNK;
+use super::socket::{Descriptor, Memory, RxHalf};
+use crate::MAX_FRAME;
+
+/// Chunks taken at a time. It exceeds the most fragments that the kernel allows a frame.
+const BATCH: usize = 64;
+
+/// Aligned so that threads on different queues share no cache line.
+#[repr(align(128))]
+pub struct Receiver {
+    queue: Mutex<Queue>,
+    socket: Descriptor,
+}
+
+struct Queue {
+    half: RxHalf,
+    batch: [FrameDesc; BATCH],
+    /// How many chunks at the front of `batch` begin a frame that the last batch cut short.
+    carried: usize,
+    bounce: Vec<u8>,
+}
+
+impl Receiver {
+    pub fn new(mut half: RxHalf) -> Self {
+        let chunks = mem::take(&mut half.chunks);
+        // SAFETY: the chunks are this socket's and unused.
+        unsafe { half.fill.produce(&chunks) };
+        let socket = Descriptor::of(half.ring.fd(), &half.memory);
+        let mut queue = Queue {
+            half,
+            batch: [FrameDesc::default(); BATCH],
+            carried: 0,
+            bounce: Vec::with_capacity(MAX_FRAME),
+        };
+        queue.wake_driver();
+        Self { queue: Mutex::new(queue), socket }
+    }
+
+    #[inline]
+    pub fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        let Some(mut guard) = self.queue.try_lock() else { return 0 };
+        let queue = &mut *guard;
+        // SAFETY: the descriptors are only written to.
+        let taken = unsafe { queue.half.ring.consume(&mut queue.batch[queue.carried..]) };
+        let frames = if taken == 0 { 0 } else { queue.deliver(taken, deliver) };
+        // Even when idle: the driver may have run dry just before the last refill.
+        queue.wake_driver();
+        frames
+    }
+}
+
+impl AsFd for Receiver {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Queue {
+    /// Delivers the whole frames in the batch, and gives their chunks back to the kernel.
+    fn deliver(&mut self, taken: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        // Cleared first, so that a panic in `deliver` leaks chunks rather than reusing them.
+        let held = mem::take(&mut self.carried) + taken;
+        let ends_frame = |chunk: &FrameDesc| !chunk.has_more_frames();
+        let whole = self.batch[..held].iter().rposition(ends_frame).map_or(0, |last| last + 1);
+
+        let mut frames = 0;
+        for parts in self.batch[..whole].split_inclusive(ends_frame) {
+            // SAFETY: the chunks came off the RX ring, and each is in one frame only.
+            deliver(unsafe { join(&self.half.memory, parts, &mut self.bounce) });
+            frames += 1;
+        }
+        // SAFETY: the chunks are ours, and no reference into them remains. The ring has room for
+        // every chunk.
+        unsafe { self.half.fill.produce(&self.batch[..whole]) };
+
+        self.batch.copy_within(whole..held, 0);
+        self.carried = held - whole;
+        frames
+    }
+
+    /// A zero-copy driver that found no buffer sleeps until it is told of more.
+    #[inline]
+    fn wake_driver(&mut self) {
+        let RxHalf { ring, fill, zero_copy, .. } = &mut self.half;
+        if *zero_copy && fill.needs_wakeup() {
+            // On failure the flag stays set, and the next call tries again.
+            let _ = fill.wakeup(ring.fd_mut(), 0);
+        }
+    }
+}
+
+/// Makes one slice of a frame's parts.
+///
+/// # Safety
+///
+/// Nothing else may use the chunks of `parts` while the result lives.
+#[inline]
+unsafe fn join<'a>(memory: &'a Memory, parts: &[FrameDesc], bounce: &'a mut Vec<u8>) -> &'a [u8] {
+    let span = |part: &FrameDesc| part.addr()..part.addr() + part.lengths().data();
+    match parts {
+        // SAFETY: the caller has the chunk.
+        [only] => unsafe { memory.bytes(span(only)) },
+        // Chunks circulate in order, so a frame's two are nearly always neighbours. Closing the gap
+        // between them moves only the short tail.
+        [head, tail] if tail.addr() / CHUNK == head.addr() / CHUNK + 1 => {
+            let (head, tail) = (span(head), span(tail));
+            // SAFETY: the caller has both chunks, and the range lies within them.
+            let bytes = unsafe { memory.bytes(head.start..tail.end) };
+            bytes.copy_within(tail.start - head.start.., head.len());
+            &bytes[..head.len() + tail.len()]
+        }
+        _ => {
+            bounce.clear();
+            for part in parts {
+                // SAFETY: the caller has the chunk.
+                bounce.extend_from_slice(unsafe { memory.bytes(span(part)) });
+            }
+            bounce
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! Builds frames in packet memory and hands them to the kernel.
+//!
+//! A slot is a run of adjacent chunks for one frame. It is on the free list, or with the one
+//! thread that is building in it, or the kernel's until all its descriptors have completed.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use xsk_rs::{CompQueue, FrameDesc, TxQueue};
+
+use super::plan::{CHUNK, CHUNK_DATA, HEADROOM, SLOT_CHUNKS};
+use super::socket::{Descriptor, Memory, TxHalf};
+use crate::sys;
+
+/// Slots taken in one visit to the lock.
+const BATCH: usize = 16;
+const SLOT_BYTES: usize = SLOT_CHUNKS * CHUNK;
+const SLOT_DATA: usize = SLOT_CHUNKS * CHUNK_DATA;
+/// The kernel would discard an empty descriptor without completing it.
+const MIN_FRAME: usize = 14;
+const XDP_PKT_CONTD: u32 = 1;
+
+/// An index into the slots.
+type Slot = u16;
+
+pub struct Transmitter {
+    ring: Mutex<Ring>,
+    /// Frames may be waiting for a kick. It changes under the lock.
+    pending: AtomicBool,
+    memory: Memory,
+    socket: Descriptor,
+    max_frame: usize,
+    zero_copy: bool,
+}
+
+struct Ring {
+    queue: TxQueue,
+    size: usize,
+    completions: CompQueue,
+    chunks: Vec<[FrameDesc; SLOT_CHUNKS]>,
+    /// A stack, so that a few slots stay in the cache.
+    free: Vec<Slot>,
+    /// For each slot, how many of its descriptors the kernel has.
+    in_flight: Vec<u8>,
+    /// How many descriptors were ever queued.
+    produced: u64,
+    scratch: [FrameDesc; BATCH * SLOT_CHUNKS],
+}
+
+impl Transmitter {
+    pub fn new(half: TxHalf, max_frame: usize) -> Self {
+        let TxHalf { ring: queue, ring_size: size, completions, chunks, memory, zero_copy } = half;
+        let socket = Descriptor::of(queue.fd(), &memory);
+        // Copy mode charges frames in flight to the send buffer, whose default holds a few dozen.
+        // Without more it is only slower.
+        let _ = sys::force_send_buffer(socket.as_fd(), (chunks.len() * CHUNK) as libc::c_int);
+
+        let chunks = chunks.as_chunks().0.to_vec();
+        let ring = Ring {
+            queue,
+            size,
+            completions,
+            free: (0..chunks.len() as Slot).rev().collect(),
+            in_flight: vec![0; chunks.len()],
+            chunks,
+            produced: 0,
+            scratch: [FrameDesc::default(); _],
+        };
+        let (ring, pending) = (Mutex::new(ring), AtomicBool::new(false));
+        Self { ring, pending, memory, socket, max_frame, zero_copy }
+    }
+
+    pub fn max_frame(&self) -> usize {
+        self.max_frame
+    }
+
+    pub fn is_zero_copy(&self) -> bool {
+        self.zero_copy
+    }
+
+    pub fn transmit(
+        &self,
+        max_len: usize,
+        limit: usize,
+        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+    ) -> usize {
+        assert!(max_len <= SLOT_DATA, "no buffer holds {max_len} bytes");
+        let mut queued = 0;
+        while queued < limit {
+            let (mut slots, mut lens) = ([0; BATCH], [0; BATCH]);
+            let taken = self.ring.lock().take(&mut slots[..BATCH.min(limit - queued)]);
+            if taken == 0 {
+                break;
+            }
+            let mut built = 0;
+            for &slot in &slots[..taken] {
+                // SAFETY: the slot came off the free list, so it is this thread's.
+                let Some(len) = (unsafe { self.build_in(slot, build) }) else { break };
+                lens[built] = len;
+                built += 1;
+            }
+            queued += built;
+
+            let mut ring = self.ring.lock();
+            ring.free.extend(slots[built..taken].iter().rev());
+            if built > 0 {
+                // SAFETY: the slots are this thread's, and it is done with them.
+                unsafe { ring.submit(&self.memory, &slots[..built], &lens, self.max_frame) };
+                self.pending.store(true, Ordering::Release);
+            }
+            if built < taken {
+                break;
+            }
+        }
+        queued
+    }
+
+    /// Has `build` write a frame in one piece, then moves what overflows each chunk behind the next
+    /// chunk's headroom. That copies a short tail rather than the frame.
+    ///
+    /// # Safety
+    ///
+    /// The caller must have `slot` to itself.
+    #[inline]
+    unsafe fn build_in(
+        &self,
+        slot: Slot,
+        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+    ) -> Option<usize> {
+        let start = usize::from(slot) * SLOT_BYTES;
+        // SAFETY: the range is within the caller's slot.
+        let bytes = unsafe { self.memory.bytes(start + HEADROOM..start + SLOT_BYTES) };
+        let len = build(&mut bytes[..SLOT_DATA])?;
+        for part in (1..len.div_ceil(CHUNK_DATA).min(SLOT_CHUNKS)).rev() {
+            let from = part * CHUNK_DATA;
+            bytes.copy_within(from..len.min(from + CHUNK_DATA), part * CHUNK);
+        }
+        Some(len)
+    }
+
+    #[inline]
+    pub fn flush(&self) -> bool {
+        if !self.pending.load(Ordering::Acquire) {
+            return true;
+        }
+        if self.zero_copy { self.wake_driver() } else { self.push_through() }
+    }
+
+    /// In zero-copy mode the driver drains the ring by itself, once it is awake.
+    fn wake_driver(&self) -> bool {
+        let asleep = {
+            let ring = self.ring.lock();
+            self.pending.store(false, Ordering::Release);
+            ring.queue.needs_wakeup()
+        };
+        if asleep && sys::kick(self.socket.as_fd()).is_err() {
+            let _ring = self.ring.lock();
+            self.pending.store(true, Ordering::Release);
+            return false;
+        }
+        true
+    }
+
+    /// In copy mode each kick sends a few dozen frames, or stops at one that the device drops. The
+    /// error does not tell that from a device that takes nothing, but the ring does.
+    fn push_through(&self) -> bool {
+        let (mut goal, mut last_sent) = (None, None);
+        loop {
+            // Outside the lock, since the kernel does all the work of sending in this call.
+            let _ = sys::kick(self.socket.as_fd());
+
+            let mut ring = self.ring.lock();
+            ring.reclaim();
+            let sent = ring.consumed();
+            if sent == ring.produced {
+                self.pending.store(false, Ordering::Release);
+            }
+            // What other threads queue from here on is theirs to flush.
+            if sent >= *goal.get_or_insert(ring.produced) {
+                return true;
+            }
+            if last_sent.replace(sent) == Some(sent) {
+                return false;
+            }
+        }
+    }
+}
+
+impl Ring {
+    /// Fills `slots` from the free list as far as it can, and returns how far.
+    #[inline]
+    fn take(&mut self, slots: &mut [Slot]) -> usize {
+        if self.free.len() < slots.len() {
+            self.reclaim();
+        }
+        let count = slots.len().min(self.free.len());
+        let rest = self.free.len() - count;
+        for (to, from) in slots.iter_mut().zip(self.free[rest..].iter().rev()) {
+            *to = *from;
+        }
+        self.free.truncate(rest);
+        count
+    }
+
+    /// Queues the frame in each slot.
+    ///
+    /// # Safety
+    ///
+    /// The caller must have `slots` to itself, and gives them up.
+    unsafe fn submit(&mut self, memory: &Memory, slots: &[Slot], lens: &[usize], max_frame: usize) {
+        let mut count = 0;
+        for (&slot, &len) in slots.iter().zip(lens) {
+            if !(MIN_FRAME..=max_frame).contains(&len) {
+                self.free.push(slot);
+                continue;
+            }
+            let parts = len.div_ceil(CHUNK_DATA);
+            self.in_flight[usize::from(slot)] = parts as u8;
+            for (part, chunk) in self.chunks[usize::from(slot)][..parts].iter().enumerate() {
+                let descriptor = &mut self.scratch[count];
+                *descriptor = *chunk;
+                descriptor.set_options(if part + 1 < parts { XDP_PKT_CONTD } else { 0 });
+                // SAFETY: the chunk is in the caller's slot.
+                let mut data = unsafe { memory.umem().data_mut(descriptor) };
+                data.cursor().set_pos(CHUNK_DATA.min(len - part * CHUNK_DATA));
+                count += 1;
+            }
+        }
+        // SAFETY: the chunks are this socket's, and stay unused until they complete.
+        let produced = unsafe { self.queue.produce(&self.scratch[..count]) };
+        debug_assert_eq!(produced, count, "the ring has room for every chunk");
+        self.produced += produced as u64;
+    }
+
+    /// Frees the slots that the kernel has finished with.
+    fn reclaim(&mut self) {
+        loop {
+            // SAFETY: the descriptors are only written to.
+            let count = unsafe { self.completions.consume(&mut self.scratch) };
+            if count == 0 {
+                return;
+            }
+            for chunk in &self.scratch[..count] {
+                let slot = chunk.addr() / SLOT_BYTES;
+                self.in_flight[slot] -= 1;
+                if self.in_flight[slot] == 0 {
+                    self.free.push(slot as Slot);
+                }
+            }
+        }
+    }
+
+    /// How many descriptors the kernel has ever taken.
+    fn consumed(&mut self) -> u64 {
+        self.produced - (self.size as u64 - u64::from(self.queue.nb_free_exact()))
+    }
+}

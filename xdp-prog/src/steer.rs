@@ -1,0 +1,209 @@
+//! The steering program: RoCEv2 for this device goes to its sockets, all else to the kernel.
+
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+
+use crate::asm::{Assembler, Cond, Helper, Insn, Label, Reg, Size, TooLong};
+
+/// RoCEv2's UDP destination port.
+pub const ROCE_PORT: u16 = 4791;
+
+/// Which frames belong to a device.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    pub mac: [u8; 6],
+    pub addresses: Vec<IpAddr>,
+    /// The VLAN id that frames must carry. Zero takes untagged and priority-tagged frames.
+    pub vlan: u16,
+}
+
+const XDP_PASS: i32 = 2;
+
+// Fields of `struct xdp_md`.
+const MD_DATA: i16 = 0;
+const MD_DATA_END: i16 = 4;
+const MD_RX_QUEUE: i16 = 16;
+
+const MAC_ADDRESSES_LEN: i16 = 12;
+const ETHERTYPE_LEN: i16 = 2;
+const ETHERTYPE_VLAN: u16 = 0x8100;
+const ETHERTYPE_IPV4: u16 = 0x0800;
+const ETHERTYPE_IPV6: u16 = 0x86dd;
+const VLAN_TAG_LEN: i16 = 4;
+const VLAN_ID_MASK: u16 = 0x0fff;
+
+const IPV4_LEN: i16 = 20;
+const IPV4_WITHOUT_OPTIONS: u8 = 0x45;
+const IPV4_FRAGMENT: i16 = 6;
+/// "More fragments" and the fragment offset.
+const IPV4_FRAGMENT_MASK: u16 = 0x3fff;
+const IPV4_PROTOCOL: i16 = 9;
+const IPV4_DESTINATION: i16 = 16;
+
+const IPV6_LEN: i16 = 40;
+const IPV6_NEXT_HEADER: i16 = 6;
+const IPV6_DESTINATION: i16 = 24;
+
+const PROTOCOL_UDP: u8 = 17;
+const UDP_LEN: i16 = 8;
+const UDP_DESTINATION: i16 = 2;
+
+const CONTEXT: Reg = Reg::R1;
+/// The header being examined.
+const CURSOR: Reg = Reg::R2;
+const END: Reg = Reg::R3;
+const FIELD: Reg = Reg::R4;
+const LIMIT: Reg = Reg::R5;
+
+/// Assembles the program for `filter`, redirecting into the XSKMAP `sockets`.
+pub fn assemble(filter: &Filter, sockets: BorrowedFd<'_>) -> Result<Vec<Insn>, TooLong> {
+    let mut asm = Assembler::default();
+    let [pass, ipv6, udp] = [(); 3].map(|()| asm.label());
+    let mut program = Steering { asm, pass };
+
+    program.ethernet(filter);
+    program.asm.jump_if(FIELD, Cond::Ne, network(ETHERTYPE_IPV4), ipv6);
+    program.ipv4(filter);
+    program.asm.jump(udp);
+
+    program.asm.place(ipv6);
+    program.asm.jump_if(FIELD, Cond::Ne, network(ETHERTYPE_IPV6), pass);
+    program.ipv6(filter);
+
+    program.asm.place(udp);
+    program.udp();
+    // The cursor is at the BTH whatever came before: a test of the destination QPN belongs here.
+    program.redirect(sockets);
+    program.finish()
+}
+
+/// A 16-bit field as a load from the frame sees it.
+fn network(value: u16) -> u32 {
+    value.to_be().into()
+}
+
+/// Each method checks one header, leaves for `pass` if the frame is not ours, and otherwise moves
+/// the cursor past it.
+struct Steering {
+    asm: Assembler,
+    pass: Label,
+}
+
+impl Steering {
+    /// Leaves the Ethertype in `FIELD`.
+    fn ethernet(&mut self, filter: &Filter) {
+        self.asm.load(Size::U32, CURSOR, CONTEXT, MD_DATA);
+        self.asm.load(Size::U32, END, CONTEXT, MD_DATA_END);
+        self.require_len(MAC_ADDRESSES_LEN + VLAN_TAG_LEN + ETHERTYPE_LEN);
+        for (offset, pair) in (0..).step_by(2).zip(filter.mac.as_chunks().0) {
+            self.require_u16(offset, u16::MAX, u16::from_be_bytes(*pair));
+        }
+        self.advance(MAC_ADDRESSES_LEN);
+
+        let ethertype = self.asm.label();
+        let untagged = if filter.vlan == 0 { ethertype } else { self.pass };
+        self.asm.load(Size::U16, FIELD, CURSOR, 0);
+        self.asm.jump_if(FIELD, Cond::Ne, network(ETHERTYPE_VLAN), untagged);
+        self.require_u16(ETHERTYPE_LEN, VLAN_ID_MASK, filter.vlan);
+        self.advance(VLAN_TAG_LEN);
+        self.asm.load(Size::U16, FIELD, CURSOR, 0);
+
+        self.asm.place(ethertype);
+        self.advance(ETHERTYPE_LEN);
+    }
+
+    fn ipv4(&mut self, filter: &Filter) {
+        self.require_len(IPV4_LEN);
+        self.require_u8(0, u8::MAX, IPV4_WITHOUT_OPTIONS);
+        self.require_u8(IPV4_PROTOCOL, u8::MAX, PROTOCOL_UDP);
+        self.require_u16(IPV4_FRAGMENT, IPV4_FRAGMENT_MASK, 0);
+        let addresses = filter.addresses.iter().filter_map(|address| match address {
+            IpAddr::V4(address) => Some(address.octets()),
+            IpAddr::V6(_) => None,
+        });
+        self.require_one_of(IPV4_DESTINATION, addresses);
+        self.advance(IPV4_LEN);
+    }
+
+    fn ipv6(&mut self, filter: &Filter) {
+        self.require_len(IPV6_LEN);
+        self.require_u8(0, 0xf0, 6 << 4);
+        self.require_u8(IPV6_NEXT_HEADER, u8::MAX, PROTOCOL_UDP);
+        let addresses = filter.addresses.iter().filter_map(|address| match address {
+            IpAddr::V4(_) => None,
+            IpAddr::V6(address) => Some(address.octets()),
+        });
+        self.require_one_of(IPV6_DESTINATION, addresses);
+        self.advance(IPV6_LEN);
+    }
+
+    fn udp(&mut self) {
+        self.require_len(UDP_LEN);
+        self.require_u16(UDP_DESTINATION, u16::MAX, ROCE_PORT);
+        self.advance(UDP_LEN);
+    }
+
+    fn redirect(&mut self, sockets: BorrowedFd<'_>) {
+        self.asm.load(Size::U32, Reg::R2, CONTEXT, MD_RX_QUEUE);
+        self.asm.load_map(Reg::R1, sockets);
+        // The verdict for a queue that has no socket.
+        self.asm.set(Reg::R3, XDP_PASS);
+        self.asm.call(Helper::RedirectMap);
+        self.asm.exit();
+    }
+
+    fn finish(mut self) -> Result<Vec<Insn>, TooLong> {
+        self.asm.place(self.pass);
+        self.asm.set(Reg::R0, XDP_PASS);
+        self.asm.exit();
+        self.asm.finish()
+    }
+
+    fn advance(&mut self, len: i16) {
+        self.asm.add(CURSOR, len.into());
+    }
+
+    fn require_len(&mut self, len: i16) {
+        self.asm.copy(LIMIT, CURSOR);
+        self.asm.add(LIMIT, len.into());
+        self.asm.jump_if_reg(LIMIT, Cond::Above, END, self.pass);
+    }
+
+    fn require_u8(&mut self, offset: i16, mask: u8, value: u8) {
+        self.asm.load(Size::U8, FIELD, CURSOR, offset);
+        if mask != u8::MAX {
+            self.asm.and(FIELD, mask.into());
+        }
+        self.asm.jump_if(FIELD, Cond::Ne, value.into(), self.pass);
+    }
+
+    fn require_u16(&mut self, offset: i16, mask: u16, value: u16) {
+        self.asm.load(Size::U16, FIELD, CURSOR, offset);
+        if mask != u16::MAX {
+            self.asm.and(FIELD, mask.to_be().into());
+        }
+        self.asm.jump_if(FIELD, Cond::Ne, network(value), self.pass);
+    }
+
+    fn require_one_of<const N: usize>(
+        &mut self,
+        offset: i16,
+        addresses: impl Iterator<Item = [u8; N]>,
+    ) {
+        let found = self.asm.label();
+        for address in addresses {
+            let next = self.asm.label();
+            for (offset, word) in (offset..).step_by(4).zip(address.as_chunks().0) {
+                self.asm.load(Size::U32, FIELD, CURSOR, offset);
+                self.asm.jump_if(FIELD, Cond::Ne, u32::from_ne_bytes(*word), next);
+            }
+            self.asm.jump(found);
+            self.asm.place(next);
+        }
+        // Always taken. With no addresses, a plain jump would leave unreachable code behind it,
+        // which the verifier refuses.
+        self.asm.set(FIELD, 0);
+        self.asm.jump_if(FIELD, Cond::Eq, 0, self.pass);
+        self.asm.place(found);
+    }
+}
