@@ -1,0 +1,289 @@
+//! The transport headers, each to and from its bytes.
+
+use core::time::Duration;
+
+use crate::{Msn, Opcode, Psn, Qpn};
+
+/// A header, or a field of one, of `N` bytes in network order.
+pub(crate) trait Field<const N: usize>: Sized {
+    fn decode(bytes: [u8; N]) -> Self;
+    fn encode(self) -> [u8; N];
+}
+
+macro_rules! integer_fields {
+    ($($integer:ty),*) => {$(
+        impl Field<{ size_of::<$integer>() }> for $integer {
+            #[inline]
+            fn decode(bytes: [u8; size_of::<Self>()]) -> Self {
+                Self::from_be_bytes(bytes)
+            }
+
+            #[inline]
+            fn encode(self) -> [u8; size_of::<Self>()] {
+                self.to_be_bytes()
+            }
+        }
+    )*};
+}
+
+integer_fields!(u16, u32, u64);
+
+#[inline]
+fn get<T: Field<N>, const N: usize>(bytes: &[u8], at: usize) -> T {
+    T::decode(core::array::from_fn(|i| bytes[at + i]))
+}
+
+#[inline]
+fn put<T: Field<N>, const N: usize>(bytes: &mut [u8], at: usize, value: T) {
+    bytes[at..at + N].copy_from_slice(&value.encode());
+}
+
+/// The base transport header. Its pad count follows from the payload, so it is not kept here.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct Bth {
+    pub opcode: Opcode,
+    pub solicited: bool,
+    pub mig_req: bool,
+    pub pkey: u16,
+    pub fecn: bool,
+    pub becn: bool,
+    pub dest_qp: Qpn,
+    pub ack_req: bool,
+    pub psn: Psn,
+}
+
+impl Bth {
+    pub const LEN: usize = 12;
+    /// Full membership of the default partition.
+    pub const DEFAULT_PKEY: u16 = 0xffff;
+
+    /// A BTH in the default partition, with MigReq set as hardware sets it.
+    #[inline]
+    pub fn new(opcode: Opcode, dest_qp: Qpn, psn: Psn) -> Self {
+        Self { opcode, mig_req: true, pkey: Self::DEFAULT_PKEY, dest_qp, psn, ..Self::default() }
+    }
+
+    /// Whether the sender is a member, full or limited, of the default partition.
+    #[inline]
+    pub fn in_default_partition(&self) -> bool {
+        self.pkey | 0x8000 == Self::DEFAULT_PKEY
+    }
+}
+
+impl Field<12> for Bth {
+    #[inline]
+    fn decode(bytes: [u8; 12]) -> Self {
+        Self {
+            opcode: Opcode(bytes[0]),
+            solicited: bytes[1] & 0x80 != 0,
+            mig_req: bytes[1] & 0x40 != 0,
+            pkey: get(&bytes, 2),
+            fecn: bytes[4] & 0x80 != 0,
+            becn: bytes[4] & 0x40 != 0,
+            dest_qp: Qpn::new(get(&bytes, 4)),
+            ack_req: bytes[8] & 0x80 != 0,
+            psn: Psn::new(get(&bytes, 8)),
+        }
+    }
+
+    #[inline]
+    fn encode(self) -> [u8; 12] {
+        let flags = |high: bool, low: bool| u8::from(high) << 7 | u8::from(low) << 6;
+        let mut bytes = [0; 12];
+        put(&mut bytes, 2, self.pkey);
+        put(&mut bytes, 4, self.dest_qp.get());
+        put(&mut bytes, 8, self.psn.get());
+        bytes[0] = self.opcode.0;
+        bytes[1] = flags(self.solicited, self.mig_req);
+        bytes[4] = flags(self.fecn, self.becn);
+        bytes[8] = flags(self.ack_req, false);
+        bytes
+    }
+}
+
+/// The RDMA extended transport header: the remote range of a WRITE or READ.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct Reth {
+    pub addr: u64,
+    pub rkey: u32,
+    pub len: u32,
+}
+
+impl Field<16> for Reth {
+    #[inline]
+    fn decode(bytes: [u8; 16]) -> Self {
+        Self { addr: get(&bytes, 0), rkey: get(&bytes, 8), len: get(&bytes, 12) }
+    }
+
+    #[inline]
+    fn encode(self) -> [u8; 16] {
+        let mut bytes = [0; 16];
+        put(&mut bytes, 0, self.addr);
+        put(&mut bytes, 8, self.rkey);
+        put(&mut bytes, 12, self.len);
+        bytes
+    }
+}
+
+/// The atomic extended transport header.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct AtomicEth {
+    pub addr: u64,
+    pub rkey: u32,
+    pub swap_or_add: u64,
+    pub compare: u64,
+}
+
+impl Field<28> for AtomicEth {
+    fn decode(bytes: [u8; 28]) -> Self {
+        Self {
+            addr: get(&bytes, 0),
+            rkey: get(&bytes, 8),
+            swap_or_add: get(&bytes, 12),
+            compare: get(&bytes, 20),
+        }
+    }
+
+    fn encode(self) -> [u8; 28] {
+        let mut bytes = [0; 28];
+        put(&mut bytes, 0, self.addr);
+        put(&mut bytes, 8, self.rkey);
+        put(&mut bytes, 12, self.swap_or_add);
+        put(&mut bytes, 20, self.compare);
+        bytes
+    }
+}
+
+/// The datagram extended transport header.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct Deth {
+    pub qkey: u32,
+    pub source_qp: Qpn,
+}
+
+impl Field<8> for Deth {
+    fn decode(bytes: [u8; 8]) -> Self {
+        Self { qkey: get(&bytes, 0), source_qp: Qpn::new(get(&bytes, 4)) }
+    }
+
+    fn encode(self) -> [u8; 8] {
+        (u64::from(self.qkey) << 32 | u64::from(self.source_qp.get())).encode()
+    }
+}
+
+/// The ACK extended transport header.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Aeth {
+    pub syndrome: Syndrome,
+    pub msn: Msn,
+}
+
+impl Field<4> for Aeth {
+    #[inline]
+    fn decode(bytes: [u8; 4]) -> Self {
+        Self { syndrome: bytes[0].into(), msn: Msn::new(u32::decode(bytes)) }
+    }
+
+    #[inline]
+    fn encode(self) -> [u8; 4] {
+        (u32::from(u8::from(self.syndrome)) << 24 | self.msn.get()).encode()
+    }
+}
+
+/// A responder's answer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Syndrome {
+    /// With the five-bit code for the receives that the responder has left.
+    Ack {
+        credits: u8,
+    },
+    /// Receiver not ready: try again after this long.
+    Rnr(RnrTimer),
+    Nak(Nak),
+    Reserved(u8),
+}
+
+impl Syndrome {
+    /// An ACK from a responder that does not count credits.
+    pub const ACK: Self = Self::Ack { credits: 0x1f };
+}
+
+/// What a NAK complains of. All but `Sequence` end the connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Nak {
+    Sequence = 0x60,
+    InvalidRequest = 0x61,
+    RemoteAccess = 0x62,
+    RemoteOperation = 0x63,
+}
+
+impl From<u8> for Syndrome {
+    #[inline]
+    fn from(byte: u8) -> Self {
+        match byte {
+            0x00..=0x1f => Self::Ack { credits: byte },
+            0x20..=0x3f => Self::Rnr(RnrTimer::new(byte)),
+            0x60 => Self::Nak(Nak::Sequence),
+            0x61 => Self::Nak(Nak::InvalidRequest),
+            0x62 => Self::Nak(Nak::RemoteAccess),
+            0x63 => Self::Nak(Nak::RemoteOperation),
+            _ => Self::Reserved(byte),
+        }
+    }
+}
+
+impl From<Syndrome> for u8 {
+    #[inline]
+    fn from(syndrome: Syndrome) -> Self {
+        match syndrome {
+            Syndrome::Ack { credits } => credits & 0x1f,
+            Syndrome::Rnr(timer) => 0x20 | timer.code(),
+            Syndrome::Nak(nak) => nak as u8,
+            Syndrome::Reserved(byte) => byte,
+        }
+    }
+}
+
+/// The five-bit code for how long a requester waits after an RNR NAK.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct RnrTimer(u8);
+
+impl RnrTimer {
+    /// Keeps the low five bits of `code`.
+    pub const fn new(code: u8) -> Self {
+        Self(code & 0x1f)
+    }
+
+    pub const fn code(self) -> u8 {
+        self.0
+    }
+
+    /// From 10 µs for code 1, doubling every second code. Code 0 is the longest: 655.36 ms.
+    pub const fn duration(self) -> Duration {
+        Duration::from_micros(match self.0 {
+            0 => 655_360,
+            1 => 10,
+            code if code % 2 == 0 => 10 << (code / 2),
+            code => 15 << (code / 2),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rnr_timers_match_the_architecture() {
+        let micros = [0, 1, 2, 3, 4, 5, 12, 13, 24, 31];
+        let micros = micros.map(|code| RnrTimer::new(code).duration().as_micros());
+        assert_eq!(micros, [655_360, 10, 20, 30, 40, 60, 640, 960, 40_960, 491_520]);
+    }
+
+    #[test]
+    fn every_syndrome_survives_a_round_trip() {
+        for byte in 0..=u8::MAX {
+            assert_eq!(u8::from(Syndrome::from(byte)), byte);
+        }
+    }
+}

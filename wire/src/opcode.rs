@@ -1,0 +1,243 @@
+//! Opcodes, and the headers that each one carries.
+
+/// The transport service: an opcode's top three bits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Service {
+    Rc = 0x00,
+    Uc = 0x20,
+    Rd = 0x40,
+    Ud = 0x60,
+    Xrc = 0xa0,
+}
+
+/// Where a packet lies in its message.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Position {
+    First,
+    Middle,
+    Last,
+    Only,
+}
+
+impl Position {
+    #[inline]
+    pub const fn new(first: bool, last: bool) -> Self {
+        match (first, last) {
+            (true, false) => Self::First,
+            (false, false) => Self::Middle,
+            (false, true) => Self::Last,
+            (true, true) => Self::Only,
+        }
+    }
+
+    #[inline]
+    pub const fn is_first(self) -> bool {
+        matches!(self, Self::First | Self::Only)
+    }
+
+    #[inline]
+    pub const fn is_last(self) -> bool {
+        matches!(self, Self::Last | Self::Only)
+    }
+}
+
+macro_rules! operations {
+    ($($name:ident = $code:literal,)*) => {
+        /// What a packet does: an opcode's low five bits.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub enum Operation {
+            $($name = $code,)*
+        }
+
+        impl Operation {
+            #[inline]
+            const fn from_code(code: u8) -> Option<Self> {
+                match code {
+                    $($code => Some(Self::$name),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+operations! {
+    SendFirst = 0x00,
+    SendMiddle = 0x01,
+    SendLast = 0x02,
+    SendLastImm = 0x03,
+    SendOnly = 0x04,
+    SendOnlyImm = 0x05,
+    WriteFirst = 0x06,
+    WriteMiddle = 0x07,
+    WriteLast = 0x08,
+    WriteLastImm = 0x09,
+    WriteOnly = 0x0a,
+    WriteOnlyImm = 0x0b,
+    ReadRequest = 0x0c,
+    ReadResponseFirst = 0x0d,
+    ReadResponseMiddle = 0x0e,
+    ReadResponseLast = 0x0f,
+    ReadResponseOnly = 0x10,
+    Ack = 0x11,
+    AtomicAck = 0x12,
+    CompareSwap = 0x13,
+    FetchAdd = 0x14,
+    Resync = 0x15,
+    SendLastInvalidate = 0x16,
+    SendOnlyInvalidate = 0x17,
+    Flush = 0x1c,
+    AtomicWrite = 0x1d,
+}
+
+use Operation::*;
+
+impl Operation {
+    /// A SEND packet. Only the last of a message carries the immediate.
+    #[inline]
+    pub const fn send(position: Position, immediate: bool) -> Self {
+        match (position, immediate) {
+            (Position::First, _) => SendFirst,
+            (Position::Middle, _) => SendMiddle,
+            (Position::Last, false) => SendLast,
+            (Position::Last, true) => SendLastImm,
+            (Position::Only, false) => SendOnly,
+            (Position::Only, true) => SendOnlyImm,
+        }
+    }
+
+    /// A WRITE packet. Only the last of a message carries the immediate.
+    #[inline]
+    pub const fn write(position: Position, immediate: bool) -> Self {
+        match (position, immediate) {
+            (Position::First, _) => WriteFirst,
+            (Position::Middle, _) => WriteMiddle,
+            (Position::Last, false) => WriteLast,
+            (Position::Last, true) => WriteLastImm,
+            (Position::Only, false) => WriteOnly,
+            (Position::Only, true) => WriteOnlyImm,
+        }
+    }
+
+    #[inline]
+    pub const fn read_response(position: Position) -> Self {
+        match position {
+            Position::First => ReadResponseFirst,
+            Position::Middle => ReadResponseMiddle,
+            Position::Last => ReadResponseLast,
+            Position::Only => ReadResponseOnly,
+        }
+    }
+
+    #[inline]
+    pub const fn position(self) -> Position {
+        match self {
+            SendFirst | WriteFirst | ReadResponseFirst => Position::First,
+            SendMiddle | WriteMiddle | ReadResponseMiddle => Position::Middle,
+            SendLast | SendLastImm | SendLastInvalidate | WriteLast | WriteLastImm
+            | ReadResponseLast => Position::Last,
+            _ => Position::Only,
+        }
+    }
+
+    #[inline]
+    pub const fn is_send(self) -> bool {
+        matches!(self as u8, 0x00..=0x05 | 0x16 | 0x17)
+    }
+
+    #[inline]
+    pub const fn is_write(self) -> bool {
+        matches!(self as u8, 0x06..=0x0b)
+    }
+
+    #[inline]
+    pub const fn is_read_response(self) -> bool {
+        matches!(self as u8, 0x0d..=0x10)
+    }
+
+    /// Whether it travels from a responder to a requester.
+    #[inline]
+    pub const fn is_response(self) -> bool {
+        self.is_read_response() || matches!(self, Ack | AtomicAck)
+    }
+
+    const fn is_defined_for(self, service: Service) -> bool {
+        match service {
+            Service::Rc | Service::Xrc => !matches!(self, Resync),
+            Service::Uc => self as u8 <= WriteOnlyImm as u8,
+            Service::Rd => self as u8 <= Resync as u8 || matches!(self, Flush | AtomicWrite),
+            Service::Ud => matches!(self, SendOnly | SendOnlyImm),
+        }
+    }
+}
+
+/// The first byte of a BTH. Any value is one, also a reserved or vendor's value.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct Opcode(pub u8);
+
+/// Which extension headers follow the BTH.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Layout {
+    pub rdeth: bool,
+    pub deth: bool,
+    pub xrceth: bool,
+    pub feth: bool,
+    pub reth: bool,
+    pub atomic: bool,
+    pub aeth: bool,
+    pub atomic_ack: bool,
+    pub immediate: bool,
+    pub ieth: bool,
+}
+
+impl Opcode {
+    /// A congestion notification. Its 16 reserved bytes parse as payload.
+    pub const CNP: Self = Self(0x81);
+
+    #[inline]
+    pub const fn new(service: Service, operation: Operation) -> Self {
+        Self(service as u8 | operation as u8)
+    }
+
+    #[inline]
+    pub const fn service(self) -> Option<Service> {
+        match self.0 & 0xe0 {
+            0x00 => Some(Service::Rc),
+            0x20 => Some(Service::Uc),
+            0x40 => Some(Service::Rd),
+            0x60 => Some(Service::Ud),
+            0xa0 => Some(Service::Xrc),
+            _ => None,
+        }
+    }
+
+    /// `None` for an opcode that its service reserves.
+    #[inline]
+    pub fn operation(self) -> Option<Operation> {
+        let service = self.service()?;
+        Operation::from_code(self.0 & 0x1f).filter(|operation| operation.is_defined_for(service))
+    }
+
+    #[inline]
+    pub(crate) fn layout(self) -> Layout {
+        let (Some(service), Some(op)) = (self.service(), self.operation()) else {
+            return Layout::default();
+        };
+        let request = !op.is_response();
+        Layout {
+            rdeth: service == Service::Rd,
+            deth: request && matches!(service, Service::Rd | Service::Ud),
+            xrceth: request && service == Service::Xrc,
+            feth: op == Flush,
+            reth: matches!(
+                op,
+                WriteFirst | WriteOnly | WriteOnlyImm | ReadRequest | Flush | AtomicWrite
+            ),
+            atomic: matches!(op, CompareSwap | FetchAdd),
+            aeth: !request && op != ReadResponseMiddle,
+            atomic_ack: op == AtomicAck,
+            immediate: matches!(op, SendLastImm | SendOnlyImm | WriteLastImm | WriteOnlyImm),
+            ieth: matches!(op, SendLastInvalidate | SendOnlyInvalidate),
+        }
+    }
+}
