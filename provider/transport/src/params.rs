@@ -1,0 +1,161 @@
+//! A queue pair's settings, and their limits.
+
+use std::time::Duration;
+
+use rfx_wire::{Mtu, Psn, Qpn, RnrTimer};
+
+use crate::Access;
+
+pub mod limits {
+    /// The longest message, in bytes.
+    pub const MAX_MESSAGE: u32 = 1 << 31;
+    /// The most READs and atomics that a queue pair has in flight, in each direction.
+    pub const MAX_RD_ATOMIC: u8 = 32;
+    /// The most messages that can be undecided on a queue pair.
+    pub const MAX_COMMIT_WINDOW: u32 = 1 << 16;
+    /// The most packets that a requester leaves unacknowledged.
+    pub const SEND_WINDOW: u32 = 128;
+    /// The most packets that a responder keeps while they wait their turn. It drops the rest,
+    /// and asks for them again later.
+    pub const MAX_BACKLOG: usize = 256;
+}
+
+/// The `rnr_retry` that means "for ever".
+pub(crate) const RNR_RETRY_FOREVER: u8 = 7;
+
+/// The sizes of a queue pair's queues and requests.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Capacity {
+    pub sends: u32,
+    pub receives: u32,
+    pub send_sges: u32,
+    pub receive_sges: u32,
+    pub inline_bytes: u32,
+}
+
+/// The attributes that `ibv_modify_qp` sets, as far as the transport uses them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Params {
+    pub dest_qp: Qpn,
+    pub mtu: Mtu,
+    /// Which requests the responder accepts.
+    pub access: Access,
+    pub rq_psn: Psn,
+    pub sq_psn: Psn,
+    pub max_rd_atomic: u8,
+    pub max_dest_rd_atomic: u8,
+    pub min_rnr_timer: RnrTimer,
+    /// The ACK timeout is 4.096 µs × 2^`timeout`, or none for 0.
+    pub timeout: u8,
+    pub retry_cnt: u8,
+    pub rnr_retry: u8,
+}
+
+impl Default for Params {
+    fn default() -> Self {
+        Self {
+            dest_qp: Qpn::default(),
+            mtu: Mtu::B256,
+            access: Access::empty(),
+            rq_psn: Psn::default(),
+            sq_psn: Psn::default(),
+            max_rd_atomic: 0,
+            max_dest_rd_atomic: 0,
+            min_rnr_timer: RnrTimer::default(),
+            timeout: 0,
+            retry_cnt: 0,
+            rnr_retry: 0,
+        }
+    }
+}
+
+impl Params {
+    /// The timeout as it was asked for.
+    pub(crate) fn nominal_timeout(&self) -> Option<Duration> {
+        (self.timeout != 0).then(|| Duration::from_nanos(4096 << self.timeout.min(31)))
+    }
+
+    /// The timeout that the requester uses. Like hardware, it has a floor: a software peer can
+    /// lose its core for longer than the shortest settings.
+    #[inline]
+    pub(crate) fn ack_timeout(&self) -> Option<Duration> {
+        self.nominal_timeout().map(|timeout| timeout.max(Duration::from_millis(16)))
+    }
+}
+
+/// When a responder acknowledges a SEND or WRITE.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CommitMode {
+    /// When it is placed: plain RoCE.
+    #[default]
+    Off,
+    /// When its receive completion is polled. A plain WRITE has none, and counts once placed.
+    Polled,
+    /// When the program commits it.
+    Explicit,
+}
+
+/// How a responder holds its ACKs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CommitSettings {
+    /// When a message is committed. It can change only while nothing is undecided.
+    pub mode: CommitMode,
+    /// How long a message may stay undecided before the queue pair fails. 30 s by default.
+    pub hold_limit: Duration,
+    /// How often the last ACK is repeated to keep the peer waiting, 100 µs at the least.
+    /// `None` is 16 ms, or a quarter of this queue pair's timeout if that is less.
+    pub keep_alive: Option<Duration>,
+    /// How many messages may be undecided at once. 256 by default.
+    pub window: u32,
+    /// The peer's `retry_cnt`. `None` assumes that it equals this queue pair's.
+    pub peer_retry_cnt: Option<u8>,
+    /// The peer's `rnr_retry`, if known. At 7, RNR NAKs help to keep it waiting.
+    pub peer_rnr_retry: Option<u8>,
+}
+
+impl Default for CommitSettings {
+    fn default() -> Self {
+        Self {
+            mode: CommitMode::Off,
+            hold_limit: Duration::from_secs(30),
+            keep_alive: None,
+            window: 256,
+            peer_retry_cnt: None,
+            peer_rnr_retry: None,
+        }
+    }
+}
+
+impl CommitSettings {
+    pub(crate) const MIN_KEEP_ALIVE: Duration = Duration::from_micros(100);
+
+    pub(crate) fn keep_alive_interval(&self, params: &Params) -> Duration {
+        const USUAL: Duration = Duration::from_millis(16);
+        self.keep_alive.unwrap_or_else(|| {
+            let quarter = params.nominal_timeout().map_or(USUAL, |timeout| timeout / 4);
+            quarter.clamp(Self::MIN_KEEP_ALIVE, USUAL)
+        })
+    }
+
+    pub(crate) fn peer_retries(&self, params: &Params) -> u8 {
+        self.peer_retry_cnt.unwrap_or(params.retry_cnt)
+    }
+
+    pub(crate) fn peer_outlasts_rnr(&self) -> bool {
+        self.peer_rnr_retry == Some(RNR_RETRY_FOREVER)
+    }
+
+    /// How long even a peer that ignores repeated ACKs should wait, if its timeout equals ours.
+    pub(crate) fn peer_wait(&self, params: &Params) -> Duration {
+        let retries = u32::from(self.peer_retries(params));
+        match params.nominal_timeout() {
+            // An RNR NAK answers a resend, so the peer must have retries left to make one.
+            Some(timeout) if !self.peer_outlasts_rnr() || retries < 2 => {
+                self.hold_limit.min(timeout * (retries + 1))
+            }
+            _ => self.hold_limit,
+        }
+    }
+}

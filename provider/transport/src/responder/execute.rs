@@ -1,0 +1,227 @@
+//! Executing one request packet. A packet that is refused changes no state, so it can be tried
+//! again later.
+
+use rfx_wire::{AtomicEth, Nak, Operation, Packet, Reth};
+
+use super::Responder;
+use crate::host::Context;
+use crate::limits::MAX_MESSAGE;
+use crate::seq::Seq;
+use crate::{Access, Arrival, Atomic, CommitMode, Completion, Event, Host, Kind, Remote, Status};
+
+/// Hardware may ask for no ACK within a message, so one is sent unasked this often.
+const UNASKED_ACK_INTERVAL: u64 = 64;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Refusal {
+    /// Something before it has to finish first.
+    Wait,
+    /// No receive is posted.
+    NotReady,
+    Fatal(Nak, Event),
+    /// Fatal, and told to the program by the completion of the receive that it was for.
+    BadReceive(Nak, Status),
+}
+
+const INVALID: Refusal = Refusal::Fatal(Nak::InvalidRequest, Event::InvalidRequest);
+const DENIED: Refusal = Refusal::Fatal(Nak::RemoteAccess, Event::AccessViolation);
+
+/// A SEND or WRITE, as far as it has come. A SEND fills the oldest receive.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Message {
+    pub first: Seq,
+    placed: u32,
+    write: Option<Reth>,
+}
+
+impl Responder {
+    pub(super) fn execute(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        packet: &Packet,
+    ) -> Result<(), Refusal> {
+        let operation = packet.headers.bth.opcode.operation().ok_or(INVALID)?;
+        // Not even a WRITE overtakes a READ, so a READ sees nothing that was posted after it.
+        if self.fetches.is_busy(operation == Operation::ReadRequest) || self.gate.is_full() {
+            return Err(Refusal::Wait);
+        }
+        if operation.position().is_first() == self.message.is_some() {
+            return Err(INVALID);
+        }
+        if (operation.is_send() || operation.is_write()) && packet.headers.ieth.is_none() {
+            return self.execute_message(cx, operation, packet);
+        }
+
+        if !self.gate.is_open() {
+            return Err(Refusal::Wait);
+        }
+        if cx.params.max_dest_rd_atomic == 0 || !packet.payload.is_empty() {
+            return Err(INVALID);
+        }
+        match (operation, packet.headers.reth, packet.headers.atomic) {
+            (Operation::ReadRequest, Some(reth), _) => self.execute_read(cx, reth)?,
+            (_, _, Some(atomic)) => self.execute_atomic(cx, operation, atomic)?,
+            _ => return Err(INVALID),
+        }
+        self.msn = self.msn.next();
+        self.owed.cancel_ack(); // the result acknowledges all before it
+        Ok(())
+    }
+
+    fn execute_read(&mut self, cx: &mut Context<impl Host>, reth: Reth) -> Result<(), Refusal> {
+        check_range(cx, reth, Access::REMOTE_READ)?;
+        self.fetches.push_read(self.next, self.msn.next(), reth, cx.params.mtu);
+        Ok(())
+    }
+
+    fn execute_atomic(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        operation: Operation,
+        request: AtomicEth,
+    ) -> Result<(), Refusal> {
+        if !cx.params.access.contains(Access::REMOTE_ATOMIC) || !request.addr.is_multiple_of(8) {
+            return Err(INVALID);
+        }
+        let op = match operation {
+            Operation::FetchAdd => Atomic::FetchAdd(request.swap_or_add),
+            _ => Atomic::CompareSwap { compare: request.compare, swap: request.swap_or_add },
+        };
+        let original = cx.host.atomic(request.rkey, request.addr, op).map_err(|_| DENIED)?;
+        self.fetches.push_atomic(self.next, self.msn.next(), operation, request, original);
+        Ok(())
+    }
+
+    fn execute_message(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        operation: Operation,
+        packet: &Packet,
+    ) -> Result<(), Refusal> {
+        let position = operation.position();
+        let fresh = Message { first: self.next, placed: 0, write: packet.headers.reth };
+        let mut message = self.message.unwrap_or(fresh);
+        let mtu = cx.params.mtu.bytes() as usize;
+        let least = if position.is_last() { usize::from(!position.is_first()) } else { mtu };
+        if !(least..=mtu).contains(&packet.payload.len())
+            || operation.is_write() != message.write.is_some()
+        {
+            return Err(INVALID);
+        }
+
+        let end = message.placed + packet.payload.len() as u32;
+        if end > MAX_MESSAGE {
+            return Err(INVALID);
+        }
+        match message.write {
+            Some(reth) => {
+                if if position.is_last() { end != reth.len } else { end >= reth.len } {
+                    return Err(INVALID);
+                }
+                self.place_write(cx, reth, message.placed, packet)?;
+            }
+            None => self.place_send(cx, message.placed, packet.payload)?,
+        }
+        message.placed = end;
+
+        if position.is_last() {
+            return self.finish(cx, message, packet);
+        }
+        self.message = Some(message);
+        let packets = self.next + 1 - message.first;
+        if packet.headers.bth.ack_req || packets.is_multiple_of(UNASKED_ACK_INTERVAL) {
+            self.ack_placed();
+        }
+        Ok(())
+    }
+
+    fn place_write(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        reth: Reth,
+        offset: u32,
+        packet: &Packet,
+    ) -> Result<(), Refusal> {
+        // The whole range is checked first, so that a WRITE that runs out of it touches nothing.
+        if offset == 0 {
+            check_range(cx, reth, Access::REMOTE_WRITE)?;
+        }
+        if packet.headers.immediate.is_some() && self.receives.is_empty() {
+            return Err(Refusal::NotReady);
+        }
+        if packet.payload.is_empty() {
+            return Ok(());
+        }
+        let addr = reth.addr.wrapping_add(offset.into());
+        cx.host.write(reth.rkey, addr, packet.payload, Access::REMOTE_WRITE).map_err(|_| DENIED)
+    }
+
+    fn place_send(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        offset: u32,
+        payload: &[u8],
+    ) -> Result<(), Refusal> {
+        let buffers = &self.receives.front().ok_or(Refusal::NotReady)?.buffers;
+        if u64::from(offset) + payload.len() as u64 > buffers.bytes() {
+            return Err(Refusal::BadReceive(Nak::InvalidRequest, Status::LocalLength));
+        }
+        buffers
+            .scatter(cx.host, offset, payload)
+            .map_err(|_| Refusal::BadReceive(Nak::RemoteOperation, Status::LocalProtection))
+    }
+
+    /// Tells the program of a whole message, and acknowledges or holds it.
+    fn finish(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        message: Message,
+        packet: &Packet,
+    ) -> Result<(), Refusal> {
+        let (immediate, solicited) = (packet.headers.immediate, packet.headers.bth.solicited);
+        let consumes = message.write.is_none() || immediate.is_some();
+        let receive = self.receives.front().filter(|_| consumes).map(|receive| receive.id);
+        let mode = self.gate.settings().mode;
+        let holds = mode == CommitMode::Explicit || mode == CommitMode::Polled && consumes;
+        let held = holds.then(|| self.gate.next_seq());
+
+        if let Some(id) = receive {
+            let kind = if message.write.is_some() { Kind::ReceiveWrite } else { Kind::Receive };
+            let completion = Completion::new(id, kind, Status::Success, message.placed);
+            cx.host
+                .complete(Completion { immediate, solicited, held, ..completion })
+                .map_err(|_| Refusal::Fatal(Nak::RemoteOperation, Event::Fatal))?;
+            self.receives.pop_front();
+        }
+        match held {
+            Some(_) => self.gate.hold(cx, message.first, self.next, self.msn),
+            None => self.ack_placed(),
+        }
+        if let (Some(seq), CommitMode::Explicit) = (held, mode) {
+            let written = message.write.map(|reth| Remote { addr: reth.addr, key: reth.rkey });
+            let len = message.placed;
+            cx.host.arrive(Arrival { seq, len, written, receive, immediate, solicited });
+        }
+        self.msn = self.msn.next();
+        self.message = None;
+        Ok(())
+    }
+
+    /// Behind a held message, the ACK would only repeat itself: the commit will cover this one.
+    fn ack_placed(&mut self) {
+        if self.gate.is_open() {
+            self.owed.ack(false);
+        }
+    }
+}
+
+/// Checks a WRITE's or READ's range. An empty one has no key or address to check.
+fn check_range(cx: &mut Context<impl Host>, reth: Reth, access: Access) -> Result<(), Refusal> {
+    if !cx.params.access.contains(access) || reth.len > MAX_MESSAGE {
+        return Err(INVALID);
+    }
+    if reth.len == 0 {
+        return Ok(());
+    }
+    cx.host.check(reth.rkey, reth.addr, reth.len, access).map_err(|_| DENIED)
+}

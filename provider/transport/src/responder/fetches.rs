@@ -1,0 +1,228 @@
+//! The latest READs and atomics: their results are sent from here, and sent again on request.
+
+use std::collections::VecDeque;
+
+use rfx_wire::{
+    Aeth, AtomicEth, Bth, Headers, Msn, Mtu, Opcode, Operation, Packet, Position, Reth, Service,
+    Syndrome,
+};
+
+use crate::host::Context;
+use crate::limits::MAX_RD_ATOMIC;
+use crate::seq::Seq;
+use crate::{Access, Fault, Host};
+
+#[derive(Debug, Clone, Copy)]
+enum Request {
+    Read(Reth),
+    Atomic { operation: Operation, request: AtomicEth, original: u64 },
+}
+
+/// The part of a result that is yet to be sent.
+#[derive(Debug, Clone, Copy)]
+struct Stream {
+    seq: Seq,
+    /// How many of a READ's bytes are left.
+    left: u32,
+    /// Whether `seq` opens the response.
+    opens: bool,
+}
+
+#[derive(Debug)]
+struct Fetch {
+    request: Request,
+    first: Seq,
+    last: Seq,
+    msn: Msn,
+    stream: Option<Stream>,
+    /// Its result has not been sent whole even once.
+    fresh: bool,
+}
+
+/// What became of a duplicate.
+pub(super) enum Replay {
+    Started,
+    /// Its PSN belongs to a READ or atomic, but it is not that request.
+    Differs,
+    Unknown,
+}
+
+/// A READ's memory went away before packet `seq` of its response was first sent.
+pub(super) struct Vanished {
+    pub seq: Seq,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Fetches {
+    recent: VecDeque<Fetch>,
+    /// Whether any has a stream.
+    streaming: bool,
+    /// The last packet of the newest READ, as first sent. A held WRITE may since have changed
+    /// that memory, or the program released it.
+    saved: Option<Seq>,
+    saved_payload: Vec<u8>,
+    /// The program has cut the peer off from its memory.
+    revoked: bool,
+}
+
+impl Fetches {
+    #[inline]
+    pub fn is_streaming(&self) -> bool {
+        self.streaming
+    }
+
+    /// Whether a new request has to wait: a READ for room, any other for the READs before it.
+    #[inline]
+    pub fn is_busy(&self, read: bool) -> bool {
+        if !self.streaming {
+            return false;
+        }
+        let mut fresh = self.recent.iter().rev().take_while(|fetch| fetch.fresh);
+        if read { fresh.count() >= MAX_RD_ATOMIC.into() } else { fresh.next().is_some() }
+    }
+
+    pub fn push_read(&mut self, first: Seq, msn: Msn, reth: Reth, mtu: Mtu) {
+        let last = (first + mtu.packets(reth.len)).previous();
+        self.push(Request::Read(reth), first, last, msn, reth.len);
+    }
+
+    pub fn push_atomic(
+        &mut self,
+        seq: Seq,
+        msn: Msn,
+        operation: Operation,
+        request: AtomicEth,
+        original: u64,
+    ) {
+        self.push(Request::Atomic { operation, request, original }, seq, seq, msn, 0);
+    }
+
+    fn push(&mut self, request: Request, first: Seq, last: Seq, msn: Msn, left: u32) {
+        if self.recent.len() >= MAX_RD_ATOMIC.into() {
+            self.recent.pop_front();
+        }
+        let stream = Some(Stream { seq: first, left, opens: true });
+        self.recent.push_back(Fetch { request, first, last, msn, stream, fresh: true });
+        self.streaming = true;
+    }
+
+    fn find(&mut self, seq: Seq) -> Option<&mut Fetch> {
+        let newest = self.recent.iter_mut().rev().take_while(|fetch| seq <= fetch.last);
+        newest.into_iter().find(|fetch| fetch.first <= seq)
+    }
+
+    /// Answers a duplicate: an atomic from its saved result, a READ from where it asks.
+    pub fn replay(&mut self, seq: Seq, packet: &Packet, mtu: Mtu) -> Replay {
+        let Some(fetch) = self.find(seq) else { return Replay::Unknown };
+        let Headers { bth, reth, atomic, .. } = packet.headers;
+        let left = match (fetch.request, bth.opcode.operation(), reth) {
+            (Request::Read(whole), Some(Operation::ReadRequest), Some(part)) => {
+                let offset = (seq - fetch.first) as u32 * mtu.bytes();
+                let same_place =
+                    part.rkey == whole.rkey && part.addr == whole.addr.wrapping_add(offset.into());
+                (same_place && part.len <= whole.len - offset).then_some(part.len)
+            }
+            (Request::Atomic { operation, request, .. }, again, _) => {
+                (again == Some(operation) && atomic == Some(request)).then_some(0)
+            }
+            _ => None,
+        };
+        let Some(left) = left else { return Replay::Differs };
+        fetch.stream = Some(Stream { seq, left, opens: true });
+        self.streaming = true;
+        Replay::Started
+    }
+
+    /// Stands in for an ACK of `seq` if that belongs to a READ or atomic, which rxe would
+    /// complete without its result. Returns whether it does.
+    #[inline]
+    pub fn repeat_instead_of_ack(&mut self, seq: Seq, mtu: Mtu) -> bool {
+        let Some(fetch) = self.find(seq) else { return false };
+        if seq == fetch.last {
+            let left = match fetch.request {
+                Request::Read(reth) => reth.len - (seq - fetch.first) as u32 * mtu.bytes(),
+                Request::Atomic { .. } => 0,
+            };
+            fetch.stream = Some(Stream { seq, left, opens: seq == fetch.first });
+            self.streaming = true;
+        }
+        true
+    }
+
+    /// Stops every result that reaches `from` or beyond.
+    pub fn cancel_from(&mut self, from: Seq) {
+        for fetch in self.recent.iter_mut().filter(|fetch| fetch.last >= from) {
+            (fetch.stream, fetch.fresh) = (None, false);
+        }
+        self.update_streaming();
+    }
+
+    pub fn revoke(&mut self) {
+        self.revoked = true;
+    }
+
+    /// Writes the next packet of the oldest result, or nothing if that turns out unreadable.
+    ///
+    /// `save` keeps a copy of a READ's last packet.
+    pub fn transmit(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        save: bool,
+        buffer: &mut [u8],
+    ) -> Result<Option<usize>, Vanished> {
+        let mut streams = self.recent.iter_mut().filter_map(|f| f.stream.map(|stream| (f, stream)));
+        let Some((fetch, Stream { seq, left, opens })) = streams.next() else { return Ok(None) };
+        let len = left.min(cx.params.mtu.bytes());
+        let closes = len == left;
+        let (operation, atomic_ack) = match fetch.request {
+            Request::Read(_) => (Operation::read_response(Position::new(opens, closes)), None),
+            Request::Atomic { original, .. } => (Operation::AtomicAck, Some(original)),
+        };
+        let headers = Headers {
+            aeth: (opens || closes).then_some(Aeth { syndrome: Syndrome::ACK, msn: fetch.msn }),
+            atomic_ack,
+            ..Bth::new(Opcode::new(Service::Rc, operation), cx.params.dest_qp, seq.psn()).into()
+        };
+        let (packet_len, payload) = headers.emit(len as usize, buffer);
+
+        let read = match fetch.request {
+            Request::Read(_) if len == 0 => Ok(()),
+            Request::Read(_) if self.saved == Some(seq) => {
+                // A duplicate may ask for less than the original, never for more.
+                payload.copy_from_slice(&self.saved_payload[..payload.len()]);
+                Ok(())
+            }
+            Request::Read(_) if self.revoked => Err(Fault),
+            Request::Read(reth) => {
+                let offset = (seq - fetch.first) * u64::from(cx.params.mtu.bytes());
+                let addr = reth.addr.wrapping_add(offset);
+                let read = cx.host.read(reth.rkey, addr, payload, Access::REMOTE_READ);
+                if save && fetch.fresh && read.is_ok() && offset + u64::from(len) == reth.len.into()
+                {
+                    self.saved = Some(seq);
+                    payload[..].clone_into(&mut self.saved_payload);
+                }
+                read
+            }
+            Request::Atomic { .. } => Ok(()),
+        };
+
+        if read.is_ok() && !closes {
+            fetch.stream = Some(Stream { seq: seq + 1, left: left - len, opens: false });
+            return Ok(Some(packet_len));
+        }
+        fetch.stream = None;
+        let fresh = std::mem::take(&mut fetch.fresh);
+        self.update_streaming();
+        match read {
+            Ok(()) => Ok(Some(packet_len)),
+            Err(Fault) if fresh && !self.revoked => Err(Vanished { seq }),
+            // The duplicate may be a stale one, so it is no reason to end the connection.
+            Err(Fault) => Ok(None),
+        }
+    }
+
+    fn update_streaming(&mut self) {
+        self.streaming = self.recent.iter().any(|fetch| fetch.stream.is_some());
+    }
+}

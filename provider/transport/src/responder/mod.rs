@@ -1,0 +1,257 @@
+//! The responder: takes requests in order, executes each once, and answers through the gate.
+//!
+//! Requests take effect strictly in order. One that cannot yet, or whose answer would
+//! acknowledge a held message by implication, waits in the backlog with all that follows it.
+
+mod execute;
+mod fetches;
+mod gate;
+mod history;
+mod reply;
+mod verdict;
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use rfx_wire::{Headers, Msn, Mtu, Nak, Operation, Packet, Psn};
+
+use self::execute::{Message, Refusal};
+use self::fetches::{Fetches, Replay};
+use self::gate::Gate;
+pub use self::gate::{SettingsError, VerdictError};
+use self::history::{History, Shape};
+use self::reply::Owed;
+use crate::host::Context;
+use crate::limits::MAX_BACKLOG;
+use crate::seq::Seq;
+use crate::{CommitMode, Completion, Counter, Event, Host, Kind, ReceiveRequest};
+
+/// A request that waits its turn.
+#[derive(Debug)]
+struct Parked {
+    seq: Seq,
+    headers: Headers,
+    payload: Bytes,
+}
+
+impl Parked {
+    fn packet(&self) -> Packet<'_> {
+        Packet { headers: self.headers, payload: &self.payload }
+    }
+}
+
+/// What we know of packets that are missing before `expected`'s successors.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Gap {
+    None,
+    Seen,
+    /// A NAK has asked for `expected`. Only one does, however many packets follow.
+    Reported,
+}
+
+/// The end of the connection. What came before it is still answered.
+#[derive(Debug, Clone, Copy)]
+struct Closed {
+    /// The first packet of the message that failed.
+    from: Seq,
+    /// The answer to every packet from there on, and its PSN.
+    nak: Option<(Nak, Seq)>,
+    msn: Msn,
+}
+
+#[derive(Debug)]
+pub(crate) struct Responder {
+    pub receives: VecDeque<ReceiveRequest>,
+    pub gate: Gate,
+    /// The next packet to take from the wire, and the next to execute. The backlog lies between.
+    expected: Seq,
+    next: Seq,
+    backlog: VecDeque<Parked>,
+    gap: Gap,
+    msn: Msn,
+    /// The SEND or WRITE whose last packet has not come yet.
+    message: Option<Message>,
+    history: History,
+    fetches: Fetches,
+    owed: Owed,
+    closed: Option<Closed>,
+}
+
+impl Responder {
+    pub fn new(gate: Gate) -> Self {
+        let start = Seq::start(Psn::default());
+        Self {
+            receives: VecDeque::new(),
+            gate,
+            expected: start,
+            next: start,
+            backlog: VecDeque::new(),
+            gap: Gap::None,
+            msn: Msn::default(),
+            message: None,
+            history: History::default(),
+            fetches: Fetches::default(),
+            owed: Owed::default(),
+            closed: None,
+        }
+    }
+
+    /// Forgets the connection, but not the commit settings.
+    pub fn reset(&mut self) {
+        *self = Self::new(self.gate.renewed());
+    }
+
+    pub fn start(&mut self, psn: Psn) {
+        self.expected = Seq::start(psn);
+        self.next = self.expected;
+    }
+
+    pub fn expected(&self) -> Psn {
+        self.expected.psn()
+    }
+
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.closed.is_some()
+    }
+
+    pub fn on_request(&mut self, cx: &mut Context<impl Host>, packet: &Packet) {
+        let seq = self.expected.nearest(packet.headers.bth.psn);
+        if self.closed.is_some_and(|closed| seq >= closed.from) {
+            self.owed.fatal = true;
+        } else if seq < self.expected {
+            cx.host.count(Counter::Duplicate);
+            self.on_duplicate(cx, seq, packet);
+        } else if seq > self.expected || self.backlog.len() >= MAX_BACKLOG {
+            cx.host.count(Counter::OutOfSequence);
+            if self.gap == Gap::None {
+                self.gap = Gap::Seen;
+            }
+        } else {
+            self.gap = Gap::None;
+            self.owed.rnr = false;
+            self.expected += psns(packet, cx.params.mtu);
+            if !self.backlog.is_empty() || !self.take_turn(cx, packet) {
+                let payload = Bytes::copy_from_slice(packet.payload);
+                self.backlog.push_back(Parked { seq, headers: packet.headers, payload });
+            }
+        }
+    }
+
+    /// Executes as much of the backlog as may go now.
+    #[inline]
+    pub fn resume(&mut self, cx: &mut Context<impl Host>) {
+        while let Some(parked) = self.backlog.pop_front() {
+            if !self.take_turn(cx, &parked.packet()) {
+                return self.backlog.push_front(parked);
+            }
+        }
+    }
+
+    /// Deals with packet `next`, or returns false if it has to wait.
+    fn take_turn(&mut self, cx: &mut Context<impl Host>, packet: &Packet) -> bool {
+        match self.execute(cx, packet) {
+            Ok(()) => {
+                self.history.record(self.next, Shape::of(packet), self.msn);
+                self.next += psns(packet, cx.params.mtu);
+            }
+            Err(Refusal::Wait) => return false,
+            // Any NAK for this packet would complete the held messages before it.
+            Err(_) if !self.gate.is_open() => return false,
+            Err(Refusal::NotReady) => {
+                self.backlog.clear();
+                self.expected = self.next;
+                self.gap = Gap::Reported;
+                self.owed.rnr = true;
+            }
+            Err(Refusal::Fatal(nak, event)) => self.fail(cx, nak, event),
+            Err(Refusal::BadReceive(nak, status)) => {
+                if let Some(receive) = self.receives.pop_front() {
+                    let _ = cx.host.complete(Completion::new(receive.id, Kind::Receive, status, 0));
+                }
+                self.close_at_next(Some(nak));
+            }
+        }
+        true
+    }
+
+    fn on_duplicate(&mut self, cx: &mut Context<impl Host>, seq: Seq, packet: &Packet) {
+        let shape = Shape::of(packet);
+        let (original, msn) = if seq >= self.next {
+            let parked = self.backlog.iter().find(|parked| parked.seq == seq);
+            (parked.map(|parked| Shape::of(&parked.packet())), None)
+        } else {
+            match self.fetches.replay(seq, packet, cx.params.mtu) {
+                Replay::Started => return self.gate.on_duplicate(seq),
+                Replay::Differs => return self.on_lost_place(cx, seq),
+                Replay::Unknown => self.history.find(seq).unzip(),
+            }
+        };
+        if original.is_some_and(|original| original != shape) {
+            return self.on_lost_place(cx, seq);
+        }
+
+        self.gate.on_duplicate(seq);
+        let bth = packet.headers.bth;
+        let message = bth.opcode.operation().filter(|op| op.is_send() || op.is_write());
+        if message.is_some_and(|operation| bth.ack_req || operation.position().is_last()) {
+            let decided = seq <= self.frontier().0;
+            let twice = decided && self.gate.settings().mode != CommitMode::Off;
+            // An ACK that runs ahead of a retransmission makes rxe lose its place.
+            self.owed.ack_duplicate(msn.filter(|_| decided).map(|msn| (seq, msn)), twice);
+        }
+    }
+
+    /// The peer has numbered its packets anew, so an ACK would no longer mean what we mean by it.
+    fn on_lost_place(&mut self, cx: &mut Context<impl Host>, seq: Seq) {
+        if self.is_closed() {
+            return;
+        }
+        let (frontier, msn) = self.frontier();
+        let at = seq.min(frontier + 1);
+        let from = self.gate.oldest().map_or(at, |held| held.first.min(at));
+        cx.host.raise(Event::InvalidRequest);
+        self.close(Closed { from, nak: Some((Nak::InvalidRequest, at)), msn });
+    }
+
+    /// The newest packet that may be acknowledged, and the MSN that goes with it.
+    #[inline]
+    fn frontier(&self) -> (Seq, Msn) {
+        match (self.closed, self.gate.oldest()) {
+            (Some(closed), _) => (closed.from.previous(), closed.msn),
+            (None, Some(held)) => (held.last.previous(), held.msn_before),
+            (None, None) => (self.next.previous(), self.msn),
+        }
+    }
+
+    fn fail(&mut self, cx: &mut Context<impl Host>, nak: Nak, event: Event) {
+        cx.host.raise(event);
+        self.close_at_next(Some(nak));
+    }
+
+    fn close_at_next(&mut self, nak: Option<Nak>) {
+        let from = self.message.map_or(self.next, |message| message.first);
+        self.close(Closed { from, nak: nak.map(|nak| (nak, self.next)), msn: self.msn });
+    }
+
+    fn close(&mut self, closed: Closed) {
+        self.closed = Some(closed);
+        self.gate.void();
+        self.backlog = VecDeque::new();
+        self.message = None;
+        self.gap = Gap::None;
+        self.fetches.cancel_from(closed.from);
+        self.owed.close(closed.nak.is_some());
+    }
+}
+
+/// How many PSNs a request takes.
+#[inline]
+fn psns(packet: &Packet, mtu: Mtu) -> u32 {
+    match packet.headers.reth {
+        Some(reth) if packet.headers.bth.opcode.operation() == Some(Operation::ReadRequest) => {
+            mtu.packets(reth.len)
+        }
+        _ => 1,
+    }
+}

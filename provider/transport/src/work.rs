@@ -1,0 +1,247 @@
+//! Work requests, and what becomes of them.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::{Access, Atomic, Fault, Host};
+
+/// A range of local registered memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Sge {
+    pub addr: u64,
+    pub len: u32,
+    pub key: u32,
+}
+
+/// A scatter-gather list: ranges that together hold one message.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub struct SgList(SmallVec<[Sge; 2]>);
+
+impl FromIterator<Sge> for SgList {
+    #[inline]
+    fn from_iter<T: IntoIterator<Item = Sge>>(sges: T) -> Self {
+        Self(sges.into_iter().collect())
+    }
+}
+
+impl SgList {
+    pub fn entries(&self) -> &[Sge] {
+        &self.0
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.0.iter().map(|sge| u64::from(sge.len)).sum()
+    }
+
+    /// Checks the whole list. The key of an empty entry is never looked at.
+    pub(crate) fn check(&self, host: &mut impl Host, access: Access) -> Result<(), Fault> {
+        let mut entries = self.0.iter().filter(|sge| sge.len > 0);
+        entries.try_for_each(|sge| host.check(sge.key, sge.addr, sge.len, access))
+    }
+
+    pub(crate) fn gather(
+        &self,
+        host: &mut impl Host,
+        offset: u32,
+        into: &mut [u8],
+    ) -> Result<(), Fault> {
+        self.walk(offset, into.len(), |key, addr, part| {
+            host.read(key, addr, &mut into[part], Access::empty())
+        })
+    }
+
+    pub(crate) fn scatter(
+        &self,
+        host: &mut impl Host,
+        offset: u32,
+        bytes: &[u8],
+    ) -> Result<(), Fault> {
+        self.walk(offset, bytes.len(), |key, addr, part| {
+            host.write(key, addr, &bytes[part], Access::LOCAL_WRITE)
+        })
+    }
+
+    /// Visits the `len` bytes at `offset` of the message, an entry at a time.
+    #[inline]
+    fn walk(
+        &self,
+        mut offset: u32,
+        len: usize,
+        mut visit: impl FnMut(u32, u64, Range<usize>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let mut done = 0;
+        for sge in &self.0 {
+            let skip = offset.min(sge.len);
+            let take = (len - done).min((sge.len - skip) as usize);
+            offset -= skip;
+            if take > 0 {
+                let addr = sge.addr.checked_add(skip.into()).ok_or(Fault)?;
+                visit(sge.key, addr, done..done + take)?;
+                done += take;
+            }
+        }
+        if done == len { Ok(()) } else { Err(Fault) }
+    }
+}
+
+/// A place in the peer's registered memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Remote {
+    /// The address, as the peer registered it.
+    pub addr: u64,
+    /// The region's key.
+    pub key: u32,
+}
+
+/// What a send request does. An immediate is the number that its four bytes spell on the wire.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SendOp {
+    Send { immediate: Option<u32> },
+    Write { to: Remote, immediate: Option<u32> },
+    Read { from: Remote },
+    Atomic { at: Remote, op: Atomic },
+}
+
+impl SendOp {
+    /// Whether only its own response can complete it, where any later one would do for the rest.
+    #[inline]
+    pub(crate) fn fetches(&self) -> bool {
+        matches!(self, Self::Read { .. } | Self::Atomic { .. })
+    }
+
+    pub(crate) fn kind(&self) -> Kind {
+        match self {
+            Self::Send { .. } => Kind::Send,
+            Self::Write { .. } => Kind::Write,
+            Self::Read { .. } => Kind::Read,
+            Self::Atomic { op: Atomic::CompareSwap { .. }, .. } => Kind::CompareSwap,
+            Self::Atomic { op: Atomic::FetchAdd(_), .. } => Kind::FetchAdd,
+        }
+    }
+}
+
+bitflags::bitflags! {
+    #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+    pub struct SendFlags: u8 {
+        /// Starts only when earlier READs and atomics have completed.
+        const FENCE = 1;
+        /// Reports success too. Failure is always reported.
+        const SIGNALED = 2;
+        /// Wakes a receiver that asked for solicited events only.
+        const SOLICITED = 4;
+    }
+}
+
+/// The local side of a send request.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Data {
+    Registered(SgList),
+    /// Bytes that were copied when the request was posted.
+    Inline(SmallVec<[u8; 64]>),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SendRequest {
+    pub id: u64,
+    pub op: SendOp,
+    pub flags: SendFlags,
+    pub data: Data,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ReceiveRequest {
+    pub id: u64,
+    pub buffers: SgList,
+}
+
+/// Which work a completion is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// A SEND that we posted.
+    Send,
+    /// A WRITE that we posted.
+    Write,
+    /// A READ that we posted.
+    Read,
+    /// A compare-and-swap that we posted.
+    CompareSwap,
+    /// A fetch-and-add that we posted.
+    FetchAdd,
+    /// A receive, filled by the peer's SEND.
+    Receive,
+    /// A receive, consumed by the peer's WRITE with immediate.
+    ReceiveWrite,
+}
+
+/// How work ended. The values are those of `enum ibv_wc_status`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Status {
+    /// Done. If the responder holds its ACKs, the receiving program committed the message.
+    Success = 0,
+    /// The message did not fit the receive.
+    LocalLength = 1,
+    /// A local buffer is not registered, or not for this use.
+    LocalProtection = 4,
+    /// The queue pair failed first. The work may or may not have reached the peer.
+    Flushed = 5,
+    /// The peer's response did not fit the request.
+    BadResponse = 7,
+    /// The peer found the request invalid, or a hold expired after its program saw the message.
+    RemoteInvalidRequest = 9,
+    /// The remote key, range or access right is wrong.
+    RemoteAccess = 10,
+    /// The message was not committed and never will be.
+    RemoteOperation = 11,
+    /// The peer stopped answering. The outcome is unknown.
+    RetryExceeded = 12,
+    /// The peer had no receive posted.
+    RnrRetryExceeded = 13,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Completion {
+    pub id: u64,
+    pub kind: Kind,
+    pub status: Status,
+    pub len: u32,
+    pub immediate: Option<u32>,
+    pub solicited: bool,
+    /// The number of the undecided message that this receive holds. Such a completion must pass
+    /// [`QueuePair::hand_over_receive`](crate::QueuePair::hand_over_receive) on its way out.
+    pub held: Option<u64>,
+}
+
+impl Completion {
+    #[inline]
+    pub(crate) fn new(id: u64, kind: Kind, status: Status, len: u32) -> Self {
+        Self { id, kind, status, len, immediate: None, solicited: false, held: None }
+    }
+
+    #[inline]
+    pub fn is_receive(&self) -> bool {
+        matches!(self.kind, Kind::Receive | Kind::ReceiveWrite)
+    }
+
+    /// What a receive becomes when its message is void.
+    pub fn flushed(&self) -> Self {
+        Self::new(self.id, Kind::Receive, Status::Flushed, 0)
+    }
+}
+
+/// A placed message that awaits the program's verdict. It must pass
+/// [`QueuePair::hand_over_arrival`](crate::QueuePair::hand_over_arrival) on its way out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Arrival {
+    /// Counts from 1 for the life of the queue pair.
+    pub seq: u64,
+    pub len: u32,
+    /// Where a WRITE went. `None` for a SEND.
+    pub written: Option<Remote>,
+    /// The id of the receive that it consumed.
+    pub receive: Option<u64>,
+    pub immediate: Option<u32>,
+    pub solicited: bool,
+}
