@@ -1,0 +1,11 @@
+//! The link layer on veth pairs: what it carries, what it leaves alone, and how it fails.
+
+mod link {
+    mod baseline;
+    mod end;
+    mod errors;
+    mod frames;
+    mod kernel;
+    mod lifetime;
+    mod next_hop;
+}

@@ -1,0 +1,141 @@
+//! Runs the steering program in the kernel, on frames that go nowhere. Needs root.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+
+use rfx_xdp_prog::{Filter, Program, ROCE_PORT, SocketMap};
+
+const MAC: [u8; 6] = [0x82, 0xf1, 0xe2, 0xd3, 0xc4, 0xb5];
+// Bytes with the top bit set would expose a sign-extended comparison.
+const IPV4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 200));
+const IPV6: IpAddr = IpAddr::V6(Ipv6Addr::new(0xfd80, 0x8182, 0, 0xff, 0, 0, 0x9091, 0xa0a1));
+
+/// A loaded program whose queue 0 has a socket.
+struct Steering {
+    program: Program,
+    _socket: OwnedFd,
+}
+
+impl Steering {
+    fn new(addresses: &[IpAddr], vlan: u16) -> Self {
+        let sockets = SocketMap::new(1).expect("run as root, or use `make test`");
+        let socket = unbound_socket();
+        sockets.insert(0, socket.as_fd()).unwrap();
+        let filter = Filter { mac: MAC, addresses: addresses.into(), vlan };
+        Self { program: Program::load(&filter, &sockets).unwrap(), _socket: socket }
+    }
+
+    fn takes(&self, frame: &[u8]) -> bool {
+        self.program.redirects(frame).unwrap()
+    }
+
+    /// For each byte of `frame`, the bits whose flipping sends it to the kernel.
+    fn significant_bits(&self, frame: &[u8]) -> Vec<u8> {
+        let matters = |byte: usize, bit: u8| {
+            let mut flipped = frame.to_vec();
+            flipped[byte] ^= bit;
+            !self.takes(&flipped)
+        };
+        let bits = || (0..8).map(|shift| 1 << shift);
+        (0..frame.len()).map(|byte| bits().filter(|&bit| matters(byte, bit)).sum()).collect()
+    }
+}
+
+fn unbound_socket() -> OwnedFd {
+    let entries: libc::c_int = 64;
+    // SAFETY: `entries` is readable for the size given, and the descriptor is new and checked.
+    unsafe {
+        let fd = libc::socket(libc::AF_XDP, libc::SOCK_RAW | libc::SOCK_CLOEXEC, 0);
+        let value = (&raw const entries).cast();
+        assert_eq!(libc::setsockopt(fd, libc::SOL_XDP, libc::XDP_RX_RING, value, 4), 0);
+        OwnedFd::from_raw_fd(fd)
+    }
+}
+
+/// The headers of a RoCEv2 frame, up to UDP's.
+fn frame(destination: IpAddr, tags: &[u16]) -> Vec<u8> {
+    let mut frame = [MAC, [2; 6]].concat();
+    for tag in tags {
+        frame.extend([0x81, 0x00]);
+        frame.extend(tag.to_be_bytes());
+    }
+    match destination {
+        IpAddr::V4(address) => {
+            frame.extend([0x08, 0x00, 0x45, 0, 0, 28, 0, 0, 0x40, 0, 64, 17, 0, 0, 192, 0, 2, 1]);
+            frame.extend(address.octets());
+        }
+        IpAddr::V6(address) => {
+            frame.extend([0x86, 0xdd, 0x60, 0, 0, 0, 0, 8, 17, 64]);
+            frame.extend([0xfd; 16]);
+            frame.extend(address.octets());
+        }
+    }
+    frame.extend([0xc000, ROCE_PORT, 8, 0].map(u16::to_be_bytes).as_flattened());
+    frame
+}
+
+#[test]
+fn exactly_the_identifying_bits_matter() {
+    let macs = [[0xff; 6], [0; 6]].concat();
+    let tag = [0xff, 0xff, 0x0f, 0xff];
+    let ethertype = [0xff, 0xff];
+    let ipv4 =
+        [&[0xff, 0, 0, 0, 0, 0, 0x3f, 0xff, 0, 0xff, 0, 0][..], &[0; 4], &[0xff; 4]].concat();
+    let ipv6 = [&[0xf0, 0, 0, 0, 0, 0, 0xff, 0][..], &[0; 16], &[0xff; 16]].concat();
+    let udp = [0, 0, 0xff, 0xff, 0, 0, 0, 0];
+
+    let steering = Steering::new(&[IPV4, IPV6], 0);
+    for (address, ip) in [(IPV4, ipv4), (IPV6, ipv6)] {
+        let untagged = [&macs[..], &ethertype, &ip, &udp].concat();
+        assert_eq!(steering.significant_bits(&frame(address, &[])), untagged);
+        let tagged = [&macs[..], &tag, &ethertype, &ip, &udp].concat();
+        assert_eq!(steering.significant_bits(&frame(address, &[0x6000])), tagged);
+    }
+}
+
+#[test]
+fn truncated_headers_pass() {
+    let steering = Steering::new(&[IPV4, IPV6], 0);
+    for whole in [frame(IPV4, &[]), frame(IPV4, &[0]), frame(IPV6, &[]), frame(IPV6, &[0])] {
+        // The kernel runs no test on less than an Ethernet header.
+        for len in 14..=whole.len() {
+            assert_eq!(steering.takes(&whole[..len]), len == whole.len(), "{len} bytes");
+        }
+    }
+}
+
+#[test]
+fn only_the_devices_vlan_is_taken() {
+    let (plain, vlan_7) = (Steering::new(&[IPV4], 0), Steering::new(&[IPV4], 7));
+    let cases: [(&[u16], _); 5] = [
+        (&[], (true, false)),
+        (&[0xe000], (true, false)),
+        (&[0x6007], (false, true)),
+        (&[0, 0], (false, false)),
+        (&[7, 7], (false, false)),
+    ];
+    for (tags, expected) in cases {
+        let frame = frame(IPV4, tags);
+        assert_eq!((plain.takes(&frame), vlan_7.takes(&frame)), expected, "tags {tags:x?}");
+    }
+}
+
+#[test]
+fn any_mix_of_addresses_passes_the_verifier() {
+    let many: Vec<IpAddr> = (0..200)
+        .flat_map(|n| [IpAddr::from([10, 0, 0, n]), [0xfd00, 0, 0, 0, 0, 0, 0, n.into()].into()])
+        .collect();
+    for addresses in [&[][..], &[IPV4], &[IPV6], &many] {
+        let steering = Steering::new(addresses, 0);
+        for address in [IPV4, IPV6].iter().chain(&many) {
+            assert_eq!(steering.takes(&frame(*address, &[])), addresses.contains(address));
+        }
+    }
+}
+
+#[test]
+fn a_queue_without_a_socket_passes() {
+    let filter = Filter { mac: MAC, addresses: vec![IPV4], vlan: 0 };
+    let program = Program::load(&filter, &SocketMap::new(1).unwrap()).unwrap();
+    assert!(!program.redirects(&frame(IPV4, &[])).unwrap());
+}
