@@ -13,7 +13,7 @@ pub fn workspace_dir() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is inside the workspace")
 }
 
-fn target_dir() -> PathBuf {
+pub(crate) fn target_dir() -> PathBuf {
     workspace_dir().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 

@@ -13,7 +13,9 @@
 //! It needs root and a `cargo build --release`. Whatever is missing or goes wrong is a panic that
 //! says so: no test passes because it could not run.
 
+pub mod bed;
 mod build;
+pub mod cases;
 mod host;
 mod net;
 mod process;

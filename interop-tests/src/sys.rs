@@ -1,7 +1,8 @@
 //! The system calls that `std` lacks. All of the harness's unsafe code is here.
 
+use std::ffi::CString;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::ptr::null;
@@ -55,4 +56,40 @@ pub(crate) fn signal(child: &mut Child, signal: c_int) -> io::Result<()> {
     }
     // SAFETY: takes no pointers; the child is not reaped, so the id is still its own.
     check(unsafe { libc::kill(child.id().cast_signed(), signal) })
+}
+
+/// A socket for all frames on `iface`. It buffers any burst, and its reads time out after 50 ms.
+pub(crate) fn packet_socket(iface: &str) -> io::Result<OwnedFd> {
+    // SAFETY: takes no pointers.
+    let fd = unsafe { libc::socket(libc::AF_PACKET, libc::SOCK_RAW | libc::SOCK_CLOEXEC, 0) };
+    check(fd)?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    let socket = unsafe { OwnedFd::from_raw_fd(fd) };
+    set_option(&socket, libc::SO_RCVBUFFORCE, 64 << 20)?;
+    set_option(&socket, libc::SO_RCVTIMEO, libc::timeval { tv_sec: 0, tv_usec: 50_000 })?;
+
+    let name = CString::new(iface)?;
+    // SAFETY: `name` is a C string that outlives the call.
+    let index = unsafe { libc::if_nametoindex(name.as_ptr()) };
+    if index == 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+        sll_ifindex: index.cast_signed(),
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    // SAFETY: the pointer and the length describe `address`.
+    check(unsafe { libc::bind(fd, (&raw const address).cast(), size_of_val(&address) as u32) })?;
+    Ok(socket)
+}
+
+fn set_option<T>(socket: &OwnedFd, name: c_int, value: T) -> io::Result<()> {
+    let (pointer, length) = ((&raw const value).cast(), size_of::<T>() as u32);
+    // SAFETY: the pointer and the length describe `value`.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, pointer, length) })
 }

@@ -1,0 +1,138 @@
+//! A QEMU guest whose kernel provides rxe.
+
+use std::fs;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{LINK, Machine};
+use crate::build::target_dir;
+use crate::{Host, Process, Run, scratch_dir, workspace_dir};
+
+const BOOT_PATIENCE: Duration = Duration::from_secs(180);
+
+/// A running guest with `rxe0` on `eth0`, and an `eth1` that is down. It sees the host's `/usr`
+/// and `target/` read-only, and takes commands over ssh, as real hardware does.
+#[derive(Debug)]
+pub struct Guest {
+    _ssh_master: Process,
+    qemu: Process,
+    hypervisor: Host,
+    neighbour: Arc<Host>,
+}
+
+impl Guest {
+    /// The address of `eth0`.
+    pub const IPV4: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+    const IPV6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2);
+
+    /// The other end of `eth1`, on the [hypervisor](Self::hypervisor).
+    pub const SPARE_TAP: &str = "spare";
+
+    /// Boots on `hypervisor`, where `tap` must lead to `neighbour`.
+    pub(super) fn boot(series: &str, hypervisor: Host, tap: &str, neighbour: Arc<Host>) -> Self {
+        let images = scratch_dir("guest");
+        let mut builder = Command::new(workspace_dir().join("scripts/guest-image"));
+        builder.arg(series).arg(&images).start().patience(Duration::from_secs(900)).succeed();
+
+        let (image, target) = (images.join(series), target_dir());
+        let settings = format!("ipv4={} ipv6={} mtu={}", Self::IPV4, Self::IPV6, LINK.mtu);
+        let mut qemu = hypervisor.command("qemu-system-x86_64");
+        // Emulation works everywhere, while many CI machines have a /dev/kvm that does not.
+        qemu.args(
+            "-accel tcg -m 768 -nodefaults -no-reboot -display none -serial stdio".split(' '),
+        );
+        qemu.arg("-kernel").arg(image.join("vmlinuz")).arg("-initrd").arg(image.join("initrd"));
+        qemu.arg("-append").arg(format!(
+            "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off {settings} target=\"{}\"",
+            target.display()
+        ));
+        add_interface(&mut qemu, tap);
+        add_interface(&mut qemu, Self::SPARE_TAP);
+        lend(&mut qemu, "usr", Path::new("/usr"));
+        lend(&mut qemu, "alternatives", Path::new("/etc/alternatives"));
+        lend(&mut qemu, "target", &target);
+
+        let mut qemu = qemu.start().patience(BOOT_PATIENCE);
+        let ready = qemu.wait_for_line("guest ready");
+        assert!(ready.contains(&format!("Linux {series}.")), "not the kernel asked for: {ready}");
+
+        // One connection carries all commands, because a handshake is slow under emulation.
+        let _ = fs::remove_file(images.join(control_socket()));
+        let mut master = ssh_from(&neighbour, &["-M"]).arg("echo connected; exec cat").start();
+        master.wait_for_line("connected");
+        Self { _ssh_master: master, qemu, hypervisor, neighbour }
+    }
+
+    /// The host that QEMU runs on.
+    pub fn hypervisor(&self) -> &Host {
+        &self.hypervisor
+    }
+
+    /// The host at the other end of `eth0`.
+    pub fn neighbour(&self) -> &Host {
+        &self.neighbour
+    }
+
+    /// What the kernel has printed.
+    pub fn console(&self) -> String {
+        self.qemu.stdout()
+    }
+
+    /// The ssh command that reaches the guest from its [neighbour](Self::neighbour).
+    pub fn ssh() -> Vec<String> {
+        let options = [
+            "BatchMode=yes",
+            "ConnectTimeout=30",
+            "IdentityAgent=none",
+            "PubkeyAuthentication=no",
+            "StrictHostKeyChecking=no",
+            "UserKnownHostsFile=/dev/null",
+            "KexAlgorithms=curve25519-sha256",
+            "LogLevel=ERROR",
+        ];
+        let mut words = vec!["ssh".to_owned(), "-Fnone".to_owned()];
+        words.extend(options.map(|option| format!("-o{option}")));
+        words.push(format!("root@{}", Self::IPV4));
+        words
+    }
+
+    pub(super) fn machine(&self) -> Machine {
+        let neighbour = Arc::clone(&self.neighbour);
+        let addresses = vec![Self::IPV4.into(), Self::IPV6.into()];
+        Machine::remote(addresses, Machine::stock_peer_program(), move || ssh_from(&neighbour, &[]))
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(scratch_dir("guest").join(control_socket()));
+    }
+}
+
+/// Named relative to the images' directory, because a socket's path must be short.
+fn control_socket() -> String {
+    format!("ssh-{}", std::process::id())
+}
+
+fn ssh_from(neighbour: &Host, flags: &[&str]) -> Command {
+    let words = Guest::ssh();
+    let mut command = neighbour.command(&words[0]);
+    command.current_dir(scratch_dir("guest")).args(flags).arg("-S").arg(control_socket());
+    command.args(&words[1..]);
+    command
+}
+
+fn add_interface(qemu: &mut Command, tap: &str) {
+    qemu.arg("-netdev")
+        .arg(format!("tap,id={tap},ifname={tap},script=no,downscript=no,vnet_hdr=off"));
+    qemu.arg("-device").arg(format!("virtio-net-pci,netdev={tap},romfile="));
+}
+
+fn lend(qemu: &mut Command, tag: &str, directory: &Path) {
+    let options = "security_model=none,readonly=on,multidevs=remap";
+    qemu.arg("-virtfs")
+        .arg(format!("local,mount_tag={tag},path={},{options}", directory.display()));
+}

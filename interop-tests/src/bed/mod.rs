@@ -1,0 +1,83 @@
+//! Test beds: rfx on one machine, a peer on another, and where possible a relay between them.
+
+mod frame;
+mod guest;
+mod machine;
+mod relay;
+
+use std::sync::Arc;
+
+pub(crate) use frame::{Frame, Kind, Psn, Syndrome};
+pub use guest::Guest;
+pub use machine::{Ip, Machine};
+pub(crate) use relay::{Fate, Relay};
+
+use crate::{Host, IFACE, Link, Run};
+
+/// Large enough for every path MTU.
+const LINK: Link = Link { mtu: 4200, queues: 1 };
+
+/// Where the [cases](crate::cases) run.
+#[derive(Debug)]
+pub struct Bed {
+    /// The machine whose device is under test.
+    pub rfx: Machine,
+    /// The machine that it talks to.
+    pub peer: Machine,
+    pub(crate) relay: Option<Relay>,
+}
+
+impl Bed {
+    /// Two machines on a network that the tests can neither watch nor disturb.
+    pub fn without_relay(rfx: Machine, peer: Machine) -> Self {
+        Self { rfx, peer, relay: None }
+    }
+
+    /// Whether both machines have an address of version `ip`.
+    pub fn has(&self, ip: Ip) -> bool {
+        self.rfx.address(ip).is_some() && self.peer.address(ip).is_some()
+    }
+
+    /// rfx against rfx.
+    pub fn rfx_pair() -> Self {
+        let middle = middle_host();
+        let [near, far] = [(1, "near"), (2, "far")].map(|(n, port)| edge_host(n, &middle, port));
+        let relay = Relay::between(&middle, ["near", "far"]);
+        Self { rfx: rfx_on(near), peer: rfx_on(far), relay: Some(relay) }
+    }
+
+    /// rfx against rxe, in a guest that runs the Linux `series`. The guest must outlive the bed.
+    pub fn rxe_guest(series: &str) -> (Self, Guest) {
+        let middle = middle_host();
+        let near = edge_host(1, &middle, "near");
+        for tap in ["far", Guest::SPARE_TAP] {
+            middle.ip(&format!("tuntap add {tap} mode tap"));
+        }
+        middle.ip(&format!("link set far mtu {} txqueuelen 10000 up", LINK.mtu));
+        let relay = Relay::between(&middle, ["near", "far"]);
+        let guest = Guest::boot(series, middle, "far", Arc::clone(&near));
+        (Self { rfx: rfx_on(near), peer: guest.machine(), relay: Some(relay) }, guest)
+    }
+}
+
+/// The host whose ports the relay joins. Without addresses, it says nothing itself.
+fn middle_host() -> Host {
+    let host = Host::new(3);
+    host.sysctl("net/ipv6/conf/default/disable_ipv6", "1");
+    host
+}
+
+fn edge_host(number: u8, middle: &Host, port: &str) -> Arc<Host> {
+    let host = Host::new(number);
+    host.plug_into(middle, port, LINK);
+    middle.ip(&format!("link set {port} up"));
+    // The relay copies bytes, so checksums must be filled in and segments cut before it.
+    host.command("ethtool").args(["--offload", IFACE, "tx", "off"]).run();
+    host.configure(IFACE);
+    host.wait_for_link(IFACE);
+    Arc::new(host)
+}
+
+fn rfx_on(host: Arc<Host>) -> Machine {
+    Machine::rfx(host.addresses().into(), move |program| host.rfx(&["--link", "xdp"], program))
+}

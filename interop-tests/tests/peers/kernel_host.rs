@@ -1,0 +1,44 @@
+//! rfx on a host whose kernel has RDMA, where libibverbs prefers netlink to rfx's device tree.
+
+use libtest_mimic::Failed;
+use rfx_interop::bed::{Bed, Guest};
+use rfx_interop::{Run, rfx_binary, wait_until};
+
+const PORT: u16 = 18515;
+
+/// Inside the guest, one `rfx run` environment serves both `rfx0` on `eth1` and `rxe0` on `eth0`.
+pub fn rfx_runs_beside_rxe(bed: &Bed, guest: &Guest) -> Result<(), Failed> {
+    let (outside, tap) = (guest.hypervisor(), Guest::SPARE_TAP);
+    outside.sysctl(&format!("net/ipv6/conf/{tap}/disable_ipv6"), "0");
+    outside.ip(&format!("address add 198.51.100.1/24 dev {tap}"));
+    outside.ip(&format!("link set {tap} up"));
+    outside.wait_for_link(tap);
+    let setup = "ip address add 198.51.100.2/24 dev eth1 && ip link set eth1 up";
+    bed.peer.command(&["sh", "-c", setup]).run();
+    bed.peer.command(&["test", "-d", "/sys/module/ib_core"]).run();
+
+    let rfx = rfx_binary();
+    let inside = |program: &str| {
+        let launcher = [rfx.to_str().unwrap(), "run", "--iface", "eth1", "--link", "xdp", "--"];
+        let words: Vec<_> = launcher.into_iter().chain(program.split(' ')).collect();
+        bed.peer.command(&words)
+    };
+    let devices = inside("ibv_devices").run().stdout;
+    assert!(devices.contains("rfx0") && devices.contains("rxe0"), "{devices}");
+
+    let pingpong = "-g 1 -c -e -n 100";
+    let to_rfx0 = outside.rfx(&["--iface", tap], "ibv_rc_pingpong");
+    let to_rxe0 = bed.rfx.command(&["ibv_rc_pingpong"]);
+    for (device, address, mut client) in
+        [("rfx0", "198.51.100.2".to_owned(), to_rfx0), ("rxe0", Guest::IPV4.to_string(), to_rxe0)]
+    {
+        let mut server = inside(&format!("ibv_rc_pingpong -d {device} {pingpong}")).start();
+        wait_until("the server listens", || bed.peer.listens_on(PORT) || !server.is_running());
+        assert!(server.is_running(), "on {device}: {}", server.wait());
+        client.args(pingpong.split(' ')).arg(address).run();
+        let server = server.succeed();
+        assert!(server.stdout.contains("100 iters in"), "on {device}: {server}");
+        assert!(!server.stdout.contains("invalid data"), "on {device}: {server}");
+    }
+    Ok(())
+}

@@ -1,0 +1,71 @@
+//! Runs every interop case against a second rfx, and against rxe in a guest of each kernel.
+//!
+//! A guest takes long to boot, so its tests share one, which the standard harness cannot arrange.
+
+mod hardware;
+mod kernel_host;
+
+use std::cell::RefCell;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use libtest_mimic::{Arguments, Failed, Trial};
+use rfx_interop::bed::{Bed, Guest};
+use rfx_interop::cases;
+
+const KERNELS: [&str; 2] = ["6.1", "6.12"];
+
+fn main() -> ExitCode {
+    let mut trials = Vec::new();
+    for case in cases::all() {
+        trials.push(Trial::test(format!("rfx::{}", case.name()), move || {
+            Ok(case.run(&Bed::rfx_pair())?)
+        }));
+    }
+    for kernel in KERNELS {
+        for case in cases::all() {
+            let name = case.name().to_owned();
+            trials.push(in_guest(kernel, &name, move |bed, _| Ok(case.run(bed)?)));
+        }
+        trials.push(in_guest(kernel, "kernel_host", kernel_host::rfx_runs_beside_rxe));
+    }
+    trials.push(in_guest(KERNELS[1], "hardware_command", hardware::reports_on_a_peer));
+
+    // With one thread the trials run on this one, in order, and so find the guest still running.
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    BOOTED.take();
+    conclusion.exit_code()
+}
+
+/// A kernel, and its guest unless that failed to boot.
+type Booted = (&'static str, Option<(Bed, Guest)>);
+
+thread_local! {
+    static BOOTED: RefCell<Option<Booted>> = const { RefCell::new(None) };
+}
+
+fn in_guest(
+    kernel: &'static str,
+    name: &str,
+    test: impl FnOnce(&Bed, &Guest) -> Result<(), Failed> + Send + 'static,
+) -> Trial {
+    Trial::test(format!("guest::{kernel}::{name}"), move || {
+        BOOTED.with_borrow_mut(|booted| {
+            if booted.as_ref().is_none_or(|(running, _)| *running != kernel) {
+                let (_, guest) = booted.insert((kernel, None));
+                *guest = Some(Bed::rxe_guest(kernel));
+            }
+            let Some((_, Some((bed, guest)))) = booted else {
+                return Err("the guest did not boot".into());
+            };
+            let (console_before, started) = (guest.console().len(), Instant::now());
+            let outcome = test(bed, guest);
+            print!("{:.1} s ", started.elapsed().as_secs_f64());
+            if outcome.is_err() {
+                eprintln!("{}", &guest.console()[console_before..]);
+            }
+            outcome
+        })
+    })
+}
