@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::fs;
 
 use rfx_interop::{Host, IFACE, Pair, Run, scratch_dir};
-use rfx_link::{Error, Interface, XdpLink};
+use rfx_link::{Error, Interface, Link, XdpLink};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::CapabilitySet;
 
@@ -138,6 +138,15 @@ fn another_xdp_program() {
         assert_fails(a.enter(|| open_here(IFACE)), libc::EBUSY, &phrases);
         a.ip(&format!("link set {IFACE} {mode} off"));
     }
+}
+
+#[test]
+fn another_socket_on_the_queue() {
+    let Pair { a, b: _b } = Pair::new();
+    // A duplicate keeps the socket bound after its link and program are gone.
+    let _socket = open(&a).descriptors()[0].try_clone_to_owned().unwrap();
+    assert_fails(a.enter(|| open_here(IFACE)), libc::EBUSY, &["holds queue 0", "ss --xdp"]);
+    assert!(!has_program(&a));
 }
 
 #[test]

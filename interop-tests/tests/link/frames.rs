@@ -100,10 +100,8 @@ fn threads_share_the_transmit_ring() {
         });
         let arrived = receive(&b, flows.len() * round.len());
         for flow in &flows {
-            // A veth keeps order only among frames that one CPU sends.
-            let mut own: Vec<_> = arrived.iter().filter(|f| f.len() == flow[0].len()).collect();
-            own.sort();
-            assert!(own.into_iter().eq(&flow[round.clone()]));
+            let own = arrived.iter().filter(|frame| frame.len() == flow[0].len());
+            assert!(own.eq(&flow[round.clone()]));
         }
     }
 }

@@ -49,7 +49,7 @@ pub enum Error {
     /// Reading a program's name takes more privilege than attaching one, so it may be unknown.
     #[error(
         "{interface:?} already has {}; stop its owner, detach it with `ip link set {interface:?} \
-         xdp off`, or choose another interface",
+         xdp off` (or `xdpgeneric off`), or choose another interface",
         describe_program(.program.as_deref())
     )]
     AnotherProgram { interface: String, program: Option<String> },

@@ -91,6 +91,10 @@ impl Transmitter {
             let (mut slots, mut lens) = ([0; BATCH], [0; BATCH]);
             let taken = self.ring.lock().take(&mut slots[..BATCH.min(limit - queued)]);
             if taken == 0 {
+                // Some zero-copy drivers report completions only when they are kicked.
+                if self.zero_copy {
+                    self.request_kick();
+                }
                 break;
             }
             let mut built = 0;
@@ -155,11 +159,15 @@ impl Transmitter {
             ring.queue.needs_wakeup()
         };
         if asleep && sys::kick(self.socket.as_fd()).is_err() {
-            let _ring = self.ring.lock();
-            self.pending.store(true, Ordering::Release);
+            self.request_kick();
             return false;
         }
         true
+    }
+
+    fn request_kick(&self) {
+        let _ring = self.ring.lock();
+        self.pending.store(true, Ordering::Release);
     }
 
     /// In copy mode each kick sends a few dozen frames, or stops at one that the device drops. The
