@@ -1,1 +1,86 @@
 //! A software RDMA NIC whose ACK can wait for the program's commit.
+//!
+//! Open a [`Device`], register memory in a [`ProtectionDomain`], connect a [`QueuePair`], post
+//! [`Work`], and poll a [`CompletionQueue`]. In [`CommitMode::Explicit`], each message that a
+//! queue pair receives is an [`Arrival`], and its sender's work completes only when that is
+//! committed.
+//!
+//! ```
+//! use rfx_rnic::{Access, CommitMode, Device, QpOptions, Status, Work};
+//!
+//! // Two devices joined in memory. `Device::open` gives one on a real interface.
+//! let (here, there) = Device::pair()?;
+//! let (sender_pd, receiver_pd) = (here.protection_domain(), there.protection_domain());
+//! let (sender_cq, receiver_cq) = (here.completion_queue(16)?, there.completion_queue(16)?);
+//! let sender = sender_pd.queue_pair(&QpOptions::new(&sender_cq, &sender_cq))?;
+//! let receiver = receiver_pd.queue_pair(&QpOptions::new(&receiver_cq, &receiver_cq))?;
+//! receiver.set_commit_mode(CommitMode::Explicit)?;
+//! receiver.connect(&sender.endpoint())?;
+//! sender.connect(&receiver.endpoint())?;
+//!
+//! let inbox = receiver_pd.allocate(64, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?;
+//! sender.post(Work::write(b"hello", inbox.remote(0)))?;
+//!
+//! let arrival = receiver_cq.wait_arrival(None).expect("no timeout");
+//! assert_eq!(inbox.to_vec(..5)?, b"hello");
+//! assert!(sender_cq.poll_one()?.is_none()); // placed, but not yet accepted
+//! arrival.commit()?;
+//! assert_eq!(sender_cq.wait(None)?.expect("no timeout").status, Status::Success);
+//! # Ok::<(), rfx_rnic::Error>(())
+//! ```
+//!
+//! Every handle is `Send` and `Sync`, and keeps what it was made from alive. The calling thread
+//! does the work; a background thread takes over while the program is elsewhere.
+
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+
+mod arrival;
+mod config;
+mod counters;
+mod cq;
+mod device;
+mod engine;
+mod error;
+#[cfg(all(test, loom))]
+mod loom_tests;
+mod memory;
+mod port;
+mod qp;
+mod sync;
+#[allow(unsafe_code)]
+mod sys;
+mod work;
+
+pub use arrival::Arrival;
+pub use config::{Config, LinkChoice};
+pub use counters::Counters;
+pub use cq::{Completion, CompletionQueue};
+pub use device::Device;
+pub use error::Error;
+pub use memory::{MemoryRegion, ProtectionDomain};
+pub use port::Port;
+pub use qp::{Address, Attributes, Endpoint, QpOptions, QueuePair, SendBatch};
+pub use rfx_transport::{
+    Access, CommitMode, CommitSettings, Event, Kind, Remote, State, Status, VerdictError,
+};
+pub use rfx_wire::Mtu;
+pub use work::{Buffers, Slice, Work};
+
+/// The most of each thing that a device allows. Later releases may raise them.
+pub mod limits {
+    pub use rfx_transport::limits::{MAX_COMMIT_WINDOW, MAX_MESSAGE, MAX_RD_ATOMIC};
+
+    /// Queue pairs on a device.
+    pub const MAX_QUEUE_PAIRS: u32 = 1 << 16;
+    /// Requests in a send or receive queue.
+    pub const MAX_WORK_REQUESTS: u32 = 1 << 15;
+    /// Buffers in a request.
+    pub const MAX_SGES: u32 = 32;
+    /// Bytes that a send can carry inline.
+    pub const MAX_INLINE: u32 = 1024;
+    /// Entries in a completion queue.
+    pub const MAX_COMPLETIONS: u32 = 1 << 22;
+    /// Memory regions in a protection domain.
+    pub const MAX_REGIONS: u32 = 1 << 20;
+}

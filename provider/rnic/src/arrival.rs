@@ -1,0 +1,133 @@
+//! A message that awaits the program's verdict.
+
+use std::sync::Arc;
+
+use crate::qp::Qp;
+use crate::{Device, Error, Remote};
+
+/// A SEND or WRITE that is placed in full, and whose sender is waiting for a verdict.
+///
+/// Dropping it rejects it in its turn, unless a commit has covered it already; no later commit
+/// does. A verdict must never wait for a later message: the peer may be unable to send one.
+#[must_use = "dropping an arrival rejects it"]
+pub struct Arrival {
+    device: Device,
+    qp: Arc<Qp>,
+    message: rfx_transport::Arrival,
+    /// Someone else has given, or will give, the verdict.
+    settled: bool,
+}
+
+impl Arrival {
+    pub(crate) fn new(device: Device, qp: Arc<Qp>, message: rfx_transport::Arrival) -> Self {
+        Self { device, qp, message, settled: false }
+    }
+
+    /// The number of the queue pair that received it.
+    pub fn qpn(&self) -> u32 {
+        self.qp.qpn.get()
+    }
+
+    /// The [`context`](crate::QpOptions::context) of the queue pair that received it.
+    pub fn context(&self) -> u64 {
+        self.qp.context
+    }
+
+    /// Its number, which grows by one with each arrival on the queue pair.
+    pub fn seq(&self) -> u64 {
+        self.message.seq
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> u32 {
+        self.message.len
+    }
+
+    /// Whether its length is 0.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Where a WRITE went. `None` for a SEND, which lies in the buffers of its receive.
+    pub fn written(&self) -> Option<Remote> {
+        self.message.written
+    }
+
+    /// The id of the receive that it consumed. `None` for a WRITE without immediate.
+    pub fn receive_id(&self) -> Option<u64> {
+        self.message.receive
+    }
+
+    /// Its immediate, if it has one.
+    pub fn immediate(&self) -> Option<u32> {
+        self.message.immediate
+    }
+
+    /// Copies out the bytes that lie where a WRITE went. A later WRITE to the same place can have
+    /// changed them.
+    pub fn to_vec(&self) -> Result<Vec<u8>, Error> {
+        let why = "a SEND's bytes lie in the buffers of its receive";
+        let Remote { addr, key } = self.written().ok_or_else(|| Error::invalid(why))?;
+        let mut bytes = vec![0; self.len() as usize];
+        if !self.is_empty() {
+            let read = self.qp.regions.read().read_back(key, addr, &mut bytes);
+            read.map_err(|_| Error::BadAddress)?;
+        }
+        Ok(bytes)
+    }
+
+    /// Where a WRITE's bytes lie, if they went to a region from
+    /// [`register`](crate::ProtectionDomain::register) that is still registered.
+    pub fn as_ptr(&self) -> Option<*mut u8> {
+        let Remote { addr, key } = self.written().filter(|_| !self.is_empty())?;
+        self.qp.regions.read().pointer(key, addr, self.len())
+    }
+
+    /// Commits this arrival and all before it on its queue pair: their senders see success.
+    ///
+    /// Fails with [`VerdictError::Void`](crate::VerdictError::Void) if it is too late.
+    pub fn commit(mut self) -> Result<(), Error> {
+        self.settled = true;
+        self.qp.decide(self.device.engine(), |qp, now, host| qp.commit(now, host, self.seq()))
+    }
+
+    /// Rejects this arrival, once all before it are committed. Its sender sees
+    /// [`Status::RemoteOperation`](crate::Status::RemoteOperation), later arrivals are void, and
+    /// the queue pair fails.
+    ///
+    /// A standard NAK has no room for `reason`, so the peer does not learn it.
+    pub fn reject(mut self, reason: u32) -> Result<(), Error> {
+        let _ = reason;
+        self.settled = true;
+        self.abandon()
+    }
+
+    /// Leaves the verdict to [`QueuePair::commit`](crate::QueuePair::commit),
+    /// [`QueuePair::reject`](crate::QueuePair::reject) or a later arrival's commit, and returns
+    /// the number to give it by.
+    pub fn into_seq(mut self) -> u64 {
+        self.settled = true;
+        self.seq()
+    }
+
+    fn abandon(&self) -> Result<(), Error> {
+        self.qp.decide(self.device.engine(), |qp, now, host| qp.abandon(now, host, self.seq()))
+    }
+}
+
+impl Drop for Arrival {
+    fn drop(&mut self) {
+        if !self.settled {
+            // It fails if the message is committed or void already.
+            let _ = self.abandon();
+        }
+    }
+}
+
+impl std::fmt::Debug for Arrival {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = f.debug_struct("Arrival");
+        fields.field("qpn", &self.qpn()).field("seq", &self.seq()).field("len", &self.len());
+        fields.finish_non_exhaustive()
+    }
+}

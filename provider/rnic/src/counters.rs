@@ -1,0 +1,108 @@
+//! What a device counts.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rfx_transport::Counter;
+
+macro_rules! stats {
+    ($($stat:ident => $name:literal,)*) => {
+        #[derive(Debug, Clone, Copy)]
+        pub(crate) enum Stat {
+            $($stat,)*
+        }
+
+        const NAMES: &[&str] = &[$($name,)*];
+    };
+}
+
+stats! {
+    XdpRx => "xdp_rx_frames",
+    XdpTx => "xdp_tx_frames",
+    LocalRx => "local_rx_frames",
+    LocalTx => "local_tx_frames",
+    NoRoom => "dropped_no_room",
+    Malformed => "dropped_malformed",
+    BadIcrc => "dropped_bad_icrc",
+    BadPkey => "dropped_bad_pkey",
+    UnknownQp => "dropped_unknown_qp",
+    ForeignSource => "dropped_foreign_source",
+    Retransmit => "retransmitted_packets",
+    Timeout => "timeouts",
+    Duplicate => "duplicate_requests",
+    OutOfSequence => "out_of_sequence_requests",
+    NakSent => "naks_sent",
+    NakReceived => "naks_received",
+    RnrSent => "rnr_naks_sent",
+    RnrReceived => "rnr_naks_received",
+    Committed => "messages_committed",
+    Rejected => "messages_rejected",
+    Expired => "holds_expired",
+    Wakeup => "background_wakeups",
+}
+
+impl From<Counter> for Stat {
+    fn from(counter: Counter) -> Self {
+        match counter {
+            Counter::Retransmit => Self::Retransmit,
+            Counter::Timeout => Self::Timeout,
+            Counter::Duplicate => Self::Duplicate,
+            Counter::OutOfSequence => Self::OutOfSequence,
+            Counter::NakSent => Self::NakSent,
+            Counter::NakReceived => Self::NakReceived,
+            Counter::RnrSent => Self::RnrSent,
+            Counter::RnrReceived => Self::RnrReceived,
+            Counter::Committed => Self::Committed,
+            Counter::Rejected => Self::Rejected,
+            Counter::Expired => Self::Expired,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Stats([AtomicU64; NAMES.len()]);
+
+impl Stats {
+    pub fn new() -> Self {
+        Self([const { AtomicU64::new(0) }; NAMES.len()])
+    }
+
+    #[inline]
+    pub fn add(&self, stat: Stat, count: usize) {
+        if count > 0 {
+            self.0[stat as usize].fetch_add(count as u64, Relaxed);
+        }
+    }
+
+    pub fn get(&self, stat: Stat) -> u64 {
+        self.0[stat as usize].load(Relaxed)
+    }
+
+    /// The link counts for itself the frames that it had no room for.
+    pub fn snapshot(&self, no_room: u64) -> Counters {
+        let mut values = self.0.each_ref().map(|value| value.load(Relaxed));
+        values[Stat::NoRoom as usize] = no_room;
+        Counters(values)
+    }
+}
+
+/// A device's counters at one moment. Later releases add names.
+#[derive(Clone)]
+pub struct Counters([u64; NAMES.len()]);
+
+impl Counters {
+    /// Every counter's name and value.
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        NAMES.iter().copied().zip(self.0)
+    }
+
+    /// The value of the counter called `name`, if there is one.
+    pub fn get(&self, name: &str) -> Option<u64> {
+        self.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
+    }
+}
+
+impl std::fmt::Debug for Counters {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_map().entries(self.iter()).finish()
+    }
+}

@@ -1,0 +1,210 @@
+//! Polling and waiting for completions and arrivals.
+
+mod queue;
+
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+pub(crate) use self::queue::{Cq, Entry, Wakers};
+use crate::engine::Caller;
+use crate::error::at_most;
+use crate::limits::MAX_COMPLETIONS;
+use crate::{Arrival, Device, Error, Kind, Status};
+
+/// How many completions are handed over, and their commits acknowledged, together.
+const BATCH: usize = 16;
+
+/// How a work request ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The number that the request was posted with.
+    pub id: u64,
+    /// Which work it was.
+    pub kind: Kind,
+    /// How it ended.
+    pub status: Status,
+    /// The message's length in bytes. 0 unless it succeeded.
+    pub len: u32,
+    /// The immediate that a receive got.
+    pub immediate: Option<u32>,
+    /// The number of the queue pair that it was posted to.
+    pub qpn: u32,
+    /// The number of the queue pair at the other end.
+    pub peer_qpn: u32,
+}
+
+/// Where queue pairs report completions and arrivals. Clones share the queue.
+#[derive(Debug, Clone)]
+pub struct CompletionQueue(Arc<Handle>);
+
+#[derive(Debug)]
+struct Handle {
+    device: Device,
+    cq: Arc<Cq>,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.cq.disarm(self.device.engine(), None);
+    }
+}
+
+impl CompletionQueue {
+    pub(crate) fn new(device: Device, capacity: u32) -> Result<Self, Error> {
+        at_most("the completion queue's capacity", capacity, MAX_COMPLETIONS)?;
+        if capacity == 0 {
+            return Err(Error::invalid("a completion queue needs room for at least one entry"));
+        }
+        Ok(Self(Arc::new(Handle { device, cq: Arc::new(Cq::new(capacity)) })))
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Cq> {
+        &self.0.cq
+    }
+
+    /// How many completions it can hold.
+    pub fn capacity(&self) -> u32 {
+        self.shared().capacity
+    }
+
+    /// Hands up to `max` completions to `each`, oldest first, and returns how many. If there are
+    /// none, it first takes in the frames that are waiting. It never blocks.
+    ///
+    /// In [`CommitMode::Polled`](crate::CommitMode::Polled), this commits the messages.
+    #[inline]
+    pub fn poll(&self, max: usize, mut each: impl FnMut(Completion)) -> Result<usize, Error> {
+        self.progress_unless(self.shared().has_completions());
+        let mut count = 0;
+        while count < max && self.shared().has_completions() {
+            match self.poll_batch(BATCH.min(max - count), &mut each) {
+                Ok(taken) => count += taken,
+                Err(error) if count == 0 => return Err(error),
+                Err(_) => break,
+            }
+        }
+        Ok(count)
+    }
+
+    fn poll_batch(&self, max: usize, each: &mut dyn FnMut(Completion)) -> Result<usize, Error> {
+        let mut batch = SmallVec::<[Entry; BATCH]>::new();
+        self.shared().take(max, &mut batch).map_err(|_| Error::Overrun)?;
+        if batch.iter().any(|entry| entry.holder.is_some()) {
+            self.hand_over(&mut batch);
+        }
+        for Entry { completion, qpn, peer_qpn, .. } in &batch {
+            let rfx_transport::Completion { id, kind, status, len, immediate, .. } = *completion;
+            let (qpn, peer_qpn) = (qpn.get(), peer_qpn.get());
+            each(Completion { id, kind, status, len, immediate, qpn, peer_qpn });
+        }
+        Ok(batch.len())
+    }
+
+    /// Asks each held receive's queue pair whether it still stands. Its lock makes that and the
+    /// hold's expiry one choice.
+    fn hand_over(&self, batch: &mut [Entry]) {
+        let engine = self.device().engine();
+        for run in batch.chunk_by_mut(|a, b| a.qpn == b.qpn) {
+            let Some(holder) = run.iter().find_map(|entry| entry.holder.clone()) else { continue };
+            holder.act(engine, |qp, now, host| {
+                for Entry { completion, .. } in run {
+                    if completion.held.is_some_and(|seq| !qp.hand_over_receive(now, host, seq)) {
+                        *completion = completion.flushed();
+                    }
+                }
+            });
+        }
+    }
+
+    /// The oldest completion, if there is one.
+    pub fn poll_one(&self) -> Result<Option<Completion>, Error> {
+        let mut one = None;
+        self.poll(1, |completion| one = Some(completion)).map(|_| one)
+    }
+
+    /// The oldest arrival of the explicit-mode queue pairs that complete their receives here, if
+    /// there is one. It never blocks.
+    pub fn poll_arrival(&self) -> Option<Arrival> {
+        self.progress_unless(self.shared().has_arrivals());
+        let engine = self.device().engine();
+        while self.shared().has_arrivals() {
+            let (qp, arrival) = self.shared().take_arrival()?;
+            let stands = qp.with(engine, engine.now(), |session| {
+                session.step(|qp, now, host| qp.hand_over_arrival(now, host, arrival.seq))
+            });
+            if stands {
+                return Some(Arrival::new(self.device().clone(), qp, arrival));
+            }
+        }
+        None
+    }
+
+    #[inline]
+    fn progress_unless(&self, has_entries: bool) {
+        let engine = self.device().engine();
+        engine.activity.polled(if has_entries { 0 } else { engine.progress(Caller::Program) });
+    }
+
+    /// Has `waker` woken once, by the next completion or arrival. Entries that are here already
+    /// do not wake it, so poll again after arming.
+    ///
+    /// With `solicited_only`, it is woken only by a failure, by a message that its sender marked
+    /// as solicited, or by the arrival of a plain WRITE, which cannot be marked.
+    ///
+    /// The waker is woken outside the device's locks, and so possibly after the queue is dropped.
+    pub fn arm(&self, solicited_only: bool, waker: &Waker) {
+        self.shared().arm(self.device().engine(), solicited_only, waker);
+    }
+
+    /// Has `waker` woken when the queue overruns, as [`Self::arm`] would wake it.
+    pub fn on_overrun(&self, waker: Waker) {
+        self.shared().on_overrun(waker);
+    }
+
+    /// Sleeps until there is a completion. Returns `None` only if `timeout` passes first.
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<Completion>, Error> {
+        self.block_on(timeout, || self.poll_one().transpose()).transpose()
+    }
+
+    /// Sleeps until there is an arrival. Returns `None` only if `timeout` passes first.
+    pub fn wait_arrival(&self, timeout: Option<Duration>) -> Option<Arrival> {
+        self.block_on(timeout, || self.poll_arrival())
+    }
+
+    fn block_on<T>(&self, timeout: Option<Duration>, poll: impl Fn() -> Option<T>) -> Option<T> {
+        if let Some(found) = poll() {
+            return Some(found);
+        }
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        loop {
+            self.arm(false, &waker);
+            let found = poll();
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            match left {
+                _ if found.is_some() || left == Some(Duration::ZERO) => {
+                    self.shared().disarm(self.device().engine(), Some(&waker));
+                    return found;
+                }
+                Some(left) => thread::park_timeout(left),
+                None => thread::park(),
+            }
+        }
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}

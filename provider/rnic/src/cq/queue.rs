@@ -1,0 +1,161 @@
+//! A completion queue's entries, and who is waiting for them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::task::Waker;
+
+use rfx_transport::{Arrival, Completion, Overrun, Status};
+use rfx_wire::Qpn;
+use smallvec::SmallVec;
+
+use crate::engine::Engine;
+use crate::qp::Qp;
+use crate::sync::{AtomicBool, Mutex};
+
+/// Wakers are collected under the locks, and woken after them.
+pub(crate) type Wakers = SmallVec<[Waker; 1]>;
+
+#[derive(Debug)]
+pub(crate) struct Entry {
+    pub completion: Completion,
+    pub qpn: Qpn,
+    pub peer_qpn: Qpn,
+    /// The queue pair that must agree before a held receive is handed over.
+    pub holder: Option<Arc<Qp>>,
+}
+
+#[derive(Debug, Default)]
+struct Contents {
+    completions: VecDeque<Entry>,
+    arrivals: VecDeque<(Arc<Qp>, Arrival)>,
+    overrun: bool,
+    overrun_waker: Option<Waker>,
+    wakers: Wakers,
+    solicited_only: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Cq {
+    pub capacity: u32,
+    contents: Mutex<Contents>,
+    /// These mirror the contents, so that polling an empty queue takes no lock.
+    has_completions: AtomicBool,
+    has_arrivals: AtomicBool,
+}
+
+impl Cq {
+    pub fn new(capacity: u32) -> Self {
+        Self {
+            capacity,
+            contents: Mutex::default(),
+            has_completions: AtomicBool::new(false),
+            has_arrivals: AtomicBool::new(false),
+        }
+    }
+
+    /// Also true once the queue has overrun.
+    #[inline]
+    pub fn has_completions(&self) -> bool {
+        self.has_completions.load(Acquire)
+    }
+
+    #[inline]
+    pub fn has_arrivals(&self) -> bool {
+        self.has_arrivals.load(Acquire)
+    }
+
+    #[inline]
+    pub fn push(&self, engine: &Engine, entry: Entry, wake: &mut Wakers) -> Result<(), Overrun> {
+        let mut contents = self.contents.lock();
+        self.has_completions.store(true, Release);
+        contents.overrun |= contents.completions.len() >= self.capacity as usize;
+        if contents.overrun {
+            wake.extend(contents.overrun_waker.take());
+            contents.notify(engine, true, wake);
+            return Err(Overrun);
+        }
+        let Completion { solicited, status, .. } = entry.completion;
+        contents.completions.push_back(entry);
+        contents.notify(engine, solicited || status != Status::Success, wake);
+        Ok(())
+    }
+
+    pub fn push_arrival(&self, engine: &Engine, qp: Arc<Qp>, arrival: Arrival, wake: &mut Wakers) {
+        let mut contents = self.contents.lock();
+        self.has_arrivals.store(true, Release);
+        contents.arrivals.push_back((qp, arrival));
+        // A plain WRITE cannot be marked as solicited, yet its sender waits for this program.
+        contents.notify(engine, arrival.solicited || arrival.receive.is_none(), wake);
+    }
+
+    /// Moves up to `max` completions to `into`. Those from before an overrun come first.
+    #[inline]
+    pub fn take(&self, max: usize, into: &mut impl Extend<Entry>) -> Result<(), Overrun> {
+        let mut contents = self.contents.lock();
+        if contents.overrun && contents.completions.is_empty() {
+            return Err(Overrun);
+        }
+        let count = contents.completions.len().min(max);
+        into.extend(contents.completions.drain(..count));
+        self.has_completions.store(contents.overrun || !contents.completions.is_empty(), Release);
+        Ok(())
+    }
+
+    pub fn take_arrival(&self) -> Option<(Arc<Qp>, Arrival)> {
+        let mut contents = self.contents.lock();
+        let arrival = contents.arrivals.pop_front();
+        self.has_arrivals.store(!contents.arrivals.is_empty(), Release);
+        arrival
+    }
+
+    /// Cuts the entries of a connection that has ended loose from its queue pair.
+    pub fn settle(&self, qpn: Qpn, mut is_committed: impl FnMut(u64) -> bool) {
+        let mut contents = self.contents.lock();
+        contents.arrivals.retain(|(qp, _)| qp.qpn != qpn);
+        for entry in contents.completions.iter_mut().filter(|entry| entry.qpn == qpn) {
+            entry.holder = None;
+            if entry.completion.held.take().is_some_and(|seq| !is_committed(seq)) {
+                entry.completion = entry.completion.flushed();
+            }
+        }
+    }
+
+    pub fn arm(&self, engine: &Engine, solicited_only: bool, waker: &Waker) {
+        let mut contents = self.contents.lock();
+        if contents.wakers.is_empty() {
+            engine.activity.armed();
+            contents.solicited_only = true;
+        }
+        contents.solicited_only &= solicited_only;
+        if !contents.wakers.iter().any(|armed| armed.will_wake(waker)) {
+            contents.wakers.push(waker.clone());
+        }
+        drop(contents);
+        engine.agenda.program_waits();
+    }
+
+    /// Takes back `waker`, or with `None` every waker.
+    pub fn disarm(&self, engine: &Engine, waker: Option<&Waker>) {
+        let mut contents = self.contents.lock();
+        let was_armed = !contents.wakers.is_empty();
+        contents.wakers.retain(|armed| waker.is_some_and(|waker| !armed.will_wake(waker)));
+        if was_armed && contents.wakers.is_empty() {
+            engine.activity.disarmed();
+        }
+    }
+
+    pub fn on_overrun(&self, waker: Waker) {
+        self.contents.lock().overrun_waker = Some(waker);
+    }
+}
+
+impl Contents {
+    #[inline]
+    fn notify(&mut self, engine: &Engine, solicited: bool, wake: &mut Wakers) {
+        if !self.wakers.is_empty() && (solicited || !self.solicited_only) {
+            wake.append(&mut self.wakers);
+            engine.activity.disarmed();
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Work that was left for later, and the background thread's promise to see to it.
+//!
+//! One lock covers both. Whoever adds work therefore either finds the thread awake, and it looks
+//! again before it sleeps, or finds how it sleeps and rings the bell if that is too deep.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rfx_transport::Time;
+use rfx_wire::Qpn;
+
+use super::Touched;
+use crate::qp::Qp;
+use crate::sync::{AtomicBool, Mutex};
+use crate::sys::Bell;
+
+/// How soon work is tried again when the link had no room for it.
+const STALL_RETRY: Duration = Duration::from_micros(200);
+
+/// How the background thread sleeps.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Sleep {
+    /// A frame wakes it. Otherwise it stands by for a short while, because the program polls.
+    pub watching: bool,
+    pub until: Option<Time>,
+}
+
+#[derive(Debug, Default)]
+struct Plan {
+    /// Queue pairs with something to send.
+    ready: VecDeque<Arc<Qp>>,
+    /// The link holds frames that the kernel has not taken.
+    unflushed: bool,
+    timers: BTreeMap<(Time, u32), Arc<Qp>>,
+    /// The program has armed a queue since the thread last looked, and may now be asleep.
+    armed: bool,
+    /// `None` while the thread is awake, or has been rung.
+    sleep: Option<Sleep>,
+    stopped: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Agenda {
+    plan: Mutex<Plan>,
+    /// Mirrors `ready` and `unflushed`, so that an idle poll takes no lock.
+    has_work: AtomicBool,
+    pub bell: Bell,
+}
+
+impl Agenda {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { plan: Mutex::default(), has_work: AtomicBool::new(false), bell: Bell::new()? })
+    }
+
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.has_work.load(Relaxed)
+    }
+
+    /// Has `qp` send the rest of its packets as soon as any thread makes progress.
+    pub fn send_later(&self, qp: &Arc<Qp>) {
+        self.add_work(|plan| plan.ready.push_back(qp.clone()));
+    }
+
+    pub fn flush_later(&self) {
+        self.add_work(|plan| plan.unflushed = true);
+    }
+
+    fn add_work(&self, add: impl FnOnce(&mut Plan)) {
+        self.change(|plan| {
+            add(plan);
+            self.has_work.store(true, Relaxed);
+            plan.sleep.is_some_and(|sleep| sleep.watching)
+        });
+    }
+
+    /// As [`Self::send_later`], but refuses if the thread would have to be woken for it.
+    pub fn try_defer(&self, qp: &Arc<Qp>) -> bool {
+        let mut plan = self.plan.lock();
+        let covered = plan.sleep.is_none_or(|sleep| !sleep.watching);
+        if covered {
+            plan.ready.push_back(qp.clone());
+            self.has_work.store(true, Relaxed);
+        }
+        covered
+    }
+
+    /// Takes a batch of the waiting queue pairs. The caller flushes the link after them.
+    pub fn take_ready(&self) -> Touched {
+        let mut plan = self.plan.lock();
+        let mut batch = Touched::new();
+        let count = plan.ready.len().min(batch.inline_size());
+        batch.extend(plan.ready.drain(..count));
+        plan.unflushed = false;
+        self.has_work.store(!plan.ready.is_empty(), Relaxed);
+        batch
+    }
+
+    /// Moves `qp`'s timer. Each queue pair has at most one.
+    pub fn move_timer(&self, qp: &Arc<Qp>, from: Option<Time>, to: Option<Time>) {
+        let key = |at, qpn: Qpn| (at, qpn.get());
+        self.change(|plan| {
+            if let Some(from) = from {
+                plan.timers.remove(&key(from, qp.qpn));
+            }
+            let Some(to) = to else { return false };
+            plan.timers.insert(key(to, qp.qpn), qp.clone());
+            plan.sleep.is_some_and(|sleep| sleep.until.is_none_or(|until| to < until))
+        });
+    }
+
+    pub fn pop_due(&self, now: Time) -> Option<Arc<Qp>> {
+        let mut plan = self.plan.lock();
+        let due = plan.timers.first_entry().filter(|timer| timer.key().0 <= now);
+        due.map(|timer| timer.remove())
+    }
+
+    /// The program is about to wait for an event, so it will not be polling.
+    pub fn program_waits(&self) {
+        self.change(|plan| {
+            plan.armed = true;
+            plan.sleep.is_some_and(|sleep| !sleep.watching)
+        });
+    }
+
+    pub fn stop(&self) {
+        self.change(|plan| {
+            plan.stopped = true;
+            plan.ready.clear();
+            true
+        });
+    }
+
+    /// Makes a change, which says whether the thread has to wake for it.
+    fn change(&self, change: impl FnOnce(&mut Plan) -> bool) {
+        let mut plan = self.plan.lock();
+        if change(&mut plan) {
+            plan.sleep = None;
+            drop(plan);
+            self.bell.ring();
+        }
+    }
+
+    /// The thread is awake. Returns false if it is to end.
+    pub fn wake(&self) -> bool {
+        let mut plan = self.plan.lock();
+        plan.sleep = None;
+        !plan.stopped
+    }
+
+    /// Decides how the thread sleeps, and holds it to that.
+    ///
+    /// `stand_by` is how long it would like to leave the links to the program. `stalled` says
+    /// that its last turn could send nothing.
+    pub fn plan_sleep(&self, now: Time, stand_by: Option<Duration>, stalled: bool) -> Sleep {
+        let mut plan = self.plan.lock();
+        let stand_by = stand_by.filter(|_| !plan.armed);
+        plan.armed = false;
+        let nap = match stand_by {
+            None if plan.unflushed || !plan.ready.is_empty() => {
+                Some(if stalled { STALL_RETRY } else { Duration::ZERO })
+            }
+            stand_by => stand_by,
+        };
+        let timer = plan.timers.first_key_value().map(|(&(at, _), _)| at);
+        let until = nap.map(|nap| now + nap).into_iter().chain(timer).min();
+        *plan.sleep.insert(Sleep { watching: stand_by.is_none(), until })
+    }
+}

@@ -1,0 +1,58 @@
+//! The background thread: timers always, and frames while the program is elsewhere.
+
+use std::time::Duration;
+
+use rfx_transport::Time;
+
+use super::agenda::Sleep;
+use super::watch::Watch;
+use super::{Caller, Engine};
+use crate::counters::Stat;
+use crate::sys::{self, Sleeper};
+
+/// How long the thread spins after a frame, if the program has no use for the core. In a stream,
+/// that spares the sender's core a wake-up for each frame.
+const LINGER: Duration = Duration::from_micros(30);
+
+pub(crate) fn run(engine: &Engine) {
+    sys::prefer_prompt_wakeups();
+    let links = [&engine.wire, &engine.loopback].map(|lane| lane.link.descriptors());
+    let mut sleeper = Sleeper::new(&engine.agenda.bell, links.into_iter().flatten());
+    let mut background = Background::default();
+    while let Some(Sleep { watching, until }) = background.turn(engine) {
+        let now = engine.now();
+        if until.is_none_or(|until| until > now) && !(watching && background.lingers(now)) {
+            sleeper.sleep(watching, until.map(|until| until - now));
+            engine.stats.add(Stat::Wakeup, 1);
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Background {
+    watch: Watch,
+    last_frame: Time,
+}
+
+impl Background {
+    /// Does what there is to do, and says how to sleep, or that the device is closing.
+    pub fn turn(&mut self, engine: &Engine) -> Option<Sleep> {
+        if !engine.agenda.wake() {
+            return None;
+        }
+        let sent = engine.frames_sent();
+        // Frames come before timers: after a stall, the ACK that is overdue may be in the ring.
+        let frames = engine.progress(Caller::Background);
+        let now = engine.now();
+        engine.run_timers(now);
+        if frames > 0 {
+            self.last_frame = now;
+        }
+        let stand_by = self.watch.stand_by(now, engine.activity.look(), frames);
+        Some(engine.agenda.plan_sleep(now, stand_by, engine.frames_sent() == sent))
+    }
+
+    fn lingers(&self, now: Time) -> bool {
+        now - self.last_frame < LINGER && self.watch.program_is_absent(now)
+    }
+}

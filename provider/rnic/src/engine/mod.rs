@@ -1,0 +1,211 @@
+//! Progress: frames from the links to the queue pairs, and back. Any thread may drive it.
+
+mod agenda;
+pub(crate) mod background;
+mod path;
+mod watch;
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rfx_link::{Interface, Link, MemoryLink};
+use rfx_transport::Time;
+use rfx_wire::{Frame, Qpn};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+pub(crate) use self::agenda::Agenda;
+pub(crate) use self::path::Path;
+use self::watch::Activity;
+use crate::counters::{Stat, Stats};
+use crate::limits::MAX_QUEUE_PAIRS;
+use crate::qp::Qp;
+use crate::sync::RwLock;
+use crate::{Config, Counters, Error, Port, sys};
+
+/// What lies beyond the link.
+#[derive(Debug)]
+pub(crate) enum Network {
+    Ethernet(Interface),
+    /// One other device.
+    Memory,
+}
+
+/// A link, and the counters that its frames go to.
+#[derive(Debug)]
+pub(crate) struct Lane {
+    pub link: Box<dyn Link>,
+    received: Stat,
+    pub sent: Stat,
+}
+
+impl Lane {
+    fn local(link: Box<dyn Link>) -> Self {
+        Self { link, received: Stat::LocalRx, sent: Stat::LocalTx }
+    }
+}
+
+/// Who is making progress.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Caller {
+    Program,
+    Background,
+}
+
+/// The queue pairs that a batch touched. They answer once, when it ends.
+pub(crate) type Touched = SmallVec<[Arc<Qp>; 16]>;
+
+#[derive(Debug)]
+pub(crate) struct Engine {
+    pub config: Config,
+    pub port: Port,
+    network: Network,
+    /// The way out, and the way to our own address.
+    wire: Lane,
+    loopback: Lane,
+    qps: RwLock<FxHashMap<Qpn, Arc<Qp>>>,
+    pub agenda: Agenda,
+    pub activity: Activity,
+    pub stats: Stats,
+    epoch: Instant,
+}
+
+impl Engine {
+    pub fn new(
+        config: &Config,
+        port: Port,
+        network: Network,
+        link: Box<dyn Link>,
+    ) -> Result<Self, Error> {
+        let wire = match network {
+            Network::Ethernet(_) => Lane { link, received: Stat::XdpRx, sent: Stat::XdpTx },
+            Network::Memory => Lane::local(link),
+        };
+        Ok(Self {
+            config: config.clone(),
+            port,
+            network,
+            wire,
+            loopback: Lane::local(Box::new(MemoryLink::looped().map_err(Error::link)?)),
+            qps: RwLock::default(),
+            agenda: Agenda::new().map_err(Error::system("create an eventfd"))?,
+            activity: Activity::default(),
+            stats: Stats::new(),
+            epoch: Instant::now(),
+        })
+    }
+
+    #[inline]
+    pub fn now(&self) -> Time {
+        // Loom replays each execution, so it cannot have a clock.
+        if cfg!(loom) { Time(0) } else { Time(0) + self.epoch.elapsed() }
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.stats.snapshot(self.wire.link.dropped())
+    }
+
+    fn frames_sent(&self) -> u64 {
+        self.stats.get(self.wire.sent) + self.stats.get(self.loopback.sent)
+    }
+
+    #[inline]
+    pub fn lane(&self, path: &Path) -> &Lane {
+        if path.is_loopback { &self.loopback } else { &self.wire }
+    }
+
+    /// Gives a new queue pair its number: a random one, so that packets meant for an earlier
+    /// process, or an earlier connection, find nothing.
+    pub fn add_qp(&self, make: impl FnOnce(Qpn) -> Qp) -> Result<Arc<Qp>, Error> {
+        let mut qps = self.qps.write();
+        if qps.len() >= MAX_QUEUE_PAIRS as usize {
+            return Err(Error::Exhausted("the device has its limit of 65536 queue pairs"));
+        }
+        loop {
+            let qpn = Qpn::new(sys::random());
+            // 0 and 1 are for management, and the highest is for multicast.
+            if let (2..0xff_ffff, Entry::Vacant(entry)) = (qpn.get(), qps.entry(qpn)) {
+                return Ok(entry.insert(Arc::new(make(qpn))).clone());
+            }
+        }
+    }
+
+    pub fn remove_qp(&self, qpn: Qpn) {
+        self.qps.write().remove(&qpn);
+    }
+
+    /// Sends what was left for later, then takes in a batch of frames. Returns how many.
+    #[inline]
+    pub fn progress(&self, caller: Caller) -> usize {
+        if self.agenda.has_work() {
+            self.catch_up();
+        }
+        let (mut touched, mut now, mut frames) = (Touched::new(), None, 0);
+        for lane in [&self.wire, &self.loopback] {
+            let count = lane.link.receive(&mut |frame| {
+                let now = *now.get_or_insert_with(|| self.now());
+                if let Err(dropped) = self.deliver(now, frame, &mut touched) {
+                    self.stats.add(dropped, 1);
+                }
+            });
+            self.stats.add(lane.received, count);
+            frames += count;
+        }
+        if let Some(now) = now {
+            for qp in &touched {
+                qp.with(self, now, |session| session.answer(caller));
+            }
+            self.flush();
+        }
+        frames
+    }
+
+    #[inline]
+    fn deliver(&self, now: Time, frame: &[u8], touched: &mut Touched) -> Result<(), Stat> {
+        let frame = Frame::parse(frame).map_err(|error| match error {
+            rfx_wire::Error::Icrc => Stat::BadIcrc,
+            _ => Stat::Malformed,
+        })?;
+        let bth = frame.packet.headers.bth;
+        if !bth.in_default_partition() {
+            return Err(Stat::BadPkey);
+        }
+        if touched.last().is_none_or(|qp| qp.qpn != bth.dest_qp) {
+            touched.push(self.qps.read().get(&bth.dest_qp).ok_or(Stat::UnknownQp)?.clone());
+        }
+        touched[touched.len() - 1].with(self, now, |session| session.receive(&frame))
+    }
+
+    /// Gives each queue pair that is waiting to send one turn.
+    fn catch_up(&self) {
+        let now = self.now();
+        for qp in self.agenda.take_ready() {
+            qp.with(self, now, |session| session.resume());
+        }
+        self.flush();
+    }
+
+    /// Rings the link's doorbell. This is the system call, so no lock is held over it.
+    #[inline]
+    pub fn flush(&self) {
+        if !self.wire.link.flush() {
+            self.agenda.flush_later();
+        }
+    }
+
+    pub fn flush_all(&self) {
+        let qps: Vec<_> = self.qps.read().values().cloned().collect();
+        for qp in qps {
+            qp.with(self, self.now(), |session| session.transmit_now());
+        }
+        self.flush();
+    }
+
+    fn run_timers(&self, now: Time) {
+        while let Some(qp) = self.agenda.pop_due(now) {
+            qp.with(self, now, |session| session.on_timeout());
+        }
+        self.flush();
+    }
+}

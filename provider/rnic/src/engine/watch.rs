@@ -1,0 +1,144 @@
+//! When the background thread leaves the links to the program, and when it watches them.
+//!
+//! Watching costs a wake-up for each packet, and standing by costs up to a tick of delay if the
+//! program stops polling. So the thread stands by while the program polls, unless that program
+//! has lately been caught waiting for the thread.
+
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use rfx_transport::Time;
+
+const FIRST_TICK: Duration = Duration::from_micros(50);
+const LAST_TICK: Duration = Duration::from_micros(500);
+const LONGEST_DISTRUST: Duration = Duration::from_millis(50);
+/// After this long without a poll, the thread may spin between frames: the core is its own.
+const ABSENCE: Duration = Duration::from_millis(2);
+/// A program with an armed queue polls a few times before it sleeps. More than this is spinning.
+const SPINNING_POLLS: u32 = 64;
+/// A program that took fewer frames than this in a tick was not being kept busy by them.
+const BUSY_FRAMES: u32 = 8;
+
+/// What the program has been doing. These are hints, so a lost update does no harm.
+#[derive(Debug, Default)]
+pub(crate) struct Activity {
+    polls: AtomicU32,
+    frames: AtomicU32,
+    armed_queues: AtomicUsize,
+}
+
+/// The program's activity between two looks.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Look {
+    polling: bool,
+    absent: bool,
+    frames: u32,
+}
+
+impl Activity {
+    #[inline]
+    pub fn polled(&self, frames: usize) {
+        // Written only until it saturates, so that threads which spin do not fight over the line.
+        let polls = self.polls.load(Relaxed);
+        if polls < SPINNING_POLLS {
+            self.polls.store(polls + 1, Relaxed);
+        }
+        let taken = self.frames.load(Relaxed);
+        if frames > 0 && taken < BUSY_FRAMES {
+            self.frames.store(taken + frames as u32, Relaxed);
+        }
+    }
+
+    pub fn armed(&self) {
+        self.armed_queues.fetch_add(1, Relaxed);
+        self.polls.store(1, Relaxed);
+    }
+
+    pub fn disarmed(&self) {
+        self.armed_queues.fetch_sub(1, Relaxed);
+    }
+
+    pub(super) fn look(&self) -> Look {
+        let polls = self.polls.swap(0, Relaxed);
+        let enough = if self.armed_queues.load(Relaxed) > 0 { SPINNING_POLLS } else { 1 };
+        Look { polling: polls >= enough, absent: polls == 0, frames: self.frames.swap(0, Relaxed) }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Watch {
+    /// How long the thread last stood by, if it did.
+    tick: Option<Duration>,
+    /// How many ticks in a row found frames that the program seemed to be waiting for.
+    suspicion: u8,
+    distrust: Duration,
+    distrust_until: Time,
+    last_poll: Time,
+}
+
+impl Watch {
+    /// How long to stand by, or `None` to watch. The thread itself has just taken `frames`.
+    pub fn stand_by(&mut self, now: Time, program: Look, frames: usize) -> Option<Duration> {
+        if !program.absent {
+            self.last_poll = now;
+        }
+        // A program that polls for its send and then spins on memory looks like one that polls.
+        let waited = self.tick.is_some() && frames > 0 && program.frames < BUSY_FRAMES;
+        self.suspicion = if waited { self.suspicion + 1 } else { 0 };
+        if self.suspicion == 2 {
+            self.suspicion = 0;
+            self.distrust = (self.distrust * 4).clamp(LAST_TICK, LONGEST_DISTRUST);
+            self.distrust_until = now + self.distrust;
+        } else if self.tick == Some(LAST_TICK) {
+            self.distrust /= 2;
+        }
+
+        self.tick = (program.polling && now >= self.distrust_until).then(|| match self.tick {
+            Some(tick) if !waited => LAST_TICK.min(tick * 2),
+            _ => FIRST_TICK,
+        });
+        self.tick
+    }
+
+    pub fn program_is_absent(&self, now: Time) -> bool {
+        now - self.last_poll >= ABSENCE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BUSY: Look = Look { polling: true, absent: false, frames: 100 };
+    const GONE: Look = Look { polling: false, absent: true, frames: 0 };
+    const SPINS_ON_MEMORY: Look = Look { polling: true, absent: false, frames: 1 };
+
+    #[test]
+    fn it_stands_by_ever_longer_while_the_program_polls() {
+        let mut watch = Watch::default();
+        let ticks = [0; 6].map(|_| watch.stand_by(Time(0), BUSY, 3).unwrap().as_micros());
+        assert_eq!(ticks, [50, 100, 200, 400, 500, 500]);
+        assert_eq!(watch.stand_by(Time(0), GONE, 0), None);
+    }
+
+    #[test]
+    fn it_mostly_watches_for_a_program_that_spins_on_memory() {
+        let (mut watch, mut now, mut stood_by) = (Watch::default(), Time(0), Duration::ZERO);
+        while now < Time(1_000_000_000) {
+            let tick = watch.stand_by(now, SPINS_ON_MEMORY, 1);
+            stood_by += tick.unwrap_or_default();
+            now = now + tick.unwrap_or(Duration::from_micros(20));
+        }
+        assert!(stood_by < Duration::from_millis(5), "{stood_by:?}");
+    }
+
+    #[test]
+    fn a_few_polls_with_a_queue_armed_are_not_polling() {
+        let activity = Activity::default();
+        activity.armed();
+        activity.polled(0);
+        assert!(!activity.look().polling);
+        (0..SPINNING_POLLS).for_each(|_| activity.polled(0));
+        assert!(activity.look().polling);
+    }
+}

@@ -1,0 +1,100 @@
+//! What can go wrong, each in one line.
+
+use std::io;
+
+use rfx_transport::{PostError, SettingsError, VerdictError};
+
+/// Why a call failed. It prints as one line that names the cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An argument or setting is wrong, or the object is in the wrong state.
+    #[error("{0}")]
+    Invalid(String),
+    /// The send or receive queue has no room until some work completes.
+    #[error("the queue is full")]
+    QueueFull,
+    /// One of the [`limits`](crate::limits) is reached, or memory ran out.
+    #[error("{0}")]
+    Exhausted(&'static str),
+    /// The object cannot be changed while it is in this use.
+    #[error("{0}")]
+    Busy(String),
+    /// The memory to register is not mapped, or not with the rights asked for.
+    #[error("the memory is not mapped, or is read-only and was to be written")]
+    BadAddress,
+    /// A completion was lost. The queue is of no further use.
+    #[error("the completion queue overran; make it larger, or poll it sooner")]
+    Overrun,
+    /// A commit or reject was refused.
+    #[error(transparent)]
+    Verdict(#[from] VerdictError),
+    /// The interface, the network or the operating system refused.
+    #[error("{message}")]
+    #[non_exhaustive]
+    System {
+        /// The cause and, if there is one, the remedy.
+        message: String,
+        /// The closest `errno`.
+        errno: i32,
+    },
+}
+
+impl Error {
+    /// The `errno` that libibverbs would give.
+    pub fn errno(&self) -> i32 {
+        match self {
+            Self::Verdict(VerdictError::Void) => libc::ECANCELED,
+            Self::Invalid(_) | Self::Verdict(_) => libc::EINVAL,
+            Self::QueueFull | Self::Exhausted(_) => libc::ENOMEM,
+            Self::Busy(_) => libc::EBUSY,
+            Self::BadAddress => libc::EFAULT,
+            Self::Overrun => libc::EOVERFLOW,
+            Self::System { errno, .. } => *errno,
+        }
+    }
+
+    pub(crate) fn invalid(why: impl Into<String>) -> Self {
+        Self::Invalid(why.into())
+    }
+
+    /// For `map_err`: `action` completes "cannot".
+    pub(crate) fn system(action: &'static str) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::System {
+            message: format!("cannot {action}: {cause}"),
+            errno: cause.raw_os_error().unwrap_or(libc::EIO),
+        }
+    }
+
+    // These are not `From`, which would make the other crates' errors part of this API.
+
+    pub(crate) fn link(error: rfx_link::Error) -> Self {
+        Self::System { message: error.to_string(), errno: error.errno() }
+    }
+
+    pub(crate) fn post(error: PostError) -> Self {
+        match error {
+            PostError::Full => Self::QueueFull,
+            PostError::Invalid(why) => Self::invalid(why),
+        }
+    }
+
+    pub(crate) fn settings(error: SettingsError) -> Self {
+        match error {
+            SettingsError::Undecided => Self::Busy(error.to_string()),
+            SettingsError::OutOfRange(why) => Self::invalid(why),
+        }
+    }
+}
+
+/// Refuses a `value` above `limit`, by name.
+pub(crate) fn at_most<T: PartialOrd + std::fmt::Display>(
+    what: &str,
+    value: T,
+    limit: T,
+) -> Result<(), Error> {
+    if value > limit {
+        return Err(Error::invalid(format!("{what} is {value}, but can be at most {limit}")));
+    }
+    Ok(())
+}

@@ -1,0 +1,164 @@
+//! Protection domains and registered memory.
+
+#[allow(unsafe_code)]
+mod foreign;
+mod table;
+
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+
+pub(crate) use self::table::Regions;
+use self::table::{Bytes, Region};
+use crate::sync::{Mutex, RwLock};
+use crate::{Access, Device, Error, QpOptions, QueuePair, Remote, Slice};
+
+/// The address of every allocated region. It is aligned, and tells a peer nothing about ours.
+const ALLOCATED_IOVA: u64 = 1 << 32;
+
+/// Queue pairs, and the memory that they and their peers may use. Clones share the domain.
+#[derive(Debug, Clone)]
+pub struct ProtectionDomain {
+    pub(crate) device: Device,
+    pub(crate) regions: Arc<RwLock<Regions>>,
+}
+
+impl ProtectionDomain {
+    pub(crate) fn new(device: Device) -> Self {
+        Self { device, regions: Arc::default() }
+    }
+
+    /// Creates a queue pair, in the reset state.
+    pub fn queue_pair(&self, options: &QpOptions) -> Result<QueuePair, Error> {
+        QueuePair::new(self, options)
+    }
+
+    /// Allocates and registers `len` bytes of zeros.
+    ///
+    /// Remote writes and atomics need [`Access::LOCAL_WRITE`] as well.
+    pub fn allocate(&self, len: usize, access: Access) -> Result<MemoryRegion, Error> {
+        check_request(ALLOCATED_IOVA, len, access)?;
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(len).map_err(|_| Error::Exhausted("out of memory"))?;
+        bytes.resize(len, 0);
+        self.insert(Bytes::Owned(Mutex::new(bytes.into())), ALLOCATED_IOVA, len, access)
+    }
+
+    fn insert(
+        &self,
+        bytes: Bytes,
+        iova: u64,
+        len: usize,
+        access: Access,
+    ) -> Result<MemoryRegion, Error> {
+        let region = Arc::new(Region { bytes, iova, len, access });
+        let key = self.regions.write().insert(region.clone())?;
+        Ok(MemoryRegion { domain: self.clone(), region, key })
+    }
+}
+
+fn check_request(iova: u64, len: usize, access: Access) -> Result<(), Error> {
+    if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
+        && !access.contains(Access::LOCAL_WRITE)
+    {
+        return Err(Error::invalid("remote writes and atomics need local write access too"));
+    }
+    match iova.checked_add(len as u64) {
+        Some(_) => Ok(()),
+        None => Err(Error::invalid("the region runs past the end of the address space")),
+    }
+}
+
+/// Registered memory.
+///
+/// A peer can write it at any time, so it lends no references: bytes are copied in and out.
+/// Dropping it waits for the device to finish any copy. Work that still names it then fails.
+pub struct MemoryRegion {
+    domain: ProtectionDomain,
+    region: Arc<Region>,
+    key: u32,
+}
+
+impl MemoryRegion {
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.region.len
+    }
+
+    /// Whether its length is 0.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Its key, both local and remote.
+    pub fn key(&self) -> u32 {
+        self.key
+    }
+
+    /// What a peer needs in order to reach the byte at `offset`.
+    pub fn remote(&self, offset: usize) -> Remote {
+        Remote { addr: self.region.iova.wrapping_add(offset as u64), key: self.key }
+    }
+
+    /// Names `range` of the region, for a work request.
+    ///
+    /// # Panics
+    ///
+    /// If the range is not inside the region, or is longer than `u32::MAX`.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Slice {
+        let range = self.resolve(range).expect("the range is inside the region");
+        let len = range.len().try_into().expect("a slice is shorter than 4 GiB");
+        Slice::new(self.remote(range.start).addr, len, self.key)
+    }
+
+    /// Copies the bytes at `offset` out.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        self.resolve(offset..offset.saturating_add(into.len()))?;
+        self.region.read(offset, into).map_err(|_| Error::BadAddress)
+    }
+
+    /// Copies `range` out.
+    pub fn to_vec(&self, range: impl RangeBounds<usize>) -> Result<Vec<u8>, Error> {
+        let range = self.resolve(range)?;
+        let mut bytes = vec![0; range.len()];
+        self.read(range.start, &mut bytes).map(|()| bytes)
+    }
+
+    /// Copies `bytes` in at `offset`.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.resolve(offset..offset.saturating_add(bytes.len()))?;
+        self.region.write(offset, bytes).map_err(|_| Error::BadAddress)
+    }
+
+    fn resolve(&self, range: impl RangeBounds<usize>) -> Result<Range<usize>, Error> {
+        let len = self.len();
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => len,
+        };
+        if start > end || end > len {
+            return Err(Error::invalid(format!(
+                "{start}..{end} is outside a region of {len} bytes"
+            )));
+        }
+        Ok(start..end)
+    }
+}
+
+impl Drop for MemoryRegion {
+    fn drop(&mut self) {
+        self.domain.regions.write().remove(self.key);
+    }
+}
+
+impl std::fmt::Debug for MemoryRegion {
+    /// The key is a secret, so it is left out.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.region.fmt(f)
+    }
+}

@@ -1,0 +1,202 @@
+//! A queue pair's attributes, and which of them each change of state takes.
+
+use std::net::Ipv6Addr;
+
+use rfx_transport::Params;
+use rfx_wire::{Psn, Qpn, RnrTimer};
+
+use crate::error::at_most;
+use crate::limits::MAX_RD_ATOMIC;
+use crate::{Access, Error, Mtu, Port, State};
+
+/// Where a peer is, and how packets are marked on the way.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Address {
+    /// The peer's GID. An IPv4 address is mapped.
+    pub gid: Ipv6Addr,
+    /// Which of [`Port::gids`] to send from.
+    pub source_gid_index: u8,
+    /// DSCP and ECN.
+    pub traffic_class: u8,
+    /// The IPv6 flow label, which also chooses the UDP source port.
+    pub flow_label: u32,
+    /// 0 and 1 mean 64.
+    pub hop_limit: u8,
+    /// Kept for queries. It does not change the packets.
+    pub service_level: u8,
+}
+
+impl Address {
+    /// An address with no special marking.
+    pub fn new(gid: Ipv6Addr, source_gid_index: u8) -> Self {
+        Self {
+            gid,
+            source_gid_index,
+            traffic_class: 0,
+            flow_label: 0,
+            hop_limit: 0,
+            service_level: 0,
+        }
+    }
+}
+
+macro_rules! attributes {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $flag:ident,)*) => {
+        /// What [`QueuePair::modify`](crate::QueuePair::modify) changes: `ibv_qp_attr`, with
+        /// `None` for what its mask leaves out.
+        #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Attributes {
+            $($(#[$doc])* pub $name: Option<$type>,)*
+        }
+
+        #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
+        enum Bit {
+            $($flag,)*
+        }
+
+        $(const $flag: u32 = 1 << Bit::$flag as u32;)*
+
+        impl Attributes {
+            fn mask(&self) -> u32 {
+                $(self.$name.map_or(0, |_| $flag))|*
+            }
+
+            /// Takes over what `changes` sets.
+            pub(super) fn merge(&mut self, changes: &Self) {
+                $(self.$name = changes.$name.or(self.$name);)*
+            }
+        }
+
+        fn names(mask: u32) -> String {
+            let all = [$(($flag, stringify!($name)),)*].into_iter();
+            let set: Vec<_> = all.filter(|(flag, _)| mask & flag != 0).map(|(_, name)| name).collect();
+            set.join(", ")
+        }
+    };
+}
+
+attributes! {
+    /// The state to move to.
+    state: State = STATE,
+    /// The state that the caller takes it to be in.
+    current_state: State = CURRENT_STATE,
+    /// Whether a drain ends with [`Event::Drained`](crate::Event::Drained).
+    report_drained: bool = REPORT_DRAINED,
+    /// Which remote operations the queue pair accepts.
+    access: Access = ACCESS,
+    /// Always 0: there is only the default partition.
+    pkey_index: u16 = PKEY_INDEX,
+    /// Always 1.
+    port: u8 = PORT,
+    /// Where the peer is.
+    address: Address = ADDRESS,
+    /// The most payload in a packet. Both sides must agree.
+    path_mtu: Mtu = PATH_MTU,
+    /// The peer's queue pair number.
+    dest_qpn: u32 = DEST_QPN,
+    /// The PSN of the peer's first request.
+    rq_psn: u32 = RQ_PSN,
+    /// The PSN of our first request.
+    sq_psn: u32 = SQ_PSN,
+    /// How many READs and atomics we may have in flight.
+    max_rd_atomic: u8 = MAX_RD,
+    /// How many READs and atomics the peer may have in flight.
+    max_dest_rd_atomic: u8 = MAX_DEST_RD,
+    /// The five-bit code for how long the peer waits when no receive is posted.
+    min_rnr_timer: u8 = MIN_RNR_TIMER,
+    /// The ACK timeout is 4.096 µs × 2^`timeout`, but 16 ms at the least. 0 is none.
+    timeout: u8 = TIMEOUT,
+    /// How often a packet is sent again without an answer, from 0 to 7.
+    retry_cnt: u8 = RETRY_CNT,
+    /// How often a message is sent again while no receive is posted. 7 is for ever.
+    rnr_retry: u8 = RNR_RETRY,
+}
+
+/// The attributes that a change of state needs, and the others that it allows.
+fn transition(from: State, to: State) -> Option<(u32, u32)> {
+    use State::{Error, Init, Reset, Rtr, Rts, Sqd};
+    const INITIAL: u32 = ACCESS | PKEY_INDEX | PORT;
+    const RECEIVING: u32 = ADDRESS | PATH_MTU | DEST_QPN | RQ_PSN | MAX_DEST_RD | MIN_RNR_TIMER;
+    const RETRYING: u32 = TIMEOUT | RETRY_CNT | RNR_RETRY | MAX_RD;
+    const LIVE: u32 = CURRENT_STATE | ACCESS | MIN_RNR_TIMER;
+    Some(match (from, to) {
+        (_, Reset) | (Init | Rtr | Rts | Sqd | Error, Error) => (0, 0),
+        (Reset, Init) => (INITIAL, 0),
+        (Init, Init) => (0, INITIAL),
+        (Init, Rtr) => (RECEIVING, ACCESS | PKEY_INDEX),
+        (Rtr, Rts) => (RETRYING | SQ_PSN, LIVE),
+        (Rts | Sqd, Rts) => (0, LIVE),
+        (Rts, Sqd) => (0, REPORT_DRAINED),
+        (Sqd, Sqd) => (0, INITIAL | RETRYING | ADDRESS | MAX_DEST_RD | MIN_RNR_TIMER),
+        _ => return None,
+    })
+}
+
+impl Attributes {
+    /// Checks these changes to a queue pair in state `from`, and returns its next state.
+    pub(super) fn check(&self, from: State, port: &Port) -> Result<State, Error> {
+        let to = self.state.unwrap_or(from);
+        let refuse = |why: &str| Err(Error::invalid(format!("{from:?} to {to:?} {why}")));
+        let Some((needed, allowed)) = transition(from, to) else {
+            return refuse("is not a change of state that a queue pair can make");
+        };
+        let (missing, excess) = (needed & !self.mask(), self.mask() & !(STATE | needed | allowed));
+        if missing != 0 {
+            return refuse(&format!("needs {}", names(missing)));
+        }
+        if excess != 0 {
+            return refuse(&format!("cannot set {}", names(excess)));
+        }
+        if self.current_state.is_some_and(|assumed| assumed != from) {
+            return refuse("is not the change that current_state assumes");
+        }
+        self.check_values(port).map(|()| to)
+    }
+
+    fn check_values(&self, port: &Port) -> Result<(), Error> {
+        for (name, value, limit) in [
+            ("max_rd_atomic", self.max_rd_atomic, MAX_RD_ATOMIC),
+            ("max_dest_rd_atomic", self.max_dest_rd_atomic, MAX_RD_ATOMIC),
+            ("min_rnr_timer", self.min_rnr_timer, 31),
+            ("timeout", self.timeout, 31),
+            ("retry_cnt", self.retry_cnt, 7),
+            ("rnr_retry", self.rnr_retry, 7),
+        ] {
+            at_most(name, value.unwrap_or(0), limit)?;
+        }
+        at_most("dest_qpn", self.dest_qpn.unwrap_or(0), 0xff_ffff)?;
+        at_most("pkey_index", self.pkey_index.unwrap_or(0), 0)?;
+        if self.port.is_some_and(|number| number != 1) {
+            return Err(Error::invalid("the device has only port 1"));
+        }
+        match self.path_mtu.filter(|&mtu| mtu > port.active_mtu) {
+            None => Ok(()),
+            Some(mtu) => Err(Error::invalid(format!(
+                "a path MTU of {} does not fit {:?}; use {} or raise the interface's MTU to {}",
+                mtu.bytes(),
+                port.interface,
+                port.active_mtu.bytes(),
+                mtu.bytes() + 104,
+            ))),
+        }
+    }
+
+    /// The transport's share. What is not set yet is not used yet.
+    pub(super) fn params(&self) -> Params {
+        Params {
+            dest_qp: Qpn::new(self.dest_qpn.unwrap_or(0)),
+            mtu: self.path_mtu.unwrap_or(Mtu::B256),
+            access: self.access.unwrap_or_default(),
+            rq_psn: Psn::new(self.rq_psn.unwrap_or(0)),
+            sq_psn: Psn::new(self.sq_psn.unwrap_or(0)),
+            max_rd_atomic: self.max_rd_atomic.unwrap_or(0),
+            max_dest_rd_atomic: self.max_dest_rd_atomic.unwrap_or(0),
+            min_rnr_timer: RnrTimer::new(self.min_rnr_timer.unwrap_or(0)),
+            timeout: self.timeout.unwrap_or(0),
+            retry_cnt: self.retry_cnt.unwrap_or(0),
+            rnr_retry: self.rnr_retry.unwrap_or(0),
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Connecting two queue pairs with settings that suit most programs.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+use std::str::FromStr;
+
+use crate::limits::MAX_RD_ATOMIC;
+use crate::{Access, Address, Attributes, Error, Mtu, QueuePair, State};
+
+/// What a peer must know in order to connect. Send it by any means: it prints as one word, and
+/// parses back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Endpoint {
+    /// The port's address. An IPv4 address is mapped.
+    pub gid: Ipv6Addr,
+    /// The queue pair's number.
+    pub qpn: u32,
+    /// The PSN of its first request.
+    pub psn: u32,
+    /// The largest path MTU that it can use.
+    pub mtu: Mtu,
+}
+
+impl Endpoint {
+    /// Describes a queue pair of any RoCEv2 device.
+    pub fn new(gid: Ipv6Addr, qpn: u32, psn: u32, mtu: Mtu) -> Self {
+        Self { gid, qpn, psn, mtu }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { gid, qpn, psn, mtu } = self;
+        write!(f, "{}/{qpn:06x}/{psn:06x}/{}", gid.to_canonical(), mtu.bytes())
+    }
+}
+
+impl FromStr for Endpoint {
+    type Err = Error;
+
+    /// Fields after the fourth are ignored: later releases may add some.
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let mut fields = text.trim().split('/');
+        let mut parse = || {
+            let gid = match fields.next()?.parse().ok()? {
+                IpAddr::V4(address) => address.to_ipv6_mapped(),
+                IpAddr::V6(address) => address,
+            };
+            let mut u24 = || u32::from_str_radix(fields.next()?, 16).ok().filter(|n| n >> 24 == 0);
+            let (qpn, psn) = (u24()?, u24()?);
+            let bytes: u32 = fields.next()?.parse().ok()?;
+            Some(Self { gid, qpn, psn, mtu: Mtu::ALL.into_iter().find(|m| m.bytes() == bytes)? })
+        };
+        parse().ok_or_else(|| Error::invalid(format!("{text:?} is not ADDRESS/QPN/PSN/MTU")))
+    }
+}
+
+impl QueuePair {
+    /// This queue pair, for the peer's [`connect`](Self::connect).
+    pub fn endpoint(&self) -> Endpoint {
+        let port = self.device.port();
+        Endpoint::new(port.preferred_gid(), self.qpn(), self.first_psn, port.active_mtu)
+    }
+
+    /// Takes the queue pair from reset or init to ready to send.
+    ///
+    /// It accepts every remote operation that a region allows, gives up on a silent peer after
+    /// about two seconds, and waits for ever for the peer to post a receive. For other settings,
+    /// use [`modify`](Self::modify).
+    pub fn connect(&self, peer: &Endpoint) -> Result<(), Error> {
+        let port = self.device.port();
+        let source = port.gid_towards(peer.gid).ok_or_else(|| {
+            let (interface, peer) = (&port.interface, peer.gid.to_canonical());
+            Error::invalid(format!("{interface:?} has no address that can reach {peer}"))
+        })?;
+        if self.state() == State::Reset {
+            self.init()?;
+        }
+        self.modify(&Attributes {
+            state: Some(State::Rtr),
+            address: Some(Address::new(peer.gid, source)),
+            path_mtu: Some(peer.mtu.min(port.active_mtu)),
+            dest_qpn: Some(peer.qpn),
+            rq_psn: Some(peer.psn),
+            max_dest_rd_atomic: Some(MAX_RD_ATOMIC),
+            min_rnr_timer: Some(12),
+            ..Attributes::default()
+        })?;
+        self.modify(&Attributes {
+            state: Some(State::Rts),
+            sq_psn: Some(self.first_psn),
+            // As many as any common responder takes.
+            max_rd_atomic: Some(16),
+            timeout: Some(16),
+            retry_cnt: Some(7),
+            rnr_retry: Some(7),
+            ..Attributes::default()
+        })
+    }
+
+    /// Takes the queue pair from reset to init, so that receives can be posted before it connects.
+    pub fn init(&self) -> Result<(), Error> {
+        self.modify(&Attributes {
+            state: Some(State::Init),
+            access: Some(Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC),
+            pkey_index: Some(0),
+            port: Some(1),
+            ..Attributes::default()
+        })
+    }
+}

@@ -1,0 +1,304 @@
+//! Queue pairs, as the program sees them.
+
+mod attributes;
+mod connect;
+mod session;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rfx_transport::{Capacity, Pending, ReceiveRequest};
+use rfx_wire::{Psn, Qpn};
+
+pub use self::attributes::{Address, Attributes};
+pub use self::connect::Endpoint;
+pub(crate) use self::session::Qp;
+use self::session::{Locked, Session};
+use crate::error::at_most;
+use crate::limits::{MAX_INLINE, MAX_SGES, MAX_WORK_REQUESTS};
+use crate::sync::Mutex;
+use crate::{
+    CommitMode, CommitSettings, CompletionQueue, Device, Error, Event, ProtectionDomain, Slice,
+    State, Work, sys,
+};
+
+/// How to create a [`QueuePair`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct QpOptions {
+    /// Where sends complete.
+    pub send_cq: CompletionQueue,
+    /// Where receives complete, and arrivals are reported.
+    pub receive_cq: CompletionQueue,
+    /// How many sends may be outstanding. 128 by default.
+    pub max_sends: u32,
+    /// How many receives may be posted. 128 by default.
+    pub max_receives: u32,
+    /// How many slices a send may have. 4 by default.
+    pub max_send_slices: u32,
+    /// How many slices a receive may have. 4 by default.
+    pub max_receive_slices: u32,
+    /// How many bytes a send may carry inline. 256 by default.
+    pub max_inline: u32,
+    /// A number of the program's own, which each [`Arrival`](crate::Arrival) carries.
+    pub context: u64,
+}
+
+impl QpOptions {
+    /// The defaults. Both queues may be the same.
+    pub fn new(send_cq: &CompletionQueue, receive_cq: &CompletionQueue) -> Self {
+        Self {
+            send_cq: send_cq.clone(),
+            receive_cq: receive_cq.clone(),
+            max_sends: 128,
+            max_receives: 128,
+            max_send_slices: 4,
+            max_receive_slices: 4,
+            max_inline: 256,
+            context: 0,
+        }
+    }
+
+    fn capacity(&self) -> Result<Capacity, Error> {
+        at_most("the send queue's size", self.max_sends, MAX_WORK_REQUESTS)?;
+        at_most("the receive queue's size", self.max_receives, MAX_WORK_REQUESTS)?;
+        at_most("the number of buffers in a send", self.max_send_slices, MAX_SGES)?;
+        at_most("the number of buffers in a receive", self.max_receive_slices, MAX_SGES)?;
+        at_most("the size of inline data", self.max_inline, MAX_INLINE)?;
+        Ok(Capacity {
+            sends: self.max_sends,
+            receives: self.max_receives,
+            send_sges: self.max_send_slices,
+            receive_sges: self.max_receive_slices,
+            inline_bytes: self.max_inline,
+        })
+    }
+}
+
+/// One end of a reliable connection.
+///
+/// Dropping it sends the ACKs that are owed, commits nothing, and completes no more work.
+#[derive(Debug)]
+pub struct QueuePair {
+    device: Device,
+    qp: Arc<Qp>,
+    first_psn: u32,
+}
+
+impl QueuePair {
+    pub(crate) fn new(domain: &ProtectionDomain, options: &QpOptions) -> Result<Self, Error> {
+        let device = domain.device.clone();
+        if !(options.send_cq.device().is(&device) && options.receive_cq.device().is(&device)) {
+            return Err(Error::invalid("a completion queue belongs to another device"));
+        }
+        let transport = rfx_transport::QueuePair::new(options.capacity()?);
+        let qp = device.engine().add_qp(|qpn| Qp {
+            qpn,
+            context: options.context,
+            regions: domain.regions.clone(),
+            send_cq: options.send_cq.shared().clone(),
+            receive_cq: options.receive_cq.shared().clone(),
+            locked: Mutex::new(Locked::new(transport)),
+        })?;
+        let this = Self { device, qp, first_psn: Psn::new(sys::random()).get() };
+        this.change_commit_settings(|settings| *settings = this.device.engine().config.commit)?;
+        Ok(this)
+    }
+
+    /// Its number.
+    pub fn qpn(&self) -> u32 {
+        self.qp.qpn.get()
+    }
+
+    /// Its state. A failure moves it to [`State::Error`] by itself.
+    pub fn state(&self) -> State {
+        self.qp.locked.lock().transport.state()
+    }
+
+    /// Whether it is in [`State::Sqd`] with sends that have started and not completed.
+    pub fn is_draining(&self) -> bool {
+        self.qp.locked.lock().transport.is_draining()
+    }
+
+    /// Why it failed, where no completion says so.
+    pub fn failure(&self) -> Option<Event> {
+        self.qp.locked.lock().events.failure
+    }
+
+    /// Has `handler` called with each event, on any thread, until the queue pair is dropped.
+    ///
+    /// It runs under the queue pair's lock: it must neither block nor use the device.
+    pub fn on_event(&self, handler: impl Fn(Event) + Send + 'static) {
+        self.qp.locked.lock().events.handler = Some(Box::new(handler));
+    }
+
+    /// The attributes that are set, with the present state and the next PSNs.
+    pub fn query(&self) -> Attributes {
+        let locked = self.qp.locked.lock();
+        let (state, (sq_psn, rq_psn)) = (locked.transport.state(), locked.transport.psns());
+        Attributes {
+            state: Some(state),
+            current_state: Some(state),
+            sq_psn: locked.attributes.sq_psn.and(Some(sq_psn.get())),
+            rq_psn: locked.attributes.rq_psn.and(Some(rq_psn.get())),
+            ..locked.attributes
+        }
+    }
+
+    /// Changes the state and attributes, all or none, by the rules of `ibv_modify_qp`.
+    ///
+    /// Setting the address finds the next hop, which blocks for seconds if that does not answer.
+    pub fn modify(&self, changes: &Attributes) -> Result<(), Error> {
+        let engine = self.device.engine();
+        changes.check(self.state(), &engine.port)?;
+        let remote = Qpn::new(changes.dest_qpn.or_else(|| self.query().dest_qpn).unwrap_or(0));
+        let path = changes.address.map(|address| engine.resolve(&address, self.qp.qpn, remote));
+        let path = path.transpose()?;
+
+        self.with(|session| {
+            // The state may have changed while the lock was not held.
+            let state = changes.check(session.locked.transport.state(), &engine.port)?;
+            if state == State::Reset {
+                session.hang_up();
+                session.locked.attributes = Attributes::default();
+                session.locked.events.failure = None;
+            }
+            let locked = &mut *session.locked;
+            locked.attributes.merge(changes);
+            locked.transport.params = locked.attributes.params();
+            locked.path = path.or(locked.path);
+            if changes.state == Some(State::Sqd) && locked.transport.state() != State::Sqd {
+                locked.events.report_drained = changes.report_drained == Some(true);
+            }
+            session.step(|qp, _, host| qp.enter(host, state));
+            session.transmit_now();
+            Ok(())
+        })
+    }
+
+    /// Posts one request.
+    #[inline]
+    pub fn post(&self, work: Work) -> Result<(), Error> {
+        self.post_batch(|batch| batch.post(work))
+    }
+
+    /// Posts the requests that `fill` gives, and sends them together.
+    ///
+    /// `fill` runs under the queue pair's lock, so it must not use the device.
+    #[inline]
+    pub fn post_batch<T>(&self, fill: impl FnOnce(&mut SendBatch) -> T) -> T {
+        self.with(|session| {
+            let result = fill(&mut SendBatch(session));
+            session.locked.replied = true;
+            session.transmit();
+            result
+        })
+    }
+
+    /// Posts a receive, which the next SEND or WRITE with immediate consumes.
+    #[inline]
+    pub fn post_receive(
+        &self,
+        id: u64,
+        buffers: impl IntoIterator<Item = Slice>,
+    ) -> Result<(), Error> {
+        let request = ReceiveRequest { id, buffers: Slice::list(buffers) };
+        self.with(|session| {
+            let posted = session.step(|qp, now, host| qp.post_receive(now, host, request));
+            // An ACK that is waiting for the program's reply goes on waiting.
+            if session.locked.transport.pending() == Pending::Packets {
+                session.transmit();
+            }
+            posted.map_err(Error::post)
+        })
+    }
+
+    #[inline]
+    fn with<T>(&self, work: impl FnOnce(&mut Session) -> T) -> T {
+        let engine = self.device.engine();
+        let result = self.qp.with(engine, engine.now(), work);
+        engine.flush();
+        result
+    }
+}
+
+/// The held ACK.
+impl QueuePair {
+    /// Sets when received messages are committed. Set before RTR, no message escapes it.
+    ///
+    /// Fails with [`Error::Busy`] while a message is undecided.
+    pub fn set_commit_mode(&self, mode: CommitMode) -> Result<(), Error> {
+        self.change_commit_settings(|settings| settings.mode = mode)
+    }
+
+    /// How ACKs are held.
+    pub fn commit_settings(&self) -> CommitSettings {
+        self.qp.locked.lock().transport.commit_settings()
+    }
+
+    /// Changes how ACKs are held: all that `change` does, or nothing.
+    ///
+    /// `change` runs under the queue pair's lock, so it must not use the device.
+    pub fn change_commit_settings(
+        &self,
+        change: impl FnOnce(&mut CommitSettings),
+    ) -> Result<(), Error> {
+        self.qp.act(self.device.engine(), |qp, now, host| {
+            let mut settings = qp.commit_settings();
+            change(&mut settings);
+            qp.set_commit_settings(now, host, settings).map_err(Error::settings)
+        })
+    }
+
+    /// How many messages await a verdict.
+    pub fn undecided(&self) -> usize {
+        self.qp.locked.lock().transport.undecided()
+    }
+
+    /// How long the peer can be relied on to wait for a verdict, whichever device it is, if its
+    /// timeout is the same as ours. rxe and rfx wait longer: up to the hold limit.
+    pub fn peer_wait(&self) -> Duration {
+        self.qp.locked.lock().transport.peer_wait()
+    }
+
+    /// Commits the polled arrival `seq` and all before it. See
+    /// [`Arrival::into_seq`](crate::Arrival::into_seq).
+    pub fn commit(&self, seq: u64) -> Result<(), Error> {
+        self.qp.decide(self.device.engine(), |qp, now, host| qp.commit(now, host, seq))
+    }
+
+    /// Rejects arrival `seq`, which must be the oldest undecided one. See
+    /// [`Arrival::reject`](crate::Arrival::reject).
+    pub fn reject(&self, seq: u64, reason: u32) -> Result<(), Error> {
+        let _ = reason;
+        self.qp.decide(self.device.engine(), |qp, now, host| qp.reject(now, host, seq))
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        let handler = self.with(|session| {
+            session.hang_up();
+            session.locked.events.handler.take()
+        });
+        self.device.engine().remove_qp(self.qp.qpn);
+        drop(handler);
+    }
+}
+
+/// Takes the requests of [`QueuePair::post_batch`].
+pub struct SendBatch<'a, 'b>(&'a mut Session<'b>);
+
+impl SendBatch<'_, '_> {
+    /// Adds a request. If it is refused, those before it are still sent.
+    #[inline]
+    pub fn post(&mut self, work: Work) -> Result<(), Error> {
+        self.0.step(|qp, _, host| qp.post_send(host, work.0)).map_err(Error::post)
+    }
+}
+
+impl std::fmt::Debug for SendBatch<'_, '_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SendBatch").finish_non_exhaustive()
+    }
+}

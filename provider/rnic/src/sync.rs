@@ -1,0 +1,45 @@
+//! The locks and atomics through which threads hand work to each other. Loom swaps in its own.
+//!
+//! Lock order: RX ring (only ever tried), queue pair, regions, one region's bytes or a completion
+//! queue, agenda. The queue pair table and the TX ring are taken last.
+
+#[cfg(not(loom))]
+pub(crate) use {
+    parking_lot::{Mutex, RwLock},
+    std::sync::atomic::AtomicBool,
+};
+
+#[cfg(loom)]
+pub(crate) use modelled::{AtomicBool, Mutex, RwLock};
+
+#[cfg(loom)]
+mod modelled {
+    pub use loom::sync::atomic::AtomicBool;
+    use loom::sync::{MutexGuard, RwLockReadGuard, RwLockWriteGuard};
+
+    #[derive(Debug, Default)]
+    pub struct Mutex<T>(loom::sync::Mutex<T>);
+
+    impl<T> Mutex<T> {
+        pub fn new(value: T) -> Self {
+            Self(loom::sync::Mutex::new(value))
+        }
+
+        pub fn lock(&self) -> MutexGuard<'_, T> {
+            self.0.lock().unwrap()
+        }
+    }
+
+    #[derive(Debug, Default)]
+    pub struct RwLock<T>(loom::sync::RwLock<T>);
+
+    impl<T> RwLock<T> {
+        pub fn read(&self) -> RwLockReadGuard<'_, T> {
+            self.0.read().unwrap()
+        }
+
+        pub fn write(&self) -> RwLockWriteGuard<'_, T> {
+            self.0.write().unwrap()
+        }
+    }
+}

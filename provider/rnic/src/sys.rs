@@ -1,0 +1,105 @@
+//! The system calls of the background thread.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
+use std::time::Duration;
+use std::{ptr, thread};
+
+/// A number that a peer cannot guess.
+pub(crate) fn random() -> u32 {
+    // It fails only where the kernel has no getrandom and no /dev/urandom either.
+    getrandom::u32().expect("the kernel gives no random numbers")
+}
+
+/// Wakes a [`Sleeper`].
+#[derive(Debug)]
+pub(crate) struct Bell(File);
+
+impl Bell {
+    pub fn new() -> io::Result<Self> {
+        // SAFETY: the call takes no pointers.
+        match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) } {
+            -1 => Err(io::Error::last_os_error()),
+            // SAFETY: the descriptor is new, and nothing else owns it.
+            fd => Ok(Self(unsafe { File::from_raw_fd(fd) })),
+        }
+    }
+
+    pub fn ring(&self) {
+        // It can fail only when it is ringing already.
+        let _ = (&self.0).write(&1u64.to_ne_bytes());
+    }
+
+    /// Returns whether it was ringing.
+    pub fn silence(&self) -> bool {
+        (&self.0).read(&mut [0; 8]).is_ok()
+    }
+}
+
+/// Sleeps until a bell rings, a time passes or, if asked, a descriptor is readable.
+pub(crate) struct Sleeper<'a> {
+    bell: &'a Bell,
+    /// The bell comes first.
+    fds: Vec<libc::pollfd>,
+}
+
+impl<'a> Sleeper<'a> {
+    pub fn new(bell: &'a Bell, watched: impl Iterator<Item = BorrowedFd<'a>>) -> Self {
+        let fds = std::iter::once(bell.0.as_raw_fd()).chain(watched.map(|fd| fd.as_raw_fd()));
+        let fds = fds.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }).collect();
+        Self { bell, fds }
+    }
+
+    pub fn sleep(&mut self, watch: bool, timeout: Option<Duration>) {
+        let count = if watch { self.fds.len() } else { 1 };
+        let timeout = timeout.map(|timeout| libc::timespec {
+            tv_sec: timeout.as_secs().min(3600) as _,
+            tv_nsec: timeout.subsec_nanos() as _,
+        });
+        let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+        // SAFETY: `fds` holds at least `count` entries, and `timeout` is null or outlives the call.
+        unsafe { libc::ppoll(self.fds.as_mut_ptr(), count as _, timeout, ptr::null()) };
+        if self.fds[0].revents != 0 {
+            self.bell.silence();
+        }
+        // A descriptor in error, as when the interface is removed, would wake us without end.
+        let broken = libc::POLLERR | libc::POLLHUP | libc::POLLNVAL;
+        if self.fds[..count].iter().any(|fd| fd.revents & broken != 0) {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+/// Starts a thread that never has a signal unblocked: those are the program's.
+pub(crate) fn spawn_without_signals(
+    name: &str,
+    run: impl FnOnce() + Send + 'static,
+) -> io::Result<thread::JoinHandle<()>> {
+    let (mut all, mut old) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: `sigfillset` initialises `all`, and `pthread_sigmask` initialises `old`.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), old.as_mut_ptr());
+    }
+    let thread = thread::Builder::new().name(name.into()).spawn(run);
+    // SAFETY: `old` was initialised above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, old.as_ptr(), ptr::null_mut()) };
+    thread
+}
+
+/// Asks the scheduler to run this thread promptly, in short turns, when it wakes on a busy core.
+/// Kernels before 6.12 ignore the slice.
+pub(crate) fn prefer_prompt_wakeups() {
+    // SAFETY: all zeros is a valid `sched_attr`, and both calls are told its true size.
+    unsafe {
+        let mut attr: libc::sched_attr = std::mem::zeroed();
+        let size = size_of_val(&attr) as libc::c_uint;
+        let known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size, 0) == 0;
+        if known && attr.sched_policy == libc::SCHED_OTHER as u32 {
+            attr.sched_runtime = 100_000;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
+        }
+    }
+}

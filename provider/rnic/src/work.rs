@@ -1,0 +1,149 @@
+//! Describing work for a send queue.
+
+use rfx_transport::{Atomic, Data, SendFlags, SendOp, SendRequest, SgList, Sge};
+
+use crate::Remote;
+
+/// A range of registered memory, from [`MemoryRegion::slice`](crate::MemoryRegion::slice).
+///
+/// It only names the range. The device checks it each time it is used.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Slice(Sge);
+
+impl Slice {
+    /// `len` bytes at `addr` of the region that has `key`.
+    #[inline]
+    pub fn new(addr: u64, len: u32, key: u32) -> Self {
+        Self(Sge { addr, len, key })
+    }
+
+    #[inline]
+    pub(crate) fn list(slices: impl IntoIterator<Item = Self>) -> SgList {
+        slices.into_iter().map(|slice| slice.0).collect()
+    }
+}
+
+/// The local bytes of a send: slices of registered memory, or plain bytes that are copied at once
+/// and sent inline.
+#[derive(Debug, Clone)]
+pub struct Buffers(Data);
+
+impl FromIterator<Slice> for Buffers {
+    #[inline]
+    fn from_iter<T: IntoIterator<Item = Slice>>(slices: T) -> Self {
+        Self(Data::Registered(Slice::list(slices)))
+    }
+}
+
+/// Inline bytes, gathered from several pieces.
+impl<'a> FromIterator<&'a [u8]> for Buffers {
+    #[inline]
+    fn from_iter<T: IntoIterator<Item = &'a [u8]>>(pieces: T) -> Self {
+        let mut bytes = smallvec::SmallVec::new();
+        pieces.into_iter().for_each(|piece| bytes.extend_from_slice(piece));
+        Self(Data::Inline(bytes))
+    }
+}
+
+impl From<Slice> for Buffers {
+    fn from(slice: Slice) -> Self {
+        Self::from_iter([slice])
+    }
+}
+
+impl<const N: usize> From<[Slice; N]> for Buffers {
+    fn from(slices: [Slice; N]) -> Self {
+        Self::from_iter(slices)
+    }
+}
+
+impl From<&[u8]> for Buffers {
+    fn from(bytes: &[u8]) -> Self {
+        Self::from_iter([bytes])
+    }
+}
+
+impl<const N: usize> From<&[u8; N]> for Buffers {
+    fn from(bytes: &[u8; N]) -> Self {
+        bytes.as_slice().into()
+    }
+}
+
+/// A request for a send queue. It reports its completion unless told otherwise.
+#[derive(Debug, Clone)]
+#[must_use = "work does nothing until it is posted"]
+pub struct Work(pub(crate) SendRequest);
+
+impl Work {
+    /// Sends `from` into the peer's next receive.
+    pub fn send(from: impl Into<Buffers>) -> Self {
+        Self::new(SendOp::Send { immediate: None }, from)
+    }
+
+    /// As [`Self::send`], and the receive's completion carries `immediate`.
+    pub fn send_with_immediate(from: impl Into<Buffers>, immediate: u32) -> Self {
+        Self::new(SendOp::Send { immediate: Some(immediate) }, from)
+    }
+
+    /// Writes `from` to the peer's memory.
+    pub fn write(from: impl Into<Buffers>, to: Remote) -> Self {
+        Self::new(SendOp::Write { to, immediate: None }, from)
+    }
+
+    /// As [`Self::write`], and completes the peer's next receive with `immediate`.
+    pub fn write_with_immediate(from: impl Into<Buffers>, to: Remote, immediate: u32) -> Self {
+        Self::new(SendOp::Write { to, immediate: Some(immediate) }, from)
+    }
+
+    /// Fills `into` from the peer's memory.
+    pub fn read(into: impl Into<Buffers>, from: Remote) -> Self {
+        Self::new(SendOp::Read { from }, into)
+    }
+
+    /// Replaces the aligned word `at` with `swap` if it equals `compare`. The eight bytes of
+    /// `original` get what it was.
+    pub fn compare_swap(original: impl Into<Buffers>, at: Remote, compare: u64, swap: u64) -> Self {
+        Self::new(SendOp::Atomic { at, op: Atomic::CompareSwap { compare, swap } }, original)
+    }
+
+    /// Adds to the aligned word `at`. The eight bytes of `original` get what it was.
+    pub fn fetch_add(original: impl Into<Buffers>, at: Remote, add: u64) -> Self {
+        Self::new(SendOp::Atomic { at, op: Atomic::FetchAdd(add) }, original)
+    }
+
+    #[inline]
+    fn new(op: SendOp, buffers: impl Into<Buffers>) -> Self {
+        Self(SendRequest { id: 0, op, flags: SendFlags::SIGNALED, data: buffers.into().0 })
+    }
+
+    /// Sets the number that comes back in the completion.
+    #[inline]
+    pub fn id(mut self, id: u64) -> Self {
+        self.0.id = id;
+        self
+    }
+
+    /// Whether success is reported. Failure always is.
+    #[inline]
+    pub fn signaled(self, on: bool) -> Self {
+        self.flag(SendFlags::SIGNALED, on)
+    }
+
+    /// Whether it starts only after earlier READs and atomics have completed.
+    #[inline]
+    pub fn fenced(self, on: bool) -> Self {
+        self.flag(SendFlags::FENCE, on)
+    }
+
+    /// Whether it wakes a receiver that asked for solicited events only.
+    #[inline]
+    pub fn solicited(self, on: bool) -> Self {
+        self.flag(SendFlags::SOLICITED, on)
+    }
+
+    #[inline]
+    fn flag(mut self, flag: SendFlags, on: bool) -> Self {
+        self.0.flags.set(flag, on);
+        self
+    }
+}
