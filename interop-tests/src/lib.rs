@@ -15,6 +15,7 @@
 
 pub mod bed;
 mod build;
+pub mod capture;
 pub mod cases;
 mod host;
 mod net;
