@@ -1,5 +1,5 @@
-//! Executing one request packet. A packet that is refused changes no state, so it can be tried
-//! again later.
+//! Executing one request packet. One that has to wait changes no state, so it can be tried again
+//! later. One that fails may have placed bytes, and is not.
 
 use rfx_wire::{AtomicEth, Nak, Operation, Packet, Reth};
 

@@ -67,6 +67,8 @@ pub(crate) struct Responder {
     expected: Seq,
     next: Seq,
     backlog: VecDeque<Parked>,
+    /// How packet `next` failed, while its NAK waits for the verdicts before it.
+    failure: Option<Refusal>,
     gap: Gap,
     msn: Msn,
     /// The SEND or WRITE whose last packet has not come yet.
@@ -86,6 +88,7 @@ impl Responder {
             expected: start,
             next: start,
             backlog: VecDeque::new(),
+            failure: None,
             gap: Gap::None,
             msn: Msn::default(),
             message: None,
@@ -150,14 +153,18 @@ impl Responder {
 
     /// Deals with packet `next`, or returns false if it has to wait.
     fn take_turn(&mut self, cx: &mut Context<impl Host>, packet: &Packet) -> bool {
-        match self.execute(cx, packet) {
+        match self.failure.take().map_or_else(|| self.execute(cx, packet), Err) {
             Ok(()) => {
                 self.history.record(self.next, Shape::of(packet), self.msn);
                 self.next += psns(packet, cx.params.mtu);
             }
             Err(Refusal::Wait) => return false,
             // Any NAK for this packet would complete the held messages before it.
-            Err(_) if !self.gate.is_open() => return false,
+            Err(Refusal::NotReady) if !self.gate.is_open() => return false,
+            Err(failure) if !self.gate.is_open() => {
+                self.failure = Some(failure);
+                return false;
+            }
             Err(Refusal::NotReady) => {
                 self.backlog.clear();
                 self.expected = self.next;
