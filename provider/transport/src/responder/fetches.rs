@@ -157,6 +157,13 @@ impl Fetches {
         self.update_streaming();
     }
 
+    /// The first packet of the oldest READ that was never answered whole, and the MSN before it.
+    pub fn oldest_unsent_read(&self) -> Option<(Seq, Msn)> {
+        let unsent = |fetch: &&Fetch| fetch.fresh && matches!(fetch.request, Request::Read(_));
+        let fetch = self.recent.iter().find(unsent)?;
+        Some((fetch.first, Msn::new(fetch.msn.get().wrapping_sub(1))))
+    }
+
     pub fn revoke(&mut self) {
         self.revoked = true;
     }

@@ -73,6 +73,13 @@ impl Responder {
     pub fn revoke(&mut self) {
         self.give_up();
         self.fetches.revoke();
+        // A READ's response was to acknowledge all before it. Now an ACK or NAK has to.
+        if let Some(Closed { nak: None, .. }) = self.closed
+            && let Some((from, msn)) = self.fetches.oldest_unsent_read()
+        {
+            self.close(Closed { from, nak: None, msn });
+            self.owed.ack(true);
+        }
     }
 
     fn check_reported(&mut self, seq: u64) -> Result<(), VerdictError> {
