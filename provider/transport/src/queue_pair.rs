@@ -119,6 +119,7 @@ impl QueuePair {
             }
             (State::Rtr, State::Rts) => self.requester = Requester::new(self.params.sq_psn),
             (State::Rts, State::Sqd) => self.draining = true,
+            (State::Sqd, State::Rts) => self.draining = false,
             _ => {}
         }
         self.requester.draining = state == State::Sqd;
