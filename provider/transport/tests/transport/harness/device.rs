@@ -1,0 +1,110 @@
+//! A host that records all that a queue pair does to it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use rfx_transport::{Access, Arrival, Atomic, Completion, Counter, Event, Fault, Host, Overrun};
+
+/// All of [`Device::memory`], with every right. An address is an index.
+pub const KEY: u32 = 0x11;
+/// The same memory, for reading only.
+pub const READ_ONLY: u32 = 0x22;
+/// Endless memory that costs nothing: each piece read starts with its own address, and each piece
+/// written must do so too.
+pub const VAST: u32 = 0x33;
+pub const NO_KEY: u32 = 0x44;
+
+#[derive(Debug, Default)]
+pub struct Device {
+    pub memory: Vec<u8>,
+    pub deregistered: bool,
+    pub queues_are_full: bool,
+    pub sends: VecDeque<Completion>,
+    pub receives: VecDeque<Completion>,
+    pub arrivals: VecDeque<Arrival>,
+    pub events: Vec<Event>,
+    pub writes: Vec<Range<usize>>,
+    pub atomics: Vec<Atomic>,
+    /// How much of [`VAST`] was written, from address 0 on and with no gap.
+    pub vast_written: u64,
+    counts: [u64; 32],
+}
+
+impl Device {
+    pub fn counted(&self, counter: Counter) -> u64 {
+        self.counts[counter as usize]
+    }
+
+    pub fn word(&self, addr: usize) -> u64 {
+        u64::from_ne_bytes(*self.memory[addr..].first_chunk().unwrap())
+    }
+
+    fn find(&self, key: u32, addr: u64, len: usize, access: Access) -> Result<Range<usize>, Fault> {
+        assert_ne!(len, 0, "a host is never asked about an empty range");
+        let (rights, size) = match key {
+            KEY => (Access::all(), self.memory.len()),
+            READ_ONLY => (Access::REMOTE_READ, self.memory.len()),
+            VAST => (Access::all(), usize::MAX),
+            _ => return Err(Fault),
+        };
+        let start = addr as usize;
+        let end = start.checked_add(len).filter(|&end| end <= size).ok_or(Fault)?;
+        if rights.contains(access) && !self.deregistered { Ok(start..end) } else { Err(Fault) }
+    }
+}
+
+impl Host for Device {
+    fn check(&mut self, key: u32, addr: u64, len: u32, access: Access) -> Result<(), Fault> {
+        self.find(key, addr, len as usize, access).map(drop)
+    }
+
+    fn read(&mut self, key: u32, addr: u64, into: &mut [u8], access: Access) -> Result<(), Fault> {
+        let range = self.find(key, addr, into.len(), access)?;
+        match key {
+            VAST => into[..8].copy_from_slice(&addr.to_ne_bytes()),
+            _ => into.copy_from_slice(&self.memory[range]),
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, key: u32, addr: u64, bytes: &[u8], access: Access) -> Result<(), Fault> {
+        let range = self.find(key, addr, bytes.len(), access)?;
+        if key == VAST {
+            assert_eq!((addr, bytes.first_chunk()), (self.vast_written, Some(&addr.to_ne_bytes())));
+            self.vast_written = range.end as u64;
+        } else {
+            self.memory[range.clone()].copy_from_slice(bytes);
+            self.writes.push(range);
+        }
+        Ok(())
+    }
+
+    fn atomic(&mut self, key: u32, addr: u64, op: Atomic) -> Result<u64, Fault> {
+        let range = self.find(key, addr, 8, Access::REMOTE_ATOMIC)?;
+        let original = self.word(range.start);
+        self.memory[range].copy_from_slice(&op.apply(original).to_ne_bytes());
+        self.atomics.push(op);
+        Ok(original)
+    }
+
+    fn complete(&mut self, completion: Completion) -> Result<(), Overrun> {
+        if self.queues_are_full {
+            return Err(Overrun);
+        }
+        let queue = if completion.is_receive() { &mut self.receives } else { &mut self.sends };
+        queue.push_back(completion);
+        Ok(())
+    }
+
+    fn arrive(&mut self, arrival: Arrival) {
+        self.arrivals.push_back(arrival);
+    }
+
+    fn raise(&mut self, event: Event) {
+        self.events.push(event);
+    }
+
+    fn count(&mut self, counter: Counter) {
+        self.counts[counter as usize] += 1;
+    }
+}

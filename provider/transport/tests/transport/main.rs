@@ -1,0 +1,4 @@
+//! The transport's tests: scripted scenarios, and a seeded simulation against three requesters.
+
+mod harness;
+mod scenarios;

@@ -1,0 +1,32 @@
+//! Scripted exchanges between two rfx queue pairs.
+
+mod errors;
+mod hold;
+mod operations;
+mod recovery;
+mod states;
+mod verdicts;
+
+/// What nearly every scenario names.
+mod prelude {
+    pub use rfx_transport::Status::*;
+    pub use rfx_transport::*;
+    pub use rfx_wire::{Nak, Operation, Syndrome};
+
+    pub use crate::harness::Answer::{Ack, Rnr};
+    pub use crate::harness::*;
+
+    pub const SEND: SendOp = SendOp::Send { immediate: None };
+
+    pub fn registered(buffers: &[Sge]) -> Data {
+        Data::Registered(buffers.iter().copied().collect())
+    }
+
+    /// Runs a scenario in both modes that hold ACKs.
+    pub fn in_both_modes(scenario: impl Fn(Pair)) {
+        for mode in [CommitMode::Polled, CommitMode::Explicit] {
+            println!("in {mode:?} mode");
+            scenario(Pair::holding(mode));
+        }
+    }
+}
