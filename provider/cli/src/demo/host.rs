@@ -1,0 +1,100 @@
+//! Hosts that exist only as long as this process does.
+//!
+//! A namespace without a name ends with its last user, and the kernel kills our children when we
+//! die. So there is nothing to clean up, not even after `kill -9`.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::thread;
+
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+use nix::unistd::{getpid, getppid};
+
+use super::wait_until;
+use crate::Failure;
+
+/// Each host's end of the cable.
+pub const INTERFACE: &str = "veth0";
+
+#[derive(Debug)]
+pub struct Host {
+    namespace: File,
+    pub address: Ipv4Addr,
+}
+
+impl Host {
+    /// Two hosts, joined by a veth pair.
+    pub fn pair() -> Result<[Self; 2], Failure> {
+        let hosts = [Self::new(1)?, Self::new(2)?];
+        let there = format!("/proc/{}/fd/{}", getpid(), hosts[1].namespace.as_raw_fd());
+        hosts[0]
+            .ip(&format!("link add {INTERFACE} type veth peer name {INTERFACE} netns {there}"))?;
+        for host in &hosts {
+            host.ip(&format!("address add {}/24 dev {INTERFACE}", host.address))?;
+            host.ip(&format!("link set {INTERFACE} up"))?;
+        }
+        for host in &hosts {
+            let query = format!("link show {INTERFACE}");
+            wait_until("the veth pair to come up", || Ok(host.ip(&query)?.contains("state UP")))?;
+        }
+        Ok(hosts)
+    }
+
+    fn new(number: u8) -> Result<Self, Failure> {
+        let namespace = on_a_thread(|| {
+            unshare(CloneFlags::CLONE_NEWNET)?;
+            File::open("/proc/thread-self/ns/net")
+        });
+        let namespace = namespace.map_err(|error| {
+            format!("cannot make a network namespace: {error}; run the demo as root, with sudo")
+        })?;
+        Ok(Self { namespace, address: Ipv4Addr::new(192, 0, 2, number) })
+    }
+
+    /// Runs `work` on this host. The sockets and threads that it makes stay there.
+    pub fn enter<T: Send>(
+        &self,
+        work: impl FnOnce() -> Result<T, Failure> + Send,
+    ) -> Result<T, Failure> {
+        on_a_thread(|| {
+            setns(self.namespace.as_fd(), CloneFlags::CLONE_NEWNET)?;
+            work()
+        })
+    }
+
+    /// A command for this host. It dies with the thread that starts it.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> io::Result<Command> {
+        let (namespace, parent) = (self.namespace.try_clone()?, getpid());
+        let enter = move || {
+            setns(namespace.as_fd(), CloneFlags::CLONE_NEWNET)?;
+            set_pdeathsig(Signal::SIGKILL)?;
+            if getppid() == parent { Ok(()) } else { Err(ErrorKind::Interrupted.into()) }
+        };
+        let mut command = Command::new(program);
+        // SAFETY: the closure only makes system calls, which is safe between fork and exec.
+        unsafe { command.pre_exec(enter) };
+        Ok(command)
+    }
+
+    fn ip(&self, arguments: &str) -> Result<String, Failure> {
+        let output = self.command("ip")?.args(arguments.split(' ')).output();
+        let output = output.map_err(|error| format!("cannot run ip: {error}; install iproute2"))?;
+        if !output.status.success() {
+            let complaint = String::from_utf8_lossy(&output.stderr);
+            return Err(format!("`ip {arguments}` failed: {:?}", complaint.trim()).into());
+        }
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+}
+
+fn on_a_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|scope| scope.spawn(work).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}

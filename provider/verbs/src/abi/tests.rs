@@ -1,0 +1,65 @@
+//! Has the C compiler check every mirrored layout against the installed headers.
+
+use std::io::Write;
+use std::mem::offset_of;
+use std::process::{Command, Stdio};
+
+use super::{kernel, rfxdv, verbs};
+
+/// Newer releases append to these, and we touch only the members that we know.
+const GROWING: [&str; 2] = ["ibv_device_attr_ex", "ibv_port_attr"];
+
+pub(super) fn size_claim(name: &str, size: usize) -> String {
+    let relation = if GROWING.contains(&name) { ">=" } else { "==" };
+    format!("sizeof(struct {name}) {relation} {size}")
+}
+
+pub(super) fn member_claim(name: &str, member: &str, offset: usize, size: usize) -> Option<String> {
+    (!member.starts_with('_')).then(|| {
+        let c_size = format!("sizeof(((struct {name} *)0)->{member})");
+        format!("offsetof(struct {name}, {member}) == {offset} && {c_size} == {size}")
+    })
+}
+
+fn union_claims() -> Vec<String> {
+    macro_rules! offsets {
+        ($($($path:ident).+),*) => {
+            [$((stringify!($($path).+), offset_of!(verbs::ibv_send_wr, $($path).+))),*]
+        };
+    }
+    let offsets = offsets!(
+        wr.rdma.remote_addr,
+        wr.rdma.rkey,
+        wr.atomic.remote_addr,
+        wr.atomic.compare_add,
+        wr.atomic.swap,
+        wr.atomic.rkey
+    );
+    offsets.map(|(path, offset)| format!("offsetof(struct ibv_send_wr, {path}) == {offset}")).into()
+}
+
+fn compiles(claims: &[String]) -> Result<(), String> {
+    let mut source = "#include <infiniband/rfxdv.h>\n#include <rdma/ib_user_verbs.h>\n".to_owned();
+    source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")));
+    let mut compiler = Command::new("cc")
+        .args(["-fsyntax-only", "-I", concat!(env!("CARGO_MANIFEST_DIR"), "/include"), "-xc", "-"])
+        .stdin(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .expect("cannot run cc");
+    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
+    let output = compiler.wait_with_output().unwrap();
+    output.status.success().then_some(()).ok_or(String::from_utf8_lossy(&output.stderr).into())
+}
+
+#[test]
+fn layouts_match_the_installed_headers() {
+    let claims = [verbs::claims(), kernel::claims(), rfxdv::claims(), union_claims()].concat();
+    compiles(&claims).unwrap_or_else(|errors| panic!("{errors}"));
+}
+
+#[test]
+fn a_wrong_layout_is_noticed() {
+    let errors = compiles(&[member_claim("ibv_sge", "lkey", 8, 4).unwrap()]).unwrap_err();
+    assert!(errors.contains("offsetof(struct ibv_sge, lkey) == 8"), "{errors}");
+}

@@ -1,0 +1,387 @@
+//! `<infiniband/verbs.h>`. Enumerations, and counts that are never negative, are `u32`.
+
+use std::ffi::{c_int, c_void};
+
+use libc::{pthread_cond_t, pthread_mutex_t};
+
+#[repr(C, align(8))]
+#[derive(Clone, Copy)]
+pub struct ibv_gid(pub [u8; 16]);
+
+/// The union `ibv_send_wr.wr`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub union Remote {
+    pub rdma: Rdma,
+    pub atomic: Atomic,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Rdma {
+    pub remote_addr: u64,
+    pub rkey: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Atomic {
+    pub remote_addr: u64,
+    pub compare_add: u64,
+    pub swap: u64,
+    pub rkey: u32,
+}
+
+mirror! {
+    struct ibv_device {
+        _ops: [usize; 2],
+        node_type: c_int,
+        transport_type: c_int,
+        name: [u8; 64],
+        dev_name: [u8; 64],
+        dev_path: [u8; 256],
+        ibdev_path: [u8; 256],
+    }
+
+    struct ibv_context_ops {
+        _before_poll_cq: [usize; 11],
+        poll_cq: *const (),
+        req_notify_cq: *const (),
+        _before_post_send: [usize; 12],
+        post_send: *const (),
+        post_recv: *const (),
+        _rest: [usize; 5],
+    }
+
+    struct ibv_context {
+        device: *mut ibv_device,
+        ops: ibv_context_ops,
+        cmd_fd: c_int,
+        async_fd: c_int,
+        num_comp_vectors: c_int,
+        mutex: pthread_mutex_t,
+        abi_compat: *mut c_void,
+    }
+
+    struct ibv_device_attr {
+        fw_ver: [u8; 64],
+        node_guid: u64,
+        sys_image_guid: u64,
+        max_mr_size: u64,
+        page_size_cap: u64,
+        vendor_id: u32,
+        vendor_part_id: u32,
+        hw_ver: u32,
+        max_qp: u32,
+        max_qp_wr: u32,
+        device_cap_flags: u32,
+        max_sge: u32,
+        max_sge_rd: u32,
+        max_cq: u32,
+        max_cqe: u32,
+        max_mr: u32,
+        max_pd: u32,
+        max_qp_rd_atom: u32,
+        max_ee_rd_atom: u32,
+        max_res_rd_atom: u32,
+        max_qp_init_rd_atom: u32,
+        max_ee_init_rd_atom: u32,
+        atomic_cap: u32,
+        max_ee: u32,
+        max_rdd: u32,
+        max_mw: u32,
+        max_raw_ipv6_qp: u32,
+        max_raw_ethy_qp: u32,
+        max_mcast_grp: u32,
+        max_mcast_qp_attach: u32,
+        max_total_mcast_qp_attach: u32,
+        max_ah: u32,
+        max_fmr: u32,
+        max_map_per_fmr: u32,
+        max_srq: u32,
+        max_srq_wr: u32,
+        max_srq_sge: u32,
+        max_pkeys: u16,
+        local_ca_ack_delay: u8,
+        phys_port_cnt: u8,
+    }
+
+    struct ibv_device_attr_ex {
+        orig_attr: ibv_device_attr,
+        _odp_and_clocks: [u64; 6],
+        device_cap_flags_ex: u64,
+        _offloads: [u32; 27],
+        phys_port_cnt_ex: u32,
+    }
+
+    struct ibv_port_attr {
+        state: u32,
+        max_mtu: u32,
+        active_mtu: u32,
+        gid_tbl_len: u32,
+        port_cap_flags: u32,
+        max_msg_sz: u32,
+        bad_pkey_cntr: u32,
+        qkey_viol_cntr: u32,
+        pkey_tbl_len: u16,
+        lid: u16,
+        sm_lid: u16,
+        lmc: u8,
+        max_vl_num: u8,
+        sm_sl: u8,
+        subnet_timeout: u8,
+        init_type_reply: u8,
+        active_width: u8,
+        active_speed: u8,
+        phys_state: u8,
+        link_layer: u8,
+        flags: u8,
+        port_cap_flags2: u16,
+    }
+
+    struct ibv_pd {
+        context: *mut ibv_context,
+        handle: u32,
+    }
+
+    struct ibv_mr {
+        context: *mut ibv_context,
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        handle: u32,
+        lkey: u32,
+        rkey: u32,
+    }
+
+    struct ibv_comp_channel {
+        context: *mut ibv_context,
+        fd: c_int,
+        refcnt: c_int,
+    }
+
+    struct ibv_cq {
+        context: *mut ibv_context,
+        channel: *mut ibv_comp_channel,
+        cq_context: *mut c_void,
+        handle: u32,
+        cqe: c_int,
+        mutex: pthread_mutex_t,
+        cond: pthread_cond_t,
+        comp_events_completed: u32,
+        async_events_completed: u32,
+    }
+
+    struct ibv_wc {
+        wr_id: u64,
+        status: u32,
+        opcode: u32,
+        vendor_err: u32,
+        byte_len: u32,
+        imm_data: u32,
+        qp_num: u32,
+        src_qp: u32,
+        wc_flags: u32,
+        pkey_index: u16,
+        slid: u16,
+        sl: u8,
+        dlid_path_bits: u8,
+    }
+
+    struct ibv_qp {
+        context: *mut ibv_context,
+        qp_context: *mut c_void,
+        pd: *mut ibv_pd,
+        send_cq: *mut ibv_cq,
+        recv_cq: *mut ibv_cq,
+        srq: *mut c_void,
+        handle: u32,
+        qp_num: u32,
+        state: u32,
+        qp_type: u32,
+        mutex: pthread_mutex_t,
+        cond: pthread_cond_t,
+        events_completed: u32,
+    }
+
+    struct ibv_qp_cap {
+        max_send_wr: u32,
+        max_recv_wr: u32,
+        max_send_sge: u32,
+        max_recv_sge: u32,
+        max_inline_data: u32,
+    }
+
+    struct ibv_qp_init_attr {
+        qp_context: *mut c_void,
+        send_cq: *mut ibv_cq,
+        recv_cq: *mut ibv_cq,
+        srq: *mut c_void,
+        cap: ibv_qp_cap,
+        qp_type: u32,
+        sq_sig_all: c_int,
+    }
+
+    struct ibv_global_route {
+        dgid: ibv_gid,
+        flow_label: u32,
+        sgid_index: u8,
+        hop_limit: u8,
+        traffic_class: u8,
+    }
+
+    struct ibv_ah_attr {
+        grh: ibv_global_route,
+        dlid: u16,
+        sl: u8,
+        src_path_bits: u8,
+        static_rate: u8,
+        is_global: u8,
+        port_num: u8,
+    }
+
+    struct ibv_qp_attr {
+        qp_state: u32,
+        cur_qp_state: u32,
+        path_mtu: u32,
+        path_mig_state: u32,
+        qkey: u32,
+        rq_psn: u32,
+        sq_psn: u32,
+        dest_qp_num: u32,
+        qp_access_flags: u32,
+        cap: ibv_qp_cap,
+        ah_attr: ibv_ah_attr,
+        alt_ah_attr: ibv_ah_attr,
+        pkey_index: u16,
+        alt_pkey_index: u16,
+        en_sqd_async_notify: u8,
+        sq_draining: u8,
+        max_rd_atomic: u8,
+        max_dest_rd_atomic: u8,
+        min_rnr_timer: u8,
+        port_num: u8,
+        timeout: u8,
+        retry_cnt: u8,
+        rnr_retry: u8,
+        alt_port_num: u8,
+        alt_timeout: u8,
+        rate_limit: u32,
+    }
+
+    struct ibv_sge {
+        addr: u64,
+        length: u32,
+        lkey: u32,
+    }
+
+    struct ibv_send_wr {
+        wr_id: u64,
+        next: *mut ibv_send_wr,
+        sg_list: *mut ibv_sge,
+        num_sge: c_int,
+        opcode: u32,
+        send_flags: u32,
+        imm_data: u32,
+        wr: Remote,
+        _other_transports: [u64; 7],
+    }
+
+    struct ibv_recv_wr {
+        wr_id: u64,
+        next: *mut ibv_recv_wr,
+        sg_list: *mut ibv_sge,
+        num_sge: c_int,
+    }
+
+    const IBV_DEVICE_BAD_PKEY_CNTR: u32 = 1 << 1;
+    const IBV_DEVICE_CURR_QP_STATE_MOD: u32 = 1 << 7;
+    const IBV_DEVICE_SYS_IMAGE_GUID: u32 = 1 << 11;
+    const IBV_DEVICE_RC_RNR_NAK_GEN: u32 = 1 << 12;
+    const IBV_ATOMIC_HCA: u32 = 1;
+
+    const IBV_PORT_DOWN: u32 = 1;
+    const IBV_PORT_ACTIVE: u32 = 4;
+    const IBV_PORT_IP_BASED_GIDS: u32 = 1 << 26;
+    const IBV_LINK_LAYER_ETHERNET: u8 = 2;
+    const IBV_QPF_GRH_REQUIRED: u8 = 1;
+
+    const IBV_MTU_4096: u32 = 5;
+
+    const IBV_ACCESS_LOCAL_WRITE: u32 = 1 << 0;
+    const IBV_ACCESS_REMOTE_WRITE: u32 = 1 << 1;
+    const IBV_ACCESS_REMOTE_READ: u32 = 1 << 2;
+    const IBV_ACCESS_REMOTE_ATOMIC: u32 = 1 << 3;
+    const IBV_ACCESS_MW_BIND: u32 = 1 << 4;
+    const IBV_ACCESS_ZERO_BASED: u32 = 1 << 5;
+    const IBV_ACCESS_ON_DEMAND: u32 = 1 << 6;
+    const IBV_ACCESS_HUGETLB: u32 = 1 << 7;
+
+    const IBV_EVENT_CQ_ERR: u32 = 0;
+    const IBV_EVENT_QP_FATAL: u32 = 1;
+    const IBV_EVENT_QP_REQ_ERR: u32 = 2;
+    const IBV_EVENT_QP_ACCESS_ERR: u32 = 3;
+    const IBV_EVENT_COMM_EST: u32 = 4;
+    const IBV_EVENT_SQ_DRAINED: u32 = 5;
+
+    const IBV_WC_SUCCESS: u32 = 0;
+    const IBV_WC_LOC_LEN_ERR: u32 = 1;
+    const IBV_WC_LOC_PROT_ERR: u32 = 4;
+    const IBV_WC_WR_FLUSH_ERR: u32 = 5;
+    const IBV_WC_BAD_RESP_ERR: u32 = 7;
+    const IBV_WC_REM_INV_REQ_ERR: u32 = 9;
+    const IBV_WC_REM_ACCESS_ERR: u32 = 10;
+    const IBV_WC_REM_OP_ERR: u32 = 11;
+    const IBV_WC_RETRY_EXC_ERR: u32 = 12;
+    const IBV_WC_RNR_RETRY_EXC_ERR: u32 = 13;
+    const IBV_WC_GENERAL_ERR: u32 = 21;
+
+    const IBV_WC_SEND: u32 = 0;
+    const IBV_WC_RDMA_WRITE: u32 = 1;
+    const IBV_WC_RDMA_READ: u32 = 2;
+    const IBV_WC_COMP_SWAP: u32 = 3;
+    const IBV_WC_FETCH_ADD: u32 = 4;
+    const IBV_WC_RECV: u32 = 128;
+    const IBV_WC_RECV_RDMA_WITH_IMM: u32 = 129;
+    const IBV_WC_WITH_IMM: u32 = 1 << 1;
+
+    const IBV_QPT_RC: u32 = 2;
+    const IBV_QPS_RESET: u32 = 0;
+    const IBV_QPS_INIT: u32 = 1;
+    const IBV_QPS_RTR: u32 = 2;
+    const IBV_QPS_RTS: u32 = 3;
+    const IBV_QPS_SQD: u32 = 4;
+    const IBV_QPS_ERR: u32 = 6;
+
+    const IBV_QP_STATE: u32 = 1 << 0;
+    const IBV_QP_CUR_STATE: u32 = 1 << 1;
+    const IBV_QP_EN_SQD_ASYNC_NOTIFY: u32 = 1 << 2;
+    const IBV_QP_ACCESS_FLAGS: u32 = 1 << 3;
+    const IBV_QP_PKEY_INDEX: u32 = 1 << 4;
+    const IBV_QP_PORT: u32 = 1 << 5;
+    const IBV_QP_QKEY: u32 = 1 << 6;
+    const IBV_QP_AV: u32 = 1 << 7;
+    const IBV_QP_PATH_MTU: u32 = 1 << 8;
+    const IBV_QP_TIMEOUT: u32 = 1 << 9;
+    const IBV_QP_RETRY_CNT: u32 = 1 << 10;
+    const IBV_QP_RNR_RETRY: u32 = 1 << 11;
+    const IBV_QP_RQ_PSN: u32 = 1 << 12;
+    const IBV_QP_MAX_QP_RD_ATOMIC: u32 = 1 << 13;
+    const IBV_QP_MIN_RNR_TIMER: u32 = 1 << 15;
+    const IBV_QP_SQ_PSN: u32 = 1 << 16;
+    const IBV_QP_MAX_DEST_RD_ATOMIC: u32 = 1 << 17;
+    const IBV_QP_DEST_QPN: u32 = 1 << 20;
+
+    const IBV_WR_RDMA_WRITE: u32 = 0;
+    const IBV_WR_RDMA_WRITE_WITH_IMM: u32 = 1;
+    const IBV_WR_SEND: u32 = 2;
+    const IBV_WR_SEND_WITH_IMM: u32 = 3;
+    const IBV_WR_RDMA_READ: u32 = 4;
+    const IBV_WR_ATOMIC_CMP_AND_SWP: u32 = 5;
+    const IBV_WR_ATOMIC_FETCH_AND_ADD: u32 = 6;
+
+    const IBV_SEND_FENCE: u32 = 1 << 0;
+    const IBV_SEND_SIGNALED: u32 = 1 << 1;
+    const IBV_SEND_SOLICITED: u32 = 1 << 2;
+    const IBV_SEND_INLINE: u32 = 1 << 3;
+}

@@ -1,0 +1,172 @@
+//! libibverbs' file calls. Those that concern `rfx0` are answered here, and the rest go to libc.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::os::fd::{FromRawFd, IntoRawFd};
+use std::ptr::null_mut;
+use std::sync::LazyLock;
+
+use libc::{DIR, dirent};
+
+use super::sysfs::{self, Entry, UVERBS_NAME};
+use crate::abi::kernel::*;
+use crate::boundary::{Errno, Result, ensure, guard};
+use crate::events;
+
+/// Stands in for the command device, and for each of our directories.
+const NULL_DEVICE: &CStr = c"/dev/null";
+
+/// The hook for an import, under each name that a build against glibc may give it.
+pub fn replacement(import: &[u8]) -> Option<*const ()> {
+    Some(match import {
+        b"opendir" => opendir as _,
+        b"readdir" | b"readdir64" => readdir as _,
+        b"open" | b"open64" => open as _,
+        b"openat" | b"openat64" => openat as _,
+        b"stat" | b"stat64" => stat as _,
+        b"__xstat" | b"__xstat64" => versioned_stat as _,
+        b"write" => write as _,
+        b"close" => close as _,
+        _ => return None,
+    })
+}
+
+thread_local! {
+    /// The listing of verbs devices that has yet to show ours.
+    static LISTING: Cell<*mut DIR> = const { Cell::new(null_mut()) };
+}
+
+/// # Safety
+///
+/// `path` is a C string that outlives the result.
+unsafe fn text<'a>(path: *const c_char) -> &'a str {
+    // SAFETY: the caller's promise. None of our paths is lost by not being UTF-8.
+    unsafe { CStr::from_ptr(path) }.to_str().unwrap_or_default()
+}
+
+unsafe extern "C" fn opendir(path: *const c_char) -> *mut DIR {
+    // SAFETY: libibverbs passes a C string, and only an open directory is read.
+    unsafe {
+        let mut directory = libc::opendir(path);
+        if let Some(root) = sysfs::root_of_listing(text(path)) {
+            let _ = guard(|| {
+                super::kernel::survey(root);
+                Ok(())
+            });
+            if directory.is_null() {
+                // Any directory that has been read to its end serves as an empty one.
+                directory = libc::opendir(c"/".as_ptr());
+                while !directory.is_null() && !libc::readdir(directory).is_null() {}
+            }
+            LISTING.set(directory);
+        }
+        directory
+    }
+}
+
+unsafe extern "C" fn readdir(directory: *mut DIR) -> *const dirent {
+    static OURS: LazyLock<dirent> = LazyLock::new(|| {
+        let d_name = std::array::from_fn(|i| *UVERBS_NAME.as_bytes().get(i).unwrap_or(&0) as _);
+        dirent { d_ino: 1, d_off: 0, d_reclen: 0, d_type: libc::DT_DIR, d_name }
+    });
+    if LISTING.get() == directory {
+        LISTING.set(null_mut());
+        return &raw const *OURS;
+    }
+    // SAFETY: libibverbs' own call.
+    unsafe { libc::readdir(directory) }
+}
+
+// `open` and `openat` are variadic, but every 64-bit Linux ABI passes `mode` as if they were not.
+unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
+    // SAFETY: the same call.
+    unsafe { openat(libc::AT_FDCWD, path, flags, mode) }
+}
+
+unsafe extern "C" fn openat(at: c_int, path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
+    // SAFETY: libibverbs passes a C string.
+    let name = unsafe { text(path) };
+    let opened = guard(|| {
+        let entry = if is_null_device(at) { Some(sysfs::in_uverbs(name)) } else { sysfs::at(name) };
+        Ok(match entry.transpose()? {
+            Some(Entry::Text(text)) => file_holding(&text)?,
+            Some(Entry::Node) => File::options().read(true).write(true).open("/dev/null")?,
+            None => return Ok(None),
+        })
+        .map(|file| Some(file.into_raw_fd()))
+    });
+    // SAFETY: libibverbs' own call.
+    opened.unwrap_or(Some(-1)).unwrap_or_else(|| unsafe { libc::openat(at, path, flags, mode) })
+}
+
+fn file_holding(text: &str) -> Result<File> {
+    // SAFETY: the name is a C string.
+    let fd = unsafe { libc::memfd_create(c"rfx-sysfs".as_ptr(), libc::MFD_CLOEXEC) };
+    ensure(fd >= 0, Errno::last())?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    let mut file = unsafe { File::from_raw_fd(fd) };
+    writeln!(file, "{text}")?;
+    file.rewind()?;
+    Ok(file)
+}
+
+fn is_null_device(fd: c_int) -> bool {
+    let mut status = std::mem::MaybeUninit::<libc::stat>::uninit();
+    // SAFETY: `fstat` fills `status` when it succeeds.
+    fd >= 0
+        && unsafe {
+            libc::fstat(fd, status.as_mut_ptr()) == 0
+                && status.assume_init().st_rdev == libc::makedev(1, 3)
+        }
+}
+
+unsafe extern "C" fn stat(path: *const c_char, status: *mut libc::stat) -> c_int {
+    // SAFETY: libibverbs' own call, at most with another C string.
+    unsafe {
+        if !sysfs::is_node(text(path)) {
+            return libc::stat(path, status);
+        }
+        let result = libc::stat(NULL_DEVICE.as_ptr(), status);
+        // libibverbs takes a device whose time has changed for a new one.
+        ((*status).st_mtime, (*status).st_mtime_nsec) = (0, 0);
+        result
+    }
+}
+
+unsafe extern "C" fn versioned_stat(
+    _: c_int,
+    path: *const c_char,
+    status: *mut libc::stat,
+) -> c_int {
+    // SAFETY: the same call, as glibc spelled it before 2.33.
+    unsafe { stat(path, status) }
+}
+
+/// No provider operation creates a completion channel: libibverbs writes the kernel's command.
+unsafe extern "C" fn write(fd: c_int, bytes: *const c_void, len: usize) -> isize {
+    #[repr(C)]
+    struct Request(ib_uverbs_cmd_hdr, ib_uverbs_create_comp_channel);
+
+    if len == size_of::<Request>() && is_null_device(fd) {
+        // SAFETY: `len` bytes are readable, and any bytes make a valid request.
+        let Request(header, body) = unsafe { bytes.cast::<Request>().read_unaligned() };
+        if header.command == IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL {
+            let Ok(fd) = guard(events::open_channel) else { return -1 };
+            let response = ib_uverbs_create_comp_channel_resp { fd: fd.cast_unsigned() };
+            // SAFETY: the command says where libibverbs awaits the response.
+            unsafe { std::ptr::write(body.response as *mut _, response) };
+            return len.cast_signed();
+        }
+    }
+    // SAFETY: libibverbs' own call.
+    unsafe { libc::write(fd, bytes, len) }
+}
+
+/// Nor does one destroy it.
+unsafe extern "C" fn close(fd: c_int) -> c_int {
+    events::forget_channel(fd);
+    // SAFETY: libibverbs' own call.
+    unsafe { libc::close(fd) }
+}

@@ -1,0 +1,131 @@
+//! Redirects one library's calls to other libraries, by rewriting its import table.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{io, slice};
+
+use libc::{Elf64_Phdr, Elf64_Rela, Elf64_Sym, PROT_READ, PROT_WRITE, dl_phdr_info};
+
+const DT_PLTRELSZ: i64 = 2;
+const DT_STRTAB: i64 = 5;
+const DT_SYMTAB: i64 = 6;
+const DT_RELA: i64 = 7;
+const DT_RELASZ: i64 = 8;
+const DT_JMPREL: i64 = 23;
+
+const _: () = assert!(usize::BITS == 64, "only 64-bit ELF is understood");
+
+/// A loaded ELF object that stays loaded.
+pub struct Image {
+    base: usize,
+    segments: &'static [Elf64_Phdr],
+}
+
+impl Image {
+    /// The object that holds `address`.
+    ///
+    /// # Safety
+    ///
+    /// That object is never unloaded.
+    pub unsafe fn containing(address: usize) -> Option<Self> {
+        type Search = (usize, Option<Image>);
+
+        unsafe extern "C" fn visit(
+            info: *mut dl_phdr_info,
+            _: usize,
+            search: *mut c_void,
+        ) -> c_int {
+            // SAFETY: the loader describes a loaded object, and hands back our own `Search`.
+            let (info, (address, found)) = unsafe { (&*info, &mut *search.cast::<Search>()) };
+            // SAFETY: the headers live as long as the object, and only a lasting one is kept.
+            let segments = unsafe { slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+            let image = Image { base: info.dlpi_addr as usize, segments };
+            let holds = image.ranges(libc::PT_LOAD).any(|range| range.contains(address));
+            *found = holds.then_some(image);
+            holds.into()
+        }
+
+        let mut search: Search = (address, None);
+        // SAFETY: `visit` gets the `Search` that it expects.
+        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
+        search.1
+    }
+
+    /// Points each import for which `replacement` has a function at that function.
+    ///
+    /// # Safety
+    ///
+    /// Each replacement has the signature of the function that it is named for.
+    pub unsafe fn rebind(
+        &self,
+        replacement: impl Fn(&[u8]) -> Option<*const ()>,
+    ) -> io::Result<()> {
+        let (Some(symbols), Some(names)) = (self.table(DT_SYMTAB), self.table(DT_STRTAB)) else {
+            return Err(io::Error::other("it has no dynamic symbols"));
+        };
+        let lazy = self.relocations(DT_JMPREL, DT_PLTRELSZ);
+        for relocation in lazy.iter().chain(self.relocations(DT_RELA, DT_RELASZ)) {
+            // SAFETY: the loader has relied on the same index and offset.
+            let name = unsafe {
+                let symbol =
+                    &*(symbols as *const Elf64_Sym).add((relocation.r_info >> 32) as usize);
+                CStr::from_ptr((names as *const c_char).add(symbol.st_name as usize))
+            };
+            if let Some(function) = replacement(name.to_bytes()) {
+                let slot = self.base + relocation.r_offset as usize;
+                // SAFETY: the slot is aligned, writable meanwhile, and holds such a function.
+                let store = || unsafe {
+                    AtomicUsize::from_ptr(slot as _).store(function as usize, Ordering::Release);
+                };
+                self.while_writable(slot, store)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn while_writable(&self, address: usize, write: impl FnOnce()) -> io::Result<()> {
+        // SAFETY: takes no pointers.
+        let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let page_of = |address: usize| address & !(page_size - 1);
+        let page = page_of(address);
+        // The loader seals whole pages only, rounding both ends down.
+        let sealed = self
+            .ranges(libc::PT_GNU_RELRO)
+            .any(|range| (page_of(range.start)..page_of(range.end)).contains(&page));
+        let protect = |protection| {
+            // SAFETY: a page of data, which stays readable throughout.
+            let failed = sealed && unsafe { libc::mprotect(page as _, page_size, protection) } != 0;
+            if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+        };
+        protect(PROT_READ | PROT_WRITE)?;
+        write();
+        protect(PROT_READ)
+    }
+
+    fn ranges(&self, kind: u32) -> impl Iterator<Item = Range<usize>> {
+        self.segments.iter().filter(move |segment| segment.p_type == kind).map(|segment| {
+            let start = self.base + segment.p_vaddr as usize;
+            start..start + segment.p_memsz as usize
+        })
+    }
+
+    fn dynamic(&self, wanted: i64) -> Option<usize> {
+        let range = self.ranges(libc::PT_DYNAMIC).next()?;
+        let len = range.len() / size_of::<[i64; 2]>();
+        // SAFETY: the dynamic segment is mapped, and is an array of tags with values.
+        let entries = unsafe { slice::from_raw_parts(range.start as *const [i64; 2], len) };
+        entries.iter().find(|[tag, _]| *tag == wanted).map(|[_, value]| *value as usize)
+    }
+
+    /// Some loaders turn the tables' offsets into addresses, and some leave them.
+    fn table(&self, tag: i64) -> Option<usize> {
+        self.dynamic(tag).map(|value| if value < self.base { self.base + value } else { value })
+    }
+
+    fn relocations(&self, table: i64, size: i64) -> &[Elf64_Rela] {
+        let (Some(table), Some(size)) = (self.table(table), self.dynamic(size)) else { return &[] };
+        // SAFETY: the dynamic segment says that the table lies there.
+        unsafe { slice::from_raw_parts(table as _, size / size_of::<Elf64_Rela>()) }
+    }
+}

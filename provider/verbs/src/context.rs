@@ -1,0 +1,156 @@
+//! Opening and closing a context.
+
+use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::sync::Arc;
+
+use crate::abi::driver::{VERBS_CONTEXT_ROOM, verbs_context};
+use crate::abi::verbs::{ibv_context, ibv_device};
+use crate::boundary::{EOPNOTSUPP, Errno, Result, ensure, guard, pointer, warn};
+use crate::cq::Cq;
+use crate::device::Lease;
+use crate::events::EventQueue;
+use crate::memory::{Mr, Pd};
+use crate::objects::Objects;
+use crate::qp::Qp;
+use crate::{attach, driver, dv};
+
+/// Fields drop in order, each before what it uses.
+pub struct Context {
+    pub qps: Objects<Qp>,
+    pub mrs: Objects<Mr>,
+    pub cqs: Objects<Cq>,
+    pub pds: Objects<Pd>,
+    pub events: Arc<EventQueue>,
+    pub device: Lease,
+    /// The start of the C allocation.
+    extended: *mut verbs_context,
+}
+
+/// `ibv_context` ends libibverbs' part of the allocation, and ours follows.
+#[repr(C)]
+pub struct Layout {
+    public: ibv_context,
+    /// Another copy of librfx, of any release, finds it at this offset.
+    pub calls: &'static dv::Table,
+    state: *mut Context,
+}
+
+impl Context {
+    /// # Safety
+    ///
+    /// `context` is ours, and outlives the result.
+    pub unsafe fn of<'a>(context: *mut ibv_context) -> &'a Self {
+        // SAFETY: the caller's promise.
+        unsafe { &*(*context.cast::<Layout>()).state }
+    }
+
+    /// The body of a call that destroys something. In a forked child it succeeds without effect,
+    /// because the object is still the parent's.
+    pub fn destroy(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
+        if self.device.is_inherited() { Ok(()) } else { body() }
+    }
+}
+
+pub unsafe extern "C" fn alloc_context(
+    device: *mut ibv_device,
+    cmd_fd: c_int,
+    _private_data: *mut c_void,
+) -> *mut verbs_context {
+    pointer(|| {
+        // SAFETY: libibverbs hands the descriptor over, whether or not we succeed.
+        let cmd_fd = unsafe { OwnedFd::from_raw_fd(cmd_fd) };
+        let lease = Lease::take()?;
+        let (events, async_fd) = EventQueue::asynchronous()?;
+        // SAFETY: libibverbs is opening this device.
+        let (extended, layout) = unsafe { allocate(device, cmd_fd) }?;
+        let state = Box::into_raw(Box::new(Context {
+            qps: Objects::default(),
+            mrs: Objects::default(),
+            cqs: Objects::default(),
+            pds: Objects::default(),
+            events,
+            device: lease,
+            extended,
+        }));
+        // SAFETY: the allocation has room for a `Layout`, and is not shared yet.
+        unsafe {
+            (*layout).public.async_fd = async_fd.into_raw_fd();
+            (*layout).public.num_comp_vectors = 1;
+            (&raw mut (*layout).calls).write(&dv::TABLE);
+            (*layout).state = state;
+        }
+        Ok(extended)
+    })
+}
+
+/// Has libibverbs make its part of a context, with our operations.
+///
+/// # Safety
+///
+/// `device` is live.
+unsafe fn allocate(
+    device: *mut ibv_device,
+    cmd_fd: OwnedFd,
+) -> Result<(*mut verbs_context, *mut Layout)> {
+    const UNKNOWN_DRIVER: u32 = 0;
+    let library = attach::library();
+    let size = VERBS_CONTEXT_ROOM + size_of::<Layout>();
+    // SAFETY: the size suffices for any supported release.
+    let extended =
+        unsafe { (library.alloc_context)(device, cmd_fd.into_raw_fd(), size, 0, UNKNOWN_DRIVER) };
+    ensure(!extended.is_null(), Errno::last())?;
+
+    // `ibv_context` starts with the only pointer to the device.
+    const { assert!(offset_of!(Layout, public.device) == 0) };
+    let words = 0..VERBS_CONTEXT_ROOM / size_of::<usize>();
+    // SAFETY: the table is longer than libibverbs reads, and every access is within `size`.
+    let layout = unsafe {
+        (library.set_ops)(extended, library.layout.table(driver::operation).as_ptr());
+        let mut words = words.map(|index| extended.cast::<*mut ibv_device>().add(index));
+        let public = words.find(|word| word.read() == device).map(<*mut _>::cast::<ibv_context>);
+        public.filter(|&public| driver::landed(&(*public).ops))
+    };
+    let Some(layout) = layout else {
+        warn(format_args!(
+            "this libibverbs has private ABI {} but not its layout; use a release of rdma-core, \
+             or a newer rfx",
+            library.layout.abi
+        ));
+        // SAFETY: nobody else has seen it.
+        unsafe { release(extended) };
+        return Err(EOPNOTSUPP);
+    };
+    Ok((extended, layout.cast()))
+}
+
+/// # Safety
+///
+/// `extended` is from `allocate`, and nothing uses it again.
+unsafe fn release(extended: *mut verbs_context) {
+    // SAFETY: the caller's promise. libibverbs got the memory from `calloc`.
+    unsafe {
+        (attach::library().uninit_context)(extended);
+        libc::free(extended.cast());
+    }
+}
+
+pub unsafe extern "C" fn free_context(context: *mut ibv_context) {
+    // SAFETY: the context is ours, and the program gives it up.
+    let _ = guard(|| unsafe {
+        let state = (*context.cast::<Layout>()).state;
+        if !(*state).device.is_inherited() {
+            let extended = (*state).extended;
+            drop(Box::from_raw(state));
+            release(extended);
+        }
+        Ok(())
+    });
+}
+
+/// The program has read an asynchronous event.
+pub unsafe extern "C" fn async_event(context: *mut ibv_context, _event: *mut c_void) {
+    // SAFETY: the context is ours.
+    unsafe { Context::of(context) }.events.refill();
+}

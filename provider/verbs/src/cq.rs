@@ -1,0 +1,149 @@
+//! Completion queues.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+
+use rfx_rnic::{Completion, CompletionQueue, Kind, Status};
+
+use crate::abi::verbs::*;
+use crate::boundary::{EBUSY, EINVAL, count, ensure, pointer, status};
+use crate::context::Context;
+use crate::events::{self, EventSource, await_acks};
+use crate::objects::Object;
+
+pub type Cq = Object<ibv_cq, CqState>;
+
+pub struct CqState {
+    /// Each queue pair that uses the queue holds a clone, so the count tells whether it is busy.
+    pub queue: Arc<CompletionQueue>,
+    /// Events for the completion channel, if it has one, and the waker that raises them.
+    notices: Option<(Arc<EventSource>, Waker)>,
+    errors: Arc<EventSource>,
+}
+
+/// Raises an event of one type when woken.
+struct Raise(Arc<EventSource>, u32);
+
+impl Raise {
+    fn waker(source: &Arc<EventSource>, event_type: u32) -> Waker {
+        Arc::new(Self(source.clone(), event_type)).into()
+    }
+}
+
+impl Wake for Raise {
+    fn wake(self: Arc<Self>) {
+        self.0.raise(self.1);
+    }
+}
+
+pub unsafe extern "C" fn create_cq(
+    context: *mut ibv_context,
+    capacity: c_int,
+    channel: *mut ibv_comp_channel,
+    vector: c_int,
+) -> *mut ibv_cq {
+    // SAFETY: the context is ours, and a channel is live if there is one.
+    let (context, fd) =
+        unsafe { (Context::of(context), (!channel.is_null()).then(|| (*channel).fd)) };
+    pointer(|| {
+        ensure(vector == 0, EINVAL)?;
+        let channel = fd.map(events::channel).transpose()?;
+        let queue = context.device.completion_queue(capacity.try_into().or(Err(EINVAL))?)?;
+        context.cqs.insert(|cq| {
+            let errors = EventSource::new(context.events.clone(), cq);
+            queue.on_overrun(Raise::waker(&errors, IBV_EVENT_CQ_ERR));
+            let notices = channel.map(|channel| {
+                let source = EventSource::new(channel, cq);
+                let waker = Raise::waker(&source, 0);
+                (source, waker)
+            });
+            let public = ibv_cq { cqe: queue.capacity().cast_signed(), ..Default::default() };
+            Ok((public, CqState { queue: queue.into(), notices, errors }))
+        })
+    })
+}
+
+pub unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
+    // SAFETY: the queue is ours, and is not touched once removed.
+    status(|| unsafe {
+        let (context, state) = (Context::of((*cq).context), Cq::at(cq));
+        context.destroy(|| {
+            ensure(Arc::strong_count(&state.queue) == 1, EBUSY)?;
+            let notices = state.notices.as_ref().map_or(0, |(source, _)| source.retire());
+            let errors = state.errors.retire();
+            let (mutex, cond) = (&raw mut (*cq).mutex, &raw mut (*cq).cond);
+            await_acks(mutex, cond, &raw const (*cq).comp_events_completed, notices);
+            await_acks(mutex, cond, &raw const (*cq).async_events_completed, errors);
+            context.cqs.remove(cq);
+            Ok(())
+        })
+    })
+}
+
+pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
+    // SAFETY: the queue is ours.
+    let cq = unsafe { Cq::at(cq) };
+    status(|| {
+        if let Some((_, waker)) = &cq.notices {
+            cq.queue.arm(solicited_only != 0, waker);
+        }
+        Ok(())
+    })
+}
+
+/// The program has read a completion event.
+pub unsafe extern "C" fn cq_event(cq: *mut ibv_cq) {
+    // SAFETY: the queue is ours, and lives until that event is acknowledged.
+    if let Some((source, _)) = &unsafe { Cq::at(cq) }.notices {
+        source.queue().refill();
+    }
+}
+
+pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, mut next: *mut ibv_wc) -> c_int {
+    // SAFETY: the queue is ours.
+    let cq = unsafe { Cq::at(cq) };
+    count(|| {
+        // SAFETY: the array has room for `max` entries, and `poll` gives no more.
+        let store = |completion| unsafe {
+            next.write(work_completion(completion));
+            next = next.add(1);
+        };
+        Ok(cq.queue.poll(max.try_into().or(Err(EINVAL))?, store)?)
+    })
+}
+
+#[inline]
+fn work_completion(completion: Completion) -> ibv_wc {
+    ibv_wc {
+        wr_id: completion.id,
+        status: match completion.status {
+            Status::Success => IBV_WC_SUCCESS,
+            Status::LocalLength => IBV_WC_LOC_LEN_ERR,
+            Status::LocalProtection => IBV_WC_LOC_PROT_ERR,
+            Status::Flushed => IBV_WC_WR_FLUSH_ERR,
+            Status::BadResponse => IBV_WC_BAD_RESP_ERR,
+            Status::RemoteInvalidRequest => IBV_WC_REM_INV_REQ_ERR,
+            Status::RemoteAccess => IBV_WC_REM_ACCESS_ERR,
+            Status::RemoteOperation => IBV_WC_REM_OP_ERR,
+            Status::RetryExceeded => IBV_WC_RETRY_EXC_ERR,
+            Status::RnrRetryExceeded => IBV_WC_RNR_RETRY_EXC_ERR,
+            _ => IBV_WC_GENERAL_ERR,
+        },
+        opcode: match completion.kind {
+            Kind::Write => IBV_WC_RDMA_WRITE,
+            Kind::Read => IBV_WC_RDMA_READ,
+            Kind::CompareSwap => IBV_WC_COMP_SWAP,
+            Kind::FetchAdd => IBV_WC_FETCH_ADD,
+            Kind::Receive => IBV_WC_RECV,
+            Kind::ReceiveWrite => IBV_WC_RECV_RDMA_WITH_IMM,
+            _ => IBV_WC_SEND,
+        },
+        byte_len: completion.len,
+        imm_data: completion.immediate.unwrap_or(0).to_be(),
+        wc_flags: completion.immediate.map_or(0, |_| IBV_WC_WITH_IMM),
+        qp_num: completion.qpn,
+        src_qp: completion.peer_qpn,
+        ..Default::default()
+    }
+}

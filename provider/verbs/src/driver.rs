@@ -1,0 +1,82 @@
+//! What libibverbs knows of this provider: how to claim a device, and the operations on it.
+
+use std::ptr::null;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::abi::driver::{verbs_device, verbs_device_ops, verbs_sysfs_dev};
+use crate::abi::verbs::ibv_context_ops;
+use crate::{attach, context, cq, memory, post, qp, query};
+
+pub static OPERATIONS: verbs_device_ops = verbs_device_ops {
+    name: c"rfx".as_ptr(),
+    match_min_abi_version: 0,
+    match_max_abi_version: u32::MAX,
+    match_table: null(),
+    static_providers: null(),
+    match_device,
+    alloc_context: context::alloc_context,
+    import_context: null(),
+    alloc_device,
+    uninit_device,
+};
+
+/// The function for a member of `verbs_context_ops`. It must have that member's signature.
+pub fn operation(name: &str) -> Option<*const ()> {
+    Some(match name {
+        "alloc_pd" => memory::alloc_pd as _,
+        "async_event" => context::async_event as _,
+        "cq_event" => cq::cq_event as _,
+        "create_cq" => cq::create_cq as _,
+        "create_qp" => qp::create_qp as _,
+        "dealloc_pd" => memory::dealloc_pd as _,
+        "dereg_mr" => memory::dereg_mr as _,
+        "destroy_cq" => cq::destroy_cq as _,
+        "destroy_qp" => qp::destroy_qp as _,
+        "free_context" => context::free_context as _,
+        "modify_qp" => qp::modify_qp as _,
+        "poll_cq" => cq::poll_cq as _,
+        "post_recv" => post::post_recv as _,
+        "post_send" => post::post_send as _,
+        "query_device_ex" => query::query_device_ex as _,
+        "query_port" => query::query_port as _,
+        "query_qp" => qp::query_qp as _,
+        "reg_mr" => memory::reg_mr as _,
+        "req_notify_cq" => cq::req_notify_cq as _,
+        _ => return None,
+    })
+}
+
+/// Whether libibverbs read our table as we meant it. `req_notify_cq` is the last operation that we
+/// provide, so any that an unknown release has slipped in among ours would have moved it.
+pub fn landed(public: &ibv_context_ops) -> bool {
+    [
+        ("poll_cq", public.poll_cq),
+        ("post_recv", public.post_recv),
+        ("post_send", public.post_send),
+        ("req_notify_cq", public.req_notify_cq),
+    ]
+    .into_iter()
+    .all(|(name, found)| operation(name) == Some(found))
+}
+
+/// Whether a `dev_name` is that of an rfx device. Every release of rfx must keep this prefix.
+pub fn is_ours(uverbs_name: &[u8]) -> bool {
+    uverbs_name.starts_with(b"uverbs-rfx")
+}
+
+extern "C" fn match_device(found: &verbs_sysfs_dev) -> bool {
+    // Programs default to the first device, and libibverbs lists first what it matched last. It
+    // loads the kernel devices' providers only for a second round, so we sit out the first.
+    static FIRST_ROUND: AtomicBool = AtomicBool::new(true);
+    is_ours(&found.sysfs_name)
+        && !(FIRST_ROUND.swap(false, Relaxed) && attach::has_kernel_devices())
+}
+
+extern "C" fn alloc_device(_: &verbs_sysfs_dev) -> *mut verbs_device {
+    Box::into_raw(Box::default())
+}
+
+unsafe extern "C" fn uninit_device(device: *mut verbs_device) {
+    // SAFETY: libibverbs is done with what `alloc_device` gave it.
+    drop(unsafe { Box::from_raw(device) });
+}

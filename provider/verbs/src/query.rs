@@ -1,0 +1,133 @@
+//! The attributes of the device and its port.
+
+use std::ffi::{c_int, c_void};
+
+use rfx_rnic::{Port, limits};
+
+use crate::abi::verbs::*;
+use crate::boundary::{EINVAL, ensure, status};
+use crate::context::Context;
+
+/// A locally administered OUI, so that no program takes us for a vendor that it knows.
+const VENDOR_ID: u32 = 0x02_7266;
+/// Nothing but memory limits these objects.
+const PLENTY: u32 = 1 << 20;
+
+pub unsafe extern "C" fn query_device_ex(
+    context: *mut ibv_context,
+    _input: *const c_void,
+    attr: *mut u8,
+    attr_size: usize,
+) -> c_int {
+    status(|| {
+        ensure(attr_size >= size_of::<ibv_device_attr>(), EINVAL)?;
+        // SAFETY: the context is ours.
+        let orig_attr = device_attributes(unsafe { Context::of(context) }.device.port());
+        let ours = ibv_device_attr_ex {
+            orig_attr,
+            device_cap_flags_ex: orig_attr.device_cap_flags.into(),
+            phys_port_cnt_ex: 1,
+            ..Default::default()
+        };
+        // SAFETY: the program's structure, older or newer than ours, has `attr_size` bytes.
+        unsafe {
+            attr.write_bytes(0, attr_size);
+            attr.copy_from((&raw const ours).cast(), attr_size.min(size_of_val(&ours)));
+        }
+        Ok(())
+    })
+}
+
+fn device_attributes(port: &Port) -> ibv_device_attr {
+    let rd_atomic = limits::MAX_RD_ATOMIC.into();
+    ibv_device_attr {
+        fw_ver: c_text(env!("CARGO_PKG_VERSION")),
+        node_guid: u64::from_ne_bytes(port.guid),
+        sys_image_guid: u64::from_ne_bytes(port.guid),
+        max_mr_size: isize::MAX as u64,
+        page_size_cap: !0xfff,
+        vendor_id: VENDOR_ID,
+        vendor_part_id: 1,
+        max_qp: limits::MAX_QUEUE_PAIRS,
+        max_qp_wr: limits::MAX_WORK_REQUESTS,
+        device_cap_flags: IBV_DEVICE_BAD_PKEY_CNTR
+            | IBV_DEVICE_CURR_QP_STATE_MOD
+            | IBV_DEVICE_SYS_IMAGE_GUID
+            | IBV_DEVICE_RC_RNR_NAK_GEN,
+        max_sge: limits::MAX_SGES,
+        max_sge_rd: limits::MAX_SGES,
+        max_cq: PLENTY,
+        max_cqe: limits::MAX_COMPLETIONS,
+        max_mr: limits::MAX_REGIONS,
+        max_pd: PLENTY,
+        max_qp_rd_atom: rd_atomic,
+        max_res_rd_atom: rd_atomic * limits::MAX_QUEUE_PAIRS,
+        max_qp_init_rd_atom: rd_atomic,
+        atomic_cap: IBV_ATOMIC_HCA,
+        max_pkeys: 1,
+        // 4.096 µs × 2^12, or 16 ms: a program's core can be taken away for that long.
+        local_ca_ack_delay: 12,
+        phys_port_cnt: 1,
+        ..Default::default()
+    }
+}
+
+/// `text` as a C string, cut to fit.
+pub fn c_text<const N: usize>(text: &str) -> [u8; N] {
+    let mut bytes = [0; N];
+    bytes[..N - 1].iter_mut().zip(text.bytes()).for_each(|(to, from)| *to = from);
+    bytes
+}
+
+pub unsafe extern "C" fn query_port(
+    context: *mut ibv_context,
+    number: u8,
+    attr: *mut ibv_port_attr,
+) -> c_int {
+    const PHYSICALLY_DISABLED: u8 = 3;
+    const PHYSICALLY_UP: u8 = 5;
+    status(|| {
+        ensure(number == 1, EINVAL)?;
+        // SAFETY: the context is ours.
+        let device = &unsafe { Context::of(context) }.device;
+        let port = device.port();
+        let bad_pkeys = device.counters().get("dropped_bad_pkey").unwrap_or(0);
+        let (active_width, active_speed) = lanes(port.speed.unwrap_or(0));
+        let ours = ibv_port_attr {
+            state: if port.up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
+            max_mtu: IBV_MTU_4096,
+            active_mtu: port.active_mtu as u32,
+            gid_tbl_len: port.gids.len() as u32,
+            port_cap_flags: IBV_PORT_IP_BASED_GIDS,
+            max_msg_sz: limits::MAX_MESSAGE,
+            bad_pkey_cntr: bad_pkeys.try_into().unwrap_or(u32::MAX),
+            pkey_tbl_len: 1,
+            max_vl_num: 1,
+            active_width,
+            active_speed,
+            phys_state: if port.up { PHYSICALLY_UP } else { PHYSICALLY_DISABLED },
+            link_layer: IBV_LINK_LAYER_ETHERNET,
+            flags: IBV_QPF_GRH_REQUIRED,
+            ..Default::default()
+        };
+        // SAFETY: libibverbs passes a whole structure.
+        unsafe { attr.write(ours) };
+        Ok(())
+    })
+}
+
+/// InfiniBand's codes for a width and a lane speed that come close to `mbit_per_second`.
+fn lanes(mbit_per_second: u32) -> (u8, u8) {
+    let (one_lane, four_lanes) = (1, 2);
+    let (sdr, qdr, edr, hdr, ndr) = (1, 4, 32, 64, 128);
+    match mbit_per_second / 1000 {
+        0..10 => (one_lane, sdr),
+        10..25 => (one_lane, qdr),
+        25..40 => (one_lane, edr),
+        40..50 => (four_lanes, qdr),
+        50..100 => (one_lane, hdr),
+        100..200 => (four_lanes, edr),
+        200..400 => (four_lanes, hdr),
+        400.. => (four_lanes, ndr),
+    }
+}
