@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use rfx_link::{Interface, MAX_FRAME, MemoryLink, XdpLink};
+use rfx_link::{Interface, Link, MAX_FRAME, MemoryLink, XdpLink};
 
 use crate::engine::{Engine, Network, background};
 use crate::{CompletionQueue, Config, Counters, Error, Port, ProtectionDomain, sys};
@@ -33,7 +33,7 @@ impl Device {
 
     /// Two devices that are joined in memory, for tests. They need no interface or privilege.
     pub fn pair() -> Result<(Self, Self), Error> {
-        let (left, right) = engine_pair()?;
+        let (left, right) = engine_pair(|link| Box::new(link))?;
         Ok((Self::start(left)?, Self::start(right)?))
     }
 
@@ -100,7 +100,9 @@ impl Drop for Running {
     }
 }
 
-pub(crate) fn engine_pair() -> Result<(Engine, Engine), Error> {
+pub(crate) fn engine_pair(
+    wrap: fn(MemoryLink) -> Box<dyn Link>,
+) -> Result<(Engine, Engine), Error> {
     let engine = |host: u8, link: MemoryLink| {
         let interface = Interface {
             name: "memory".into(),
@@ -111,7 +113,7 @@ pub(crate) fn engine_pair() -> Result<(Engine, Engine), Error> {
             ..Interface::default()
         };
         let port = Port::new(&interface, MAX_FRAME)?;
-        Engine::new(&Config::default(), port, Network::Memory, Box::new(link))
+        Engine::new(&Config::default(), port, Network::Memory, wrap(link))
     };
     let (left, right) = MemoryLink::pair().map_err(Error::link)?;
     Ok((engine(1, left)?, engine(2, right)?))

@@ -6,15 +6,15 @@
 #[cfg(not(loom))]
 pub(crate) use {
     parking_lot::{Mutex, RwLock},
-    std::sync::atomic::AtomicBool,
+    std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize},
 };
 
 #[cfg(loom)]
-pub(crate) use modelled::{AtomicBool, Mutex, RwLock};
+pub(crate) use modelled::{AtomicBool, AtomicU32, AtomicUsize, Mutex, RwLock};
 
 #[cfg(loom)]
 mod modelled {
-    pub use loom::sync::atomic::AtomicBool;
+    pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
     use loom::sync::{MutexGuard, RwLockReadGuard, RwLockWriteGuard};
 
     #[derive(Debug, Default)]

@@ -15,7 +15,9 @@ use rfx_wire::{Frame, Qpn};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-pub(crate) use self::agenda::Agenda;
+use self::agenda::Agenda;
+#[cfg(all(test, loom))]
+pub(crate) use self::agenda::Sleep;
 pub(crate) use self::path::Path;
 use self::watch::Activity;
 use crate::counters::{Stat, Stats};
@@ -202,7 +204,7 @@ impl Engine {
         self.flush();
     }
 
-    fn run_timers(&self, now: Time) {
+    pub fn run_timers(&self, now: Time) {
         while let Some(qp) = self.agenda.pop_due(now) {
             qp.with(self, now, |session| session.on_timeout());
         }

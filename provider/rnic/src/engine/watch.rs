@@ -4,10 +4,12 @@
 //! program stops polling. So the thread stands by while the program polls, unless that program
 //! has lately been caught waiting for the thread.
 
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rfx_transport::Time;
+
+use crate::sync::{AtomicU32, AtomicUsize};
 
 const FIRST_TICK: Duration = Duration::from_micros(50);
 const LAST_TICK: Duration = Duration::from_micros(500);

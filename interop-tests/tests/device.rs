@@ -1,0 +1,156 @@
+//! A device on AF_XDP, faced with frames that no sound peer would send.
+
+use std::time::Duration;
+use std::{ptr, thread};
+
+use rfx_interop::{IFACE, PATIENCE, Pair, wait_until};
+use rfx_link::{Interface, Link, XdpLink};
+use rfx_rnic::{Access, Config, Device, Endpoint, Mtu, QpOptions, QueuePair, Remote, State};
+use rfx_wire::{
+    Bth, Envelope, Frame, Headers, Ip, Nak, Opcode, Operation, Packet, Psn, Qpn, Reth, Service,
+    Syndrome,
+};
+
+/// A device on one host, connected to a bare link on the other.
+struct Bench {
+    device: Device,
+    domain: rfx_rnic::ProtectionDomain,
+    qp: QueuePair,
+    peer: XdpLink,
+    hosts: Pair,
+}
+
+impl Bench {
+    fn new(config: Config) -> Self {
+        let hosts = Pair::new();
+        let peer = hosts.b.enter(|| XdpLink::open(&Interface::find(Some(IFACE)).unwrap()).unwrap());
+        let (device, domain, qp) = hosts.a.enter(|| {
+            let device = Device::open(&config).unwrap();
+            let (domain, cq) = (device.protection_domain(), device.completion_queue(16).unwrap());
+            let qp = domain.queue_pair(&QpOptions::new(&cq, &cq)).unwrap();
+            qp.connect(&Endpoint::new(hosts.b.ipv4().to_ipv6_mapped(), 9, 0, Mtu::B1024)).unwrap();
+            (device, domain, qp)
+        });
+        Self { device, domain, qp, peer, hosts }
+    }
+
+    /// The connection's first request: a WRITE of `payload`.
+    fn write<'a>(&self, to: Remote, payload: &'a [u8]) -> Frame<'a> {
+        let Pair { a, b } = &self.hosts;
+        let envelope = Envelope {
+            source_mac: b.mac(),
+            destination_mac: a.mac(),
+            vlan: None,
+            ip: Ip::V4 { source: b.ipv4(), destination: a.ipv4(), id: 1, dont_fragment: true },
+            traffic_class: 0,
+            hop_limit: 64,
+            source_port: 0,
+            udp_checksum: 0,
+        };
+        let opcode = Opcode::new(Service::Rc, Operation::WriteOnly);
+        let headers = Headers {
+            reth: Some(Reth { addr: to.addr, rkey: to.key, len: payload.len() as u32 }),
+            ..Bth::new(opcode, Qpn::new(self.qp.qpn()), Psn::new(0)).into()
+        };
+        Frame { envelope, packet: Packet { headers, payload } }
+    }
+
+    fn send(&self, frame: &Frame, damage: impl Fn(&mut [u8])) {
+        let queued = self.peer.transmit(2000, 1, &mut |buffer| {
+            let len = frame.emit(buffer);
+            damage(&mut buffer[..len]);
+            Some(len)
+        });
+        assert!(queued == 1 && self.peer.flush());
+    }
+
+    fn answer(&self) -> Syndrome {
+        let mut answer = None;
+        wait_until("the device answers", || {
+            self.peer
+                .receive(&mut |frame| answer = Frame::parse(frame).unwrap().packet.headers.aeth)
+                > 0
+        });
+        answer.unwrap().syndrome
+    }
+
+    fn counter(&self, name: &str) -> u64 {
+        self.device.counters().get(name).unwrap()
+    }
+}
+
+#[test]
+fn each_kind_of_bad_frame_is_counted_and_dropped() {
+    let bench = Bench::new(Config::default());
+    let memory = bench.domain.allocate(4, Access::all()).unwrap();
+    let good = bench.write(memory.remote(0), b"good");
+    let bad = bench.write(memory.remote(0), b"evil");
+    let changed = |change: fn(&mut Frame)| {
+        let mut frame = bad;
+        change(&mut frame);
+        frame
+    };
+    let foreign = changed(|frame| match &mut frame.envelope.ip {
+        Ip::V4 { source, .. } => *source = [192, 0, 2, 99].into(),
+        Ip::V6 { .. } => unreachable!(),
+    });
+    let intact: fn(&mut [u8]) = |_| {};
+    for (counter, frame, damage) in [
+        ("dropped_foreign_source", foreign, intact),
+        ("dropped_bad_pkey", changed(|frame| frame.packet.headers.bth.pkey = 0x8001), intact),
+        ("dropped_malformed", changed(|frame| frame.packet.headers.reth = None), intact),
+        ("dropped_bad_icrc", bad, |bytes| bytes[bytes.len() - 5] ^= 1),
+    ] {
+        bench.send(&frame, damage);
+        wait_until(counter, || bench.counter(counter) == 1);
+    }
+    let mut stray = bad;
+    stray.packet.headers.bth.dest_qp = Qpn::new(bench.qp.qpn() ^ 4);
+    bench.send(&stray, intact);
+    wait_until("the stray frame is counted", || bench.counter("dropped_unknown_qp") == 1);
+    assert_eq!(memory.to_vec(..).unwrap(), [0; 4]);
+    assert_eq!((bench.counter("xdp_tx_frames"), bench.qp.state()), (0, State::Rts));
+
+    bench.send(&good, intact);
+    assert_eq!(bench.answer(), Syndrome::ACK);
+    assert_eq!(memory.to_vec(..).unwrap(), b"good");
+}
+
+#[test]
+fn with_checked_memory_a_hole_is_an_access_error() {
+    let mut config = Config::default();
+    config.checked_memory = true;
+    let bench = Bench::new(config);
+    let (rights, flags) =
+        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: the mapping is new, and with checked memory only the kernel touches it.
+    let (base, memory) = unsafe {
+        let base = libc::mmap(ptr::null_mut(), 4096, rights, flags, -1, 0);
+        (base, bench.domain.register(base.cast(), 4096, 0, Access::all()).unwrap())
+    };
+    let mut frame = bench.write(memory.remote(1), b"checked");
+    bench.send(&frame, |_| {});
+    assert_eq!(bench.answer(), Syndrome::ACK);
+    assert_eq!(memory.to_vec(1..8).unwrap(), b"checked");
+
+    // SAFETY: as above. The range stays reserved, so nothing else can come to lie there.
+    assert_eq!(unsafe { libc::mprotect(base, 4096, libc::PROT_NONE) }, 0);
+    frame.packet.headers.bth.psn = Psn::new(1);
+    bench.send(&frame, |_| {});
+    assert_eq!(bench.answer(), Syndrome::Nak(Nak::RemoteAccess));
+}
+
+#[test]
+fn an_idle_device_never_wakes() {
+    let bench = Bench::new(Config::default());
+    let memory = bench.domain.allocate(4, Access::all()).unwrap();
+    bench.send(&bench.write(memory.remote(0), b"once"), |_| {});
+    assert_eq!(bench.answer(), Syndrome::ACK);
+    let quiet = Duration::from_millis(600);
+    let spells = PATIENCE.as_millis() / quiet.as_millis();
+    assert!((0..spells).any(|_| {
+        let before = bench.counter("background_wakeups");
+        thread::sleep(quiet);
+        bench.counter("background_wakeups") == before
+    }));
+}

@@ -1,0 +1,64 @@
+//! The Rust API, on two devices joined in memory, with their real background threads.
+
+mod commits;
+mod memory;
+mod transfers;
+
+use std::time::Duration;
+
+use rfx_rnic::{
+    Access, Arrival, CommitMode, Completion, CompletionQueue, Device, MemoryRegion,
+    ProtectionDomain, QpOptions, QueuePair, Status, Work,
+};
+
+const PATIENCE: Option<Duration> = Some(Duration::from_secs(30));
+
+struct Side {
+    domain: ProtectionDomain,
+    cq: CompletionQueue,
+    qp: QueuePair,
+    memory: MemoryRegion,
+}
+
+impl Side {
+    fn new(device: &Device) -> Self {
+        let (domain, cq) = (device.protection_domain(), device.completion_queue(1024).unwrap());
+        let qp = domain.queue_pair(&QpOptions::new(&cq, &cq)).unwrap();
+        let memory = domain.allocate(1 << 20, Access::all()).unwrap();
+        Self { domain, cq, qp, memory }
+    }
+
+    /// The second side receives in `mode`.
+    fn pair(mode: CommitMode) -> (Self, Self) {
+        let (left, right) = Device::pair().unwrap();
+        Self::connect(&left, &right, mode)
+    }
+
+    fn connect(left: &Device, right: &Device, mode: CommitMode) -> (Self, Self) {
+        let (a, b) = (Self::new(left), Self::new(right));
+        b.qp.set_commit_mode(mode).unwrap();
+        a.qp.connect(&b.qp.endpoint()).unwrap();
+        b.qp.connect(&a.qp.endpoint()).unwrap();
+        (a, b)
+    }
+
+    #[track_caller]
+    fn completion(&self) -> Completion {
+        self.cq.wait(PATIENCE).unwrap().expect("a completion")
+    }
+
+    #[track_caller]
+    fn arrival(&self) -> Arrival {
+        self.cq.wait_arrival(PATIENCE).expect("an arrival")
+    }
+
+    #[track_caller]
+    fn run(&self, work: Work) -> Status {
+        self.qp.post(work).unwrap();
+        self.completion().status
+    }
+}
+
+fn pattern(len: usize) -> Vec<u8> {
+    (0..len).map(|i| (i % 251) as u8).collect()
+}
