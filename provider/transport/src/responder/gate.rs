@@ -71,6 +71,8 @@ struct Spell {
     probe_interval: Duration,
     /// The peer may be in the middle of a retransmission.
     resending: bool,
+    /// A duplicate has come since the last ACK was repeated.
+    heard_duplicate: bool,
     /// We asked for the next retransmission, so it is no sign of impatience.
     invited: bool,
     /// How often the peer resent the held packet on its own.
@@ -231,6 +233,10 @@ impl Gate {
         // After this long, the peer may have timed out without our hearing of it yet.
         spell.resending = true;
 
+        // A NAK would send a slow peer back to the start, every time, before it reaches the gap.
+        if std::mem::take(&mut spell.heard_duplicate) {
+            return true;
+        }
         if settings.peer_outlasts_rnr() {
             if gap || spell.probe_at <= now {
                 spell.probe_interval = LAST_PROBE.min(spell.probe_interval * 2);
@@ -246,7 +252,7 @@ impl Gate {
 
     pub fn on_duplicate(&mut self, seq: Seq) {
         let spell = &mut self.spell;
-        spell.resending = true;
+        (spell.resending, spell.heard_duplicate) = (true, true);
         if self.held.front().is_none_or(|held| held.last != seq) {
             return;
         }

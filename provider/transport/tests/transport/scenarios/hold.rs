@@ -185,6 +185,24 @@ fn rule_4_rnr_naks_probe_for_a_lost_tail_ever_more_rarely() {
 }
 
 #[test]
+fn rule_4_no_nak_restarts_a_resend_that_has_yet_to_reach_the_gap() {
+    in_both_modes(|mut p| {
+        p.b.configure(|settings| settings.peer_rnr_retry = Some(7));
+        p.lose_request(11, 2);
+        p.a.send(8);
+        p.a.send(12 * MTU);
+        p.run();
+        for duplicate in &p.requests()[1..11] {
+            p.ask(duplicate);
+            p.wait(ms(15));
+        }
+        assert_eq!(p.distinct_answers(), [Ack(-1)]);
+        p.wait(ms(32));
+        assert!(p.answers().contains(&Rnr(0)));
+    });
+}
+
+#[test]
 fn rule_4_duplicates_that_keep_coming_get_an_rnr_nak_only_at_7() {
     for (peer_rnr_retry, last) in [(Some(7), Rnr(0)), (Some(6), Ack(-1)), (None, Ack(-1))] {
         in_both_modes(|mut p| {
