@@ -74,6 +74,25 @@ fn rule_1_an_rnr_nak_waits_for_the_verdicts_before_it() {
 }
 
 #[test]
+fn rule_1_a_failure_waits_its_turn_and_is_not_tried_again() {
+    in_both_modes(|mut p| {
+        p.a.send(8);
+        p.run();
+        p.b.device.queues_are_full = true;
+        p.a.send(4);
+        p.wait(ms(100));
+        p.b.device.queues_are_full = false;
+        assert_eq!(p.a.sent(), []);
+        p.commit_one();
+        p.run();
+        assert_eq!(
+            (p.a.sent(), p.b.device.writes),
+            (vec![Success, RemoteOperation], vec![0..8, 0..4])
+        );
+    });
+}
+
+#[test]
 fn rule_2_all_but_the_held_packet_is_acknowledged() {
     in_both_modes(|mut p| {
         p.a.send(300 * MTU);

@@ -161,3 +161,17 @@ fn the_rnr_wait_is_the_responders_choice() {
     p.wait(ms(1));
     assert_eq!(p.request_numbers(), [0]);
 }
+
+#[test]
+fn a_read_of_half_of_all_psns_is_still_known_as_a_duplicate() {
+    let mut p = Pair::new();
+    let all = Sge { addr: 0, len: limits::MAX_MESSAGE, key: VAST };
+    p.a.post(SendOp::Read { from: Remote { addr: 0, key: VAST } }, &[all]);
+    p.burst(true);
+    let mut buffer = [0; 512];
+    p.b.transmit(&mut buffer).unwrap();
+    p.a.receive(&p.b.transmit(&mut buffer).unwrap());
+    p.burst(true);
+    p.a.receive(&p.b.transmit(&mut buffer).unwrap());
+    assert_eq!((p.request_numbers(), p.a.device.vast_written), (vec![0, 0], 256));
+}
