@@ -23,7 +23,9 @@ struct Bench {
 impl Bench {
     fn new(config: Config) -> Self {
         let hosts = Pair::new();
-        let peer = hosts.b.enter(|| XdpLink::open(&Interface::find(Some(IFACE)).unwrap()).unwrap());
+        let peer = hosts.b.enter(|| {
+            XdpLink::open(&Interface::find(Some(IFACE)).unwrap(), 0..=u32::MAX, PATIENCE).unwrap()
+        });
         let (device, domain, qp) = hosts.a.enter(|| {
             let device = Device::open(&config).unwrap();
             let (domain, cq) = (device.protection_domain(), device.completion_queue(16).unwrap());

@@ -7,5 +7,8 @@ mod link {
     mod frames;
     mod kernel;
     mod lifetime;
+    mod local;
     mod next_hop;
+    mod packet;
+    mod sharing;
 }

@@ -4,6 +4,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 const CLASS_LD: u8 = 0x00;
 const CLASS_LDX: u8 = 0x01;
+const CLASS_ALU: u8 = 0x04;
 const CLASS_JMP: u8 = 0x05;
 const CLASS_JMP32: u8 = 0x06;
 const CLASS_ALU64: u8 = 0x07;
@@ -15,6 +16,7 @@ const SOURCE_REG: u8 = 0x08;
 const OP_ADD: u8 = 0x00;
 const OP_AND: u8 = 0x50;
 const OP_MOV: u8 = 0xb0;
+const OP_TO_BIG_ENDIAN: u8 = 0xd8;
 const OP_GOTO: u8 = 0x00;
 const OP_CALL: u8 = 0x80;
 const OP_EXIT: u8 = 0x90;
@@ -47,6 +49,7 @@ pub enum Cond {
     Eq = 0x10,
     Above = 0x20,
     Ne = 0x50,
+    Below = 0xa0,
 }
 
 /// A kernel function that programs may call.
@@ -112,6 +115,11 @@ impl Assembler {
     /// `dst &= mask`
     pub fn and(&mut self, dst: Reg, mask: i32) {
         self.emit(CLASS_ALU64 | OP_AND, dst as u8, 0, 0, mask);
+    }
+
+    /// Swaps the low 32 bits of `dst` between network and host byte order.
+    pub fn swap_u32(&mut self, dst: Reg) {
+        self.emit(CLASS_ALU | OP_TO_BIG_ENDIAN, dst as u8, 0, 0, 32);
     }
 
     /// `dst = *(base + offset)`, in host byte order.

@@ -2,15 +2,32 @@
 //!
 //! Stable Rust has no BPF target, so the program is assembled at run time, with the device's
 //! addresses as constants. Load a [`Program`] for a [`Filter`], attach it, and put one AF_XDP
-//! socket for each RX queue into its [`SocketMap`].
+//! socket for each RX queue into its [`SocketMap`]. What the program passes can be picked up by
+//! a packet socket with [`Filter::for_packet_socket`].
 
 #![deny(unsafe_code)]
 
 mod asm;
+mod classic;
+mod layout;
 mod loader;
 mod steer;
 #[allow(unsafe_code)]
 mod sys;
 
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+pub use layout::ROCE_PORT;
 pub use loader::{Attachment, Mode, PROGRAM_NAME, Program, SocketMap, program_name};
-pub use steer::{Filter, ROCE_PORT};
+
+/// Which frames belong to a device.
+#[derive(Clone, Debug)]
+pub struct Filter {
+    pub mac: [u8; 6],
+    pub addresses: Vec<IpAddr>,
+    /// The VLAN id that frames must carry. Zero takes untagged and priority-tagged frames.
+    pub vlan: u16,
+    /// The destination queue pairs. Other devices on the interface have the rest.
+    pub qpns: RangeInclusive<u32>,
+}

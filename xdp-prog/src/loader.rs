@@ -3,8 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use crate::steer::{self, Filter};
-use crate::sys;
+use crate::{Filter, steer, sys};
 
 /// What `ip link` and `bpftool` call the steering program.
 pub const PROGRAM_NAME: &str = "rfx_steer";
@@ -80,7 +79,7 @@ impl Program {
             Mode::Generic => XDP_FLAGS_SKB_MODE,
         };
         match sys::create_link(self.fd.as_fd(), interface, flags) {
-            Ok(link) => Ok(Attachment { _link: link, mode }),
+            Ok(link) => Ok(Attachment { link, mode }),
             // The kernel's word for a program in the other mode.
             Err(error) if error.raw_os_error() == Some(libc::EEXIST) => {
                 Err(io::Error::from_raw_os_error(libc::EBUSY))
@@ -108,13 +107,19 @@ pub enum Mode {
 #[derive(Debug)]
 #[must_use = "dropping it detaches the program"]
 pub struct Attachment {
-    _link: OwnedFd,
+    link: OwnedFd,
     mode: Mode,
 }
 
 impl Attachment {
     pub fn mode(&self) -> Mode {
         self.mode
+    }
+}
+
+impl AsFd for Attachment {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.link.as_fd()
     }
 }
 

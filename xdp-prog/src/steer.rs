@@ -3,19 +3,9 @@
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
+use crate::Filter;
 use crate::asm::{Assembler, Cond, Helper, Insn, Label, Reg, Size, TooLong};
-
-/// RoCEv2's UDP destination port.
-pub const ROCE_PORT: u16 = 4791;
-
-/// Which frames belong to a device.
-#[derive(Clone, Debug, Default)]
-pub struct Filter {
-    pub mac: [u8; 6],
-    pub addresses: Vec<IpAddr>,
-    /// The VLAN id that frames must carry. Zero takes untagged and priority-tagged frames.
-    pub vlan: u16,
-}
+use crate::layout::*;
 
 const XDP_PASS: i32 = 2;
 
@@ -23,30 +13,6 @@ const XDP_PASS: i32 = 2;
 const MD_DATA: i16 = 0;
 const MD_DATA_END: i16 = 4;
 const MD_RX_QUEUE: i16 = 16;
-
-const MAC_ADDRESSES_LEN: i16 = 12;
-const ETHERTYPE_LEN: i16 = 2;
-const ETHERTYPE_VLAN: u16 = 0x8100;
-const ETHERTYPE_IPV4: u16 = 0x0800;
-const ETHERTYPE_IPV6: u16 = 0x86dd;
-const VLAN_TAG_LEN: i16 = 4;
-const VLAN_ID_MASK: u16 = 0x0fff;
-
-const IPV4_LEN: i16 = 20;
-const IPV4_WITHOUT_OPTIONS: u8 = 0x45;
-const IPV4_FRAGMENT: i16 = 6;
-/// "More fragments" and the fragment offset.
-const IPV4_FRAGMENT_MASK: u16 = 0x3fff;
-const IPV4_PROTOCOL: i16 = 9;
-const IPV4_DESTINATION: i16 = 16;
-
-const IPV6_LEN: i16 = 40;
-const IPV6_NEXT_HEADER: i16 = 6;
-const IPV6_DESTINATION: i16 = 24;
-
-const PROTOCOL_UDP: u8 = 17;
-const UDP_LEN: i16 = 8;
-const UDP_DESTINATION: i16 = 2;
 
 const CONTEXT: Reg = Reg::R1;
 /// The header being examined.
@@ -72,7 +38,7 @@ pub fn assemble(filter: &Filter, sockets: BorrowedFd<'_>) -> Result<Vec<Insn>, T
 
     program.asm.place(udp);
     program.udp();
-    // The cursor is at the BTH whatever came before: a test of the destination QPN belongs here.
+    program.bth(filter);
     program.redirect(sockets);
     program.finish()
 }
@@ -141,6 +107,15 @@ impl Steering {
         self.require_len(UDP_LEN);
         self.require_u16(UDP_DESTINATION, u16::MAX, ROCE_PORT);
         self.advance(UDP_LEN);
+    }
+
+    fn bth(&mut self, filter: &Filter) {
+        self.require_len(BTH_DESTINATION + 4);
+        self.asm.load(Size::U32, FIELD, CURSOR, BTH_DESTINATION);
+        self.asm.swap_u32(FIELD);
+        self.asm.and(FIELD, QPN_MASK.cast_signed());
+        self.asm.jump_if(FIELD, Cond::Below, *filter.qpns.start(), self.pass);
+        self.asm.jump_if(FIELD, Cond::Above, *filter.qpns.end(), self.pass);
     }
 
     fn redirect(&mut self, sockets: BorrowedFd<'_>) {

@@ -1,6 +1,7 @@
 //! Runs the steering program in the kernel, on frames that go nowhere. Needs root.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 
 use rfx_xdp_prog::{Filter, Program, ROCE_PORT, SocketMap};
@@ -9,6 +10,7 @@ const MAC: [u8; 6] = [0x82, 0xf1, 0xe2, 0xd3, 0xc4, 0xb5];
 // Bytes with the top bit set would expose a sign-extended comparison.
 const IPV4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 200));
 const IPV6: IpAddr = IpAddr::V6(Ipv6Addr::new(0xfd80, 0x8182, 0, 0xff, 0, 0, 0x9091, 0xa0a1));
+const QPNS: RangeInclusive<u32> = 0x9a_0000..=0x9b_ffff;
 
 /// A loaded program whose queue 0 has a socket.
 struct Steering {
@@ -21,7 +23,7 @@ impl Steering {
         let sockets = SocketMap::new(1).expect("run as root, or use `make test`");
         let socket = unbound_socket();
         sockets.insert(0, socket.as_fd()).unwrap();
-        let filter = Filter { mac: MAC, addresses: addresses.into(), vlan };
+        let filter = Filter { mac: MAC, addresses: addresses.into(), vlan, qpns: QPNS };
         Self { program: Program::load(&filter, &sockets).unwrap(), _socket: socket }
     }
 
@@ -52,7 +54,7 @@ fn unbound_socket() -> OwnedFd {
     }
 }
 
-/// The headers of a RoCEv2 frame, up to UDP's.
+/// The headers of a RoCEv2 frame, up to the destination QPN.
 fn frame(destination: IpAddr, tags: &[u16]) -> Vec<u8> {
     let mut frame = [MAC, [2; 6]].concat();
     for tag in tags {
@@ -71,6 +73,7 @@ fn frame(destination: IpAddr, tags: &[u16]) -> Vec<u8> {
         }
     }
     frame.extend([0xc000, ROCE_PORT, 8, 0].map(u16::to_be_bytes).as_flattened());
+    frame.extend([0, *QPNS.start()].map(u32::to_be_bytes).as_flattened());
     frame
 }
 
@@ -83,13 +86,24 @@ fn exactly_the_identifying_bits_matter() {
         [&[0xff, 0, 0, 0, 0, 0, 0x3f, 0xff, 0, 0xff, 0, 0][..], &[0; 4], &[0xff; 4]].concat();
     let ipv6 = [&[0xf0, 0, 0, 0, 0, 0, 0xff, 0][..], &[0; 16], &[0xff; 16]].concat();
     let udp = [0, 0, 0xff, 0xff, 0, 0, 0, 0];
+    let bth = [0, 0, 0, 0, 0, 0xfe, 0, 0];
 
     let steering = Steering::new(&[IPV4, IPV6], 0);
     for (address, ip) in [(IPV4, ipv4), (IPV6, ipv6)] {
-        let untagged = [&macs[..], &ethertype, &ip, &udp].concat();
+        let untagged = [&macs[..], &ethertype, &ip, &udp, &bth].concat();
         assert_eq!(steering.significant_bits(&frame(address, &[])), untagged);
-        let tagged = [&macs[..], &tag, &ethertype, &ip, &udp].concat();
+        let tagged = [&macs[..], &tag, &ethertype, &ip, &udp, &bth].concat();
         assert_eq!(steering.significant_bits(&frame(address, &[0x6000])), tagged);
+    }
+}
+
+#[test]
+fn only_the_devices_queue_pairs_are_taken() {
+    let (steering, (first, last)) = (Steering::new(&[IPV4], 0), QPNS.into_inner());
+    for qpn in [0, 1, first - 1, first, last, last + 1, 0xff_ffff] {
+        let mut frame = frame(IPV4, &[]);
+        *frame.last_chunk_mut().unwrap() = qpn.to_be_bytes();
+        assert_eq!(steering.takes(&frame), QPNS.contains(&qpn), "QPN {qpn:#x}");
     }
 }
 
@@ -135,7 +149,7 @@ fn any_mix_of_addresses_passes_the_verifier() {
 
 #[test]
 fn a_queue_without_a_socket_passes() {
-    let filter = Filter { mac: MAC, addresses: vec![IPV4], vlan: 0 };
+    let filter = Filter { mac: MAC, addresses: vec![IPV4], vlan: 0, qpns: QPNS };
     let program = Program::load(&filter, &SocketMap::new(1).unwrap()).unwrap();
     assert!(!program.redirects(&frame(IPV4, &[])).unwrap());
 }

@@ -1,14 +1,16 @@
 //! One end of a link under test, and the frames that cross it.
 
 use std::net::IpAddr;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
+use std::time::Duration;
 
 use rfx_interop::{Host, IFACE, Pair, wait_until};
-use rfx_link::{Error, Interface, Link, XdpLink};
+use rfx_link::{Error, Interface, Link, Links, MAX_FRAME, XdpLink, XdpUse};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 pub const ROCE_PORT: u16 = 4791;
+pub const EVERY_QPN: RangeInclusive<u32> = 0..=0xff_ffff;
 
 /// Enough for a path MTU of 4096 behind every header.
 pub const JUMBO: rfx_interop::Link = rfx_interop::Link { mtu: 4210, queues: 1 };
@@ -19,11 +21,20 @@ pub fn interface(host: &Host) -> Interface {
 
 /// Opens `name` on the calling thread's host.
 pub fn open_here(name: &str) -> Result<XdpLink, Error> {
-    XdpLink::open(&Interface::find(Some(name))?)
+    XdpLink::open(&Interface::find(Some(name))?, EVERY_QPN, Duration::from_secs(2))
 }
 
 pub fn open(host: &Host) -> XdpLink {
     host.enter(|| open_here(IFACE)).unwrap()
+}
+
+/// Opens all of a device's links on the calling thread's host.
+pub fn device_here(xdp: XdpUse) -> Result<Links, Error> {
+    Links::open(&Interface::find(Some(IFACE))?, xdp)
+}
+
+pub fn device(host: &Host, xdp: XdpUse) -> Links {
+    host.enter(|| device_here(xdp)).unwrap()
 }
 
 pub fn has_program(host: &Host) -> bool {
@@ -56,22 +67,44 @@ pub fn frame(mac: [u8; 6], address: IpAddr, number: usize, len: usize) -> Vec<u8
     frame
 }
 
+/// A frame for queue pair `qpn`.
+pub fn frame_to(mac: [u8; 6], address: IpAddr, qpn: u32, number: usize, len: usize) -> Vec<u8> {
+    let mut frame = frame(mac, address, number, len);
+    let at = if address.is_ipv4() { 47 } else { 67 };
+    frame[at..at + 3].copy_from_slice(&qpn.to_be_bytes()[1..]);
+    frame
+}
+
+/// Frames of `len` bytes for a queue pair of `device`, which is on `host`.
+pub fn frames_to(host: &Host, device: &Links, numbers: Range<usize>, len: usize) -> Vec<Vec<u8>> {
+    let qpn = device.slot.id(7);
+    numbers.map(|number| frame_to(host.mac(), host.ipv4().into(), qpn, number, len)).collect()
+}
+
+/// Frames for QP1 and for multicast groups, in both IP versions.
+pub fn frames_for_all(host: &Host) -> Vec<Vec<u8>> {
+    let groups = [([1, 0, 0x5e, 1, 2, 3], "239.1.2.3"), ([0x33, 0x33, 0, 0, 0, 9], "ff0e::9")];
+    let multicast =
+        groups.map(|(mac, group)| frame_to(mac, group.parse().unwrap(), 0xff_ffff, 0, 99));
+    [host.addresses().map(|address| frame_to(host.mac(), address, 1, 0, 342)), multicast].concat()
+}
+
 /// Frames of `len` bytes for `host`'s IPv4 address.
 pub fn frames_for(host: &Host, numbers: Range<usize>, len: usize) -> Vec<Vec<u8>> {
     numbers.map(|number| frame(host.mac(), host.ipv4().into(), number, len)).collect()
 }
 
 /// Queues as many of `frames` as there is room for, and returns how many.
-pub fn queue(link: &XdpLink, frames: &[Vec<u8>]) -> usize {
+pub fn queue(link: &dyn Link, frames: &[Vec<u8>]) -> usize {
     let mut frames = frames.iter();
-    link.transmit(link.max_frame(), usize::MAX, &mut |buffer| {
+    link.transmit(MAX_FRAME, usize::MAX, &mut |buffer| {
         let frame = frames.next()?;
         buffer[..frame.len()].copy_from_slice(frame);
         Some(frame.len())
     })
 }
 
-pub fn send(link: &XdpLink, mut frames: &[Vec<u8>]) {
+pub fn send(link: &dyn Link, mut frames: &[Vec<u8>]) {
     wait_until("the frames are sent", || {
         frames = &frames[queue(link, frames)..];
         link.flush() && frames.is_empty()
@@ -79,9 +112,10 @@ pub fn send(link: &XdpLink, mut frames: &[Vec<u8>]) {
 }
 
 /// Waits for `count` frames, and returns them with any others that came.
-pub fn receive(link: &XdpLink, count: usize) -> Vec<Vec<u8>> {
+pub fn receive(link: &dyn Link, count: usize) -> Vec<Vec<u8>> {
     let mut frames = Vec::new();
     wait_until("the frames arrive", || {
+        link.attend();
         while link.receive(&mut |frame| frames.push(frame.to_vec())) > 0 {}
         frames.len() >= count
     });
@@ -90,7 +124,7 @@ pub fn receive(link: &XdpLink, count: usize) -> Vec<Vec<u8>> {
 
 /// Asserts that `frames` cross exact and in order.
 #[track_caller]
-pub fn assert_cross(from: &XdpLink, to: &XdpLink, frames: &[Vec<u8>]) {
+pub fn assert_cross(from: &dyn Link, to: &dyn Link, frames: &[Vec<u8>]) {
     // Few enough for the smallest ring, and out of step with any power of two.
     for burst in frames.chunks(29) {
         send(from, burst);
@@ -99,8 +133,8 @@ pub fn assert_cross(from: &XdpLink, to: &XdpLink, frames: &[Vec<u8>]) {
 }
 
 /// How many of the link's descriptors poll readable.
-pub fn readable(link: &XdpLink) -> usize {
-    let descriptors = link.descriptors();
+pub fn readable(link: &dyn Link) -> usize {
+    let descriptors = [link.descriptors(), Vec::from_iter(link.bell())].concat();
     let mut requests: Vec<_> =
         descriptors.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
     poll(&mut requests, Some(&Timespec::default())).unwrap()

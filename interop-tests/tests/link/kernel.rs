@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 
 use rfx_interop::{Host, IFACE, PATIENCE, Pair, wait_until};
-use rfx_link::Link;
+use rfx_link::{Link, XdpUse};
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::end::*;
@@ -78,23 +78,24 @@ fn roce_for_another_address() {
     a.ip(&format!("route add {} via {}", others[1], b.ipv6()));
     // The link must also put up with the port being taken.
     let servers = others.map(|other| udp(&b, other, ROCE_PORT));
-    let link = open(&b);
+    let links = device(&b, XdpUse::Required);
 
     for (from, server) in a.addresses().into_iter().zip(&servers) {
         assert_datagram_arrives(&udp(&a, from, 0), server, 100);
     }
-    assert_eq!(link.receive(&mut |_| {}), 0);
+    assert_eq!(links.xdp.unwrap().receive(&mut |_| {}) + links.packet.receive(&mut |_| {}), 0);
 }
 
 #[test]
-fn fragments_for_the_roce_port_draw_no_icmp_error() {
+fn the_roce_port_draws_no_icmp_error_while_any_device_is_open() {
     let Pair { a, b } = Pair::new();
-    let link = open(&b);
+    let (first, second) = (device(&b, XdpUse::Required), device(&b, XdpUse::Never));
+    drop(first);
     udp(&a, a.ipv4().into(), 0).send_to(&[7; 3000], (b.ipv4(), ROCE_PORT)).unwrap();
     // A datagram that a socket's filter discards counts as an error.
     wait_until("the kernel has discarded the datagram", || udp_counter(&b, "InErrors") == 1);
     assert_eq!(udp_counter(&b, "NoPorts"), 0);
-    assert_eq!(link.receive(&mut |_| {}), 0);
+    assert_eq!(second.packet.receive(&mut |_| {}), 0);
 
     let sockets = b.enter(|| fs::read_to_string("/proc/thread-self/net/udp6")).unwrap();
     assert!(sockets.contains(&format!(":{ROCE_PORT:04X} ")), "{IFACE} holds no IPv6 port");

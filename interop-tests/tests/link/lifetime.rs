@@ -4,7 +4,7 @@ use std::fs;
 use std::net::UdpSocket;
 
 use rfx_interop::{IFACE, Pair, Run};
-use rfx_link::Link;
+use rfx_link::{Link, XdpUse};
 
 use super::baseline::bare_xdp;
 use super::end::*;
@@ -12,7 +12,7 @@ use super::end::*;
 #[test]
 fn dropping_returns_the_interface_and_the_port() {
     let Pair { a, b } = Pair::new();
-    let link = open(&a);
+    let link = device(&a, XdpUse::Required);
     assert!(has_program(&a) && !has_program(&b));
     drop(link);
     assert!(!has_program(&a));
@@ -44,7 +44,7 @@ fn no_descriptor_survives_exec() {
     let Pair { a, b: _b } = Pair::with(rfx_interop::Link { queues: 2, ..JUMBO });
     let inherited = || a.command("ls").arg("/proc/self/fd").run().stdout;
     let before = inherited();
-    let _link = open(&a);
+    let _link = device(&a, XdpUse::Required);
     assert_eq!(inherited(), before);
 }
 

@@ -3,6 +3,8 @@
 use std::io;
 use std::net::IpAddr;
 
+use crate::Slot;
+
 /// Names come from outside, so they are printed quoted and escaped.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -36,13 +38,26 @@ pub enum Error {
     NotPermitted { interface: String },
 
     #[error(
+        "not permitted to send raw frames on {interface:?}; run as root or with CAP_NET_RAW, which \
+         is all that the packet link needs"
+    )]
+    NoRawFrames { interface: String },
+
+    #[error(
+        "{interface:?} already has {} rfx devices open, which is the limit; close one, or choose \
+         another interface",
+        Slot::COUNT
+    )]
+    NoSlot { interface: String },
+
+    #[error(
         "this kernel lacks AF_XDP or XDP links; use Linux 5.9 or later with CONFIG_XDP_SOCKETS"
     )]
     KernelTooOld,
 
     #[error(
-        "another rfx process is using {interface:?}; wait for it to exit, or choose another \
-         interface"
+        "another rfx process is using AF_XDP on {interface:?}; wait for it to exit, or share the \
+         interface with `--link auto`"
     )]
     AnotherRfx { interface: String },
 
@@ -91,11 +106,12 @@ impl Error {
             Self::NoSuchInterface { .. } | Self::NoDefaultRoute { .. } => libc::ENODEV,
             Self::Loopback { .. } | Self::NotEthernet { .. } => libc::EINVAL,
             Self::Down { .. } => libc::ENETDOWN,
-            Self::NotPermitted { .. } => libc::EPERM,
+            Self::NotPermitted { .. } | Self::NoRawFrames { .. } => libc::EPERM,
             Self::KernelTooOld => libc::EOPNOTSUPP,
-            Self::AnotherRfx { .. } | Self::AnotherProgram { .. } | Self::QueueBusy { .. } => {
-                libc::EBUSY
-            }
+            Self::NoSlot { .. }
+            | Self::AnotherRfx { .. }
+            | Self::AnotherProgram { .. }
+            | Self::QueueBusy { .. } => libc::EBUSY,
             Self::LockedMemory { .. } => libc::ENOMEM,
             Self::NoRoute { .. } => libc::ENETUNREACH,
             Self::NoAnswer { .. } => libc::EHOSTUNREACH,

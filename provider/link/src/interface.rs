@@ -1,6 +1,9 @@
 //! Finds the Ethernet interface that a device stands on, and derives its GIDs.
 
 use std::net::{IpAddr, Ipv6Addr};
+use std::ops::RangeInclusive;
+
+use rfx_xdp_prog::Filter;
 
 use crate::netlink::{Device, Netlink};
 use crate::{Error, sys};
@@ -83,6 +86,11 @@ impl Interface {
     /// The addresses that the GIDs stand for. The kernel need not have the link-local one.
     pub(crate) fn gid_addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.gids().into_iter().filter(|gid| !gid.is_unspecified()).map(|gid| gid.to_canonical())
+    }
+
+    /// Matches the frames for `qpns` at this interface's GIDs.
+    pub(crate) fn filter(&self, qpns: RangeInclusive<u32>) -> Filter {
+        Filter { mac: self.mac, addresses: self.gid_addresses().collect(), vlan: 0, qpns }
     }
 
     /// What the kernel says of this interface now.

@@ -8,8 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, mem};
 
-use parking_lot::Mutex;
-
+use crate::sync::Mutex;
 use crate::{Error, Link, MAX_FRAME, sys};
 
 /// Frames in flight in one direction.

@@ -28,14 +28,68 @@ pub fn set_close_on_exec(fd: BorrowedFd<'_>) -> io::Result<()> {
     check(unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_SETFD, libc::FD_CLOEXEC) }).map(drop)
 }
 
+/// Sets a socket option that holds no address.
+pub fn set_option<T>(socket: BorrowedFd<'_>, level: i32, name: i32, value: T) -> io::Result<()> {
+    let (value, len) = ((&raw const value).cast(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: `value` is readable for `len` bytes.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, len) }).map(drop)
+}
+
+/// Reads a socket option that consists of `N` 32-bit words.
+pub fn option<const N: usize>(
+    socket: BorrowedFd<'_>,
+    level: i32,
+    name: i32,
+) -> io::Result<[u32; N]> {
+    let mut words = [0; N];
+    let (value, mut len) = (words.as_mut_ptr().cast(), size_of_val(&words) as libc::socklen_t);
+    // SAFETY: `value` is writable for `len` bytes, and any bytes will do.
+    check(unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, value, &mut len) })?;
+    Ok(words)
+}
+
+/// Has a packet socket take frames of every protocol from the interface with this index.
+pub fn bind_to_interface(socket: BorrowedFd<'_>, index: u32) -> io::Result<()> {
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+        sll_ifindex: index.cast_signed(),
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    let len = size_of_val(&address) as libc::socklen_t;
+    // SAFETY: `address` is readable for `len` bytes.
+    check(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), len) }).map(drop)
+}
+
+/// Sends the first few of `frames` on a bound packet socket, and returns how many it took.
+pub fn send_frames<'a>(
+    socket: BorrowedFd<'_>,
+    frames: impl Iterator<Item = &'a [u8]>,
+) -> io::Result<usize> {
+    const BATCH: usize = 32;
+    let mut parts = [libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }; BATCH];
+    // SAFETY: all zeros is an empty message.
+    let mut messages: [libc::mmsghdr; BATCH] = unsafe { std::mem::zeroed() };
+    let mut count = 0usize;
+    for ((part, message), frame) in parts.iter_mut().zip(&mut messages).zip(frames) {
+        *part = libc::iovec { iov_base: frame.as_ptr().cast_mut().cast(), iov_len: frame.len() };
+        (message.msg_hdr.msg_iov, message.msg_hdr.msg_iovlen) = (part, 1);
+        count += 1;
+    }
+    let (socket, messages) = (socket.as_raw_fd(), messages.as_mut_ptr());
+    // SAFETY: `count` messages are filled in, and the kernel only reads the frames that they name.
+    // As in `kick`, the bare call is no cancellation point.
+    let sent =
+        unsafe { libc::syscall(libc::SYS_sendmmsg, socket, messages, count, libc::MSG_DONTWAIT) };
+    check(sent as libc::c_int).map(|sent| sent as usize)
+}
+
 /// Sets the send buffer's size regardless of `net.core.wmem_max`. Needs `CAP_NET_ADMIN`.
 pub fn force_send_buffer(socket: BorrowedFd<'_>, bytes: libc::c_int) -> io::Result<()> {
-    let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
-    // SAFETY: `value` is readable for `len` bytes.
-    check(unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, value, len)
-    })
-    .map(drop)
+    set_option(socket, libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, bytes)
 }
 
 /// Has the kernel look at an AF_XDP socket's TX ring.

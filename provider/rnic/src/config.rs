@@ -9,11 +9,13 @@ use crate::{CommitMode, CommitSettings, Error};
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkChoice {
-    /// The best that can be had.
+    /// AF_XDP if it can be had, and otherwise a packet socket.
     #[default]
     Auto,
     /// AF_XDP, or an error.
     Xdp,
+    /// A packet socket, which needs only `CAP_NET_RAW`.
+    Packet,
 }
 
 /// How to open a [`Device`](crate::Device).
@@ -54,7 +56,8 @@ impl Config {
         commit.peer_retry_cnt = variable(get, "RFX_PEER_RETRY_CNT", COUNT, count)?;
         commit.peer_rnr_retry = variable(get, "RFX_PEER_RNR_RETRY", COUNT, count)?;
 
-        let links = [("auto", LinkChoice::Auto), ("xdp", LinkChoice::Xdp)];
+        let links =
+            [("auto", LinkChoice::Auto), ("xdp", LinkChoice::Xdp), ("packet", LinkChoice::Packet)];
         let switch = [("0", false), ("1", true), ("off", false), ("on", true)];
         Ok(Self {
             interface: variable(get, "RFX_IFACE", "an interface's name", |name| Some(name.into()))?,

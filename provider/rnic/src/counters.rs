@@ -18,6 +18,8 @@ macro_rules! stats {
 stats! {
     XdpRx => "xdp_rx_frames",
     XdpTx => "xdp_tx_frames",
+    PacketRx => "packet_rx_frames",
+    PacketTx => "packet_tx_frames",
     LocalRx => "local_rx_frames",
     LocalTx => "local_tx_frames",
     NoRoom => "dropped_no_room",

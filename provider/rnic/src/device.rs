@@ -4,10 +4,12 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use rfx_link::{Interface, Link, MAX_FRAME, MemoryLink, XdpLink};
+use rfx_link::{Interface, Link, Links, MAX_FRAME, MemoryLink, Slot, XdpUse};
 
-use crate::engine::{Engine, Network, background};
-use crate::{CompletionQueue, Config, Counters, Error, Port, ProtectionDomain, sys};
+use crate::engine::{Engine, Lanes, Network, background};
+use crate::{
+    CompletionQueue, Config, Counters, Error, LinkChoice, LinkInUse, Port, ProtectionDomain, sys,
+};
 
 /// A software RNIC on one Ethernet interface.
 ///
@@ -26,9 +28,15 @@ impl Device {
     /// interface's RoCEv2 frames. Connect its queue pairs from that same namespace.
     pub fn open(config: &Config) -> Result<Self, Error> {
         let interface = Interface::find(config.interface.as_deref()).map_err(Error::link)?;
-        let link = XdpLink::open(&interface).map_err(Error::link)?;
-        let port = Port::new(&interface, link.max_frame())?;
-        Self::start(Engine::new(config, port, Network::Ethernet(interface), Box::new(link))?)
+        let xdp = match config.link {
+            LinkChoice::Auto => XdpUse::Preferred,
+            LinkChoice::Xdp => XdpUse::Required,
+            LinkChoice::Packet => XdpUse::Never,
+        };
+        let links = Links::open(&interface, xdp).map_err(Error::link)?;
+        let port = Port::new(&interface, links.max_frame)?;
+        let (slot, network) = (links.slot.clone(), Network::Ethernet(interface));
+        Self::start(Engine::new(config, port, network, Lanes::ethernet(links), slot)?)
     }
 
     /// Two devices that are joined in memory, for tests. They need no interface or privilege.
@@ -54,6 +62,11 @@ impl Device {
     /// The device's port, as it was when the device was opened.
     pub fn port(&self) -> &Port {
         &self.engine().port
+    }
+
+    /// The link that carries the device's frames to other hosts, and why that one.
+    pub fn link(&self) -> &LinkInUse {
+        &self.engine().lanes.in_use
     }
 
     /// What the device has sent, received and dropped so far.
@@ -113,7 +126,8 @@ pub(crate) fn engine_pair(
             ..Interface::default()
         };
         let port = Port::new(&interface, MAX_FRAME)?;
-        Engine::new(&Config::default(), port, Network::Memory, wrap(link))
+        let (lanes, slot) = (Lanes::memory(wrap(link).into())?, Arc::new(Slot::alone()));
+        Engine::new(&Config::default(), port, Network::Memory, lanes, slot)
     };
     let (left, right) = MemoryLink::pair().map_err(Error::link)?;
     Ok((engine(1, left)?, engine(2, right)?))

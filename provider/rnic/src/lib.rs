@@ -57,6 +57,7 @@ pub use config::{Config, LinkChoice};
 pub use counters::Counters;
 pub use cq::{Completion, CompletionQueue};
 pub use device::Device;
+pub use engine::lanes::{LinkInUse, LinkKind};
 pub use error::Error;
 pub use memory::{MemoryRegion, ProtectionDomain};
 pub use port::Port;

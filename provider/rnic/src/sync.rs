@@ -1,11 +1,11 @@
 //! The locks and atomics through which threads hand work to each other. Loom swaps in its own.
 //!
-//! Lock order: RX ring (only ever tried), queue pair, regions, one region's bytes or a completion
-//! queue, agenda. The queue pair table and the TX ring are taken last.
+//! Lock order: RX ring (only ever tried), queue pair, regions, the local link, one region's bytes
+//! or a completion queue, agenda. The queue pair table and the TX ring are taken last.
 
 #[cfg(not(loom))]
 pub(crate) use {
-    parking_lot::{Mutex, RwLock},
+    rfx_link::sync::{Mutex, RwLock},
     std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize},
 };
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 use std::time::Duration;
 use std::{ptr, thread};
 
@@ -41,19 +41,28 @@ impl Bell {
 /// Sleeps until a bell rings, a time passes or, if asked, a descriptor is readable.
 pub(crate) struct Sleeper<'a> {
     bell: &'a Bell,
-    /// The bell comes first.
+    /// Our bell, the links' bells, then what is watched.
     fds: Vec<libc::pollfd>,
+    bells: usize,
 }
 
 impl<'a> Sleeper<'a> {
-    pub fn new(bell: &'a Bell, watched: impl Iterator<Item = BorrowedFd<'a>>) -> Self {
-        let fds = std::iter::once(bell.0.as_raw_fd()).chain(watched.map(|fd| fd.as_raw_fd()));
-        let fds = fds.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }).collect();
-        Self { bell, fds }
+    pub fn new(
+        bell: &'a Bell,
+        link_bells: impl Iterator<Item = BorrowedFd<'a>>,
+        watched: impl Iterator<Item = BorrowedFd<'a>>,
+    ) -> Self {
+        let request =
+            |fd: BorrowedFd| libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        let mut fds: Vec<_> = [bell.0.as_fd()].into_iter().chain(link_bells).map(request).collect();
+        let bells = fds.len();
+        fds.extend(watched.map(request));
+        Self { bell, fds, bells }
     }
 
-    pub fn sleep(&mut self, watch: bool, timeout: Option<Duration>) {
-        let count = if watch { self.fds.len() } else { 1 };
+    /// Returns whether a link wants attention.
+    pub fn sleep(&mut self, watch: bool, timeout: Option<Duration>) -> bool {
+        let count = if watch { self.fds.len() } else { self.bells };
         let timeout = timeout.map(|timeout| libc::timespec {
             tv_sec: timeout.as_secs().min(3600) as _,
             tv_nsec: timeout.subsec_nanos() as _,
@@ -66,9 +75,11 @@ impl<'a> Sleeper<'a> {
         }
         // A descriptor in error, as when the interface is removed, would wake us without end.
         let broken = libc::POLLERR | libc::POLLHUP | libc::POLLNVAL;
-        if self.fds[..count].iter().any(|fd| fd.revents & broken != 0) {
+        let any_broken = self.fds[..count].iter().any(|fd| fd.revents & broken != 0);
+        if any_broken {
             thread::sleep(Duration::from_millis(1));
         }
+        any_broken || self.fds[1..self.bells].iter().any(|fd| fd.revents != 0)
     }
 }
 

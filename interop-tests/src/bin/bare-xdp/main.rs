@@ -70,7 +70,8 @@ fn run(arguments: &[String]) -> Result {
     let attach = || {
         let sockets = SocketMap::new(1)?;
         sockets.insert(0, socket.as_fd())?;
-        let filter = Filter { mac: MAC, addresses: vec![ADDRESS.into()], vlan: 0 };
+        let filter =
+            Filter { mac: MAC, addresses: vec![ADDRESS.into()], vlan: 0, qpns: 0..=u32::MAX };
         Program::load(&filter, &sockets)?.attach_in(mode, index)
     };
     let _attachment = attach().map_err(failed)?;

@@ -12,12 +12,11 @@ mod socket;
 mod tx;
 
 use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 use rfx_xdp_prog::{Attachment, Mode};
 
-use crate::port::PortGuard;
-use crate::{Link, sys};
+use crate::{Claim, Link, sys};
 
 /// Carries an interface's RoCEv2 frames past the kernel's network stack.
 ///
@@ -27,7 +26,7 @@ pub struct XdpLink {
     attachment: Attachment,
     receivers: Vec<rx::Receiver>,
     transmitter: tx::Transmitter,
-    _port: PortGuard,
+    claim: Option<Claim>,
 }
 
 impl XdpLink {
@@ -52,6 +51,21 @@ impl XdpLink {
     /// How many RX queues are served.
     pub fn queues(&self) -> usize {
         self.receivers.len()
+    }
+
+    /// Keeps `claim` until the interface is free again.
+    pub(crate) fn holding(mut self, claim: Claim) -> Self {
+        self.claim = Some(claim);
+        self
+    }
+
+    /// Every descriptor that holds on to the interface.
+    pub(crate) fn raw_descriptors(&self) -> Vec<RawFd> {
+        self.descriptors()
+            .iter()
+            .chain([&self.attachment.as_fd()])
+            .map(AsRawFd::as_raw_fd)
+            .collect()
     }
 }
 

@@ -1,10 +1,11 @@
 //! Takes an interface: attaches the steering program, then binds a socket to every RX queue.
 
+use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use rfx_xdp_prog::{Attachment, Filter, Mode, PROGRAM_NAME, Program, SocketMap};
+use rfx_xdp_prog::{Attachment, Mode, PROGRAM_NAME, Program, SocketMap};
 use xsk_rs::config::BindFlags;
 
 use super::XdpLink;
@@ -13,13 +14,11 @@ use super::rx::Receiver;
 use super::socket::{RxHalf, TxHalf, Unbound};
 use super::tx::Transmitter;
 use crate::netlink::Device;
-use crate::port::PortGuard;
-use crate::{Error, Interface, MAX_FRAME, sys};
+use crate::{Error, Interface, Link, MAX_FRAME, mapping, sys};
 
 /// A predecessor's program stays while that process exits.
-const PROGRAM_PATIENCE: Duration = Duration::from_millis(500);
-/// The kernel frees a closed socket's queue and locked memory in the background.
-const QUEUE_PATIENCE: Duration = Duration::from_secs(3);
+const PROGRAM_PATIENCE: Duration = Duration::from_millis(200);
+/// The kernel frees a closed socket's locked memory in the background.
 const MEMORY_PATIENCE: Duration = Duration::from_millis(100);
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
 
@@ -27,23 +26,26 @@ const RETRY_PAUSE: Duration = Duration::from_millis(2);
 const FRAME_OVERHEAD: usize = 18;
 
 impl XdpLink {
-    /// Diverts the RoCEv2 frames for `interface`'s GIDs to a new link.
+    /// Diverts the RoCEv2 frames for `qpns` at `interface`'s GIDs to a new link. It waits as long
+    /// as `patience` for each queue, since the kernel frees a closed socket's in the background.
     ///
     /// Needs `CAP_NET_RAW`, `CAP_NET_ADMIN` and `CAP_BPF`. A missing carrier is no error, since
     /// attaching and detaching make many NICs lose theirs for a moment.
-    pub fn open(interface: &Interface) -> Result<Self, Error> {
+    pub fn open(
+        interface: &Interface,
+        qpns: RangeInclusive<u32>,
+        patience: Duration,
+    ) -> Result<Self, Error> {
         let device = interface.device()?;
         if !device.enabled {
             return Err(Error::Down { interface: device.name });
         }
-        let filter =
-            Filter { mac: interface.mac, addresses: interface.gid_addresses().collect(), vlan: 0 };
+        let filter = interface.filter(qpns);
         let sockets = SocketMap::new(device.max_rx_queues.max(1))
             .map_err(explain(&device, "create the map of AF_XDP sockets"))?;
         let program =
             Program::load(&filter, &sockets).map_err(explain(&device, "load the XDP program"))?;
         let attachment = attach(&program, interface, &device)?;
-        let port = PortGuard::hold(&device.name);
 
         // Only when needed: many drivers have zero-copy for single buffers alone.
         let multi_buffer =
@@ -60,7 +62,7 @@ impl XdpLink {
 
         let (mut receivers, mut transmitter) = (Vec::new(), None);
         for (queue, socket) in (0..).zip(allocate(plan, &device)?) {
-            let (rx, tx) = match bind(&socket, &device.name, queue, &mut flags) {
+            let (rx, tx) = match bind(&socket, &device.name, queue, &mut flags, patience) {
                 Ok(halves) => halves,
                 // A driver that does not count its queues may use fewer than it allocated.
                 Err(error) if is(&error, libc::EINVAL) && queue > 0 && counted.is_none() => break,
@@ -80,12 +82,18 @@ impl XdpLink {
             });
         }
         let transmitter = transmitter.expect("queue 0 is bound");
-        Ok(Self { attachment, receivers, transmitter, _port: port })
+        let link = Self { attachment, receivers, transmitter, claim: None };
+        mapping::withhold_mappings_of(&link.descriptors());
+        Ok(link)
     }
 }
 
 fn attach(program: &Program, interface: &Interface, device: &Device) -> Result<Attachment, Error> {
-    retry(libc::EBUSY, PROGRAM_PATIENCE, || program.attach(device.index)).map_err(|error| {
+    // Only a predecessor's program is going to leave.
+    let name = device.xdp_program.and_then(|id| rfx_xdp_prog::program_name(id).ok());
+    let foreign = name.is_some_and(|name| name != PROGRAM_NAME);
+    let patience = if foreign { Duration::ZERO } else { PROGRAM_PATIENCE };
+    retry(libc::EBUSY, patience, || program.attach(device.index)).map_err(|error| {
         match error.raw_os_error() {
             Some(libc::EBUSY) => occupant(interface),
             // Generic mode suits any interface, so it is the request that was not understood.
@@ -130,8 +138,9 @@ fn bind(
     interface: &str,
     queue: u32,
     flags: &mut BindFlags,
+    patience: Duration,
 ) -> io::Result<(RxHalf, TxHalf)> {
-    let bind = |flags| retry(libc::EBUSY, QUEUE_PATIENCE, || socket.bind(interface, queue, flags));
+    let bind = |flags| retry(libc::EBUSY, patience, || socket.bind(interface, queue, flags));
     match bind(*flags) {
         Err(error)
             if is(&error, libc::EINVAL) && queue == 0 && flags.contains(BindFlags::XDP_USE_SG) =>

@@ -9,7 +9,7 @@ use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig,
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue, Umem};
 
 use super::plan::{CHUNK, HEADROOM, SLOT_CHUNKS};
-use crate::sys;
+use crate::{mapping, sys};
 
 /// Packet memory that the kernel has locked, on a socket that is not yet bound.
 pub struct Unbound {
@@ -58,6 +58,7 @@ impl Unbound {
         let first = unsafe { umem.data(&chunks[0]) }.as_ptr().addr();
         assert_eq!(chunks[0].addr(), HEADROOM);
         let memory = Memory { umem, base: first - HEADROOM, len: chunks.len() * CHUNK };
+        mapping::withhold(memory.base..memory.base + memory.len)?;
         Ok(Self { memory, chunks, rx_chunks, tx_ring })
     }
 

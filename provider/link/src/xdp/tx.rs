@@ -6,11 +6,11 @@
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
 use xsk_rs::{CompQueue, FrameDesc, TxQueue};
 
 use super::plan::{CHUNK, CHUNK_DATA, HEADROOM, SLOT_CHUNKS};
 use super::socket::{Descriptor, Memory, TxHalf};
+use crate::sync::Mutex;
 use crate::sys;
 
 /// Slots taken in one visit to the lock.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rfx_link::Link;
 use rfx_transport::Time;
 
 use super::agenda::Sleep;
@@ -13,17 +14,30 @@ use crate::sys::{self, Sleeper};
 /// How long the thread spins after a frame, if the program has no use for the core. In a stream,
 /// that spares the sender's core a wake-up for each frame.
 const LINGER: Duration = Duration::from_micros(30);
+/// How long the links' bells can go unheard while the thread is too busy to sleep.
+const INATTENTION: Duration = Duration::from_millis(1);
 
 pub(crate) fn run(engine: &Engine) {
     sys::prefer_prompt_wakeups();
-    let links = [&engine.wire, &engine.loopback].map(|lane| lane.link.descriptors());
-    let mut sleeper = Sleeper::new(&engine.agenda.bell, links.into_iter().flatten());
+    let links = || engine.lanes.all().map(|lane| &*lane.link);
+    let (bells, watched) = (links().filter_map(Link::bell), links().flat_map(Link::descriptors));
+    let mut sleeper = Sleeper::new(&engine.agenda.bell, bells, watched);
     let mut background = Background::default();
+    let (mut called, mut listened) = (false, Time(0));
     while let Some(Sleep { watching, until }) = background.turn(engine) {
+        // Only after the turn, so that the frame that rang does not wait for it.
+        if std::mem::take(&mut called) {
+            links().for_each(Link::attend);
+        }
         let now = engine.now();
-        if until.is_none_or(|until| until > now) && !(watching && background.lingers(now)) {
-            sleeper.sleep(watching, until.map(|until| until - now));
+        if until.is_none_or(|until| until > now)
+            && (!watching || !background.lingers(now) && links().all(Link::arm))
+        {
+            called = sleeper.sleep(watching, until.map(|until| until - now));
+            listened = now;
             engine.stats.add(Stat::Wakeup, 1);
+        } else if now - listened > INATTENTION {
+            (called, listened) = (true, now);
         }
     }
 }

@@ -2,14 +2,16 @@
 
 mod agenda;
 pub(crate) mod background;
+pub(crate) mod lanes;
 mod path;
 mod watch;
 
 use std::collections::hash_map::Entry;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rfx_link::{Interface, Link, MemoryLink};
+use rfx_link::{Interface, Membership, Slot};
 use rfx_transport::Time;
 use rfx_wire::{Frame, Qpn};
 use rustc_hash::FxHashMap;
@@ -18,6 +20,7 @@ use smallvec::SmallVec;
 use self::agenda::Agenda;
 #[cfg(all(test, loom))]
 pub(crate) use self::agenda::Sleep;
+pub(crate) use self::lanes::{Lane, Lanes};
 pub(crate) use self::path::Path;
 use self::watch::Activity;
 use crate::counters::{Stat, Stats};
@@ -32,20 +35,6 @@ pub(crate) enum Network {
     Ethernet(Interface),
     /// One other device.
     Memory,
-}
-
-/// A link, and the counters that its frames go to.
-#[derive(Debug)]
-pub(crate) struct Lane {
-    pub link: Box<dyn Link>,
-    received: Stat,
-    pub sent: Stat,
-}
-
-impl Lane {
-    fn local(link: Box<dyn Link>) -> Self {
-        Self { link, received: Stat::LocalRx, sent: Stat::LocalTx }
-    }
 }
 
 /// Who is making progress.
@@ -63,9 +52,9 @@ pub(crate) struct Engine {
     pub config: Config,
     pub port: Port,
     network: Network,
-    /// The way out, and the way to our own address.
-    wire: Lane,
-    loopback: Lane,
+    pub lanes: Lanes,
+    /// Our share of the interface. It follows the lanes, so that it is the last to be given up.
+    pub slot: Arc<Slot>,
     qps: RwLock<FxHashMap<Qpn, Arc<Qp>>>,
     pub agenda: Agenda,
     pub activity: Activity,
@@ -78,18 +67,15 @@ impl Engine {
         config: &Config,
         port: Port,
         network: Network,
-        link: Box<dyn Link>,
+        lanes: Lanes,
+        slot: Arc<Slot>,
     ) -> Result<Self, Error> {
-        let wire = match network {
-            Network::Ethernet(_) => Lane { link, received: Stat::XdpRx, sent: Stat::XdpTx },
-            Network::Memory => Lane::local(link),
-        };
         Ok(Self {
             config: config.clone(),
             port,
             network,
-            wire,
-            loopback: Lane::local(Box::new(MemoryLink::looped().map_err(Error::link)?)),
+            lanes,
+            slot,
             qps: RwLock::default(),
             agenda: Agenda::new().map_err(Error::system("create an eventfd"))?,
             activity: Activity::default(),
@@ -105,27 +91,42 @@ impl Engine {
     }
 
     pub fn counters(&self) -> Counters {
-        self.stats.snapshot(self.wire.link.dropped())
+        self.stats.snapshot(self.lanes.all().map(|lane| lane.link.dropped()).sum())
     }
 
     fn frames_sent(&self) -> u64 {
-        self.stats.get(self.wire.sent) + self.stats.get(self.loopback.sent)
+        self.lanes.all().map(|lane| self.stats.get(lane.sent)).sum()
     }
 
     #[inline]
     pub fn lane(&self, path: &Path) -> &Lane {
-        if path.is_loopback { &self.loopback } else { &self.wire }
+        if path.is_loopback {
+            &self.lanes.local
+        } else if path.envelope.ip.destination().is_multicast() {
+            &self.lanes.multicast
+        } else {
+            &self.lanes.wire
+        }
     }
 
-    /// Gives a new queue pair its number: a random one, so that packets meant for an earlier
-    /// process, or an earlier connection, find nothing.
+    /// Has the network and the interface pass on the frames for `group`, until the result drops.
+    #[allow(dead_code)]
+    pub fn join(&self, group: IpAddr) -> Result<Membership, Error> {
+        match &self.network {
+            Network::Ethernet(interface) => interface.join(group).map_err(Error::link),
+            Network::Memory => Ok(Membership::default()),
+        }
+    }
+
+    /// Gives a new queue pair its number: a random one in our slot, so that packets meant for an
+    /// earlier process, or an earlier connection, find nothing.
     pub fn add_qp(&self, make: impl FnOnce(Qpn) -> Qp) -> Result<Arc<Qp>, Error> {
         let mut qps = self.qps.write();
         if qps.len() >= MAX_QUEUE_PAIRS as usize {
             return Err(Error::Exhausted("the device has its limit of 65536 queue pairs"));
         }
         loop {
-            let qpn = Qpn::new(sys::random());
+            let qpn = Qpn::new(self.slot.id(sys::random()));
             // 0 and 1 are for management, and the highest is for multicast.
             if let (2..0xff_ffff, Entry::Vacant(entry)) = (qpn.get(), qps.entry(qpn)) {
                 return Ok(entry.insert(Arc::new(make(qpn))).clone());
@@ -144,7 +145,7 @@ impl Engine {
             self.catch_up();
         }
         let (mut touched, mut now, mut frames) = (Touched::new(), None, 0);
-        for lane in [&self.wire, &self.loopback] {
+        for lane in self.lanes.all() {
             let count = lane.link.receive(&mut |frame| {
                 let now = *now.get_or_insert_with(|| self.now());
                 if let Err(dropped) = self.deliver(now, frame, &mut touched) {
@@ -191,7 +192,7 @@ impl Engine {
     /// Rings the link's doorbell. This is the system call, so no lock is held over it.
     #[inline]
     pub fn flush(&self) {
-        if !self.wire.link.flush() {
+        if !self.lanes.wire.link.flush() {
             self.agenda.flush_later();
         }
     }

@@ -10,7 +10,7 @@ use crate::{Address, Error};
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Path {
     pub envelope: Envelope,
-    /// The peer is on this same device.
+    /// The peer is on this same host: on this device, or on another with the same interface.
     pub is_loopback: bool,
 }
 
@@ -35,7 +35,7 @@ impl Engine {
             )));
         };
         let destination = address.gid.to_canonical();
-        if destination.is_unspecified() || destination.is_multicast() {
+        if destination.is_unspecified() || destination.is_multicast() && remote.get() != 0xff_ffff {
             return Err(Error::invalid(format!("{destination} is not a peer's address")));
         }
         let flow_label = address.flow_label & 0xf_ffff;

@@ -212,7 +212,7 @@ impl Session<'_> {
         let lane = engine.lane(&path);
         let max_len = frame_len(self.locked.transport.params.mtu);
         let sent = self.step(|qp, now, host| {
-            lane.link.transmit(max_len, TURN, &mut |frame| {
+            lane.link.transmit_to(qp.params.dest_qp.get(), max_len, TURN, &mut |frame| {
                 let len = qp.transmit(now, host, &mut frame[offset..])?;
                 Some(path.envelope.seal(frame, len))
             })

@@ -1,0 +1,231 @@
+//! Keeps a forked child from holding on to what its parent has open, or from disturbing it.
+//!
+//! The child closes every [`Private`] descriptor before `fork` returns, and never uses or drops
+//! the values that owned them. A fork waits while such a value is being made or dropped, so it
+//! sees all of its descriptors or none.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::mem::{self, ManuallyDrop};
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Condvar, MutexGuard, Once, PoisonError};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::pipe::{PipeFlags, pipe_with};
+
+use crate::Link;
+use crate::sync::Mutex;
+
+/// How long the parent waits for the child to let go. A debugger may be holding the child.
+const HANDOVER: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+
+/// How many forks lie between the first process and this one.
+static GENERATION: AtomicU64 = AtomicU64::new(0);
+static REGISTRY: Mutex<Registry> =
+    Mutex::new(Registry { descriptors: BTreeSet::new(), changes: 0, forking: 0, handover: None });
+static SETTLED: Condvar = Condvar::new();
+
+thread_local! {
+    /// The registry's lock, from just before this thread's fork until just after.
+    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Registry>>>> = const { Cell::new(None) };
+}
+
+struct Registry {
+    descriptors: BTreeSet<RawFd>,
+    /// How many [`Change`]s are under way, and how many forks wait for them.
+    changes: usize,
+    forking: usize,
+    /// During a fork, a pipe that hangs up once the child has closed the descriptors.
+    handover: Option<(OwnedFd, OwnedFd)>,
+}
+
+/// The process in which something was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Origin(u64);
+
+impl Origin {
+    pub fn here() -> Self {
+        static HANDLERS: Once = Once::new();
+        // SAFETY: the C library forgets the handlers if this library is unloaded.
+        HANDLERS.call_once(|| unsafe {
+            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+        });
+        Self(GENERATION.load(Relaxed))
+    }
+
+    /// Whether this is a forked copy, whose threads are gone and whose locks may be held for ever.
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != GENERATION.load(Relaxed)
+    }
+}
+
+extern "C" fn before_fork() {
+    let mut registry = REGISTRY.lock();
+    registry.forking += 1;
+    let mut registry = SETTLED
+        .wait_while(registry, |registry| registry.changes > 0)
+        .unwrap_or_else(PoisonError::into_inner);
+    registry.forking -= 1;
+    if !registry.descriptors.is_empty() {
+        registry.handover = pipe_with(PipeFlags::CLOEXEC).ok();
+    }
+    HELD.set(Some(ManuallyDrop::new(registry)));
+}
+
+/// Waits for the child, so that what the parent closes next is free at once.
+extern "C" fn in_parent() {
+    let Some(mut registry) = HELD.take().map(ManuallyDrop::into_inner) else { return };
+    let Some((reader, writer)) = registry.handover.take() else { return };
+    drop((registry, writer));
+    let _ = poll(&mut [PollFd::new(&reader, PollFlags::IN)], Some(&HANDOVER));
+}
+
+extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Relaxed);
+    let Some(mut registry) = HELD.take().map(ManuallyDrop::into_inner) else { return };
+    // Forgotten, since the program's allocator may not be usable yet.
+    for &descriptor in ManuallyDrop::new(mem::take(&mut registry.descriptors)).iter() {
+        // SAFETY: its owner is now inherited, so it is neither used nor closed again.
+        unsafe { rustix::io::close(descriptor) };
+    }
+    (registry.forking, registry.handover) = (0, None);
+}
+
+/// Forks wait while one exists. They may nest.
+pub(crate) struct Change(Origin);
+
+impl Change {
+    pub fn begin() -> Self {
+        let origin = Origin::here();
+        REGISTRY.lock().changes += 1;
+        Self(origin)
+    }
+}
+
+impl Drop for Change {
+    fn drop(&mut self) {
+        let mut registry = REGISTRY.lock();
+        registry.changes -= 1;
+        if registry.changes == 0 && registry.forking > 0 {
+            SETTLED.notify_all();
+        }
+    }
+}
+
+/// A value whose descriptors a forked child does not get.
+#[derive(Debug)]
+pub(crate) struct Private<T> {
+    value: ManuallyDrop<T>,
+    descriptors: Vec<RawFd>,
+    origin: Origin,
+}
+
+impl<T: AsFd> Private<T> {
+    pub fn open<E>(make: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
+        Self::open_with(make, |value| vec![value.as_fd().as_raw_fd()])
+    }
+}
+
+impl<T> Private<T> {
+    /// `list` names the descriptors that the value owns for all its life, and has not made private.
+    pub fn open_with<E>(
+        make: impl FnOnce() -> Result<T, E>,
+        list: impl FnOnce(&T) -> Vec<RawFd>,
+    ) -> Result<Self, E> {
+        let change = Change::begin();
+        let value = make()?;
+        let descriptors = list(&value);
+        REGISTRY.lock().descriptors.extend(&descriptors);
+        Ok(Self { value: ManuallyDrop::new(value), descriptors, origin: change.0 })
+    }
+
+    /// The value, unless it is the parent's.
+    #[inline]
+    fn own(&self) -> Option<&T> {
+        (!self.origin.is_inherited()).then_some(&self.value)
+    }
+}
+
+impl<T> Deref for Private<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T: AsFd> AsFd for Private<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.value.as_fd()
+    }
+}
+
+impl<T> Drop for Private<T> {
+    fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            return;
+        }
+        let _change = Change::begin();
+        for descriptor in &self.descriptors {
+            REGISTRY.lock().descriptors.remove(descriptor);
+        }
+        // SAFETY: the value is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.value) };
+    }
+}
+
+/// In a child, the link is dead.
+impl<T: Link> Link for Private<T> {
+    #[inline]
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        self.own().map_or(0, |link| link.receive(deliver))
+    }
+
+    fn transmit(
+        &self,
+        max_len: usize,
+        limit: usize,
+        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+    ) -> usize {
+        self.own().map_or(0, |link| link.transmit(max_len, limit, build))
+    }
+
+    fn transmit_to(
+        &self,
+        qpn: u32,
+        max_len: usize,
+        limit: usize,
+        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+    ) -> usize {
+        self.own().map_or(0, |link| link.transmit_to(qpn, max_len, limit, build))
+    }
+
+    fn flush(&self) -> bool {
+        self.own().is_none_or(T::flush)
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.own().map_or_else(Vec::new, T::descriptors)
+    }
+
+    fn bell(&self) -> Option<BorrowedFd<'_>> {
+        self.own()?.bell()
+    }
+
+    fn arm(&self) -> bool {
+        self.own().is_none_or(T::arm)
+    }
+
+    fn attend(&self) {
+        if let Some(link) = self.own() {
+            link.attend();
+        }
+    }
+
+    fn dropped(&self) -> u64 {
+        self.own().map_or(0, T::dropped)
+    }
+}

@@ -1,0 +1,96 @@
+//! Opens all that a device needs on an interface, with AF_XDP or without.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::fork::Private;
+use crate::local::LocalLink;
+use crate::{Claim, Error, Interface, Link, MAX_FRAME, PacketLink, Slot, XdpLink};
+
+/// How long to wait for a busy queue, with and without the packet link to fall back on. A
+/// predecessor's is free within tens of milliseconds, unless the machine is overloaded.
+const QUEUE_PATIENCE: Duration = Duration::from_secs(1);
+const QUEUE_INSISTENCE: Duration = Duration::from_secs(3);
+/// How long to wait for an owner that may be exiting, when there is nothing to fall back on.
+const OWNER_INSISTENCE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum XdpUse {
+    Preferred,
+    Required,
+    Never,
+}
+
+/// One device's links. In a forked child they are closed, and carry nothing.
+#[derive(Debug)]
+pub struct Links {
+    /// Receives the slot's frames, on the one device that has the interface's queues.
+    pub xdp: Option<Arc<dyn Link>>,
+    /// Receives QP1 and multicast, and those of the slot's frames that AF_XDP does not.
+    pub packet: Arc<dyn Link>,
+    /// Leads to every device on the interface, this one included.
+    pub local: Arc<dyn Link>,
+    pub slot: Arc<Slot>,
+    /// How AF_XDP runs, or why it does not.
+    pub reason: String,
+    /// The longest frame that can be sent.
+    pub max_frame: usize,
+}
+
+impl Links {
+    pub fn open(interface: &Interface, xdp: XdpUse) -> Result<Self, Error> {
+        let slot = Arc::new(Slot::take(interface)?);
+        let xdp = match xdp {
+            XdpUse::Preferred => open_xdp(interface, &slot, Duration::ZERO, QUEUE_PATIENCE)
+                .map_err(|error| error.to_string()),
+            XdpUse::Required => Ok(open_xdp(interface, &slot, OWNER_INSISTENCE, QUEUE_INSISTENCE)?),
+            XdpUse::Never => Err("the packet link was asked for".into()),
+        };
+        let capacity = if xdp.is_ok() { 512 } else { 2048 };
+        let packet = Private::open_with(
+            || PacketLink::open(interface, slot.qpns(), capacity),
+            PacketLink::raw_descriptors,
+        )?;
+        let local = Private::open_with(|| LocalLink::open(slot.clone()), |_| Vec::new())
+            .map_err(Error::system("connect to the interface's other rfx devices"))?;
+
+        let (xdp, reason, max_frame) = match xdp {
+            Ok(link) => {
+                let (mode, max_frame) = (describe(&link), link.max_frame());
+                (Some(Arc::new(link) as _), mode, max_frame)
+            }
+            Err(why) => (None, why, MAX_FRAME),
+        };
+        Ok(Self { xdp, packet: Arc::new(packet), local: Arc::new(local), slot, reason, max_frame })
+    }
+}
+
+/// The claim tells at once of a live owner, where a busy interface may be a dead one's.
+fn open_xdp(
+    interface: &Interface,
+    slot: &Slot,
+    owner_patience: Duration,
+    queue_patience: Duration,
+) -> Result<Private<XdpLink>, Error> {
+    let claim = claim_queues(interface, slot, owner_patience)?;
+    let open = || Ok(XdpLink::open(interface, slot.qpns(), queue_patience)?.holding(claim));
+    Private::open_with(open, XdpLink::raw_descriptors)
+}
+
+fn claim_queues(interface: &Interface, slot: &Slot, patience: Duration) -> Result<Claim, Error> {
+    let deadline = Instant::now() + patience;
+    loop {
+        match slot.claim("xdp").map_err(Error::system("claim the interface's queues"))? {
+            Some(claim) => return Ok(claim),
+            None if Instant::now() < deadline => thread::sleep(Duration::from_millis(2)),
+            None => return Err(Error::AnotherRfx { interface: interface.name.clone() }),
+        }
+    }
+}
+
+fn describe(link: &XdpLink) -> String {
+    let mode = if link.is_native() { "native" } else { "generic" };
+    let copies = if link.is_zero_copy() { "zero-copy" } else { "copy mode" };
+    format!("{mode} XDP, {copies}")
+}

@@ -1,0 +1,222 @@
+//! The local link: frames for the host's own address go through shared memory to the device whose
+//! slot their QPN names. QP1 and multicast go to every device.
+//!
+//! Each pair of devices has its own rings, so one that is stopped or dead holds up no other.
+//! Lock order: the inbox (only ever tried), then those of [`Peers`].
+
+mod channel;
+mod peers;
+#[allow(unsafe_code)]
+mod ring;
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use parking_lot::Mutex;
+
+use self::channel::Channel;
+use self::peers::Peers;
+use crate::{Link, MAX_FRAME, Slot};
+
+const RECEIVE_BATCH: usize = 64;
+/// A ring that stays full for this long loses frames as a wire would, so that senders time out.
+const STALL_LIMIT: Duration = Duration::from_millis(500);
+const MANAGEMENT_QP: u32 = 1;
+const MULTICAST_QP: u32 = 0xff_ffff;
+
+pub struct LocalLink {
+    peers: Peers,
+    inbox: Mutex<Inbox>,
+    /// No frame has come yet. Each channel starts out armed, so the first one rings the bell, and
+    /// until then a poll need not look.
+    unused: AtomicBool,
+    dropped: AtomicU64,
+}
+
+struct Inbox {
+    channels: Vec<Arc<Channel>>,
+    frame: [u8; MAX_FRAME],
+}
+
+impl LocalLink {
+    pub fn open(slot: Arc<Slot>) -> io::Result<Self> {
+        let inbox = Mutex::new(Inbox { channels: Vec::new(), frame: [0; MAX_FRAME] });
+        Ok(Self { peers: Peers::open(slot)?, inbox, unused: true.into(), dropped: 0.into() })
+    }
+
+    /// Builds frames in `peer`'s ring. Returns how many, or `None` if frames for it are lost.
+    fn write(
+        &self,
+        peer: u8,
+        limit: usize,
+        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+    ) -> Option<usize> {
+        let lock = || self.peers.outlets[usize::from(peer)].lock();
+        let mut guard = lock();
+        if guard.is_none() {
+            drop(guard);
+            self.peers.reach(peer);
+            guard = lock();
+        }
+        let outlet = guard.as_mut()?;
+        if outlet.writer.buffer().is_none() {
+            let stall = outlet.full_since.get_or_insert_with(Instant::now).elapsed();
+            return (stall < STALL_LIMIT).then_some(0);
+        }
+        outlet.full_since = None;
+
+        let mut count = 0;
+        while count < limit
+            && let Some(len) = outlet.writer.buffer().and_then(&mut *build)
+        {
+            outlet.writer.push(len);
+            count += 1;
+        }
+        if count > 0 && outlet.writer.must_wake() {
+            let channel = outlet.channel.clone();
+            drop(guard);
+            channel.wake_peer();
+        }
+        Some(count)
+    }
+
+    fn copy_to(&self, peer: u8, frame: &[u8]) {
+        let written = self.write(peer, 1, &mut |buffer| {
+            buffer[..frame.len()].copy_from_slice(frame);
+            Some(frame.len())
+        });
+        if written != Some(1) {
+            self.count_loss(peer, 1);
+        }
+    }
+
+    /// Frames for a slot that has no device did not lack room.
+    fn count_loss(&self, peer: u8, frames: usize) {
+        if self.peers.outlets[usize::from(peer)].lock().is_some() {
+            self.dropped.fetch_add(frames as u64, Relaxed);
+        }
+    }
+}
+
+impl Link for LocalLink {
+    #[inline]
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        if self.unused.load(Relaxed) {
+            return 0;
+        }
+        let Some(mut inbox) = self.inbox.try_lock() else { return 0 };
+        let Inbox { channels, frame } = &mut *inbox;
+        if self.peers.changed.load(Acquire) {
+            channels.extend(self.peers.take_news());
+        }
+        let mut count = 0;
+        channels.retain(|channel| {
+            // A peer's last frames count: one may be the ACK of a commit.
+            let closed = channel.closed.load(Acquire);
+            let all = (ring::CAPACITY / ring::RECORD_ALIGN) as usize;
+            for _ in 0..if closed { all } else { RECEIVE_BATCH } {
+                let Some(frame) = channel.reader.pop(frame) else { break };
+                deliver(frame);
+                count += 1;
+            }
+            !closed
+        });
+        count
+    }
+
+    /// Finds room for every frame, and loses those whose receiver has none.
+    fn transmit(
+        &self,
+        max_len: usize,
+        limit: usize,
+        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+    ) -> usize {
+        assert!(max_len <= MAX_FRAME, "no buffer holds {max_len} bytes");
+        let mut buffer = [0; MAX_FRAME];
+        for queued in 0..limit {
+            let Some(len) = build(&mut buffer) else { return queued };
+            let frame = &buffer[..len];
+            match destination(frame) {
+                Some(MANAGEMENT_QP | MULTICAST_QP) => {
+                    self.peers.live().for_each(|peer| self.copy_to(peer, frame));
+                }
+                Some(qpn) => self.copy_to(Slot::of(qpn), frame),
+                None => {}
+            }
+        }
+        limit
+    }
+
+    /// `build` runs under the lock of the receiver's ring.
+    fn transmit_to(
+        &self,
+        qpn: u32,
+        max_len: usize,
+        limit: usize,
+        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+    ) -> usize {
+        if matches!(qpn, MANAGEMENT_QP | MULTICAST_QP) {
+            return self.transmit(max_len, limit, build);
+        }
+        assert!(max_len <= MAX_FRAME, "no buffer holds {max_len} bytes");
+        self.write(Slot::of(qpn), limit, build).unwrap_or_else(|| {
+            let mut nowhere = [0; MAX_FRAME];
+            let lost = (0..limit).map_while(|_| build(&mut nowhere)).count();
+            self.count_loss(Slot::of(qpn), lost);
+            lost
+        })
+    }
+
+    fn flush(&self) -> bool {
+        true
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    fn bell(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.peers.bell())
+    }
+
+    fn arm(&self) -> bool {
+        self.unused.load(Relaxed) || self.peers.arm() && !self.peers.changed.load(Acquire)
+    }
+
+    fn attend(&self) {
+        if self.peers.attend() {
+            self.unused.store(false, Relaxed);
+        }
+    }
+
+    /// It is the sender that knows of a full ring, and counts.
+    fn dropped(&self) -> u64 {
+        self.dropped.load(Relaxed)
+    }
+}
+
+impl fmt::Debug for LocalLink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LocalLink").finish_non_exhaustive()
+    }
+}
+
+/// The destination QPN of a frame that we built. Any frame for a group counts as multicast.
+fn destination(frame: &[u8]) -> Option<u32> {
+    const UDP_LEN: usize = 8;
+    let (is_group, bth) = match frame.get(12..)? {
+        [0x08, 0x00, ip @ ..] | [0x81, 0x00, _, _, 0x08, 0x00, ip @ ..] => {
+            (ip.get(16)? >> 4 == 0xe, ip.get(20 + UDP_LEN..)?)
+        }
+        [0x86, 0xdd, ip @ ..] | [0x81, 0x00, _, _, 0x86, 0xdd, ip @ ..] => {
+            (*ip.get(24)? == 0xff, ip.get(40 + UDP_LEN..)?)
+        }
+        _ => return None,
+    };
+    let &[.., a, b, c] = bth.first_chunk::<8>()?;
+    Some(if is_group { MULTICAST_QP } else { u32::from_be_bytes([0, a, b, c]) })
+}

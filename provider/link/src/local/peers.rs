@@ -1,0 +1,200 @@
+//! Which devices share the interface, and the channel to each.
+//!
+//! A new device calls every slot, its own included, so each learns of all the others. Two that
+//! start together may get two channels; each then reads both and writes to one.
+
+use std::collections::HashMap;
+use std::io;
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Release};
+use std::time::Instant;
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::net::{self, SocketFlags};
+
+use super::channel::{Channel, Greeting, Socket, is_trusted};
+use super::ring::Writer;
+use crate::Slot;
+use crate::fork::Private;
+use crate::sync::Mutex;
+
+const SLOTS: usize = Slot::COUNT as usize;
+/// Two for each peer, and as many again for those that have gone unnoticed.
+const MAX_CONNECTIONS: usize = 4 * SLOTS;
+
+/// The sending end of a channel.
+pub struct Outlet {
+    pub channel: Arc<Channel>,
+    pub writer: Writer,
+    /// Since when the ring has been full, if it is.
+    pub full_since: Option<Instant>,
+}
+
+/// Lock order: `directory`, then an outlet.
+pub struct Peers {
+    pub outlets: [Mutex<Option<Outlet>>; SLOTS],
+    /// Channels have opened or closed since the last [`take_news`](Self::take_news).
+    pub changed: AtomicBool,
+    directory: Mutex<Directory>,
+    /// Watches the listener and every connection.
+    epoll: Private<OwnedFd>,
+    slot: Arc<Slot>,
+}
+
+#[derive(Default)]
+struct Directory {
+    channels: HashMap<RawFd, Arc<Channel>>,
+    /// Channels that the receiver does not know of yet.
+    news: Vec<Arc<Channel>>,
+    /// Connections whose greeting has not come.
+    silent: Vec<Socket>,
+    /// A bit for each slot that has a device, as far as we know.
+    live: u128,
+}
+
+impl Peers {
+    pub fn open(slot: Arc<Slot>) -> io::Result<Self> {
+        let peers = Self {
+            outlets: [const { Mutex::new(None) }; SLOTS],
+            changed: false.into(),
+            directory: Mutex::default(),
+            epoll: Private::open(|| epoll::create(CreateFlags::CLOEXEC))?,
+            slot,
+        };
+        // On its edge, or a process that is out of descriptors would be woken without end.
+        peers.watch(peers.slot.listener()?, EventFlags::ET)?;
+        let mut directory = peers.directory.lock();
+        (0..Slot::COUNT).for_each(|peer| peers.call(&mut directory, peer));
+        peers.accept(&mut directory);
+        drop(directory);
+        Ok(peers)
+    }
+
+    pub fn bell(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    /// The slots that have a device now, even one that has only just called.
+    pub fn live(&self) -> impl Iterator<Item = u8> {
+        let mut directory = self.directory.lock();
+        self.accept(&mut directory);
+        let live = directory.live;
+        (0..Slot::COUNT).filter(move |peer| live >> peer & 1 != 0)
+    }
+
+    /// Tries to give `peer` an outlet.
+    pub fn reach(&self, peer: u8) {
+        let mut directory = self.directory.lock();
+        self.accept(&mut directory);
+        if self.outlets[usize::from(peer)].lock().is_none() {
+            self.call(&mut directory, peer);
+        }
+    }
+
+    pub fn take_news(&self) -> Vec<Arc<Channel>> {
+        let mut directory = self.directory.lock();
+        self.changed.store(false, Release);
+        mem::take(&mut directory.news)
+    }
+
+    pub fn arm(&self) -> bool {
+        self.directory.lock().channels.values().all(|channel| channel.reader.arm())
+    }
+
+    /// Only this takes wake-ups and hang-ups: another thread would leave the sleeper asleep.
+    /// Returns whether there were any.
+    pub fn attend(&self) -> bool {
+        let mut directory = self.directory.lock();
+        let mut events = [MaybeUninit::uninit(); 32];
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
+        else {
+            return false;
+        };
+        let (mut news, mut callers) = (false, false);
+        for descriptor in events.iter().map(|event| event.data.u64() as RawFd) {
+            let Some(channel) = directory.channels.get(&descriptor) else {
+                callers = true;
+                continue;
+            };
+            if !channel.silence() {
+                self.close(&mut directory, descriptor);
+            }
+            news = true;
+        }
+        if callers {
+            self.accept(&mut directory);
+        }
+        news
+    }
+
+    fn call(&self, directory: &mut Directory, peer: u8) {
+        match Channel::call(&self.slot, peer) {
+            Ok(Some((channel, writer))) => self.add(directory, channel, writer),
+            Ok(None) => directory.live &= !(1 << peer),
+            // Its backlog is full, or we are short of something. The next frame tries again.
+            Err(_) => directory.live |= 1 << peer,
+        }
+    }
+
+    fn accept(&self, directory: &mut Directory) {
+        let Ok(listener) = self.slot.listener() else { return };
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let callers =
+            std::iter::from_fn(|| Private::open(|| net::accept_with(listener, flags)).ok());
+        let silent = mem::take(&mut directory.silent);
+        silent.iter().for_each(|socket| self.unwatch(socket.as_fd()));
+        for socket in silent.into_iter().chain(callers.take(MAX_CONNECTIONS).filter(is_trusted)) {
+            match Channel::answer(socket) {
+                Greeting::Heard(channel, writer) => self.add(directory, channel, writer),
+                Greeting::NotYet(socket) if directory.silent.len() < SLOTS => {
+                    if self.watch(socket.as_fd(), EventFlags::empty()).is_ok() {
+                        directory.silent.push(socket);
+                    }
+                }
+                Greeting::NotYet(_) | Greeting::Refused => {}
+            }
+        }
+    }
+
+    fn add(&self, directory: &mut Directory, channel: Arc<Channel>, writer: Writer) {
+        let socket = channel.socket.as_fd();
+        if directory.channels.len() >= MAX_CONNECTIONS
+            || self.watch(socket, EventFlags::empty()).is_err()
+        {
+            return;
+        }
+        directory.channels.insert(socket.as_raw_fd(), channel.clone());
+        directory.news.push(channel.clone());
+        directory.live |= 1 << channel.peer;
+        self.changed.store(true, Release);
+
+        // Moving from one live channel to another would reorder frames.
+        let mut outlet = self.outlets[usize::from(channel.peer)].lock();
+        if outlet.as_ref().is_none_or(|outlet| outlet.channel.is_hung_up()) {
+            *outlet = Some(Outlet { channel, writer, full_since: None });
+        }
+    }
+
+    /// The slot stays live until a call finds it empty, since it may have a new device already.
+    fn close(&self, directory: &mut Directory, descriptor: RawFd) {
+        let Some(channel) = directory.channels.remove(&descriptor) else { return };
+        self.unwatch(channel.socket.as_fd());
+        let mut outlet = self.outlets[usize::from(channel.peer)].lock();
+        outlet.take_if(|outlet| Arc::ptr_eq(&outlet.channel, &channel));
+        channel.closed.store(true, Release);
+        self.changed.store(true, Release);
+    }
+
+    fn watch(&self, socket: BorrowedFd<'_>, flags: EventFlags) -> io::Result<()> {
+        let key = EventData::new_u64(socket.as_raw_fd() as u64);
+        Ok(epoll::add(&self.epoll, socket, key, EventFlags::IN | flags)?)
+    }
+
+    /// Closing is not enough while a child that is about to exec has a copy.
+    fn unwatch(&self, socket: BorrowedFd<'_>) {
+        let _ = epoll::delete(&self.epoll, socket);
+    }
+}

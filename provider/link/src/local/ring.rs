@@ -1,0 +1,213 @@
+//! Two rings of frames in memory that two devices share, one for each direction.
+//!
+//! The peer can write anything there at any time. So each side keeps its own position privately,
+//! every offset is brought within bounds, and a frame is copied out before anyone looks at it.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, fence};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+
+use crate::MAX_FRAME;
+use crate::mapping::Mapping;
+
+/// Bytes in flight in one direction. A power of two, so that positions can wrap.
+pub const CAPACITY: u32 = 1 << 20;
+/// A record is a length and a frame, and starts on a cache line.
+pub const RECORD_ALIGN: u32 = 64;
+const RECORD_HEADER: usize = 8;
+const MAX_RECORD: u32 = record_len(MAX_FRAME);
+
+// A ring's control words have a pair of cache lines each.
+const WRITTEN: usize = 0;
+const READ: usize = 128;
+const AWAKE: usize = 256;
+const RECORDS: usize = 384;
+/// A record that starts near the end runs on past it, rather than wrapping.
+const RING_LEN: usize = RECORDS + CAPACITY as usize + MAX_RECORD as usize;
+const FILE_LEN: usize = 2 * RING_LEN;
+
+const fn record_len(frame_len: usize) -> u32 {
+    ((RECORD_HEADER + frame_len) as u32).next_multiple_of(RECORD_ALIGN)
+}
+
+/// Makes the memory, and returns the file to hand to the peer with this side's ends.
+pub fn create() -> io::Result<(OwnedFd, Writer, Reader)> {
+    let file = fs::memfd_create("rfx-local", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, FILE_LEN as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    let (writer, reader) = ends(file.as_fd(), 0, RING_LEN)?;
+    Ok((file, writer, reader))
+}
+
+/// The other side's ends of `file`. It refuses a file whose pages could vanish.
+pub fn adopt(file: BorrowedFd<'_>) -> io::Result<(Writer, Reader)> {
+    let sound = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK)
+        && fs::fstat(file)?.st_size == FILE_LEN as _
+        && fs::fstatfs(file)?.f_type == libc::TMPFS_MAGIC as fs::FsWord;
+    if sound { ends(file, RING_LEN, 0) } else { Err(io::ErrorKind::InvalidData.into()) }
+}
+
+fn ends(file: BorrowedFd<'_>, outgoing: usize, incoming: usize) -> io::Result<(Writer, Reader)> {
+    let mapping = Arc::new(Mapping::new(file, FILE_LEN)?);
+    let ring = |base| Ring { mapping: mapping.clone(), base };
+    let writer = Writer { ring: ring(outgoing), written: 0, read: 0 };
+    Ok((writer, Reader { ring: ring(incoming), read: 0.into() }))
+}
+
+struct Ring {
+    mapping: Arc<Mapping>,
+    base: usize,
+}
+
+impl Ring {
+    #[inline]
+    fn word(&self, offset: usize) -> &AtomicU32 {
+        self.mapping.word(self.base + offset)
+    }
+
+    #[inline]
+    fn record(&self, position: u32) -> usize {
+        self.base + RECORDS + (position % CAPACITY) as usize
+    }
+}
+
+pub struct Writer {
+    ring: Ring,
+    written: u32,
+    /// The reader's position when we last looked.
+    read: u32,
+}
+
+impl Writer {
+    /// Where to build the next frame, unless the ring is full.
+    #[inline]
+    pub fn buffer(&mut self) -> Option<&mut [u8]> {
+        let is_full = |read| self.written.wrapping_sub(read) > CAPACITY - MAX_RECORD;
+        if is_full(self.read) {
+            self.read = self.ring.word(READ).load(Acquire);
+            if is_full(self.read) {
+                return None;
+            }
+        }
+        let start = self.ring.record(self.written) + RECORD_HEADER;
+        // SAFETY: the ring has one writer, and the reader is done with these bytes. A peer that
+        // writes here regardless spoils only a frame for itself.
+        Some(unsafe { self.ring.mapping.bytes(start, MAX_FRAME) })
+    }
+
+    /// Hands over the first `len` bytes of the last [`buffer`](Self::buffer).
+    #[inline]
+    pub fn push(&mut self, len: usize) {
+        self.ring.mapping.word(self.ring.record(self.written)).store(len as u32, Relaxed);
+        self.written = self.written.wrapping_add(record_len(len));
+        self.ring.word(WRITTEN).store(self.written, Release);
+    }
+
+    /// After a push: whether the reader has to be woken. It says so once for each [`Reader::arm`].
+    #[inline]
+    pub fn must_wake(&self) -> bool {
+        // With the fence in `arm`: either the reader sees the frame, or we see it go to sleep.
+        fence(SeqCst);
+        let awake = self.ring.word(AWAKE);
+        awake.load(Relaxed) == 0 && awake.swap(1, Relaxed) == 0
+    }
+}
+
+/// It starts out armed. One thread at a time may pop.
+pub struct Reader {
+    ring: Ring,
+    read: AtomicU32,
+}
+
+impl Reader {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.ring.word(WRITTEN).load(Acquire) == self.read.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn pop<'a>(&self, buffer: &'a mut [u8; MAX_FRAME]) -> Option<&'a [u8]> {
+        if self.is_empty() {
+            return None;
+        }
+        let read = self.read.load(Relaxed);
+        let record = self.ring.record(read);
+        let len = MAX_FRAME.min(self.ring.mapping.word(record).load(Relaxed) as usize);
+        self.ring.mapping.read(record + RECORD_HEADER, &mut buffer[..len]);
+        let read = read.wrapping_add(record_len(len));
+        self.read.store(read, Relaxed);
+        self.ring.word(READ).store(read, Release);
+        Some(&buffer[..len])
+    }
+
+    /// Asks to be woken for the next frame. Returns false if one waits already.
+    pub fn arm(&self) -> bool {
+        self.ring.word(AWAKE).store(0, Relaxed);
+        fence(SeqCst);
+        self.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn joined() -> (OwnedFd, Writer, Reader) {
+        let (file, writer, _) = create().unwrap();
+        let (_, reader) = adopt(file.as_fd()).unwrap();
+        (file, writer, reader)
+    }
+
+    #[test]
+    fn a_full_ring_gives_back_every_frame_across_the_wrap() {
+        let (_, mut writer, reader) = joined();
+        let frame = |number: usize| vec![number as u8; number * 37 % (MAX_FRAME + 1)];
+        let (mut pushed, mut popped) = (0, 0);
+        for _ in 0..5 {
+            while let Some(buffer) = writer.buffer() {
+                let frame = frame(pushed);
+                buffer[..frame.len()].copy_from_slice(&frame);
+                writer.push(frame.len());
+                pushed += 1;
+            }
+            while let Some(got) = reader.pop(&mut [0; MAX_FRAME]) {
+                assert!(got == frame(popped), "frame {popped}");
+                popped += 1;
+            }
+        }
+        assert!(pushed == popped && popped > 2000);
+    }
+
+    #[test]
+    fn the_reader_is_woken_once_for_each_time_it_arms() {
+        let (_, mut writer, reader) = joined();
+        writer.push(60);
+        assert_eq!([writer.must_wake(), writer.must_wake()], [true, false]);
+        assert!(!reader.arm());
+        reader.pop(&mut [0; MAX_FRAME]).unwrap();
+        assert!(reader.arm() && writer.must_wake());
+    }
+
+    #[test]
+    fn garbage_from_the_peer_stays_within_bounds() {
+        let (file, mut writer, reader) = joined();
+        rustix::io::pwrite(&file, &vec![0xff; FILE_LEN], 0).unwrap();
+        for _ in 0..1000 {
+            if writer.buffer().is_some() {
+                writer.push(MAX_FRAME);
+            }
+            assert!(reader.pop(&mut [0; MAX_FRAME]).is_none_or(|frame| frame.len() == MAX_FRAME));
+        }
+    }
+
+    #[test]
+    fn memory_that_could_shrink_is_refused() {
+        let file = fs::memfd_create("unsealed", MemfdFlags::CLOEXEC).unwrap();
+        fs::ftruncate(&file, FILE_LEN as u64).unwrap();
+        assert!(adopt(file.as_fd()).is_err());
+    }
+}

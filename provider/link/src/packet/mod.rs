@@ -1,0 +1,107 @@
+//! The packet-socket link: slower than AF_XDP, but any number can share an interface.
+//!
+//! Lock order: the RX ring (only ever tried), the sender, the TX queue.
+
+#[allow(unsafe_code)]
+mod rx;
+mod tx;
+
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{fmt, io};
+
+use libc::{PACKET_IGNORE_OUTGOING, PACKET_STATISTICS, SOL_PACKET};
+use socket2::{Domain, SockFilter, Socket, Type};
+
+use crate::port::PortGuard;
+use crate::{Error, Interface, Link, MAX_FRAME, sys};
+
+/// Carries RoCEv2 frames through the kernel's network stack, with only `CAP_NET_RAW`.
+pub struct PacketLink {
+    ring: rx::Ring,
+    queue: tx::Queue,
+    socket: Socket,
+    /// The kernel's count starts again whenever it is read.
+    dropped: AtomicU64,
+    _port: PortGuard,
+}
+
+impl PacketLink {
+    /// Receives the frames for `qpns` and QP1 at `interface`'s GIDs, and all RoCEv2 multicast. Its
+    /// ring holds at least `capacity` of them.
+    pub fn open(
+        interface: &Interface,
+        qpns: RangeInclusive<u32>,
+        capacity: usize,
+    ) -> Result<Self, Error> {
+        let device = interface.device()?;
+        if !device.enabled {
+            return Err(Error::Down { interface: device.name });
+        }
+        Self::bind(interface, qpns, capacity).map_err(|cause| match cause.raw_os_error() {
+            Some(libc::EPERM) => Error::NoRawFrames { interface: device.name },
+            _ => Error::System { action: "open a packet socket", cause },
+        })
+    }
+
+    fn bind(interface: &Interface, qpns: RangeInclusive<u32>, capacity: usize) -> io::Result<Self> {
+        // With no protocol, it receives nothing until it is bound, and by then it has its filter.
+        let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
+        let filter = interface.filter(qpns).for_packet_socket();
+        let filter = filter.iter().map(|step| SockFilter::new(step.code, step.jt, step.jf, step.k));
+        socket.attach_filter(&filter.collect::<Vec<_>>())?;
+        sys::set_option(socket.as_fd(), SOL_PACKET, PACKET_IGNORE_OUTGOING, 1)?;
+        // The kernel caps it at `net.core.wmem_max`. With less, frames wait in our queue.
+        socket.set_send_buffer_size(tx::CAPACITY * MAX_FRAME)?;
+        let ring = rx::Ring::new(socket.as_fd(), interface.mtu, capacity)?;
+        let port = PortGuard::hold(&interface.name);
+        sys::bind_to_interface(socket.as_fd(), interface.index)?;
+        Ok(Self { ring, queue: tx::Queue::default(), socket, dropped: 0.into(), _port: port })
+    }
+
+    pub(crate) fn raw_descriptors(&self) -> Vec<RawFd> {
+        vec![self.socket.as_raw_fd()]
+    }
+}
+
+impl Link for PacketLink {
+    #[inline]
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        self.ring.receive(deliver)
+    }
+
+    fn transmit(
+        &self,
+        max_len: usize,
+        limit: usize,
+        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+    ) -> usize {
+        self.queue.transmit(max_len, limit, build)
+    }
+
+    fn flush(&self) -> bool {
+        self.queue.flush(self.socket.as_fd())
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.socket.as_fd()]
+    }
+
+    /// An interface that goes down leaves an error on the socket, even once it is up again.
+    fn attend(&self) {
+        let _ = self.socket.take_error();
+    }
+
+    fn dropped(&self) -> u64 {
+        let [_, lately] =
+            sys::option(self.socket.as_fd(), SOL_PACKET, PACKET_STATISTICS).unwrap_or_default();
+        self.dropped.fetch_add(lately.into(), Relaxed) + u64::from(lately)
+    }
+}
+
+impl fmt::Debug for PacketLink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PacketLink").field("socket", &self.socket).finish_non_exhaustive()
+    }
+}

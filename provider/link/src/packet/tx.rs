@@ -1,0 +1,93 @@
+//! Frames on their way to a packet socket. A batch goes in one `sendmmsg`.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::sync::Mutex;
+use crate::{MAX_FRAME, sys};
+
+/// Frames that can wait.
+pub const CAPACITY: usize = 256;
+
+#[derive(Default)]
+pub struct Queue {
+    state: Mutex<State>,
+    /// The frames being sent. Holding it keeps them in order.
+    sending: Mutex<VecDeque<Frame>>,
+    /// Frames are waiting or being sent. It changes under the `state` lock.
+    pending: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: VecDeque<Frame>,
+    spare: Vec<Vec<u8>>,
+    /// Buffers are made on demand, so a link that only receives has none.
+    buffers: usize,
+}
+
+struct Frame {
+    buffer: Vec<u8>,
+    len: usize,
+}
+
+impl Queue {
+    pub fn transmit(
+        &self,
+        max_len: usize,
+        limit: usize,
+        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+    ) -> usize {
+        let mut state = self.state.lock();
+        for queued in 0..limit {
+            let Some(mut buffer) = state.take_buffer() else { return queued };
+            drop(state);
+            buffer.resize(max_len.max(MAX_FRAME), 0);
+            let built = build(&mut buffer);
+            state = self.state.lock();
+            let Some(len) = built else {
+                state.spare.push(buffer);
+                return queued;
+            };
+            state.waiting.push_back(Frame { buffer, len });
+            self.pending.store(true, Ordering::Release);
+        }
+        limit
+    }
+
+    #[inline]
+    pub fn flush(&self, socket: BorrowedFd<'_>) -> bool {
+        !self.pending.load(Ordering::Acquire) || self.send(socket)
+    }
+
+    /// Waits for any other sender, so that the caller's frames are out when this returns true.
+    fn send(&self, socket: BorrowedFd<'_>) -> bool {
+        let mut sending = self.sending.lock();
+        sending.append(&mut self.state.lock().waiting);
+        let mut done = 0;
+        while done < sending.len() {
+            let frames = sending.range(done..).map(|frame| &frame.buffer[..frame.len]);
+            match sys::send_frames(socket, frames).map_err(|error| error.raw_os_error()) {
+                Ok(sent) => done += sent,
+                Err(Some(libc::EAGAIN | libc::EINTR | libc::ENETDOWN)) => break,
+                // Lost as on a wire: it is too long, or the device or its queue dropped it.
+                Err(_) => done += 1,
+            }
+        }
+        let mut state = self.state.lock();
+        state.spare.extend(sending.drain(..done).map(|frame| frame.buffer));
+        self.pending.store(!sending.is_empty() || !state.waiting.is_empty(), Ordering::Release);
+        sending.is_empty()
+    }
+}
+
+impl State {
+    fn take_buffer(&mut self) -> Option<Vec<u8>> {
+        if self.spare.is_empty() && self.buffers < CAPACITY {
+            self.buffers += 1;
+            return Some(Vec::new());
+        }
+        self.spare.pop()
+    }
+}

@@ -1,0 +1,224 @@
+//! A device's share of an interface: a slot, which forms the top bits of its QP numbers, and names.
+//!
+//! Both are abstract Unix socket addresses. Those belong to a network namespace, and the kernel
+//! frees them however their holder ends.
+
+use std::collections::HashSet;
+use std::io;
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::fork::Private;
+use crate::sync::Mutex;
+use crate::{Error, Interface};
+
+/// The bits of a 24-bit number that lie below its slot.
+const LOW_BITS: u32 = 17;
+const LOW_MASK: u32 = (1 << LOW_BITS) - 1;
+/// Room for every other device to call at once.
+const BACKLOG: i32 = 2 * Slot::COUNT as i32;
+
+/// Use it from threads in the network namespace where it was taken.
+#[derive(Debug)]
+pub struct Slot {
+    number: u8,
+    scope: Scope,
+}
+
+#[derive(Debug)]
+enum Scope {
+    /// Others connect to the listener. The marker lets them look for us without waking us.
+    Interface {
+        index: u32,
+        listener: Private<OwnedFd>,
+        _marker: Claim,
+    },
+    Process(Names),
+}
+
+type Names = Arc<Mutex<HashSet<String>>>;
+
+/// A name that no other device on the interface can have until this is dropped.
+#[derive(Debug)]
+#[must_use = "dropping it frees the name"]
+pub struct Claim(Holder);
+
+#[derive(Debug)]
+enum Holder {
+    Kernel { _socket: Private<OwnedFd> },
+    Process(Names, String),
+}
+
+impl Slot {
+    /// How many devices can be open on one interface.
+    pub const COUNT: u8 = 1 << (24 - LOW_BITS);
+
+    /// Takes a free slot at random, so that a successor seldom has its predecessor's.
+    pub fn take(interface: &Interface) -> Result<Self, Error> {
+        let first = getrandom::u32().unwrap_or(0) as u8;
+        for number in (0..Self::COUNT).map(|step| first.wrapping_add(step) % Self::COUNT) {
+            let taken = Self::try_take(interface.index, number);
+            if let Some(slot) = taken.map_err(Error::system("take a slot on the interface"))? {
+                return Ok(slot);
+            }
+        }
+        Err(Error::NoSlot { interface: interface.name.clone() })
+    }
+
+    fn try_take(index: u32, number: u8) -> io::Result<Option<Self>> {
+        let address = slot_address(index, number)?;
+        let Some(marker) = Claim::bind(&address)? else { return Ok(None) };
+        let Some(listener) = bind(SocketType::SEQPACKET, &address)? else { return Ok(None) };
+        net::listen(&listener, BACKLOG)?;
+        Ok(Some(Self { number, scope: Scope::Interface { index, listener, _marker: marker } }))
+    }
+
+    /// The slot of a device that has no interface, and shares nothing.
+    pub fn alone() -> Self {
+        Self { number: 0, scope: Scope::Process(Names::default()) }
+    }
+
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    /// The slot that a 24-bit number, such as a QPN, belongs to. Higher bits are ignored.
+    pub fn of(id: u32) -> u8 {
+        (id >> LOW_BITS) as u8 % Self::COUNT
+    }
+
+    /// The 24-bit number in this slot that has the low 17 bits of `bits`.
+    pub fn id(&self, bits: u32) -> u32 {
+        u32::from(self.number) << LOW_BITS | bits & LOW_MASK
+    }
+
+    /// The QP numbers in this slot, which those for management and multicast are not.
+    pub fn qpns(&self) -> RangeInclusive<u32> {
+        self.id(0).max(2)..=self.id(LOW_MASK).min(0xff_fffe)
+    }
+
+    /// Whether no device on the interface has a lower slot. That one speaks for the host.
+    pub fn is_lowest_live(&self) -> bool {
+        match &self.scope {
+            Scope::Interface { index, .. } => {
+                !any_is_bound((0..self.number).flat_map(|lower| slot_address(*index, lower)))
+            }
+            Scope::Process(_) => true,
+        }
+    }
+
+    /// Takes `name`, of up to 80 bytes, unless a device on the interface has it, this one included.
+    pub fn claim(&self, name: &str) -> io::Result<Option<Claim>> {
+        match &self.scope {
+            Scope::Interface { index, .. } => Claim::bind(&name_address(*index, name)?),
+            Scope::Process(names) => {
+                let free = names.lock().insert(name.into());
+                Ok(free.then(|| Claim(Holder::Process(names.clone(), name.into()))))
+            }
+        }
+    }
+
+    /// Whether a device on the interface has `name`, this one included.
+    pub fn is_claimed(&self, name: &str) -> bool {
+        match &self.scope {
+            Scope::Interface { index, .. } => any_is_bound(name_address(*index, name)),
+            Scope::Process(names) => names.lock().contains(name),
+        }
+    }
+
+    /// Where the other devices' connections arrive.
+    pub(crate) fn listener(&self) -> io::Result<BorrowedFd<'_>> {
+        match &self.scope {
+            Scope::Interface { listener, .. } => Ok(listener.as_fd()),
+            Scope::Process(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    /// Connects to the device in slot `number`, if there is one. It need not be running.
+    pub(crate) fn call(&self, number: u8) -> io::Result<Option<Private<OwnedFd>>> {
+        let Scope::Interface { index, .. } = self.scope else { return Ok(None) };
+        let socket = socket(SocketType::SEQPACKET)?;
+        match net::connect(&socket, &slot_address(index, number)?) {
+            Ok(()) => Ok(Some(socket)),
+            Err(Errno::CONNREFUSED) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+impl Claim {
+    fn bind(address: &SocketAddrUnix) -> io::Result<Option<Self>> {
+        let Some(socket) = bind(SocketType::DGRAM, address)? else { return Ok(None) };
+        net::shutdown(&socket, net::Shutdown::Read)?;
+        Ok(Some(Self(Holder::Kernel { _socket: socket })))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Holder::Process(names, name) = &self.0 {
+            names.lock().remove(name);
+        }
+    }
+}
+
+fn slot_address(interface: u32, number: u8) -> io::Result<SocketAddrUnix> {
+    Ok(SocketAddrUnix::new_abstract_name(format!("rfx/{interface}/slot/{number}").as_bytes())?)
+}
+
+fn name_address(interface: u32, name: &str) -> io::Result<SocketAddrUnix> {
+    Ok(SocketAddrUnix::new_abstract_name(format!("rfx/{interface}/name/{name}").as_bytes())?)
+}
+
+fn socket(kind: SocketType) -> io::Result<Private<OwnedFd>> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(Private::open(|| net::socket_with(AddressFamily::UNIX, kind, flags, None))?)
+}
+
+/// Each type of socket has addresses of its own.
+fn bind(kind: SocketType, address: &SocketAddrUnix) -> io::Result<Option<Private<OwnedFd>>> {
+    let socket = socket(kind)?;
+    match net::bind(&socket, address) {
+        Ok(()) => Ok(Some(socket)),
+        Err(Errno::ADDRINUSE) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Connecting, unlike binding, gets in nobody's way. In doubt the answer is yes, so that a device
+/// keeps quiet rather than speaking for another.
+fn any_is_bound(addresses: impl IntoIterator<Item = SocketAddrUnix>) -> bool {
+    let Ok(probe) = socket(SocketType::DGRAM) else { return true };
+    addresses.into_iter().any(|address| net::connect(&probe, &address) != Err(Errno::CONNREFUSED))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slots_divide_the_qp_numbers_between_them() {
+        let mut next = 2;
+        for number in 0..Slot::COUNT {
+            let qpns = Slot { number, ..Slot::alone() }.qpns();
+            assert_eq!(*qpns.start(), next);
+            assert_eq!([*qpns.start(), qpns.end() | 0xff00_0000].map(Slot::of), [number; 2]);
+            next = qpns.end() + 1;
+        }
+        assert_eq!(next, 0xff_ffff);
+    }
+
+    #[test]
+    fn a_slot_alone_has_names_of_its_own() {
+        let (slot, other) = (Slot::alone(), Slot::alone());
+        let claim = slot.claim("port").unwrap().unwrap();
+        assert!(slot.is_claimed("port") && !other.is_claimed("port"));
+        assert!(slot.claim("port").unwrap().is_none());
+        drop(claim);
+        assert!(!slot.is_claimed("port") && slot.is_lowest_live());
+    }
+}

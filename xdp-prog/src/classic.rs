@@ -1,0 +1,150 @@
+//! The filter as classic BPF, which a socket takes without privilege.
+//!
+//! A load beyond the end of a frame refuses it. The kernel has already taken any VLAN tag out.
+
+use std::net::IpAddr;
+
+use libc::{
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_LD,
+    BPF_RET, BPF_W, SKF_AD_OFF, SKF_AD_VLAN_TAG, SKF_AD_VLAN_TAG_PRESENT, sock_filter,
+};
+
+use crate::Filter;
+use crate::layout::*;
+
+const SOURCE_MAC: i16 = 6;
+const IP: i16 = MAC_ADDRESSES_LEN + ETHERTYPE_LEN;
+const MANAGEMENT_QP: u32 = 1;
+
+impl Filter {
+    /// A packet socket's filter. Besides what the steering program takes, it keeps what every
+    /// device on the interface must see: frames for QP1, and multicast from other hosts.
+    pub fn for_packet_socket(&self) -> Vec<sock_filter> {
+        let mut code = Code::default();
+        code.load(BPF_W, SKF_AD_OFF + SKF_AD_VLAN_TAG_PRESENT);
+        code.unless_equal(0, |code| {
+            code.load(BPF_W, SKF_AD_OFF + SKF_AD_VLAN_TAG).and(VLAN_ID_MASK);
+        });
+        code.require(self.vlan);
+
+        code.load(BPF_H, MAC_ADDRESSES_LEN);
+        code.if_equal(ETHERTYPE_IPV4, |code| self.ipv4(code));
+        code.require(ETHERTYPE_IPV6);
+        self.ipv6(&mut code);
+        code.0
+    }
+
+    fn ipv4(&self, code: &mut Code) {
+        code.load(BPF_B, IP).require(IPV4_WITHOUT_OPTIONS);
+        code.load(BPF_B, IP + IPV4_PROTOCOL).require(PROTOCOL_UDP);
+        code.load(BPF_H, IP + IPV4_FRAGMENT).and(IPV4_FRAGMENT_MASK).require(0u8);
+        code.load(BPF_H, IP + IPV4_LEN + UDP_DESTINATION).require(ROCE_PORT);
+        code.load(BPF_B, IP + IPV4_DESTINATION).and(0xf0u8);
+        code.if_equal(0xe0u8, |code| self.multicast(code));
+        self.unicast(code, IP + IPV4_LEN + UDP_LEN);
+        for address in &self.addresses {
+            if let IpAddr::V4(address) = address {
+                code.if_bytes(IP + IPV4_DESTINATION, &address.octets(), Code::keep);
+            }
+        }
+        code.refuse();
+    }
+
+    fn ipv6(&self, code: &mut Code) {
+        code.load(BPF_B, IP).and(0xf0u8).require(6u8 << 4);
+        code.load(BPF_B, IP + IPV6_NEXT_HEADER).require(PROTOCOL_UDP);
+        code.load(BPF_H, IP + IPV6_LEN + UDP_DESTINATION).require(ROCE_PORT);
+        code.load(BPF_B, IP + IPV6_DESTINATION);
+        code.if_equal(0xffu8, |code| self.multicast(code));
+        self.unicast(code, IP + IPV6_LEN + UDP_LEN);
+        for address in &self.addresses {
+            if let IpAddr::V6(address) = address {
+                code.if_bytes(IP + IPV6_DESTINATION, &address.octets(), Code::keep);
+            }
+        }
+        code.refuse();
+    }
+
+    /// A switch may reflect this host's own frames, which came by the local path already.
+    fn multicast(&self, code: &mut Code) {
+        code.if_bytes(SOURCE_MAC, &self.mac, Code::refuse);
+        code.keep();
+    }
+
+    /// Checks all but the IP address.
+    fn unicast(&self, code: &mut Code, bth: i16) {
+        for (offset, pair) in (0i16..).step_by(2).zip(self.mac.as_chunks().0) {
+            code.load(BPF_H, offset).require(u16::from_be_bytes(*pair));
+        }
+        code.load(BPF_W, bth + BTH_DESTINATION).and(QPN_MASK);
+        code.unless_equal(MANAGEMENT_QP, |code| {
+            code.branch(BPF_JGE, *self.qpns.start(), 1, 0).refuse();
+            code.branch(BPF_JGT, *self.qpns.end(), 0, 1).refuse();
+        });
+    }
+}
+
+/// Conditions test what was last loaded.
+#[derive(Default)]
+struct Code(Vec<sock_filter>);
+
+impl Code {
+    fn load(&mut self, size: u32, offset: impl Into<i32>) -> &mut Self {
+        self.emit(BPF_LD | BPF_ABS | size, offset.into().cast_unsigned())
+    }
+
+    fn and(&mut self, mask: impl Into<u32>) -> &mut Self {
+        self.emit(BPF_ALU | BPF_AND, mask.into())
+    }
+
+    fn keep(&mut self) {
+        self.emit(BPF_RET, u32::MAX);
+    }
+
+    fn refuse(&mut self) {
+        self.emit(BPF_RET, 0);
+    }
+
+    fn require(&mut self, value: impl Into<u32>) {
+        self.branch(BPF_JEQ, value.into(), 1, 0).refuse();
+    }
+
+    fn if_equal(&mut self, value: impl Into<u32>, then: impl FnOnce(&mut Self)) {
+        self.branch(BPF_JEQ, value.into(), 1, 0).skip(then);
+    }
+
+    fn unless_equal(&mut self, value: u32, then: impl FnOnce(&mut Self)) {
+        self.branch(BPF_JEQ, value, 0, 1).skip(then);
+    }
+
+    /// Gives `verdict` if the frame has `bytes`, an even number of them, at `offset`.
+    fn if_bytes(&mut self, offset: i16, bytes: &[u8], verdict: fn(&mut Self)) {
+        let parts = bytes.chunks(4);
+        for ((offset, part), later) in
+            (offset..).step_by(4).zip(parts.clone()).zip((0..parts.len() as u8).rev())
+        {
+            let value = part.iter().fold(0, |value, &byte| value << 8 | u32::from(byte));
+            self.load(if part.len() == 4 { BPF_W } else { BPF_H }, offset);
+            self.branch(BPF_JEQ, value, 0, 2 * later + 1);
+        }
+        verdict(self);
+    }
+
+    /// A jump, and the block that it jumps over. A branch could cross only 255 instructions.
+    fn skip(&mut self, block: impl FnOnce(&mut Self)) {
+        let jump = self.0.len();
+        block(self.emit(BPF_JMP | BPF_JA, 0));
+        self.0[jump].k = (self.0.len() - jump - 1) as u32;
+    }
+
+    /// Skips `if_true` or `if_false` instructions.
+    fn branch(&mut self, test: u32, k: u32, if_true: u8, if_false: u8) -> &mut Self {
+        self.0.push(sock_filter { code: (BPF_JMP | test) as u16, jt: if_true, jf: if_false, k });
+        self
+    }
+
+    fn emit(&mut self, code: u32, k: u32) -> &mut Self {
+        self.0.push(sock_filter { code: code as u16, jt: 0, jf: 0, k });
+        self
+    }
+}
