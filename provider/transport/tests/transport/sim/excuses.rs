@@ -26,7 +26,8 @@ impl World<'_> {
             }
             Status::RetryExceeded => {
                 self.receiver_is_down(flow) && self.may_lose_verdict(flow, i)
-                    || self.setbacks(flow) > self.plan.params.retry_cnt.into()
+                    || self.setbacks(flow) + self.dropped_results(flow, i)
+                        > self.plan.params.retry_cnt.into()
                     || self.runs_out_of_patience(flow)
             }
             Status::BadResponse => {
@@ -84,6 +85,13 @@ impl World<'_> {
         // One resend covers all earlier losses, and a lost NAK or result may call for one more.
         let old = self.old_mishaps[flow];
         old.min(2) + (self.net.mishaps - old) + early + u32::from(overflows)
+    }
+
+    /// rxe drops a result that comes while it is resending what lies before that request.
+    fn dropped_results(&self, flow: usize, i: usize) -> u32 {
+        let resent = self.nodes[1 - flow].end.device.counted(Counter::Duplicate) > 0;
+        let fetches = self.plan.flows[flow].messages[i].fetches();
+        u32::from(self.requester(flow) == Peer::Rxe && resent && fetches)
     }
 
     /// A ConnectX whose timer runs on can be held for long only with RNR NAKs.

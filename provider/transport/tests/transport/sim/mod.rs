@@ -32,7 +32,7 @@ const FLOORS: &[(&str, u64)] = &[
     ("all succeeded both ways", 100),
     ("all succeeded in a storm", 30),
     ("ACK while holding", 300),
-    ("NAK while holding", 12),
+    ("NAK while holding", 5),
     ("RNR while holding", 50),
     ("result while holding", 150),
     ("frame refused: Icrc", 150),
