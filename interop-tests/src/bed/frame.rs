@@ -57,6 +57,8 @@ pub(crate) enum Kind {
 /// A packet of the RC transport.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Frame {
+    /// The relay's port that it came in on: 0 from rfx, 1 from the peer.
+    pub port: usize,
     pub kind: Kind,
     pub opcode: u8,
     pub qpn: u32,
@@ -65,7 +67,7 @@ pub(crate) struct Frame {
 
 impl Frame {
     /// Yields nothing for all other traffic.
-    pub(crate) fn parse(ethernet: &[u8]) -> Option<Self> {
+    pub(crate) fn parse(port: usize, ethernet: &[u8]) -> Option<Self> {
         let udp = match ethernet.get(12..)? {
             [0x08, 0x00, ip @ ..] if ip.get(9) == Some(&17) => ip.get(20..)?,
             [0x86, 0xdd, ip @ ..] if ip.get(6) == Some(&17) => ip.get(40..)?,
@@ -88,7 +90,7 @@ impl Frame {
             _ => return None,
         };
         let (qpn, psn) = (u32::from_be_bytes([0, q0, q1, q2]), u32::from_be_bytes([0, p0, p1, p2]));
-        Some(Self { kind, opcode, qpn, psn: Psn(psn) })
+        Some(Self { port, kind, opcode, qpn, psn: Psn(psn) })
     }
 
     pub(crate) fn is_request(&self, psn: Psn) -> bool {

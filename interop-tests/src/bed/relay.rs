@@ -7,19 +7,19 @@ use std::fmt::{self, Write as _};
 use std::fs::File;
 use std::io::{Read, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::Frame;
-use crate::{Host, sys, wait_until};
+use crate::{Host, PATIENCE, sys};
 
 /// What the relay does with a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fate {
     Pass,
     Drop,
-    /// Keep it until [`Relay::mend`].
+    /// Keep it until [`Relay::release`].
     Delay,
 }
 
@@ -28,7 +28,6 @@ pub(crate) enum Fate {
 pub(crate) struct Record {
     pub frame: Frame,
     pub fate: Fate,
-    port: usize,
     at: Instant,
 }
 
@@ -44,6 +43,7 @@ struct Shared {
     ports: [File; 2],
     stopping: AtomicBool,
     state: Mutex<State>,
+    recorded: Condvar,
 }
 
 #[derive(Default)]
@@ -51,13 +51,15 @@ struct State {
     rules: Vec<Rule>,
     records: Vec<Record>,
     delayed: Vec<(usize, Vec<u8>)>,
+    released: bool,
 }
 
 impl Relay {
     pub(crate) fn between(host: &Host, ports: [&str; 2]) -> Self {
         let open = |port| sys::packet_socket(port).expect("cannot open a packet socket").into();
         let ports = host.enter(|| ports.map(open));
-        let shared = Arc::new(Shared { ports, stopping: false.into(), state: Mutex::default() });
+        let (stopping, state, recorded) = Default::default();
+        let shared = Arc::new(Shared { ports, stopping, state, recorded });
         let threads = [0, 1].map(|port| {
             let shared = Arc::clone(&shared);
             thread::spawn(move || shared.forward_from(port))
@@ -80,20 +82,22 @@ impl Relay {
         self.rule(move |frame| drop_if(matches(frame) && victims.next().is_some()));
     }
 
-    /// Drops 2% of the next `count` frames at random, whichever way they go.
-    pub(crate) fn lose_at_random(&self, seed: u64, count: usize) {
-        let mut random = fastrand::Rng::with_seed(seed);
-        self.drop_with((0..count).map(move |_| random.u32(..100) < 2));
+    /// Drops 2% of the next `count` frames at random. So that a direction with few frames loses
+    /// some too, one of the first ten each way is among them.
+    pub(crate) fn lose_at_random(&self, count: usize) {
+        let mut random = fastrand::Rng::with_seed(fastrand::u64(..));
+        let (doomed, mut seen) = ([random.usize(1..=10), random.usize(1..=10)], [0, 0]);
+        self.rule(move |&Frame { port, .. }| {
+            seen[port] += 1;
+            let unlucky = random.u32(..100) < 2 || seen[port] == doomed[port];
+            drop_if(unlucky && seen[0] + seen[1] <= count)
+        });
     }
 
-    fn drop_with(&self, mut choices: impl Iterator<Item = bool> + Send + 'static) {
-        self.rule(move |_| drop_if(choices.next() == Some(true)));
-    }
-
-    /// Removes all rules, and delivers what they delayed.
-    pub(crate) fn mend(&self) {
+    /// Delivers the delayed frames. From here on, a rule that would delay a frame passes it.
+    pub(crate) fn release(&self) {
         let mut state = self.shared.state();
-        state.rules.clear();
+        state.released = true;
         for (port, bytes) in state.delayed.drain(..) {
             self.shared.deliver(port, &bytes);
         }
@@ -111,21 +115,27 @@ impl Relay {
 
     /// How many frames were dropped in each direction.
     pub(crate) fn losses(&self) -> [usize; 2] {
-        [0, 1].map(|port| self.count(|record| record.port == port && record.fate == Fate::Drop))
+        [0, 1]
+            .map(|port| self.count(|record| record.frame.port == port && record.fate == Fate::Drop))
     }
 
-    /// Waits until a recorded frame matches.
+    /// Returns as soon as a recorded frame matches, so that a test can act in mid-flight.
     #[track_caller]
     pub(crate) fn wait_for(&self, what: &str, matches: impl Fn(&Record) -> bool) {
-        wait_until(what, || self.count(&matches) > 0);
+        let missing = |state: &mut State| !state.records.iter().any(&matches);
+        let waited =
+            self.shared.recorded.wait_timeout_while(self.shared.state(), PATIENCE, missing);
+        let timed_out = waited.unwrap_or_else(PoisonError::into_inner).1.timed_out();
+        assert!(!timed_out, "timed out waiting until {what}");
     }
 
     /// The records, one a line.
     pub(crate) fn trace(&self) -> String {
         let state = self.shared.state();
-        state.records.iter().fold(String::new(), |mut text, Record { frame, fate, port, at }| {
+        state.records.iter().fold(String::new(), |mut text, Record { frame, fate, at }| {
             let ms = at.duration_since(state.records[0].at).as_secs_f64() * 1e3;
-            let (from, Frame { kind, opcode, qpn, psn }) = (["rfx", "peer"][*port], frame);
+            let Frame { port, kind, opcode, qpn, psn } = *frame;
+            let from = ["rfx", "peer"][port];
             let packet = format!("qpn {qpn:06x} psn {:06x} opcode {opcode:02x}", psn.0);
             let _ = writeln!(text, "{ms:10.3} ms {from:>4}: {packet} {kind:?} {fate:?}");
             text
@@ -154,11 +164,14 @@ impl Shared {
     }
 
     fn forward(&self, port: usize, bytes: &[u8]) {
-        let Some(frame) = Frame::parse(bytes) else { return self.deliver(port, bytes) };
+        let Some(frame) = Frame::parse(port, bytes) else { return self.deliver(port, bytes) };
         let mut state = self.state();
+        let released = state.released;
         let mut fates = state.rules.iter_mut().map(|rule| rule(&frame));
-        let fate = fates.find(|&fate| fate != Fate::Pass).unwrap_or(Fate::Pass);
-        state.records.push(Record { frame, fate, port, at: Instant::now() });
+        let applies = |&fate: &Fate| fate == Fate::Drop || fate == Fate::Delay && !released;
+        let fate = fates.find(applies).unwrap_or(Fate::Pass);
+        state.records.push(Record { frame, fate, at: Instant::now() });
+        self.recorded.notify_all();
         match fate {
             Fate::Pass => {
                 drop(state);

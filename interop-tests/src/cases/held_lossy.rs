@@ -23,7 +23,8 @@ pub(super) fn cases() -> Vec<Case> {
         });
         add("last_read_response_lost_before", |hold| response_lost_before(hold, Op::Read, 4000, 3));
         add("atomic_response_lost_before", |hold| response_lost_before(hold, Op::FetchAdd, 8, 0));
-        add("commit_during_retransmission", commit_during_retransmission);
+        add("commit_during_resent_send", |hold| commit_during_retransmission(hold, Op::Send));
+        add("commit_during_resent_write", |hold| commit_during_retransmission(hold, Op::Write));
         add("commit_with_ack_lost", commit_with_ack_lost);
         add("reject_with_nak_lost", reject_with_nak_lost);
         add("random_loss", random_loss);
@@ -78,57 +79,51 @@ fn last_packet_lost_behind(hold: &mut Hold) {
 /// A plain ACK to keep the requester waiting would complete its READ without the data.
 fn response_lost_before(hold: &mut Hold, op: Op, length: usize, packet: u32) {
     let (before, held) = (hold.plan(op, length), hold.plan(Op::Write, 64));
-    let (lost, behind) = (before.first_psn + packet, held.last_psn);
-    // Responses wait for the WRITE, so that the loss is discovered during the hold.
-    let mut write_sent = false;
+    let lost = before.first_psn + packet;
     hold.wire().drop_next(1, move |frame| {
         matches!(frame.kind, Kind::ReadResponse | Kind::AtomicAck) && frame.psn == lost
     });
-    hold.wire().rule(move |frame| {
-        write_sent |= frame.is_request(behind);
-        if frame.is_response() && !write_sent { Fate::Drop } else { Fate::Pass }
-    });
+    // The two requests arrive together, so that the loss comes to light during the hold.
+    hold.wire().rule(|_| Fate::Delay);
     hold.post_all([&before, &held]);
+    hold.wire().wait_for("the WRITE is sent", |record| record.frame.is_request(held.last_psn));
+    hold.wire().release();
 
     let arrival = hold.expect_arrival(&held);
     hold.expect_success([&before]);
     hold.expect_held(&held, A_WHILE);
     hold.commit(arrival);
     hold.expect_success([&held]);
-    hold.wire().wait_for("the response is lost", |record| {
-        record.fate == Fate::Drop && record.frame.psn == lost
-    });
+    expect_drops(hold, 1);
 }
 
 /// The commit's ACK reaches a requester that is in the middle of sending the message again.
-fn commit_during_retransmission(hold: &mut Hold) {
-    for op in [Op::Send, Op::Write] {
-        let (long, next) = (hold.plan(op, 100 * 1024), hold.plan(Op::Send, 64));
-        let (first, last) = (long.first_psn, long.last_psn);
-        // Hearing nothing, the requester starts over. Soon after, the relay stalls it.
-        let mut requests = 0;
-        hold.wire().rule(move |frame| {
-            requests += usize::from(!frame.is_response());
-            match frame.is_response() {
-                true if frame.acknowledges(last) => Fate::Pass,
-                true => Fate::Drop,
-                false if requests > 100 + 4 => Fate::Delay,
-                false => Fate::Pass,
-            }
-        });
-        hold.post(&long);
-        let arrival = hold.expect_arrival(&long);
-        hold.wire().wait_for("the message is sent again", |record| {
-            record.fate == Fate::Delay && record.frame.psn.reaches(first)
-        });
-        hold.commit(arrival);
-        hold.wire().wait_for("the commit is sent", |record| record.frame.acknowledges(last));
-        hold.wire().mend();
-        hold.expect_success([&long]);
+fn commit_during_retransmission(hold: &mut Hold, op: Op) {
+    const PACKETS: usize = 100;
+    let length = PACKETS * hold.settings.mtu;
+    let (long, next) = (hold.plan(op, length), hold.plan(Op::Send, 64));
+    let last = long.last_psn;
+    // Hearing nothing, the requester starts over. A few packets on, the relay stalls it.
+    let (mut requests, mut committed) = (0, false);
+    hold.wire().rule(move |frame| {
+        committed |= frame.acknowledges(last);
+        requests += usize::from(!frame.is_response());
+        match frame.is_response() {
+            true if !committed => Fate::Drop,
+            false if requests > PACKETS + 4 => Fate::Delay,
+            _ => Fate::Pass,
+        }
+    });
+    hold.post(&long);
+    let arrival = hold.expect_arrival(&long);
+    hold.wire().wait_for("the message is sent again", |record| record.fate == Fate::Delay);
+    hold.commit(arrival);
+    hold.wire().wait_for("the commit is sent", |record| record.frame.acknowledges(last));
+    hold.wire().release();
+    hold.expect_success([&long]);
 
-        hold.post(&next);
-        commit_as_they_come(hold, &[next]);
-    }
+    hold.post(&next);
+    commit_as_they_come(hold, &[next]);
 }
 
 fn commit_with_ack_lost(hold: &mut Hold) {
@@ -149,7 +144,7 @@ fn reject_with_nak_lost(hold: &mut Hold) {
 }
 
 fn random_loss(hold: &mut Hold) {
-    hold.wire().lose_at_random(fastrand::u64(..), usize::MAX);
+    hold.wire().lose_at_random(usize::MAX);
     let enough = (0..100).any(|_| {
         let ops = Op::MESSAGES.repeat(4).into_iter();
         let batch: Vec<_> = ops.map(|op| hold.plan(op, fastrand::usize(..4000))).collect();

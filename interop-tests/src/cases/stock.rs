@@ -53,7 +53,7 @@ fn run(bed: &Bed, Conditions { role, ip, lossy }: Conditions, program: Program) 
     };
     let relay = bed.relay.as_ref().filter(|_| lossy);
     if let Some(relay) = relay {
-        relay.lose_at_random(fastrand::u64(..), LOSSY_FRAMES);
+        relay.lose_at_random(LOSSY_FRAMES);
     }
 
     let mut serving = start(server, "");

@@ -33,7 +33,7 @@ fn repeat(bed: &Bed, Conditions { role, ip, lossy }: Conditions, round: &dyn Fn(
     let mut connection = Connection::open(bed, role, ip);
     let Some(relay) = connection.relay().filter(|_| lossy) else { return round(&mut connection) };
     connection.usual = Settings::PERSISTENT;
-    relay.lose_at_random(fastrand::u64(..), usize::MAX);
+    relay.lose_at_random(usize::MAX);
     let enough = (0..500).any(|_| {
         round(&mut connection);
         relay.losses().iter().all(|&lost| lost >= 2)

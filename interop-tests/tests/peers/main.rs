@@ -19,7 +19,7 @@ fn main() -> ExitCode {
     let mut trials = Vec::new();
     for case in cases::all() {
         trials.push(Trial::test(format!("rfx::{}", case.name()), move || {
-            Ok(case.run(&Bed::rfx_pair())?)
+            Ok(timed(|| case.run(&Bed::rfx_pair()))?)
         }));
     }
     for kernel in KERNELS {
@@ -59,13 +59,20 @@ fn in_guest(
             let Some((_, Some((bed, guest)))) = booted else {
                 return Err("the guest did not boot".into());
             };
-            let (console_before, started) = (guest.console().len(), Instant::now());
-            let outcome = test(bed, guest);
-            print!("{:.1} s ", started.elapsed().as_secs_f64());
+            let console_before = guest.console().len();
+            let outcome = timed(|| test(bed, guest));
             if outcome.is_err() {
                 eprintln!("{}", &guest.console()[console_before..]);
             }
             outcome
         })
     })
+}
+
+/// Prints how long `test` took, which shows where the suite's time goes.
+fn timed<T>(test: impl FnOnce() -> T) -> T {
+    let started = Instant::now();
+    let outcome = test();
+    print!("{:5.1} s ", started.elapsed().as_secs_f64());
+    outcome
 }
