@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use clap::{Args, ValueEnum};
-use rfx_rnic::{Config, Port};
+use rfx_rnic::{CommitMode, Config, LinkChoice, Port};
 
 use crate::Failure;
 
@@ -18,18 +18,18 @@ const LIBRARY: &str = "librfx.so";
 /// The dynamic loader splits `LD_PRELOAD` at these, and has no way to quote them.
 const SEPARATORS: &[u8] = b" :";
 
+// The variables are left to `Config`, so that they mean the same with and without this command.
 #[derive(Debug, Args)]
 pub struct Settings {
-    /// The Ethernet interface [default: the one with the default route]
-    #[arg(long, value_name = "IF", env = "RFX_IFACE", hide_env_values = true)]
+    /// The Ethernet interface [default: the one with the default route] [env: RFX_IFACE]
+    #[arg(long, value_name = "IF")]
     iface: Option<String>,
-    /// When a received message is acknowledged, and its sender sees success
-    #[arg(long, value_name = "MODE", env = "RFX_COMMIT", hide_env_values = true)]
-    #[arg(default_value = "off")]
-    commit: Commit,
-    /// How frames reach the interface
-    #[arg(long, env = "RFX_LINK", hide_env_values = true, default_value = "auto")]
-    link: Link,
+    /// When a received message is acknowledged [default: off] [env: RFX_COMMIT]
+    #[arg(long, value_name = "MODE")]
+    commit: Option<Commit>,
+    /// How frames reach the interface [default: auto] [env: RFX_LINK]
+    #[arg(long)]
+    link: Option<Link>,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -51,13 +51,16 @@ enum Link {
 impl Settings {
     /// Checks all that needs no privilege, so that a mistake shows before the program starts.
     fn variables(&self) -> Result<[(&'static str, OsString); 4], Failure> {
-        Config::from_env()?;
-        let port = Port::find(self.iface.as_deref().filter(|name| !name.is_empty()))?;
+        let config = Config::from_env()?;
+        let port = Port::find(self.iface.as_deref().or(config.interface.as_deref()))?;
+        let commit =
+            if config.commit.mode == CommitMode::Off { Commit::Off } else { Commit::Polled };
+        let link = if config.link == LinkChoice::Xdp { Link::Xdp } else { Link::Auto };
         Ok([
             ("LD_PRELOAD", preload(&env::var_os("LD_PRELOAD").unwrap_or_default())?),
             ("RFX_IFACE", port.interface.into()),
-            ("RFX_COMMIT", word(self.commit)),
-            ("RFX_LINK", word(self.link)),
+            ("RFX_COMMIT", word(self.commit.unwrap_or(commit))),
+            ("RFX_LINK", word(self.link.unwrap_or(link))),
         ])
     }
 }

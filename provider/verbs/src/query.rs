@@ -62,7 +62,7 @@ fn device_attributes(port: &Port) -> ibv_device_attr {
         max_pd: PLENTY,
         max_qp_rd_atom: rd_atomic,
         max_res_rd_atom: rd_atomic * limits::MAX_QUEUE_PAIRS,
-        max_qp_init_rd_atom: rd_atomic,
+        max_qp_init_rd_atom: limits::MAX_INIT_RD_ATOMIC.into(),
         atomic_cap: IBV_ATOMIC_HCA,
         max_pkeys: 1,
         // 4.096 µs × 2^12, or 16 ms: a program's core can be taken away for that long.

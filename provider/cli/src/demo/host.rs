@@ -12,10 +12,8 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::thread;
 
-use nix::sched::{CloneFlags, setns, unshare};
-use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::Signal;
-use nix::unistd::{getpid, getppid};
+use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use super::wait_until;
 use crate::Failure;
@@ -33,7 +31,7 @@ impl Host {
     /// Two hosts, joined by a veth pair.
     pub fn pair() -> Result<[Self; 2], Failure> {
         let hosts = [Self::new(1)?, Self::new(2)?];
-        let there = format!("/proc/{}/fd/{}", getpid(), hosts[1].namespace.as_raw_fd());
+        let there = format!("/proc/{}/fd/{}", std::process::id(), hosts[1].namespace.as_raw_fd());
         hosts[0]
             .ip(&format!("link add {INTERFACE} type veth peer name {INTERFACE} netns {there}"))?;
         for host in &hosts {
@@ -49,7 +47,8 @@ impl Host {
 
     fn new(number: u8) -> Result<Self, Failure> {
         let namespace = on_a_thread(|| {
-            unshare(CloneFlags::CLONE_NEWNET)?;
+            // SAFETY: only the network namespace is unshared, and not the descriptor table.
+            unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
             File::open("/proc/thread-self/ns/net")
         });
         let namespace = namespace.map_err(|error| {
@@ -64,7 +63,7 @@ impl Host {
         work: impl FnOnce() -> Result<T, Failure> + Send,
     ) -> Result<T, Failure> {
         on_a_thread(|| {
-            setns(self.namespace.as_fd(), CloneFlags::CLONE_NEWNET)?;
+            move_into_link_name_space(self.namespace.as_fd(), None)?;
             work()
         })
     }
@@ -73,9 +72,9 @@ impl Host {
     pub fn command(&self, program: impl AsRef<OsStr>) -> io::Result<Command> {
         let (namespace, parent) = (self.namespace.try_clone()?, getpid());
         let enter = move || {
-            setns(namespace.as_fd(), CloneFlags::CLONE_NEWNET)?;
-            set_pdeathsig(Signal::SIGKILL)?;
-            if getppid() == parent { Ok(()) } else { Err(ErrorKind::Interrupted.into()) }
+            move_into_link_name_space(namespace.as_fd(), None)?;
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            if getppid() == Some(parent) { Ok(()) } else { Err(ErrorKind::Interrupted.into()) }
         };
         let mut command = Command::new(program);
         // SAFETY: the closure only makes system calls, which is safe between fork and exec.

@@ -63,16 +63,17 @@ struct rfxdv_commit_attr {
     uint32_t mode;
     /* How long a message may stay undecided before it fails, and the queue pair with it. */
     uint32_t hold_limit_ms;
-    /* How often the peer is told to keep waiting. It must be well below the peer's timeout. 0
-     * chooses 16 ms, or a quarter of this queue pair's own timeout if that is less. */
+    /* How often the peer is told to keep waiting. At least 100, and well below the peer's
+     * timeout. 0 chooses 16 ms, or a quarter of this queue pair's own timeout if that is less. */
     uint32_t keep_alive_us;
-    /* How many messages may be undecided at once. Later ones wait at the peer. */
+    /* How many messages may be undecided at once, from 1 to 65536. Later ones wait at the peer. */
     uint32_t window;
     /* The retry_cnt and rnr_retry (0 to 7) of the peer's queue pair. The wire does not carry
      * them, and knowing them lets a hold recover from more loss. */
     uint32_t peer_retry_cnt;
     uint32_t peer_rnr_retry;
-    /* How long the peer is expected to wait for a verdict. */
+    /* How long any kind of peer is expected to wait for a verdict, if its timeout equals this
+     * queue pair's. rxe and rfx wait longer: up to the hold limit. */
     uint32_t peer_wait_ms;
     /* How many messages await a verdict now. */
     uint32_t undecided;
@@ -113,7 +114,7 @@ struct rfxdv_arrival {
 /*
  * Takes up to max arrivals, oldest first, from the explicit-mode queue pairs whose receive
  * completion queue is recv_cq. Receive completions still come from ibv_poll_cq. An arrival wakes
- * an armed completion channel as a completion does.
+ * an armed completion channel as a completion does; that of a plain WRITE counts as solicited.
  *
  * Returns how many it took, or a negative errno: -EINVAL if max is negative.
  *
@@ -123,7 +124,7 @@ int rfxdv_poll_arrivals(struct ibv_cq *recv_cq, int max, struct rfxdv_arrival *a
 
 /*
  * Commits the arrival seq and all before it: their work requests complete at the peer with
- * IBV_WC_SUCCESS. The ACK is sent even if the program exits at once.
+ * IBV_WC_SUCCESS. The ACK is sent even if the program exits at once. Committing again succeeds.
  *
  * EINVAL     No such arrival has been polled.
  * ECANCELED  It is too late: the hold expired, an earlier arrival was rejected, or the queue pair

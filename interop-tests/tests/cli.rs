@@ -1,0 +1,270 @@
+//! The `rfx` command: what it hands to the program, what it says when it cannot, and the demo.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rfx_interop::{
+    CProgram, Host, IFACE, Pair, Process, Run, librfx, rfx_binary, scratch_dir, wait_until,
+};
+
+fn rfx(host: &Host, arguments: &[&str]) -> Command {
+    let mut command = host.command(rfx_binary());
+    command.args(arguments);
+    command
+}
+
+/// Checks that `command` fails with `status`, and that rfx says `words` in its only line.
+#[track_caller]
+fn complains(command: &mut Command, status: i32, words: &[&str]) {
+    let output = command.start().wait();
+    let lines: Vec<_> = output.stderr.lines().filter(|line| line.starts_with("rfx: ")).collect();
+    assert_eq!((output.status.code(), lines.len()), (Some(status), 1), "{output}");
+    assert!(lines[0].contains("; "), "no remedy in {output}");
+    assert!(words.iter().all(|word| lines[0].contains(word)), "{output}");
+    assert!(!output.stderr.contains('\x1b'), "{output}");
+}
+
+fn empty_dir(name: &str) -> PathBuf {
+    fs::remove_dir_all(scratch_dir(name)).unwrap();
+    scratch_dir(name)
+}
+
+/// Copies the command to `bin` and the library to `lib`, and returns the command.
+fn install(bin: &Path, lib: Option<&Path>) -> PathBuf {
+    let copy = |file: PathBuf, directory: &Path| {
+        fs::create_dir_all(directory).unwrap();
+        // By another process, so that no fork of this one holds the copy open for writing.
+        Command::new("cp").arg(file).arg(directory).run();
+    };
+    copy(rfx_binary(), bin);
+    lib.inspect(|lib| copy(librfx(), lib));
+    bin.join("rfx")
+}
+
+#[test]
+fn the_program_keeps_the_pid_arguments_and_status() {
+    let Pair { a, b: _b } = Pair::new();
+    let mut shell = rfx(&a, &["run", "sh", "-c", "echo $$ \"$@\"; exit 3", "sh", "--help"]).start();
+    let output = shell.wait();
+    assert_eq!(output.stdout, format!("{} --help\n", shell.id()));
+    assert_eq!((output.status.code(), &*output.stderr), (Some(3), ""));
+}
+
+#[test]
+fn children_of_the_program_get_the_device() {
+    let Pair { a, b: _b } = Pair::new();
+    let output = a.rfx(&[], "sh").args(["-c", "cd /; ibv_devinfo | cat"]).run();
+    assert!(output.stdout.contains("PORT_ACTIVE") && output.stderr.is_empty(), "{output}");
+}
+
+#[test]
+fn a_program_without_verbs_is_left_alone() {
+    let Pair { a, b: _b } = Pair::new();
+    let script = "ls /proc/$$/fd /proc/$$/task | wc -l; grep -E '^Sig(Blk|Ign|Cgt)' /proc/self/status; \
+                  ip -o link show veth0; rdma link 2>&1; true";
+    let plain = a.command("sh").args(["-c", script]).run();
+    let launched = a.rfx(&[], "sh").args(["-c", script]).run();
+    assert_eq!((plain.stdout, plain.stderr), (launched.stdout, launched.stderr));
+}
+
+#[test]
+fn the_users_preload_stays_and_ours_is_added_once() {
+    let Pair { a, b: _b } = Pair::new();
+    let mut nested = a.rfx(&[], rfx_binary());
+    nested.args(["run", "printenv", "LD_PRELOAD"]).env("LD_PRELOAD", "libm.so.6");
+    let library = librfx().canonicalize().unwrap();
+    assert_eq!(nested.run().stdout, format!("libm.so.6:{}\n", library.display()));
+}
+
+#[test]
+fn flags_override_variables() {
+    let Pair { a, b: _b } = Pair::new();
+    let settings = |flags| {
+        let mut command = a.rfx(flags, "printenv");
+        command.args(["RFX_IFACE", "RFX_COMMIT"]).env("RFX_COMMIT", "polled").run().stdout
+    };
+    assert_eq!(settings(&[]), "veth0\npolled\n");
+    assert_eq!(settings(&["--commit", "off"]), "veth0\noff\n");
+    a.rfx(&[], "true").envs([("RFX_IFACE", ""), ("RFX_COMMIT", "")]).run();
+}
+
+#[test]
+fn env_does_what_run_does_and_quotes_its_values() {
+    let Pair { a, b: _b } = Pair::new();
+    let hostile = "'$(false)\"`x`";
+    a.ip(&format!("link add {hostile} address 02:00:00:00:00:77 type veth"));
+    let script = r#"eval "$("$0" env --iface "$1")"; printenv RFX_IFACE; ibv_devices"#;
+    let output = a.command("sh").args(["-ec", script]).arg(rfx_binary()).arg(hostile).run();
+    assert_eq!(output.stdout.lines().next(), Some(hostile));
+    assert!(output.stdout.contains("000000fffe000077") && output.stderr.is_empty(), "{output}");
+}
+
+#[test]
+fn the_library_is_found_in_an_installed_layout() {
+    let Pair { a, b: _b } = Pair::new();
+    let prefix = empty_dir("prefix");
+    let run = |rfx: PathBuf| {
+        let mut command = a.command(rfx);
+        command.args(["run", "ibv_devices"]);
+        command
+    };
+    complains(&mut run(install(&prefix.join("bin"), None)), 125, &["librfx.so"]);
+    let installed = install(&prefix.join("bin"), Some(&prefix.join("lib")));
+    assert!(run(installed).run().stdout.contains("rfx0"));
+
+    let spaced = prefix.join("a space");
+    complains(&mut run(install(&spaced, Some(&spaced))), 125, &["LD_PRELOAD", "a space"]);
+    fs::remove_dir_all(prefix).unwrap();
+}
+
+#[test]
+fn a_program_that_cannot_run_gives_the_shells_status() {
+    let Pair { a, b: _b } = Pair::new();
+    complains(&mut a.rfx(&[], "no-such\x1b[2Jprogram"), 127, &["no-such"]);
+    complains(&mut a.rfx(&[], "/etc/passwd"), 126, &["/etc/passwd"]);
+}
+
+#[test]
+fn a_missing_interface_is_named_with_those_that_exist() {
+    let Pair { a, b: _b } = Pair::new();
+    complains(&mut a.rfx(&["--iface", "eth\x1b9"], "true"), 125, &["no interface", IFACE]);
+    complains(&mut rfx(&a, &["env", "--iface", "lo"]), 125, &["loopback"]);
+    complains(&mut Host::new(3).rfx(&[], "true"), 125, &["--iface"]);
+    let mut later = a.rfx(&[], "env");
+    complains(later.args(["RFX_IFACE=gone0", "ibv_devinfo"]), 1, &["gone0", IFACE]);
+}
+
+#[test]
+fn bad_settings_are_refused() {
+    let Pair { a, b: _b } = Pair::new();
+    complains(a.rfx(&[], "true").env("RFX_HOLD_LIMIT_MS", "soon"), 125, &["RFX_HOLD_LIMIT_MS"]);
+    for flags in [["--commit", "explicit"], ["--link", "carrier-pigeon"]] {
+        let output = a.rfx(&flags, "true").start().wait();
+        assert!(output.status.code() == Some(2) && output.stderr.contains("possible"), "{output}");
+    }
+    let mut unwritable = a.rfx(&[], "ibv_devinfo");
+    complains(unwritable.env("RFX_COUNTERS", "/proc/none/x"), 0, &["RFX_COUNTERS"]);
+}
+
+/// Root, but without the capabilities that matter.
+fn unprivileged(host: &Host, arguments: &[&str]) -> Command {
+    let mut command = host.command("setpriv");
+    command.args(["--bounding-set=-all,+dac_override", "--inh-caps=-all"]);
+    command.arg(rfx_binary()).args(arguments);
+    command
+}
+
+#[test]
+fn a_missing_privilege_is_named() {
+    let Pair { a, b: _b } = Pair::new();
+    complains(&mut unprivileged(&a, &["run", "ibv_devinfo"]), 1, &["CAP_NET_RAW", IFACE]);
+    complains(&mut unprivileged(&a, &["demo"]), 125, &["root"]);
+    assert!(unprivileged(&a, &["run", "ibv_devices"]).run().stdout.contains("rfx0"));
+}
+
+#[test]
+fn another_xdp_program_is_named() {
+    let Pair { a, b: _b } = Pair::new();
+    let squatter = CProgram::new("squatter", &["interop-tests/tests/cli/squatter.c"]).build();
+    let mut squatter = a.command(squatter).arg(IFACE).start();
+    squatter.wait_for_line("attached");
+    complains(&mut a.rfx(&[], "ibv_devinfo"), 1, &["another XDP program", "squatter"]);
+    squatter.succeed();
+}
+
+/// A sysfs with the kernel devices `devices`, each given as its name and interface.
+fn sysfs_with(devices: &[(&str, &str)]) -> PathBuf {
+    let root = empty_dir("sysfs");
+    let write = |path: String, text: &str| {
+        let path = root.join("class").join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, format!("{text}\n")).unwrap();
+    };
+    for (index, (name, interface)) in devices.iter().enumerate() {
+        write(format!("infiniband_verbs/uverbs{index}/ibdev"), name);
+        write(format!("infiniband/{name}/ports/1/gid_attrs/ndevs/0"), interface);
+    }
+    root
+}
+
+#[test]
+fn kernel_devices_that_cannot_be_used_are_named() {
+    let Pair { a, b: _b } = Pair::new();
+    let devinfo = |devices| {
+        let mut command = a.rfx(&[], "ibv_devinfo");
+        command.env("SYSFS_PATH", sysfs_with(devices));
+        command
+    };
+    assert!(!devinfo(&[("rxe0", "eth7")]).run().stderr.contains("rfx:"));
+    complains(&mut devinfo(&[("siw0", "eth7")]), 0, &["siw0", "hidden"]);
+    complains(&mut devinfo(&[("rxe0", IFACE)]), 0, &["rxe0", IFACE]);
+}
+
+#[test]
+fn an_unknown_libibverbs_is_refused_by_name() {
+    let Pair { a, b: _b } = Pair::new();
+    let future = CProgram::new("future-verbs.so", &["interop-tests/tests/cli/future_verbs.c"]);
+    let future = future.flag("-shared").flag("-fPIC").flag("-Wl,-soname,libibverbs.so.1");
+    let future = future.flag("-Wl,--as-needed").build();
+    let mut command = a.rfx(&[], "env");
+    let preload = format!("LD_PRELOAD={}:{}", future.display(), librfx().display());
+    complains(command.args([&preload, "true"]), 0, &["IBVERBS_PRIVATE_99", "36 to 65"]);
+}
+
+#[test]
+fn the_demo_shows_three_outcomes() {
+    let host = Host::new(1);
+    let output = rfx(&host, &["demo"]).run();
+    assert!(output.stderr.is_empty() && !output.stdout.contains('\x1b'), "{output}");
+    assert!(output.stdout.contains("usec/iter"), "{output}");
+
+    let marks = ["IBV_WC_SUCCESS", "IBV_WC_REM_OP_ERR", "looks", "commits", "rejects"];
+    let timeline = output.stdout.lines().filter(|line| line.contains(" ms  "));
+    let events: Vec<_> =
+        timeline.filter_map(|line| marks.into_iter().find(|mark| line.contains(mark))).collect();
+    let plain = ["IBV_WC_SUCCESS", "looks"];
+    let committed = ["looks", "commits", "IBV_WC_SUCCESS"];
+    let rejected = ["looks", "rejects", "IBV_WC_REM_OP_ERR"];
+    assert_eq!(events, [&plain[..], &committed, &rejected].concat(), "{output}");
+    assert_eq!(host.ip("-o link show").lines().count(), 1, "more than the loopback is left");
+}
+
+/// Starts a demo that stays in its ping-pong, and returns it with the ids of its two children.
+fn stalled_demo(host: &Host) -> (Process, Vec<String>) {
+    let directory = empty_dir("slow-pingpong");
+    let script = "#!/bin/sh\nPATH=${PATH#*:} exec ibv_rc_pingpong \"$@\" -n 100000000\n";
+    let write = "printf %s \"$1\" >\"$0\"; chmod +x \"$0\"";
+    Command::new("sh").args(["-c", write]).arg(directory.join("ibv_rc_pingpong")).arg(script).run();
+    let path = format!("{}:{}", directory.display(), std::env::var("PATH").unwrap());
+    let demo = rfx(host, &["demo"]).env("PATH", path).start();
+
+    let pingpongs = || -> Vec<String> {
+        let parent = format!("PPid:\t{}\n", demo.id());
+        let processes = fs::read_dir("/proc").unwrap().flatten();
+        let ours = processes.filter(|process| {
+            let status = fs::read_to_string(process.path().join("status")).unwrap_or_default();
+            status.contains(&parent) && status.starts_with("Name:\tibv_rc_pingpong")
+        });
+        ours.map(|process| process.file_name().into_string().unwrap()).collect()
+    };
+    wait_until("both ping-pongs run", || pingpongs().len() == 2);
+    let children = pingpongs();
+    (demo, children)
+}
+
+/// The children are all that could keep the demo's namespaces alive.
+#[test]
+fn an_interrupted_demo_leaves_nothing_behind() {
+    let host = Host::new(1);
+    for signal in [libc::SIGINT, libc::SIGKILL] {
+        let (mut demo, children) = stalled_demo(&host);
+        demo.signal(signal);
+        assert_eq!(demo.wait().status.signal(), Some(signal));
+        wait_until("the ping-pongs are gone", || {
+            children.iter().all(|id| fs::read_link(format!("/proc/{id}/ns/net")).is_err())
+        });
+        assert_eq!(host.ip("-o link show").lines().count(), 1);
+    }
+}

@@ -1,0 +1,152 @@
+//! The provider's behaviour, as C programs see it. The scenarios are in `verbs/`.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rfx_interop::{CProgram, Host, Link, Output, Pair, Run, librfx, scratch_dir, wait_until};
+
+fn scenarios() -> PathBuf {
+    let sources = ["rig", "objects", "events", "transfers", "commits"]
+        .map(|name| format!("interop-tests/tests/verbs/{name}.c"));
+    CProgram::new("scenarios", &sources.each_ref().map(String::as_str)).with_rfxdv().build()
+}
+
+fn play(name: &str, requester: &Host, responder: &Host) -> Output {
+    let mut command = requester.rfx(&[], scenarios());
+    command.args([name, &responder.namespace_path()]);
+    command.start().patience(Duration::from_secs(240)).succeed()
+}
+
+macro_rules! silent_scenarios {
+    ($($name:ident)*) => {$(
+        #[test]
+        fn $name() {
+            let Pair { a, b } = Pair::new();
+            let output = play(stringify!($name), &a, &b);
+            assert_eq!((&*output.stdout, &*output.stderr), ("", ""));
+        }
+    )*};
+}
+
+silent_scenarios! {
+    queries advertised_limits unsupported_features bad_memory objects_in_use
+    contexts_share_the_device another_vendors_objects
+
+    shared_channel channel_closed_by_the_program destroy_waits_for_acks cq_overrun
+    no_event_outlives_its_object solicited_only connection_events forked_child
+    exit_in_a_signal_handler
+
+    every_operation every_operation_over_ipv6 lists full_queues_and_flushes remote_access_errors
+    local_access_errors bad_receives retries_run_out out_of_sequence no_allocation_per_message
+
+    commit_settings polled explicit commit_then_exit_at_once poll_then_exit dying_commits_nothing
+    named_counters
+}
+
+#[test]
+fn illegal_transitions_are_refused_and_explained() {
+    let Pair { a, b } = Pair::new();
+    let stderr = play("illegal_transitions", &a, &b).stderr;
+    assert!(stderr.lines().all(|line| line.starts_with("rfx: ")), "{stderr}");
+    assert!(stderr.contains("-g 1") && stderr.contains("path MTU of 4096"), "{stderr}");
+}
+
+#[test]
+fn a_second_copy_of_the_library_reaches_the_first() {
+    let Pair { a, b } = Pair::new();
+    let copy = scratch_dir("second-copy").join("librfx.so");
+    std::fs::copy(librfx(), &copy).unwrap();
+    let arguments = ["second_copy_of_the_library", &b.namespace_path()];
+    a.rfx(&[], scenarios()).args(arguments).env("SECOND_COPY", copy).run();
+}
+
+#[test]
+fn largest_message() {
+    let Pair { a, b } = Pair::with(Link { mtu: 4200, ..Link::default() });
+    play("largest_message", &a, &b);
+}
+
+#[test]
+fn an_expired_hold_is_explained() {
+    let Pair { a, b } = Pair::new();
+    let stderr = play("hold_expires", &a, &b).stderr;
+    let lines: Vec<_> = stderr.lines().collect();
+    assert_eq!(lines.len(), 2, "{stderr}");
+    assert!(lines.iter().all(|line| line.starts_with("rfx: ")), "{stderr}");
+    assert!(lines[0].contains("poll") && lines[1].contains("rfxdv_commit"), "{stderr}");
+}
+
+#[test]
+fn a_deadlock_in_polled_mode_is_diagnosed() {
+    let Pair { a, b } = Pair::new();
+    let stderr = play("each_awaits_its_own_send", &a, &b).stderr;
+    assert!(stderr.starts_with("rfx: ") && stderr.contains("deadlock"), "{stderr}");
+}
+
+#[test]
+fn the_c_example_commits_and_rejects() {
+    let example = CProgram::new("commit", &["provider/verbs/examples/commit.c"]);
+    let example = example.with_rfxdv().build();
+    let Pair { a, b } = Pair::new();
+    let mut receiver = a.rfx(&[], &example).start();
+    receiver.wait_for_port(18516);
+    let sender = b.rfx(&[], &example).arg(a.ipv4().to_string()).run();
+    assert_eq!(sender.stdout, "2: success\n4: success\n7: remote operation error\n");
+    assert_eq!(receiver.succeed().stdout, "2: committed\n4: committed\n7: rejected\n");
+
+    let unlaunched = a.command(&example).start().wait();
+    assert!(unlaunched.stderr.contains("no rfx device"), "{unlaunched}");
+}
+
+/// AF_XDP bypasses the taps of both end hosts, so the capture is made on a bridge between them.
+#[test]
+fn tshark_decodes_every_operation_and_nak() {
+    let [a, b, switch] = [1, 2, 3].map(Host::new);
+    switch.ip("link add bridge0 up type bridge");
+    for (host, port) in [(&a, "port1"), (&b, "port2")] {
+        host.plug_into(&switch, port, Link::default());
+        switch.ip(&format!("link set {port} master bridge0 up"));
+        host.configure(rfx_interop::IFACE);
+        host.wait_for_link(rfx_interop::IFACE);
+    }
+
+    let capture = scratch_dir("captures").join("operations.pcapng");
+    // Written through a descriptor, since dumpcap gives up the right to open other users' files.
+    let script = "exec dumpcap -q -i port1 -f 'udp port 4791' -B 32 -w - >\"$0\"";
+    let mut dumpcap = switch.command("sh").args(["-c", script]).arg(&capture).start();
+    dumpcap.wait_for_error_line("File: ");
+
+    let traffic = ["every_operation", "every_operation_over_ipv6", "remote_access_errors"];
+    let naks = ["bad_receives", "retries_run_out", "out_of_sequence", "explicit"];
+    for scenario in [&traffic[..], &naks].concat() {
+        play(scenario, &a, &b);
+    }
+
+    let tshark = |filter: &str, field: &str| -> BTreeSet<String> {
+        let mut tshark = switch.command("tshark");
+        // The guess that a SEND carries RPC throws on any payload shorter than an RPC header.
+        tshark.args(["--disable-protocol", "rpcordma", "-o", "ip.check_checksum:TRUE"]);
+        // The ICRC takes the place of the UDP checksum, as it does with rxe.
+        tshark.args(["-o", "udp.ignore_ipv6_zero_checksum:TRUE"]);
+        tshark.args(["-Tfields", "-e", field, "-Y", filter, "-r"]).arg(&capture);
+        tshark.start().wait().stdout.lines().map(str::to_owned).collect()
+    };
+    let numbers = |range: std::ops::RangeInclusive<u8>| range.map(|n| n.to_string()).collect();
+
+    // The last scenario ends by making a second queue pair send this NAK.
+    wait_until("the capture is complete", || {
+        tshark("infiniband.aeth.syndrome.error_code == 3", "infiniband.bth.destqp").len() == 2
+    });
+    dumpcap.signal(libc::SIGINT);
+    dumpcap.succeed();
+
+    let faults = "!infiniband || _ws.malformed || _ws.expert.severity >= warning";
+    assert_eq!(tshark(faults, "frame.number"), BTreeSet::new(), "in {}", capture.display());
+    for family in ["ip", "ipv6"] {
+        assert_eq!(tshark(family, "infiniband.bth.opcode"), numbers(0..=20), "over {family}");
+    }
+    let (kind, code) = ("infiniband.aeth.syndrome.opcode", "infiniband.aeth.syndrome.error_code");
+    assert_eq!(tshark(kind, kind), ["0", "1", "3"].map(str::to_owned).into());
+    assert_eq!(tshark(code, code), numbers(0..=3));
+}
