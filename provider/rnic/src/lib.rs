@@ -70,7 +70,9 @@ pub use work::{Buffers, Slice, Work};
 
 /// The most of each thing that a device allows. Later releases may raise them.
 pub mod limits {
-    pub use rfx_transport::limits::{MAX_COMMIT_WINDOW, MAX_MESSAGE, MAX_RD_ATOMIC};
+    pub use rfx_transport::limits::{
+        MAX_COMMIT_WINDOW, MAX_INIT_RD_ATOMIC, MAX_MESSAGE, MAX_RD_ATOMIC,
+    };
 
     /// Queue pairs on a device.
     pub const MAX_QUEUE_PAIRS: u32 = 1 << 16;

@@ -9,8 +9,11 @@ use crate::Access;
 pub mod limits {
     /// The longest message, in bytes.
     pub const MAX_MESSAGE: u32 = 1 << 31;
-    /// The most READs and atomics that a queue pair has in flight, in each direction.
+    /// The most READs and atomics that a responder lets its peer have in flight.
     pub const MAX_RD_ATOMIC: u8 = 32;
+    /// The most READs and atomics that a requester has in flight. perftest asks for as many as the
+    /// peer allows, and rxe allows this many.
+    pub const MAX_INIT_RD_ATOMIC: u8 = 128;
     /// The most messages that can be undecided on a queue pair.
     pub const MAX_COMMIT_WINDOW: u32 = 1 << 16;
     /// The most packets that a requester leaves unacknowledged.

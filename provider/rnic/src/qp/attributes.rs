@@ -6,7 +6,7 @@ use rfx_transport::Params;
 use rfx_wire::{Psn, Qpn, RnrTimer};
 
 use crate::error::at_most;
-use crate::limits::MAX_RD_ATOMIC;
+use crate::limits::{MAX_INIT_RD_ATOMIC, MAX_RD_ATOMIC};
 use crate::{Access, Error, Mtu, Port, State};
 
 /// Where a peer is, and how packets are marked on the way.
@@ -157,7 +157,7 @@ impl Attributes {
 
     fn check_values(&self, port: &Port) -> Result<(), Error> {
         for (name, value, limit) in [
-            ("max_rd_atomic", self.max_rd_atomic, MAX_RD_ATOMIC),
+            ("max_rd_atomic", self.max_rd_atomic, MAX_INIT_RD_ATOMIC),
             ("max_dest_rd_atomic", self.max_dest_rd_atomic, MAX_RD_ATOMIC),
             ("min_rnr_timer", self.min_rnr_timer, 31),
             ("timeout", self.timeout, 31),
