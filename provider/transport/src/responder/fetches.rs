@@ -8,7 +8,7 @@ use rfx_wire::{
 };
 
 use crate::host::Context;
-use crate::limits::MAX_RD_ATOMIC;
+use crate::limits::{MAX_RD_ATOMIC, SEND_WINDOW};
 use crate::seq::Seq;
 use crate::{Access, Fault, Host};
 
@@ -147,6 +147,21 @@ impl Fetches {
             self.streaming = true;
         }
         true
+    }
+
+    /// Sends again the response that ends at `last`, if it has several packets. A requester that
+    /// has sent past it can lack only what its window spans.
+    pub fn repeat_read_ending_at(&mut self, last: Seq, mtu: Mtu) {
+        let is_idle = |fetch: &&mut Fetch| fetch.last == last && fetch.stream.is_none();
+        let Some(fetch) = self.find(last).filter(is_idle) else { return };
+        if let Request::Read(reth) = fetch.request
+            && fetch.first != last
+        {
+            let skipped = mtu.packets(reth.len).saturating_sub(SEND_WINDOW);
+            let (seq, left) = (fetch.first + skipped, reth.len - skipped * mtu.bytes());
+            fetch.stream = Some(Stream { seq, left, opens: skipped == 0 });
+            self.streaming = true;
+        }
     }
 
     /// Stops every result that reaches `from` or beyond.

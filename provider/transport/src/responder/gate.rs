@@ -63,6 +63,15 @@ pub(crate) struct Held {
     naked: bool,
 }
 
+/// What to repeat so that the peer keeps waiting.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum KeepAlive {
+    Ack,
+    /// Also the READ response just before the held PSN, if there is one. Every packet restarts
+    /// rxe's timer, so it never asks again for a part that it missed.
+    ResultAndAck,
+}
+
 /// How the peer is taking one unbroken spell of holding.
 #[derive(Debug, Default)]
 struct Spell {
@@ -79,6 +88,13 @@ struct Spell {
     uninvited: u8,
     /// The NAK to send on the held PSN.
     prod: Option<Syndrome>,
+}
+
+impl Spell {
+    fn back_off(&mut self, now: Time) {
+        self.probe_interval = LAST_PROBE.min(self.probe_interval * 2);
+        self.probe_at = now + self.probe_interval;
+    }
 }
 
 #[derive(Debug)]
@@ -224,30 +240,30 @@ impl Gate {
     ///
     /// `gap` says that a packet behind the held message is missing. The NAK waits for this tick
     /// because a prompt verdict lets ordinary recovery fetch that packet for less.
-    pub fn keep_alive(&mut self, now: Time, params: &Params, gap: bool) -> bool {
+    pub fn keep_alive(&mut self, now: Time, params: &Params, gap: bool) -> Option<KeepAlive> {
         let Self { settings, held, spell, .. } = self;
-        let Some(oldest) = held.front_mut().filter(|_| spell.keep_alive_at <= now) else {
-            return false;
-        };
+        let oldest = held.front_mut().filter(|_| spell.keep_alive_at <= now)?;
         spell.keep_alive_at = now + settings.keep_alive_interval(params);
         // After this long, the peer may have timed out without our hearing of it yet.
         spell.resending = true;
 
         // A NAK would send a slow peer back to the start, every time, before it reaches the gap.
         if std::mem::take(&mut spell.heard_duplicate) {
-            return true;
+            return Some(KeepAlive::Ack);
         }
         if settings.peer_outlasts_rnr() {
             if gap || spell.probe_at <= now {
-                spell.probe_interval = LAST_PROBE.min(spell.probe_interval * 2);
-                spell.probe_at = now + spell.probe_interval;
+                spell.back_off(now);
                 spell.prod = Some(Syndrome::Rnr(RNR_RESEND));
             }
         } else if gap && !oldest.naked && settings.peer_retries(params) > 0 {
             oldest.naked = true;
             spell.prod = Some(Syndrome::Nak(Nak::Sequence));
+        } else if spell.probe_at <= now {
+            spell.back_off(now);
+            return Some(KeepAlive::ResultAndAck);
         }
-        true
+        Some(KeepAlive::Ack)
     }
 
     pub fn on_duplicate(&mut self, seq: Seq) {

@@ -2,6 +2,7 @@
 
 use rfx_wire::Nak;
 
+use super::gate::KeepAlive;
 use super::{Closed, Gap, Responder, VerdictError};
 use crate::host::Context;
 use crate::limits::MAX_BACKLOG;
@@ -53,9 +54,11 @@ impl Responder {
         }
         // A resend is of no use while there is no room for it.
         let gap = self.gap == Gap::Seen && self.backlog.len() < MAX_BACKLOG;
-        if self.gate.keep_alive(cx.now, cx.params, gap) {
-            self.owed.ack(false);
+        let Some(keep_alive) = self.gate.keep_alive(cx.now, cx.params, gap) else { return };
+        if keep_alive == KeepAlive::ResultAndAck {
+            self.fetches.repeat_read_ending_at(self.frontier().0, cx.params.mtu);
         }
+        self.owed.ack(false);
     }
 
     /// Ends the connection for a reason that is not the peer's request.

@@ -132,6 +132,22 @@ fn rule_3_a_saved_result_is_repeated_in_place_of_an_ack() {
 }
 
 #[test]
+fn rule_3_the_tail_of_a_read_response_is_repeated_ever_more_rarely() {
+    for (packets, oldest_repeated) in [(3, 0), (200, 72)] {
+        in_both_modes(|mut p| {
+            p.a.read(800, packets * MTU);
+            p.a.send(8);
+            p.run();
+            let original = p.responses();
+            p.wait(ms(1000));
+            let repeated = p.responses();
+            assert!(repeated.iter().all(|packet| original[oldest_repeated..].contains(packet)));
+            assert_eq!(repeated.iter().filter(|&p| *p == original[oldest_repeated]).count(), 4);
+        });
+    }
+}
+
+#[test]
 fn rule_3_no_ack_interrupts_a_read_response() {
     in_both_modes(|mut p| {
         p.a.read(0, 3 * MTU);
