@@ -6,17 +6,19 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::marker::PhantomData;
 use std::mem::{self, ManuallyDrop};
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Condvar, MutexGuard, Once, PoisonError};
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::Link;
-use crate::sync::Mutex;
 
 /// How long the parent waits for the child to let go. A debugger may be holding the child.
 const HANDOVER: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
@@ -41,17 +43,23 @@ struct Registry {
     handover: Option<(OwnedFd, OwnedFd)>,
 }
 
+fn registry() -> MutexGuard<'static, Registry> {
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// The process in which something was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Origin(u64);
 
 impl Origin {
     pub fn here() -> Self {
-        static HANDLERS: Once = Once::new();
-        // SAFETY: the C library forgets the handlers if this library is unloaded.
-        HANDLERS.call_once(|| unsafe {
-            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
-        });
+        // Not a `Once`, which a fork could leave running for ever. Handlers may be installed twice.
+        static INSTALLED: AtomicBool = AtomicBool::new(false);
+        if !INSTALLED.load(Acquire) {
+            // SAFETY: the C library forgets the handlers if this library is unloaded.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+            INSTALLED.store(true, Release);
+        }
         Self(GENERATION.load(Relaxed))
     }
 
@@ -62,8 +70,43 @@ impl Origin {
     }
 }
 
+impl Default for Origin {
+    fn default() -> Self {
+        Self::here()
+    }
+}
+
+/// A static that starts afresh in a forked child, whatever state the fork caught it in.
+#[derive(Debug, Default)]
+pub struct PerProcess<T>(AtomicPtr<(Origin, T)>, PhantomData<T>);
+
+impl<T: Default> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(null_mut()), PhantomData)
+    }
+
+    pub fn get(&'static self) -> &'static T {
+        loop {
+            let current = self.0.load(Acquire);
+            // SAFETY: a pointer that was stored is never freed.
+            match unsafe { current.as_ref() } {
+                Some((origin, value)) if !origin.is_inherited() => return value,
+                _ => {}
+            }
+            let fresh = Box::into_raw(Box::default());
+            if self.0.compare_exchange(current, fresh, AcqRel, Acquire).is_err() {
+                // SAFETY: no other thread has seen it.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}
+
 extern "C" fn before_fork() {
-    let mut registry = REGISTRY.lock();
+    if let held @ Some(_) = HELD.take() {
+        return HELD.set(held);
+    }
+    let mut registry = registry();
     registry.forking += 1;
     let mut registry = SETTLED
         .wait_while(registry, |registry| registry.changes > 0)
@@ -79,7 +122,7 @@ extern "C" fn before_fork() {
 extern "C" fn in_parent() {
     let Some(mut registry) = HELD.take().map(ManuallyDrop::into_inner) else { return };
     let Some((reader, writer)) = registry.handover.take() else { return };
-    drop((registry, writer));
+    drop((writer, registry));
     let _ = poll(&mut [PollFd::new(&reader, PollFlags::IN)], Some(&HANDOVER));
 }
 
@@ -100,14 +143,14 @@ pub(crate) struct Change(Origin);
 impl Change {
     pub fn begin() -> Self {
         let origin = Origin::here();
-        REGISTRY.lock().changes += 1;
+        registry().changes += 1;
         Self(origin)
     }
 }
 
 impl Drop for Change {
     fn drop(&mut self) {
-        let mut registry = REGISTRY.lock();
+        let mut registry = registry();
         registry.changes -= 1;
         if registry.changes == 0 && registry.forking > 0 {
             SETTLED.notify_all();
@@ -138,7 +181,7 @@ impl<T> Private<T> {
         let change = Change::begin();
         let value = make()?;
         let descriptors = list(&value);
-        REGISTRY.lock().descriptors.extend(&descriptors);
+        registry().descriptors.extend(&descriptors);
         Ok(Self { value: ManuallyDrop::new(value), descriptors, origin: change.0 })
     }
 
@@ -170,7 +213,7 @@ impl<T> Drop for Private<T> {
         }
         let _change = Change::begin();
         for descriptor in &self.descriptors {
-            REGISTRY.lock().descriptors.remove(descriptor);
+            registry().descriptors.remove(descriptor);
         }
         // SAFETY: the value is not used again.
         unsafe { ManuallyDrop::drop(&mut self.value) };

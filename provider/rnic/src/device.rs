@@ -14,6 +14,9 @@ use crate::{
 /// A software RNIC on one Ethernet interface.
 ///
 /// Clones share the device. It closes when they and all that was made from them are dropped.
+///
+/// Up to 128 devices, in any processes, can share an interface. A forked child can drop what it
+/// inherits and open its own; other use is refused with [`Error::Inherited`], or panics.
 #[derive(Debug, Clone)]
 pub struct Device(Arc<Running>);
 
@@ -89,7 +92,9 @@ impl Device {
     /// In a fast exchange of SENDs and replies, an ACK that carries no verdict can wait up to a
     /// millisecond for the reply to go first. A commit's ACK never waits.
     pub fn flush(&self) {
-        self.engine().flush_all();
+        if !self.engine().is_inherited() {
+            self.engine().flush_all();
+        }
     }
 
     #[inline]
@@ -105,6 +110,10 @@ impl Device {
 impl Drop for Running {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
+        if self.engine.is_inherited() {
+            // The thread is not in this process. Its share of the engine is never given up.
+            return std::mem::forget(thread);
+        }
         self.engine.agenda.stop();
         // The last handle can be dropped by a waker, on the background thread itself.
         if thread.thread().id() != thread::current().id() {

@@ -26,6 +26,9 @@ pub enum Error {
     /// A completion was lost. The queue is of no further use.
     #[error("the completion queue overran; make it larger, or poll it sooner")]
     Overrun,
+    /// The object came through a `fork`. A child can only drop it, and open a device of its own.
+    #[error("this belongs to the parent process; open the device again after a fork")]
+    Inherited,
     /// A commit or reject was refused.
     #[error(transparent)]
     Verdict(#[from] VerdictError),
@@ -49,6 +52,7 @@ impl Error {
             Self::QueueFull | Self::Exhausted(_) => libc::ENOMEM,
             Self::Busy(_) => libc::EBUSY,
             Self::BadAddress => libc::EFAULT,
+            Self::Inherited => libc::EBADF,
             Self::Overrun => libc::EOVERFLOW,
             Self::System { errno, .. } => *errno,
         }

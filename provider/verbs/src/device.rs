@@ -3,13 +3,14 @@
 use std::fs::File;
 use std::io::Write;
 use std::ops::Deref;
-use std::sync::Once;
+use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
-use parking_lot::{Mutex, MutexGuard};
-use rfx_rnic::{Config, Device, Port};
+use rfx_link::sync::Mutex;
+use rfx_link::{Origin, PerProcess};
+use rfx_rnic::{Config, Device, LinkInUse, Port};
 
 use crate::attach;
 use crate::boundary::{Result, guard, warn};
@@ -32,17 +33,17 @@ impl Shared {
 }
 
 /// Held while the device opens and closes, so that it never competes with itself for the queues.
-static SHARED: Mutex<Option<Shared>> = Mutex::new(None);
-/// The process that `SHARED` belongs to. A forked child has a copy, without the threads.
+static SHARED: PerProcess<Mutex<Option<Shared>>> = PerProcess::new();
+/// The last process to open the device. A forked child inherits its exit handler.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
 fn shared() -> MutexGuard<'static, Option<Shared>> {
-    let mut shared = SHARED.lock();
-    if OWNER.swap(process::id(), Relaxed) != process::id() {
-        // Dropping the parent's device would act on the parent's sockets.
-        std::mem::forget(shared.take());
-    }
-    shared
+    SHARED.get().lock()
+}
+
+/// The open device's link, and why it has that one.
+pub fn link() -> Option<LinkInUse> {
+    shared().as_ref().map(|shared| shared.device.link().clone())
 }
 
 /// The open device's port, or else the one that it would have.
@@ -57,7 +58,7 @@ pub fn port() -> Result<Port> {
 pub struct Lease {
     /// `None` only while the lease is dropped.
     device: Option<Device>,
-    process: u32,
+    origin: Origin,
 }
 
 impl Lease {
@@ -68,12 +69,12 @@ impl Lease {
             none => none.insert(Shared { device: open()?, leases: 0, recorded: false }),
         };
         shared.leases += 1;
-        Ok(Self { device: Some(shared.device.clone()), process: process::id() })
+        Ok(Self { device: Some(shared.device.clone()), origin: Origin::here() })
     }
 
     /// Whether this is a forked child's copy, which must be left as it is.
     pub fn is_inherited(&self) -> bool {
-        self.process != process::id()
+        self.origin.is_inherited()
     }
 }
 
@@ -104,9 +105,10 @@ fn open() -> Result<Device> {
     let device = opened.inspect_err(|error| warn(error))?;
     attach::warn_of_rivals(&device.port().interface);
 
-    static REGISTER: Once = Once::new();
-    // SAFETY: the library is never unloaded, so the function is still there at exit.
-    REGISTER.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+    if OWNER.swap(process::id(), Relaxed) == 0 {
+        // SAFETY: the library is never unloaded, so the function is still there at exit.
+        unsafe { libc::atexit(at_exit) };
+    }
     Ok(device)
 }
 
@@ -133,10 +135,21 @@ fn record_counters(device: &Device) {
     let counters = device.counters();
     let members: Vec<_> =
         counters.iter().map(|(name, value)| format!("\"{name}\":{value}")).collect();
+    let LinkInUse { kind, reason, .. } = device.link();
+    let link = format!("\"link\":\"{kind}\",\"link_reason\":{}", json_string(reason));
     // In one write, since other processes may be appending too.
-    let line = format!("{{{}}}\n", members.join(","));
+    let line = format!("{{{link},{}}}\n", members.join(","));
     let file = File::options().append(true).create(true).open(&path);
     if let Err(error) = file.and_then(|mut file| file.write_all(line.as_bytes())) {
         warn(format_args!("cannot write to {path:?}: {error}; set RFX_COUNTERS to another file"));
     }
+}
+
+fn json_string(text: &str) -> String {
+    let escaped = text.chars().map(|character| match character {
+        '"' | '\\' => format!("\\{character}"),
+        ..' ' => format!("\\u{:04x}", u32::from(character)),
+        _ => character.into(),
+    });
+    format!("\"{}\"", escaped.collect::<String>())
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, pthread_cond_t, pthread_mutex_t};
-use parking_lot::Mutex;
+use rfx_link::PerProcess;
+use rfx_link::sync::Mutex;
 
 use crate::abi::kernel::{ib_uverbs_async_event_desc as Record, ib_uverbs_comp_event_desc};
 use crate::boundary::{EINVAL, Errno, Result, ensure};
@@ -136,20 +137,20 @@ pub unsafe fn await_acks(
 }
 
 /// Completion channels by the program's descriptor: libibverbs allocates the C structure itself.
-static CHANNELS: Mutex<BTreeMap<RawFd, Arc<EventQueue>>> = Mutex::new(BTreeMap::new());
+static CHANNELS: PerProcess<Mutex<BTreeMap<RawFd, Arc<EventQueue>>>> = PerProcess::new();
 
 /// Makes a completion channel, and returns the descriptor that libibverbs will own.
 pub fn open_channel() -> Result<RawFd> {
     let (queue, fd) = EventQueue::new(size_of::<ib_uverbs_comp_event_desc>())?;
-    CHANNELS.lock().insert(fd.as_raw_fd(), queue);
+    CHANNELS.get().lock().insert(fd.as_raw_fd(), queue);
     Ok(fd.into_raw_fd())
 }
 
 pub fn channel(fd: RawFd) -> Result<Arc<EventQueue>> {
-    CHANNELS.lock().get(&fd).cloned().ok_or(EINVAL)
+    CHANNELS.get().lock().get(&fd).cloned().ok_or(EINVAL)
 }
 
 /// Lets go of the channel behind `fd`, if there is one.
 pub fn forget_channel(fd: RawFd) {
-    CHANNELS.lock().remove(&fd);
+    CHANNELS.get().lock().remove(&fd);
 }

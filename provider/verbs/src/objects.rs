@@ -4,7 +4,7 @@ use std::cell::UnsafeCell;
 use std::collections::BTreeSet;
 use std::ops::Deref;
 
-use parking_lot::Mutex;
+use rfx_link::sync::Mutex;
 
 use crate::boundary::Result;
 

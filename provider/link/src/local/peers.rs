@@ -58,7 +58,7 @@ struct Directory {
 impl Peers {
     pub fn open(slot: Arc<Slot>) -> io::Result<Self> {
         let peers = Self {
-            outlets: [const { Mutex::new(None) }; SLOTS],
+            outlets: std::array::from_fn(|_| Mutex::default()),
             changed: false.into(),
             directory: Mutex::default(),
             epoll: Private::open(|| epoll::create(CreateFlags::CLOEXEC))?,

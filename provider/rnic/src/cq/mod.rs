@@ -50,7 +50,9 @@ struct Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.cq.disarm(self.device.engine(), None);
+        if !self.device.engine().is_inherited() {
+            self.cq.disarm(self.device.engine(), None);
+        }
     }
 }
 
@@ -82,6 +84,7 @@ impl CompletionQueue {
     /// In [`CommitMode::Polled`](crate::CommitMode::Polled), this commits the messages.
     #[inline]
     pub fn poll(&self, max: usize, mut each: impl FnMut(Completion)) -> Result<usize, Error> {
+        self.device().engine().refuse_if_inherited()?;
         self.progress_unless(self.shared().has_completions());
         let mut count = 0;
         while count < max && self.shared().has_completions() {
@@ -133,8 +136,9 @@ impl CompletionQueue {
     /// The oldest arrival of the explicit-mode queue pairs that complete their receives here, if
     /// there is one. It never blocks.
     pub fn poll_arrival(&self) -> Option<Arrival> {
-        self.progress_unless(self.shared().has_arrivals());
         let engine = self.device().engine();
+        engine.refuse_if_inherited().ok()?;
+        self.progress_unless(self.shared().has_arrivals());
         while self.shared().has_arrivals() {
             let (qp, arrival) = self.shared().take_arrival()?;
             let stands = qp.with(engine, engine.now(), |session| {

@@ -11,7 +11,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rfx_link::{Interface, Membership, Slot};
+use rfx_link::{Interface, Membership, Origin, Slot};
 use rfx_transport::Time;
 use rfx_wire::{Frame, Qpn};
 use rustc_hash::FxHashMap;
@@ -60,6 +60,7 @@ pub(crate) struct Engine {
     pub activity: Activity,
     pub stats: Stats,
     epoch: Instant,
+    origin: Origin,
 }
 
 impl Engine {
@@ -81,6 +82,7 @@ impl Engine {
             activity: Activity::default(),
             stats: Stats::new(),
             epoch: Instant::now(),
+            origin: Origin::here(),
         })
     }
 
@@ -88,6 +90,17 @@ impl Engine {
     pub fn now(&self) -> Time {
         // Loom replays each execution, so it cannot have a clock.
         if cfg!(loom) { Time(0) } else { Time(0) + self.epoch.elapsed() }
+    }
+
+    /// Whether this is a forked child's copy. Dropping anything made from it must do nothing.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
+    #[inline]
+    pub fn refuse_if_inherited(&self) -> Result<(), Error> {
+        if self.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
     }
 
     pub fn counters(&self) -> Counters {
@@ -121,6 +134,7 @@ impl Engine {
     /// Gives a new queue pair its number: a random one in our slot, so that packets meant for an
     /// earlier process, or an earlier connection, find nothing.
     pub fn add_qp(&self, make: impl FnOnce(Qpn) -> Qp) -> Result<Arc<Qp>, Error> {
+        self.refuse_if_inherited()?;
         let mut qps = self.qps.write();
         if qps.len() >= MAX_QUEUE_PAIRS as usize {
             return Err(Error::Exhausted("the device has its limit of 65536 queue pairs"));

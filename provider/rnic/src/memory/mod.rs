@@ -152,7 +152,9 @@ impl MemoryRegion {
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        self.domain.regions.write().remove(self.key);
+        if !self.domain.device.engine().is_inherited() {
+            self.domain.regions.write().remove(self.key);
+        }
     }
 }
 

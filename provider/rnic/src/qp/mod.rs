@@ -150,6 +150,7 @@ impl QueuePair {
     /// Setting the address finds the next hop, which blocks for seconds if that does not answer.
     pub fn modify(&self, changes: &Attributes) -> Result<(), Error> {
         let engine = self.device.engine();
+        engine.refuse_if_inherited()?;
         changes.check(self.state(), &engine.port)?;
         let remote = Qpn::new(changes.dest_qpn.or_else(|| self.query().dest_qpn).unwrap_or(0));
         let path = changes.address.map(|address| engine.resolve(&address, self.qp.qpn, remote));
@@ -179,6 +180,7 @@ impl QueuePair {
     /// Posts one request.
     #[inline]
     pub fn post(&self, work: Work) -> Result<(), Error> {
+        self.device.engine().refuse_if_inherited()?;
         self.post_batch(|batch| batch.post(work))
     }
 
@@ -202,6 +204,7 @@ impl QueuePair {
         id: u64,
         buffers: impl IntoIterator<Item = Slice>,
     ) -> Result<(), Error> {
+        self.device.engine().refuse_if_inherited()?;
         let request = ReceiveRequest { id, buffers: Slice::list(buffers) };
         self.with(|session| {
             let posted = session.step(|qp, now, host| qp.post_receive(now, host, request));
@@ -277,6 +280,9 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
+        if self.device.engine().is_inherited() {
+            return;
+        }
         let handler = self.with(|session| {
             session.hang_up();
             session.locked.events.handler.take()
@@ -293,6 +299,7 @@ impl SendBatch<'_, '_> {
     /// Adds a request. If it is refused, those before it are still sent.
     #[inline]
     pub fn post(&mut self, work: Work) -> Result<(), Error> {
+        self.0.engine.refuse_if_inherited()?;
         self.0.step(|qp, _, host| qp.post_send(host, work.0)).map_err(Error::post)
     }
 }

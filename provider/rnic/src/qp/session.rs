@@ -116,6 +116,7 @@ impl Qp {
         engine: &Engine,
         verdict: impl FnOnce(&mut Transport, Time, &mut Surroundings) -> Result<(), VerdictError>,
     ) -> Result<(), Error> {
+        engine.refuse_if_inherited()?;
         Ok(self.act(engine, verdict)?)
     }
 }
@@ -128,7 +129,7 @@ impl std::fmt::Debug for Qp {
 
 /// A locked queue pair.
 pub(crate) struct Session<'a> {
-    engine: &'a Engine,
+    pub engine: &'a Engine,
     qp: &'a Arc<Qp>,
     now: Time,
     pub locked: &'a mut Locked,

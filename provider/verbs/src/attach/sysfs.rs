@@ -2,7 +2,7 @@
 //!
 //! Nothing is on disk, so nothing can go stale, be left behind or be tampered with.
 
-use rfx_rnic::Port;
+use rfx_rnic::{LinkInUse, Port};
 
 use crate::boundary::{ENOENT, Result};
 use crate::device;
@@ -66,6 +66,7 @@ fn device_attribute(path: &str) -> Result<Entry> {
     match path.split('/').collect::<Vec<_>>()[..] {
         ["node_type"] => text("1: CA"),
         ["node_guid"] => text(in_groups(&device::port()?.guid)),
+        ["board_id"] => text(board_id(&device::link().ok_or(ENOENT)?)),
         ["ports", "1", "pkeys", "0"] => text("0xffff"),
         ["ports", "1", "gids", index] => text(in_groups(&gid(&device::port()?, index)?.octets())),
         ["ports", "1", "gid_attrs", "types", index] => {
@@ -77,6 +78,13 @@ fn device_attribute(path: &str) -> Result<Entry> {
         }
         _ => Err(ENOENT),
     }
+}
+
+/// The one free text that `ibv_devinfo` prints. It reads 256 bytes, and drops a longer line.
+fn board_id(link: &LinkInUse) -> String {
+    let mut line = format!("{} link: {}", link.kind, link.reason);
+    line.truncate(line.floor_char_boundary(250));
+    line
 }
 
 fn in_groups(bytes: &[u8]) -> String {
@@ -93,7 +101,7 @@ mod tests {
     fn only_our_own_paths_are_answered() {
         assert_eq!(at("/sys/class/infiniband/rfx0"), Some(Ok(Entry::Node)));
         assert_eq!(at("/sys/class/infiniband/rfx0/ports/1/pkeys/0"), Some(text("0xffff")));
-        assert_eq!(at("/sys/class/infiniband/rfx0/board_id"), Some(Err(ENOENT)));
+        assert_eq!(at("/sys/class/infiniband/rfx0/hca_type"), Some(Err(ENOENT)));
         for theirs in ["/sys/class/infiniband/rfx01/node_type", "/dev/infiniband/uverbs0", "ibdev"]
         {
             assert_eq!(at(theirs), None);

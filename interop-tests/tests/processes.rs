@@ -1,0 +1,7 @@
+//! Several processes on one interface, the choice of link, and `fork`.
+
+mod processes {
+    mod choice;
+    mod devices;
+    mod programs;
+}

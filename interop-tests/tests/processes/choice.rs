@@ -1,0 +1,162 @@
+//! Which link a program gets, and what it is told.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::process::Command;
+use std::{env, fs};
+
+use rfx_interop::{CProgram, Host, IFACE, PATIENCE, Pair, Run, librfx, rfx_binary};
+use rfx_link::{Interface, Link, Slot, XdpLink};
+use rfx_rnic::{Config, Device};
+
+use super::programs::{PingPong, QUICK};
+
+/// What `ibv_devinfo` says of the link. It must get no line from rfx.
+#[track_caller]
+pub fn link_of(devinfo: &mut Command) -> String {
+    let output = devinfo.run();
+    assert_eq!(output.stderr, "");
+    let line = output.stdout.lines().find_map(|line| line.trim().strip_prefix("board_id:"));
+    line.unwrap_or_else(|| panic!("no board_id in {output}")).trim().to_owned()
+}
+
+/// The one line with which rfx refuses.
+#[track_caller]
+fn refusal(command: &mut Command) -> String {
+    let output = command.start().wait();
+    let lines: Vec<_> = output.stderr.lines().filter(|line| line.starts_with("rfx: ")).collect();
+    assert!(!output.status.success() && lines.len() == 1 && lines[0].contains("; "), "{output}");
+    lines[0].to_owned()
+}
+
+/// Checks that `auto` takes the packet link and `xdp` fails, both for `cause`.
+#[track_caller]
+fn assert_falls_back(devinfo: impl Fn(&str) -> Command, cause: &str) {
+    let (link, refusal) = (link_of(&mut devinfo("auto")), refusal(&mut devinfo("xdp")));
+    assert!(link.starts_with("packet link: ") && link.contains(cause), "{link}");
+    assert!(refusal.contains(cause), "{refusal}");
+}
+
+fn devinfo(host: &Host, link: &str) -> Command {
+    host.rfx(&["--link", link], "ibv_devinfo")
+}
+
+/// A copy of the product that every user can run, wherever the source tree is.
+struct Public(PathBuf);
+
+impl Public {
+    fn install(name: &str) -> Self {
+        let directory = env::temp_dir().join(format!("rfx-{name}-{}", std::process::id()));
+        Command::new("install").arg("-Dt").args([&directory, &rfx_binary(), &librfx()]).run();
+        Self(directory)
+    }
+
+    /// `rfx` as nobody, with `capabilities`.
+    fn rfx(&self, host: &Host, capabilities: &str) -> Command {
+        as_nobody(host, capabilities, self.0.join("rfx"))
+    }
+}
+
+impl Drop for Public {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+fn as_nobody(host: &Host, capabilities: &str, program: impl AsRef<OsStr>) -> Command {
+    let mut command = host.command("setpriv");
+    command.args(["--reuid=65534", "--regid=65534", "--clear-groups", "--pdeathsig=keep"]);
+    command.args(["--inh-caps", capabilities, "--ambient-caps", capabilities]);
+    command.arg(program).current_dir("/");
+    command
+}
+
+#[test]
+fn af_xdp_is_preferred_and_the_packet_link_can_be_asked_for() {
+    let Pair { a, b: _b } = Pair::new();
+    for link in ["auto", "xdp"] {
+        assert_eq!(link_of(&mut devinfo(&a, link)), "xdp link: native XDP, copy mode");
+    }
+    let by_variable = link_of(a.rfx(&[], "ibv_devinfo").arg("-v").env("RFX_LINK", "packet"));
+    assert_eq!(by_variable, "packet link: the packet link was asked for");
+}
+
+#[test]
+fn beside_another_rfx_process() {
+    let Pair { a, b: _b } = Pair::new();
+    let _first = a.enter(|| Device::open(&Config::default())).unwrap();
+    assert_falls_back(|link| devinfo(&a, link), "another rfx process is using AF_XDP");
+}
+
+#[test]
+fn beside_another_xdp_program() {
+    let Pair { a, b: _b } = Pair::new();
+    let squatter = CProgram::new("squatter", &["interop-tests/tests/cli/squatter.c"]).build();
+    let mut squatter = a.command(squatter).arg(IFACE).start();
+    squatter.wait_for_line("attached");
+    assert_falls_back(|link| devinfo(&a, link), "another XDP program, \"squatter\"");
+}
+
+#[test]
+fn on_a_busy_queue() {
+    let Pair { a, b: _b } = Pair::new();
+    // A duplicate keeps the socket bound after its link and program are gone.
+    let open = || XdpLink::open(&Interface::find(None)?, 0..=0, PATIENCE);
+    let _socket = a.enter(open).unwrap().descriptors()[0].try_clone_to_owned().unwrap();
+    assert_falls_back(|link| devinfo(&a, link), "holds queue 0");
+}
+
+#[test]
+fn with_cap_net_raw_alone() {
+    let (Pair { a, b: _b }, public) = (Pair::new(), Public::install("net-raw"));
+    let devinfo = |capabilities, link: &str| {
+        let mut command = public.rfx(&a, capabilities);
+        command.args(["run", "--link", link, "ibv_devinfo"]);
+        command
+    };
+    assert_falls_back(|link| devinfo("+net_raw", link), "CAP_BPF");
+    for link in ["auto", "packet"] {
+        let line = refusal(&mut devinfo("-all", link));
+        assert!(line.contains("CAP_NET_RAW") && !line.contains("CAP_BPF"), "{line}");
+    }
+}
+
+#[test]
+fn past_the_last_slot() {
+    let Pair { a, b: _b } = Pair::new();
+    let take = |_| Slot::take(&Interface::find(None).unwrap()).unwrap();
+    let mut slots: Vec<_> = a.enter(|| (0..Slot::COUNT).map(take).collect());
+    assert!(refusal(&mut devinfo(&a, "auto")).contains("128 rfx devices"));
+    slots.pop();
+    assert!(link_of(&mut devinfo(&a, "auto")).starts_with("xdp link"));
+}
+
+#[test]
+fn the_local_path_is_open_to_users_with_cap_net_raw_and_to_no_others() {
+    let (Pair { a, b: _b }, public) = (Pair::new(), Public::install("users"));
+    let mut server = PingPong::serve(&a, &[], 18515, QUICK);
+    let mut client = public.rfx(&a, "+net_raw");
+    client.args(["run", "ibv_rc_pingpong"]).args(QUICK.split(' ')).arg(a.ipv4().to_string());
+
+    let sockets = a.command("cat").arg("/proc/net/unix").run().stdout;
+    let mut names = sockets.split_whitespace().filter_map(|word| word.strip_prefix("@rfx/"));
+    let slot = names.find(|name| name.contains("/slot/")).unwrap();
+    // A caller that is let in hears nothing. This one must be hung up on.
+    let script = format!(
+        "from socket import *; s = socket(AF_UNIX, SOCK_SEQPACKET); s.connect('\\0rfx/{slot}'); \
+         print(s.recv(1))"
+    );
+    assert_eq!(as_nobody(&a, "-all", "/usr/bin/python3").args(["-c", &script]).run().stdout, "b''\n");
+
+    client.run();
+    assert!(server.finish().frames("local_rx") > 0);
+}
+
+#[test]
+fn the_demo_runs_without_root_and_names_its_link() {
+    let (host, public) = (Host::new(1), Public::install("demo"));
+    let output = public.rfx(&host, "-all").arg("demo").run();
+    for expected in ["usec/iter", "IBV_WC_REM_OP_ERR", "Link: packet", "user namespace"] {
+        assert!(output.stdout.contains(expected) && output.stderr.is_empty(), "{output}");
+    }
+}
