@@ -97,6 +97,15 @@ impl Envelope {
         ethernet.len() + ip_len + udp_len
     }
 
+    /// The 40 bytes that start a datagram's receive: the IPv6 header, or the IPv4 header at the
+    /// end. `packet_len` runs from the BTH through the pad.
+    pub fn grh(&self, packet_len: usize) -> [u8; IPV6_HEADER_LEN] {
+        let mut grh = [0; IPV6_HEADER_LEN];
+        let header = &mut grh[IPV6_HEADER_LEN - self.ip.header_len()..];
+        self.emit_ip(header, (UDP_HEADER_LEN + packet_len + icrc::LEN) as u16);
+        grh
+    }
+
     fn emit_ethernet(&self, header: &mut [u8]) {
         let ethertype = u16::from(match self.ip {
             Ip::V4 { .. } => EthernetProtocol::Ipv4,

@@ -154,6 +154,16 @@ impl Field<28> for AtomicEth {
     }
 }
 
+/// The bits of the FLUSH extended transport header.
+pub mod feth {
+    /// The data is to be visible to every reader.
+    pub const GLOBAL: u32 = 0x01;
+    /// The data is to survive a loss of power.
+    pub const PERSISTENT: u32 = 0x02;
+    /// The flush covers the whole region rather than the RETH's range.
+    pub const WHOLE_REGION: u32 = 0x10;
+}
+
 /// The datagram extended transport header.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct Deth {

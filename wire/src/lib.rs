@@ -15,7 +15,7 @@ mod opcode;
 mod packet;
 
 pub use frame::{Envelope, Frame, Ip, source_port};
-pub use header::{Aeth, AtomicEth, Bth, Deth, Nak, Reth, RnrTimer, Syndrome};
+pub use header::{Aeth, AtomicEth, Bth, Deth, Nak, Reth, RnrTimer, Syndrome, feth};
 pub use number::{Msn, Mtu, Psn, Qpn};
 pub use opcode::{Opcode, Operation, Position, Service};
 pub use packet::{Headers, Packet};

@@ -38,6 +38,9 @@ impl Headers {
     /// The most header bytes that come before a full RC payload: BTH, RETH and immediate.
     pub const MAX_RC_LEN: usize = 32;
 
+    /// The most header bytes that come before a full payload: XRC adds its own.
+    pub const MAX_LEN: usize = Self::MAX_RC_LEN + 4;
+
     /// Writes the headers and the pad around `payload_len` bytes at the start of `buffer`.
     ///
     /// Returns the packet's length, and the gap that the caller fills with the payload.

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use rfx_transport::Sge;
+
+use crate::memory::Place;
 use crate::qp::Qp;
-use crate::{Device, Error, Remote};
+use crate::{Access, Device, Error, Remote};
 
 /// A SEND or WRITE that is placed in full, and whose sender is waiting for a verdict.
 ///
@@ -70,7 +73,9 @@ impl Arrival {
         let Remote { addr, key } = self.written().ok_or_else(|| Error::invalid(why))?;
         let mut bytes = vec![0; self.len() as usize];
         if !self.is_empty() {
-            let read = self.qp.regions.read().read_back(key, addr, &mut bytes);
+            let regions = self.device.engine().regions.read();
+            let read =
+                regions.read(self.qp.user(), Place { key, addr }, &mut bytes, Access::REMOTE_WRITE);
             read.map_err(|_| Error::BadAddress)?;
         }
         Ok(bytes)
@@ -80,7 +85,8 @@ impl Arrival {
     /// [`register`](crate::ProtectionDomain::register) that is still registered.
     pub fn as_ptr(&self) -> Option<*mut u8> {
         let Remote { addr, key } = self.written().filter(|_| !self.is_empty())?;
-        self.qp.regions.read().pointer(key, addr, self.len())
+        let range = Sge { addr, len: self.len(), key };
+        self.device.engine().regions.read().pointer(self.qp.user(), range).ok()
     }
 
     /// Commits this arrival and all before it on its queue pair: their senders see success.

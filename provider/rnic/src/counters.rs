@@ -28,6 +28,7 @@ stats! {
     BadPkey => "dropped_bad_pkey",
     UnknownQp => "dropped_unknown_qp",
     ForeignSource => "dropped_foreign_source",
+    Unwanted => "dropped_unwanted",
     Retransmit => "retransmitted_packets",
     Timeout => "timeouts",
     Duplicate => "duplicate_requests",
@@ -56,6 +57,7 @@ impl From<Counter> for Stat {
             Counter::Committed => Self::Committed,
             Counter::Rejected => Self::Rejected,
             Counter::Expired => Self::Expired,
+            Counter::Unwanted => Self::Unwanted,
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use rfx_link::{Interface, Link, Links, MAX_FRAME, MemoryLink, Slot, XdpUse};
 
@@ -75,6 +76,11 @@ impl Device {
     /// What the device has sent, received and dropped so far.
     pub fn counters(&self) -> Counters {
         self.engine().counters()
+    }
+
+    /// The time on the clock that stamps completions.
+    pub fn clock(&self) -> Duration {
+        Duration::from_nanos(self.engine().now().0)
     }
 
     /// Creates a protection domain.

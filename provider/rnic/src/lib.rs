@@ -47,6 +47,7 @@ mod loom_tests;
 mod memory;
 mod port;
 mod qp;
+mod srq;
 mod sync;
 #[allow(unsafe_code)]
 mod sys;
@@ -55,17 +56,20 @@ mod work;
 pub use arrival::Arrival;
 pub use config::{Config, LinkChoice};
 pub use counters::Counters;
-pub use cq::{Completion, CompletionQueue};
+pub use cq::{Completion, CompletionQueue, Grh};
 pub use device::Device;
 pub use engine::lanes::{LinkInUse, LinkKind};
 pub use error::Error;
-pub use memory::{MemoryRegion, ProtectionDomain};
+pub use memory::{MemoryRegion, MemoryWindow, ProtectionDomain, WindowType};
 pub use port::Port;
-pub use qp::{Address, Attributes, Endpoint, QpOptions, QueuePair, SendBatch};
+pub use qp::{
+    Address, AddressHandle, Attributes, Endpoint, QpOptions, QpType, QueuePair, SendBatch,
+};
 pub use rfx_transport::{
     Access, CommitMode, CommitSettings, Event, Kind, Remote, State, Status, VerdictError,
 };
 pub use rfx_wire::Mtu;
+pub use srq::{SharedReceiveQueue, XrcDomain};
 pub use work::{Buffers, Slice, Work};
 
 /// The most of each thing that a device allows. Later releases may raise them.
@@ -84,6 +88,10 @@ pub mod limits {
     pub const MAX_INLINE: u32 = 1024;
     /// Entries in a completion queue.
     pub const MAX_COMPLETIONS: u32 = 1 << 22;
-    /// Memory regions in a protection domain.
+    /// Multicast groups that a device receives.
+    pub const MAX_GROUPS: u32 = 256;
+    /// Queue pairs attached to one group.
+    pub const MAX_GROUP_MEMBERS: u32 = 64;
+    /// Memory regions and windows on a device.
     pub const MAX_REGIONS: u32 = 1 << 20;
 }

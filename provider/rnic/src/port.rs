@@ -79,7 +79,7 @@ impl Port {
 
 /// The longest frame of a connection with this path MTU.
 pub(crate) fn frame_len(mtu: Mtu) -> usize {
-    Envelope::MAX_OVERHEAD + Headers::MAX_RC_LEN + mtu.bytes() as usize
+    Envelope::MAX_OVERHEAD + Headers::MAX_LEN + mtu.bytes() as usize
 }
 
 #[cfg(test)]
@@ -93,9 +93,9 @@ mod tests {
             port.ok().map(|port| port.active_mtu.bytes())
         };
         assert_eq!(active(1500, MAX_FRAME), Some(1024));
-        assert_eq!(active(4179, MAX_FRAME), Some(2048));
-        assert_eq!(active(4180, MAX_FRAME), Some(4096));
+        assert_eq!(active(4183, MAX_FRAME), Some(2048));
+        assert_eq!(active(4184, MAX_FRAME), Some(4096));
         assert_eq!(active(9000, 3840), Some(2048));
-        assert_eq!(active(339, MAX_FRAME), None);
+        assert_eq!(active(343, MAX_FRAME), None);
     }
 }

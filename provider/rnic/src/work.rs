@@ -1,14 +1,14 @@
 //! Describing work for a send queue.
 
-use rfx_transport::{Atomic, Data, SendFlags, SendOp, SendRequest, SgList, Sge};
+use rfx_transport::{Atomic, Binding, Data, SendFlags, SendOp, SendRequest, SgList, Sge};
 
-use crate::Remote;
+use crate::{Access, Remote};
 
 /// A range of registered memory, from [`MemoryRegion::slice`](crate::MemoryRegion::slice).
 ///
 /// It only names the range. The device checks it each time it is used.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Slice(Sge);
+pub struct Slice(pub(crate) Sge);
 
 impl Slice {
     /// `len` bytes at `addr` of the region that has `key`.
@@ -109,6 +109,35 @@ impl Work {
     /// Adds to the aligned word `at`. The eight bytes of `original` get what it was.
     pub fn fetch_add(original: impl Into<Buffers>, at: Remote, add: u64) -> Self {
         Self::new(SendOp::Atomic { at, op: Atomic::FetchAdd(add) }, original)
+    }
+
+    /// As [`Self::send`], and invalidates the peer's type 2 window that has `key`.
+    pub fn send_with_invalidate(from: impl Into<Buffers>, key: u32) -> Self {
+        Self::new(SendOp::SendInvalidate { key }, from)
+    }
+
+    /// Stores `value` in the aligned word `at`, whole, once all work before it has taken effect.
+    pub fn atomic_write(value: [u8; 8], at: Remote) -> Self {
+        Self::new(SendOp::AtomicWrite { at }, &value)
+    }
+
+    /// Completes once earlier WRITEs to the `len` bytes `at`, or for `None` to their region, are
+    /// visible to every reader. It does not make them persistent.
+    pub fn flush(at: Remote, len: Option<u32>) -> Self {
+        Self::new(SendOp::Flush { at, len }, &[])
+    }
+
+    /// Lets peers reach `range` with `access` through a window, once the work before it has
+    /// completed. `key` is the window's, with any low byte. The region needs [`Access::BIND`].
+    ///
+    /// With `zero_based`, peers call the range's first byte 0.
+    pub fn bind(key: u32, range: Slice, access: Access, zero_based: bool) -> Self {
+        Self::new(SendOp::Bind(Binding { key, range: range.0, access, zero_based }), &[])
+    }
+
+    /// Unbinds our type 2 window that has `key`, once the work before it has completed.
+    pub fn invalidate(key: u32) -> Self {
+        Self::new(SendOp::Invalidate { key }, &[])
     }
 
     #[inline]

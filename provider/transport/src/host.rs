@@ -1,6 +1,9 @@
 //! What a queue pair needs from the device around it.
 
-use crate::{Arrival, Completion, Params, Time};
+use rfx_wire::{Bth, Opcode, Operation, Service};
+
+use crate::seq::Seq;
+use crate::{Arrival, Binding, Completion, Params, ReceiveRequest, Time};
 
 bitflags::bitflags! {
     /// What may be done to memory besides reading it locally. The values are those of
@@ -15,6 +18,10 @@ bitflags::bitflags! {
         const REMOTE_READ = 4;
         /// A peer may run atomics.
         const REMOTE_ATOMIC = 8;
+        /// Memory windows may be bound to it.
+        const BIND = 16;
+        /// A peer may FLUSH it to global visibility.
+        const REMOTE_FLUSH = 256;
     }
 }
 
@@ -52,6 +59,8 @@ pub enum Event {
     Established,
     /// The sends that had started before the drain have all completed.
     Drained,
+    /// The failed queue pair will take no more receives from its shared queue.
+    LastReceiveTaken,
     /// The queue pair failed because a completion queue overran.
     Fatal,
     /// The queue pair failed because the peer sent an invalid request.
@@ -82,6 +91,8 @@ pub enum Counter {
     Committed,
     Rejected,
     Expired,
+    /// An unreliable message had no receive, or a wrong key or length.
+    Unwanted,
 }
 
 /// Registered memory, completion queues and counters.
@@ -107,11 +118,50 @@ pub trait Host {
     fn raise(&mut self, event: Event);
 
     fn count(&mut self, _counter: Counter) {}
+
+    /// Whether the queue pair's receives come from a shared queue.
+    fn shares_receives(&self) -> bool {
+        false
+    }
+
+    /// The oldest receive of the shared queue.
+    fn take_receive(&mut self) -> Option<ReceiveRequest> {
+        None
+    }
+
+    /// Makes the XRC queue with this number the shared queue, and its memory the memory.
+    fn select(&mut self, _srq: u32) -> Result<(), Fault> {
+        Err(Fault)
+    }
+
+    fn bind(&mut self, _binding: &Binding) -> Result<(), Fault> {
+        Err(Fault)
+    }
+
+    /// Takes away what `key` gives access to.
+    fn invalidate(&mut self, _key: u32) -> Result<(), Fault> {
+        Err(Fault)
+    }
 }
 
 /// What both halves of a queue pair need for one step.
 pub(crate) struct Context<'a, H> {
     pub now: Time,
+    pub service: Service,
     pub params: &'a Params,
     pub host: &'a mut H,
+}
+
+impl<H> Context<'_, H> {
+    /// Whether packets are acknowledged.
+    #[inline]
+    pub fn is_reliable(&self) -> bool {
+        matches!(self.service, Service::Rc | Service::Xrc)
+    }
+
+    /// The BTH of a packet for the peer.
+    #[inline]
+    pub fn bth(&self, operation: Operation, seq: Seq) -> Bth {
+        Bth::new(Opcode::new(self.service, operation), self.params.dest_qp, seq.psn())
+    }
 }

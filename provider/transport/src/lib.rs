@@ -1,4 +1,4 @@
-//! The RC transport and the commit gate, as pure state machines.
+//! The RC, UC, UD and XRC transports and the commit gate, as pure state machines.
 //!
 //! A [`QueuePair`] is handed packets, the time and a [`Host`]. It hands back packets to send and
 //! its next deadline. It has no clock, lock or thread, so the same code runs on a link and in a
@@ -19,9 +19,9 @@ mod work;
 pub use host::{Access, Atomic, Counter, Event, Fault, Host, Overrun};
 pub use params::{Capacity, CommitMode, CommitSettings, Params, limits};
 pub use queue_pair::{Pending, PostError, QueuePair, State};
-pub use responder::{SettingsError, VerdictError};
+pub use responder::{GRH_LEN, SettingsError, VerdictError};
 pub use time::Time;
 pub use work::{
-    Arrival, Completion, Data, Kind, ReceiveRequest, Remote, SendFlags, SendOp, SendRequest,
-    SgList, Sge, Status,
+    Arrival, Binding, Completion, Data, Kind, ReceiveRequest, Remote, SendFlags, SendOp,
+    SendRequest, SgList, Sge, Status, Target,
 };

@@ -52,6 +52,8 @@ pub struct Params {
     pub timeout: u8,
     pub retry_cnt: u8,
     pub rnr_retry: u8,
+    /// What a datagram must carry to be received.
+    pub qkey: u32,
 }
 
 impl Default for Params {
@@ -68,6 +70,7 @@ impl Default for Params {
             timeout: 0,
             retry_cnt: 0,
             rnr_retry: 0,
+            qkey: 0,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! An RC queue pair: a requester and a responder that share a state.
+//! A queue pair: a requester and a responder that share a state.
 
 use std::time::Duration;
 
@@ -10,8 +10,8 @@ use crate::requester::{Failed, Requester};
 use crate::responder::Responder;
 use crate::time::sooner;
 use crate::{
-    Capacity, CommitSettings, Completion, Data, Event, Host, Kind, Params, ReceiveRequest, SendOp,
-    SendRequest, SettingsError, Status, Time, VerdictError,
+    Capacity, CommitMode, CommitSettings, Completion, Data, Event, GRH_LEN, Host, Kind, Params,
+    ReceiveRequest, SendOp, SendRequest, SettingsError, Status, Target, Time, VerdictError,
 };
 
 /// A queue pair's state. The values are those of `enum ibv_qp_state`.
@@ -52,6 +52,7 @@ pub enum PostError {
 
 #[derive(Debug)]
 pub struct QueuePair {
+    service: Service,
     state: State,
     /// Read as they are needed. The PSNs count on entering RTR and RTS, and the MTU must not
     /// change after RTR.
@@ -69,8 +70,14 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
+    /// An RC queue pair.
     pub fn new(capacity: Capacity) -> Self {
+        Self::with_service(Service::Rc, capacity)
+    }
+
+    pub fn with_service(service: Service, capacity: Capacity) -> Self {
         Self {
+            service,
             state: State::Reset,
             params: Params::default(),
             capacity,
@@ -143,26 +150,50 @@ impl QueuePair {
         host: &mut impl Host,
         request: SendRequest,
     ) -> Result<(), PostError> {
-        let len = self.check_send(&request).map_err(PostError::Invalid)?;
+        self.post_send_to(host, request, Target::Peer)
+    }
+
+    #[inline]
+    pub fn post_send_to(
+        &mut self,
+        host: &mut impl Host,
+        request: SendRequest,
+        target: Target,
+    ) -> Result<(), PostError> {
+        let len = self.check_send(&request, target).map_err(PostError::Invalid)?;
         if self.state == State::Error {
             let _ =
                 host.complete(Completion::new(request.id, request.op.kind(), Status::Flushed, 0));
         } else if self.requester.outstanding() >= self.capacity.sends as usize {
             return Err(PostError::Full);
         } else {
-            self.requester.post(&self.params, request, len);
+            self.requester.post(&self.params, request, target, len);
         }
         Ok(())
     }
 
     /// Returns the message's length.
     #[inline]
-    fn check_send(&self, request: &SendRequest) -> Result<u32, &'static str> {
+    fn check_send(&self, request: &SendRequest, target: Target) -> Result<u32, &'static str> {
         if !matches!(self.state, State::Rts | State::Sqd | State::Error) {
             return Err("the queue pair is not ready to send");
         }
+        if !request.op.is_offered_by(self.service) {
+            return Err("this type of queue pair does not offer the operation");
+        }
+        match (self.service, target) {
+            (Service::Rc | Service::Uc, Target::Peer)
+            | (Service::Xrc, Target::Srq(_))
+            | (Service::Ud, Target::Datagram { .. }) => {}
+            _ if request.op.is_local() => {}
+            _ => return Err("the destination does not suit this type of queue pair"),
+        }
         let len = match &request.data {
-            Data::Inline(_) if request.op.fetches() => {
+            // The value is part of the request, and takes none of the room for inline data.
+            Data::Inline(bytes) if matches!(request.op, SendOp::AtomicWrite { .. }) => {
+                bytes.len() as u64
+            }
+            Data::Inline(_) if request.op.has_result() => {
                 return Err("a READ or atomic cannot be inline");
             }
             Data::Inline(bytes) if bytes.len() > self.capacity.inline_bytes as usize => {
@@ -174,7 +205,13 @@ impl QueuePair {
             Data::Inline(bytes) => bytes.len() as u64,
             Data::Registered(list) => list.bytes(),
         };
-        if matches!(request.op, SendOp::Atomic { .. }) && len != 8 {
+        if self.service == Service::Ud && len > self.params.mtu.bytes().into() {
+            return Err("a datagram can be at most as long as the port's MTU");
+        }
+        if matches!(request.op, SendOp::Flush { .. }) && len != 0 {
+            return Err("a flush has no buffers");
+        }
+        if matches!(request.op, SendOp::Atomic { .. } | SendOp::AtomicWrite { .. }) && len != 8 {
             return Err("an atomic needs a buffer of exactly 8 bytes");
         }
         let len = u32::try_from(len).ok().filter(|&len| len <= MAX_MESSAGE);
@@ -205,17 +242,36 @@ impl QueuePair {
     /// Takes a packet whose ICRC, source address and P_Key have been checked.
     pub fn receive(&mut self, now: Time, host: &mut impl Host, packet: &Packet) {
         let opcode = packet.headers.bth.opcode;
-        if !self.connected || opcode.service() != Some(Service::Rc) {
+        if !self.connected || opcode.service() != Some(self.service) || self.service == Service::Ud
+        {
             return;
         }
         if self.state == State::Rtr && !std::mem::replace(&mut self.established, true) {
             host.raise(Event::Established);
         }
         match opcode.operation().filter(|operation| operation.is_response()) {
+            _ if self.service == Service::Uc && self.state == State::Error => {}
+            _ if self.service == Service::Uc => {
+                self.respond(now, host, |responder, cx| responder.on_unreliable(cx, packet))
+            }
             Some(op) => {
                 self.request(now, host, |requester, cx| requester.on_response(cx, op, packet))
             }
             None => self.respond(now, host, |responder, cx| responder.on_request(cx, packet)),
+        }
+    }
+
+    /// Takes a UD packet, whose receive is to start with `grh`.
+    pub fn receive_datagram(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        packet: &Packet,
+        grh: &[u8; GRH_LEN],
+    ) {
+        let listening = self.service == Service::Ud && self.connected && self.state != State::Error;
+        if listening && packet.headers.bth.opcode.service() == Some(Service::Ud) {
+            self.respond(now, host, |responder, cx| responder.on_datagram(cx, packet, grh));
         }
     }
 
@@ -230,7 +286,8 @@ impl QueuePair {
 
     /// Writes the next packet, from its BTH through its pad, and returns its length.
     ///
-    /// `buffer` must hold the path MTU and [`rfx_wire::Headers::MAX_RC_LEN`].
+    /// `buffer` must hold the path MTU and [`rfx_wire::Headers::MAX_LEN`], or for RC
+    /// [`rfx_wire::Headers::MAX_RC_LEN`].
     pub fn transmit(
         &mut self,
         now: Time,
@@ -286,7 +343,10 @@ impl QueuePair {
         if !self.is_sending() {
             return T::default();
         }
-        let result = step(&mut self.requester, &mut Context { now, params: &self.params, host });
+        let result = step(
+            &mut self.requester,
+            &mut Context { now, service: self.service, params: &self.params, host },
+        );
         if result.is_err() {
             self.responder.give_up();
         }
@@ -301,18 +361,25 @@ impl QueuePair {
         host: &mut H,
         step: impl FnOnce(&mut Responder, &mut Context<H>) -> T,
     ) -> T {
-        let result = step(&mut self.responder, &mut Context { now, params: &self.params, host });
+        let result = step(
+            &mut self.responder,
+            &mut Context { now, service: self.service, params: &self.params, host },
+        );
         self.settle(host);
         result
     }
 
     #[cold]
     fn flush(&mut self, host: &mut impl Host) {
-        (self.state, self.draining) = (State::Error, false);
+        let newly = std::mem::replace(&mut self.state, State::Error) != State::Error;
+        self.draining = false;
         let receives = self.responder.receives.drain(..);
         let receives = receives.map(|r| Completion::new(r.id, Kind::Receive, Status::Flushed, 0));
         for completion in self.requester.flush().chain(receives) {
             let _ = host.complete(completion);
+        }
+        if newly && host.shares_receives() {
+            host.raise(Event::LastReceiveTaken);
         }
     }
 }
@@ -329,6 +396,9 @@ impl QueuePair {
         host: &mut impl Host,
         settings: CommitSettings,
     ) -> Result<(), SettingsError> {
+        if self.service != Service::Rc && settings.mode != CommitMode::Off {
+            return Err(SettingsError::OutOfRange("only an RC queue pair can hold its ACKs"));
+        }
         self.respond(now, host, |responder, cx| {
             responder.gate.configure(settings).map(|()| responder.resume(cx))
         })

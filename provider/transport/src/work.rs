@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use rfx_wire::{Qpn, Service};
 use smallvec::SmallVec;
 
 use crate::{Access, Atomic, Fault, Host};
@@ -97,22 +98,101 @@ pub struct Remote {
 /// What a send request does. An immediate is the number that its four bytes spell on the wire.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SendOp {
-    Send { immediate: Option<u32> },
-    Write { to: Remote, immediate: Option<u32> },
-    Read { from: Remote },
-    Atomic { at: Remote, op: Atomic },
+    Send {
+        immediate: Option<u32>,
+    },
+    Write {
+        to: Remote,
+        immediate: Option<u32>,
+    },
+    Read {
+        from: Remote,
+    },
+    Atomic {
+        at: Remote,
+        op: Atomic,
+    },
+    /// A SEND that also invalidates one of the peer's keys.
+    SendInvalidate {
+        key: u32,
+    },
+    /// Stores eight inline bytes whole.
+    AtomicWrite {
+        at: Remote,
+    },
+    /// Completes once the WRITEs before it are visible in this range, or for `None` in its region.
+    Flush {
+        at: Remote,
+        len: Option<u32>,
+    },
+    Bind(Binding),
+    Invalidate {
+        key: u32,
+    },
+}
+
+/// What a memory window is to show. An empty range unbinds it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Binding {
+    /// The window's next key. Only its low byte differs from the last.
+    pub key: u32,
+    pub range: Sge,
+    pub access: Access,
+    /// Peers address the window from 0.
+    pub zero_based: bool,
+}
+
+/// Whom a send is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Target {
+    /// The connected queue pair.
+    Peer,
+    /// One of the shared queues behind the connected XRC queue pair.
+    Srq(u32),
+    /// A Q_Key with its top bit set stands for the sender's own.
+    Datagram { source: Qpn, destination: Qpn, qkey: u32 },
 }
 
 impl SendOp {
     /// Whether only its own response can complete it, where any later one would do for the rest.
     #[inline]
     pub(crate) fn fetches(&self) -> bool {
+        matches!(
+            self,
+            Self::Read { .. } | Self::Atomic { .. } | Self::AtomicWrite { .. } | Self::Flush { .. }
+        )
+    }
+
+    /// Whether its local buffers are written rather than sent.
+    #[inline]
+    pub(crate) fn has_result(&self) -> bool {
         matches!(self, Self::Read { .. } | Self::Atomic { .. })
     }
 
-    pub(crate) fn kind(&self) -> Kind {
+    /// Whether it sends no packet.
+    #[inline]
+    pub(crate) fn is_local(&self) -> bool {
+        matches!(self, Self::Bind(_) | Self::Invalidate { .. })
+    }
+
+    #[inline]
+    pub(crate) fn is_offered_by(&self, service: Service) -> bool {
+        match service {
+            Service::Ud => matches!(self, Self::Send { .. }),
+            Service::Uc => {
+                self.is_local() || matches!(self, Self::Send { .. } | Self::Write { .. })
+            }
+            _ => true,
+        }
+    }
+
+    pub fn kind(&self) -> Kind {
         match self {
-            Self::Send { .. } => Kind::Send,
+            Self::Send { .. } | Self::SendInvalidate { .. } => Kind::Send,
+            Self::AtomicWrite { .. } => Kind::AtomicWrite,
+            Self::Flush { .. } => Kind::Flush,
+            Self::Bind(_) => Kind::Bind,
+            Self::Invalidate { .. } => Kind::Invalidate,
             Self::Write { .. } => Kind::Write,
             Self::Read { .. } => Kind::Read,
             Self::Atomic { op: Atomic::CompareSwap { .. }, .. } => Kind::CompareSwap,
@@ -173,6 +253,14 @@ pub enum Kind {
     Receive,
     /// A receive, consumed by the peer's WRITE with immediate.
     ReceiveWrite,
+    /// An ATOMIC WRITE that we posted.
+    AtomicWrite,
+    /// A FLUSH that we posted.
+    Flush,
+    /// The binding of a memory window.
+    Bind,
+    /// The invalidation of one of our keys.
+    Invalidate,
 }
 
 /// How work ended. The values are those of `enum ibv_wc_status`.
@@ -187,6 +275,8 @@ pub enum Status {
     LocalProtection = 4,
     /// The queue pair failed first. The work may or may not have reached the peer.
     Flushed = 5,
+    /// The memory window could not be bound or invalidated.
+    Bind = 6,
     /// The peer's response did not fit the request.
     BadResponse = 7,
     /// The peer found the request invalid, or a hold expired after its program saw the message.
@@ -209,6 +299,10 @@ pub struct Completion {
     pub len: u32,
     pub immediate: Option<u32>,
     pub solicited: bool,
+    /// The key that a received SEND invalidated.
+    pub invalidated: Option<u32>,
+    /// The sender of a datagram, whose receive starts with the network header.
+    pub source: Option<Qpn>,
     /// The number of the undecided message that this receive holds. Such a completion must pass
     /// [`QueuePair::hand_over_receive`](crate::QueuePair::hand_over_receive) on its way out.
     pub held: Option<u64>,
@@ -217,7 +311,17 @@ pub struct Completion {
 impl Completion {
     #[inline]
     pub(crate) fn new(id: u64, kind: Kind, status: Status, len: u32) -> Self {
-        Self { id, kind, status, len, immediate: None, solicited: false, held: None }
+        Self {
+            id,
+            kind,
+            status,
+            len,
+            immediate: None,
+            solicited: false,
+            invalidated: None,
+            source: None,
+            held: None,
+        }
     }
 
     #[inline]

@@ -36,6 +36,22 @@ pub struct Completion {
     pub qpn: u32,
     /// The number of the queue pair at the other end.
     pub peer_qpn: u32,
+    /// The key of ours that a received SEND invalidated.
+    pub invalidated: Option<u32>,
+    /// What the first 40 bytes of a datagram's receive hold. They count in `len`.
+    pub grh: Option<Grh>,
+    /// When it completed, by [`Device::clock`].
+    pub timestamp: Duration,
+}
+
+/// The network header that comes with a datagram.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Grh {
+    /// An IPv4 header, in the last 20 bytes.
+    Ipv4,
+    /// An IPv6 header.
+    Ipv6,
 }
 
 /// Where queue pairs report completions and arrivals. Clones share the queue.
@@ -56,12 +72,16 @@ impl Drop for Handle {
     }
 }
 
+fn check_capacity(capacity: u32) -> Result<(), Error> {
+    if capacity == 0 {
+        return Err(Error::invalid("a completion queue needs room for at least one entry"));
+    }
+    at_most("the completion queue's capacity", capacity, MAX_COMPLETIONS)
+}
+
 impl CompletionQueue {
     pub(crate) fn new(device: Device, capacity: u32) -> Result<Self, Error> {
-        at_most("the completion queue's capacity", capacity, MAX_COMPLETIONS)?;
-        if capacity == 0 {
-            return Err(Error::invalid("a completion queue needs room for at least one entry"));
-        }
+        check_capacity(capacity)?;
         Ok(Self(Arc::new(Handle { device, cq: Arc::new(Cq::new(capacity)) })))
     }
 
@@ -75,7 +95,14 @@ impl CompletionQueue {
 
     /// How many completions it can hold.
     pub fn capacity(&self) -> u32 {
-        self.shared().capacity
+        self.shared().capacity()
+    }
+
+    /// Changes how many completions it can hold. Those that are here must fit.
+    pub fn resize(&self, capacity: u32) -> Result<(), Error> {
+        check_capacity(capacity)?;
+        let too_small = || Error::invalid("the queue holds more completions than that");
+        self.shared().resize(capacity).then_some(()).ok_or_else(too_small)
     }
 
     /// Hands up to `max` completions to `each`, oldest first, and returns how many. If there are
@@ -103,10 +130,19 @@ impl CompletionQueue {
         if batch.iter().any(|entry| entry.holder.is_some()) {
             self.hand_over(&mut batch);
         }
-        for Entry { completion, qpn, peer_qpn, .. } in &batch {
-            let rfx_transport::Completion { id, kind, status, len, immediate, .. } = *completion;
-            let (qpn, peer_qpn) = (qpn.get(), peer_qpn.get());
-            each(Completion { id, kind, status, len, immediate, qpn, peer_qpn });
+        for &Entry { completion: done, qpn, peer_qpn, grh, at, .. } in &batch {
+            each(Completion {
+                id: done.id,
+                kind: done.kind,
+                status: done.status,
+                len: done.len,
+                immediate: done.immediate,
+                qpn: qpn.get(),
+                peer_qpn: done.source.unwrap_or(peer_qpn).get(),
+                invalidated: done.invalidated,
+                grh: done.source.and(grh),
+                timestamp: Duration::from_nanos(at.0),
+            });
         }
         Ok(batch.len())
     }

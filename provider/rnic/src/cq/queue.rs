@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::Waker;
 
-use rfx_transport::{Arrival, Completion, Overrun, Status};
+use rfx_transport::{Arrival, Completion, Overrun, Status, Time};
 use rfx_wire::Qpn;
 use smallvec::SmallVec;
 
+use crate::Grh;
 use crate::engine::Engine;
 use crate::qp::Qp;
 use crate::sync::{AtomicBool, Mutex};
@@ -21,12 +22,15 @@ pub(crate) struct Entry {
     pub completion: Completion,
     pub qpn: Qpn,
     pub peer_qpn: Qpn,
+    pub grh: Option<Grh>,
+    pub at: Time,
     /// The queue pair that must agree before a held receive is handed over.
     pub holder: Option<Arc<Qp>>,
 }
 
 #[derive(Debug, Default)]
 struct Contents {
+    capacity: u32,
     completions: VecDeque<Entry>,
     arrivals: VecDeque<(Arc<Qp>, Arrival)>,
     overrun: bool,
@@ -37,7 +41,6 @@ struct Contents {
 
 #[derive(Debug)]
 pub(crate) struct Cq {
-    pub capacity: u32,
     contents: Mutex<Contents>,
     /// These mirror the contents, so that polling an empty queue takes no lock.
     has_completions: AtomicBool,
@@ -47,11 +50,24 @@ pub(crate) struct Cq {
 impl Cq {
     pub fn new(capacity: u32) -> Self {
         Self {
-            capacity,
-            contents: Mutex::default(),
+            contents: Mutex::new(Contents { capacity, ..Contents::default() }),
             has_completions: AtomicBool::new(false),
             has_arrivals: AtomicBool::new(false),
         }
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.contents.lock().capacity
+    }
+
+    /// Returns false, and changes nothing, if the completions that are here would not fit.
+    pub fn resize(&self, capacity: u32) -> bool {
+        let mut contents = self.contents.lock();
+        let fits = contents.completions.len() <= capacity as usize;
+        if fits {
+            contents.capacity = capacity;
+        }
+        fits
     }
 
     /// Also true once the queue has overrun.
@@ -69,7 +85,7 @@ impl Cq {
     pub fn push(&self, engine: &Engine, entry: Entry, wake: &mut Wakers) -> Result<(), Overrun> {
         let mut contents = self.contents.lock();
         self.has_completions.store(true, Release);
-        contents.overrun |= contents.completions.len() >= self.capacity as usize;
+        contents.overrun |= contents.completions.len() >= contents.capacity as usize;
         if contents.overrun {
             wake.extend(contents.overrun_waker.take());
             contents.notify(engine, true, wake);

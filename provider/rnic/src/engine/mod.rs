@@ -2,6 +2,7 @@
 
 mod agenda;
 pub(crate) mod background;
+mod groups;
 pub(crate) mod lanes;
 mod path;
 mod watch;
@@ -20,11 +21,13 @@ use smallvec::SmallVec;
 use self::agenda::Agenda;
 #[cfg(all(test, loom))]
 pub(crate) use self::agenda::Sleep;
+use self::groups::Groups;
 pub(crate) use self::lanes::{Lane, Lanes};
 pub(crate) use self::path::Path;
 use self::watch::Activity;
 use crate::counters::{Stat, Stats};
 use crate::limits::MAX_QUEUE_PAIRS;
+use crate::memory::Regions;
 use crate::qp::Qp;
 use crate::sync::RwLock;
 use crate::{Config, Counters, Error, Port, sys};
@@ -56,6 +59,8 @@ pub(crate) struct Engine {
     /// Our share of the interface. It follows the lanes, so that it is the last to be given up.
     pub slot: Arc<Slot>,
     qps: RwLock<FxHashMap<Qpn, Arc<Qp>>>,
+    pub groups: Groups,
+    pub regions: RwLock<Regions>,
     pub agenda: Agenda,
     pub activity: Activity,
     pub stats: Stats,
@@ -78,6 +83,8 @@ impl Engine {
             lanes,
             slot,
             qps: RwLock::default(),
+            groups: Groups::default(),
+            regions: RwLock::default(),
             agenda: Agenda::new().map_err(Error::system("create an eventfd"))?,
             activity: Activity::default(),
             stats: Stats::new(),
@@ -123,7 +130,6 @@ impl Engine {
     }
 
     /// Has the network and the interface pass on the frames for `group`, until the result drops.
-    #[allow(dead_code)]
     pub fn join(&self, group: IpAddr) -> Result<Membership, Error> {
         match &self.network {
             Network::Ethernet(interface) => interface.join(group).map_err(Error::link),
@@ -187,6 +193,9 @@ impl Engine {
         let bth = frame.packet.headers.bth;
         if !bth.in_default_partition() {
             return Err(Stat::BadPkey);
+        }
+        if frame.envelope.ip.destination().is_multicast() {
+            return self.deliver_to_group(now, &frame);
         }
         if touched.last().is_none_or(|qp| qp.qpn != bth.dest_qp) {
             touched.push(self.qps.read().get(&bth.dest_qp).ok_or(Stat::UnknownQp)?.clone());

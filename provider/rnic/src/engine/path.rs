@@ -35,7 +35,7 @@ impl Engine {
             )));
         };
         let destination = address.gid.to_canonical();
-        if destination.is_unspecified() || destination.is_multicast() && remote.get() != 0xff_ffff {
+        if destination.is_unspecified() && remote.get() != 0xff_ffff {
             return Err(Error::invalid(format!("{destination} is not a peer's address")));
         }
         let flow_label = address.flow_label & 0xf_ffff;

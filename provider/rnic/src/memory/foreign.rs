@@ -57,9 +57,32 @@ impl ProtectionDomain {
         let checked = self.device.engine().config.checked_memory;
         self.insert(Bytes::Foreign(Foreign { base, len, checked }), iova, len, access)
     }
+
+    /// As [`Self::register`], but the memory need not be mapped: reaching a hole is an access
+    /// error. That costs a system call for each packet.
+    ///
+    /// # Safety
+    ///
+    /// The device reads whatever is mapped in the range, and writes it if `access` allows, from
+    /// any thread at any time; so no Rust reference to bytes that it may be using can exist.
+    pub unsafe fn register_on_demand(
+        &self,
+        base: *mut u8,
+        len: usize,
+        iova: u64,
+        access: Access,
+    ) -> Result<MemoryRegion, Error> {
+        super::check_request(iova, len, access)?;
+        base.addr().checked_add(len).ok_or(Error::BadAddress)?;
+        self.insert(Bytes::Foreign(Foreign { base, len, checked: true }), iova, len, access)
+    }
 }
 
 impl Foreign {
+    pub fn prefetch(&self, offset: usize, len: usize, access: Access) -> Result<(), Fault> {
+        populate(self.at(offset, len)?, len, access.contains(Access::LOCAL_WRITE)).or(Err(Fault))
+    }
+
     /// The address of `len` bytes at `offset`, if they lie inside.
     #[inline]
     pub fn at(&self, offset: usize, len: usize) -> Result<*mut u8, Fault> {
@@ -85,7 +108,7 @@ impl Foreign {
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
         let to = self.at(offset, bytes.len())?;
-        let end = to.addr() + bytes.len();
+        let end = to.addr().wrapping_add(bytes.len());
         let fits = |&unit: &usize| unit <= bytes.len() && end.is_multiple_of(unit);
         let Some(unit) = [8, 4, 2, 1].into_iter().find(fits) else { return Ok(()) };
         let (body, tail) = bytes.split_at(bytes.len() - unit);

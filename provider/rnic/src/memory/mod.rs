@@ -2,15 +2,19 @@
 
 #[allow(unsafe_code)]
 mod foreign;
+mod region;
 mod table;
+mod window;
 
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub(crate) use self::table::Regions;
-use self::table::{Bytes, Region};
-use crate::sync::{Mutex, RwLock};
-use crate::{Access, Device, Error, QpOptions, QueuePair, Remote, Slice};
+use self::region::{Bytes, Region};
+pub(crate) use self::table::{Place, Regions, User};
+pub use self::window::{MemoryWindow, WindowType};
+use crate::sync::Mutex;
+use crate::{Access, Device, Error, QpOptions, QpType, QueuePair, Remote, Slice};
 
 /// The address of every allocated region. It is aligned, and tells a peer nothing about ours.
 const ALLOCATED_IOVA: u64 = 1 << 32;
@@ -19,17 +23,21 @@ const ALLOCATED_IOVA: u64 = 1 << 32;
 #[derive(Debug, Clone)]
 pub struct ProtectionDomain {
     pub(crate) device: Device,
-    pub(crate) regions: Arc<RwLock<Regions>>,
+    pub(crate) id: u64,
 }
 
 impl ProtectionDomain {
     pub(crate) fn new(device: Device) -> Self {
-        Self { device, regions: Arc::default() }
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self { device, id: NEXT_ID.fetch_add(1, Relaxed) }
     }
 
     /// Creates a queue pair, in the reset state.
     pub fn queue_pair(&self, options: &QpOptions) -> Result<QueuePair, Error> {
-        QueuePair::new(self, options)
+        if options.kind == QpType::XrcReceive {
+            return Err(Error::invalid("an XRC domain creates the receiving queue pair"));
+        }
+        QueuePair::new(self, options, None)
     }
 
     /// Allocates and registers `len` bytes of zeros.
@@ -43,6 +51,20 @@ impl ProtectionDomain {
         self.insert(Bytes::Owned(Mutex::new(bytes.into())), ALLOCATED_IOVA, len, access)
     }
 
+    /// Faults `slice` of an on-demand region in ahead of its use, for writing if `write`.
+    pub fn prefetch(&self, slice: Slice, write: bool) -> Result<(), Error> {
+        let access = if write { Access::LOCAL_WRITE } else { Access::empty() };
+        let regions = self.device.engine().regions.read();
+        regions.prefetch(self.id, slice.0, access).or(Err(Error::BadAddress))
+    }
+
+    fn release(&self, key: u32) {
+        let engine = self.device.engine();
+        if !engine.is_inherited() {
+            engine.regions.write().remove(key);
+        }
+    }
+
     fn insert(
         &self,
         bytes: Bytes,
@@ -50,8 +72,9 @@ impl ProtectionDomain {
         len: usize,
         access: Access,
     ) -> Result<MemoryRegion, Error> {
-        let region = Arc::new(Region { bytes, iova, len, access });
-        let key = self.regions.write().insert(region.clone())?;
+        let region =
+            Arc::new(Region { domain: self.id, windows: Arc::default(), bytes, iova, len, access });
+        let key = self.device.engine().regions.write().insert_region(region.clone())?;
         Ok(MemoryRegion { domain: self.clone(), region, key })
     }
 }
@@ -92,6 +115,11 @@ impl MemoryRegion {
     /// Its key, both local and remote.
     pub fn key(&self) -> u32 {
         self.key
+    }
+
+    /// Whether a window is bound to it. Such a window shows nothing once the region is dropped.
+    pub fn has_windows(&self) -> bool {
+        Arc::strong_count(&self.region.windows) > 1
     }
 
     /// What a peer needs in order to reach the byte at `offset`.
@@ -152,9 +180,7 @@ impl MemoryRegion {
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        if !self.domain.device.engine().is_inherited() {
-            self.domain.regions.write().remove(self.key);
-        }
+        self.domain.release(self.key);
     }
 }
 

@@ -1,152 +1,218 @@
-//! A protection domain's regions by key: every access by the device is checked here.
+//! The device's regions and windows by key: every access by the device is checked here.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use rfx_transport::{Atomic, Fault};
+use rfx_transport::{Atomic, Binding, Fault, Sge};
+use rfx_wire::Qpn;
 use rustc_hash::FxHashMap;
 
-use super::foreign::Foreign;
+use super::WindowType;
+use super::region::{Bytes, Region};
 use crate::limits::MAX_REGIONS;
 use crate::sync::Mutex;
 use crate::{Access, Error, sys};
 
-pub(super) enum Bytes {
-    /// Reached only by copying under the lock, so safe code cannot race with the device.
-    Owned(Mutex<Box<[u8]>>),
-    Foreign(Foreign),
+/// Who is using a key.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct User {
+    pub domain: u64,
+    pub qpn: Qpn,
 }
 
-pub(crate) struct Region {
-    pub(super) bytes: Bytes,
-    pub(super) iova: u64,
-    pub(super) len: usize,
-    pub(super) access: Access,
+#[derive(Debug)]
+enum Keyed {
+    Region {
+        key: u32,
+        region: Arc<Region>,
+    },
+    /// The lock is held over each access, so none outlasts an invalidation.
+    Window(Mutex<Window>),
 }
 
-/// Its methods take offsets that [`Region::offset`] gave.
-impl Region {
-    /// Where `len` bytes at `addr` start, if they lie inside and `access` is allowed.
-    #[inline]
-    pub(super) fn offset(&self, addr: u64, len: usize, access: Access) -> Result<usize, Fault> {
-        let offset = addr.checked_sub(self.iova).and_then(|offset| usize::try_from(offset).ok());
-        let inside = |offset: &usize| offset.checked_add(len).is_some_and(|end| end <= self.len);
-        offset.filter(|offset| inside(offset) && self.access.contains(access)).ok_or(Fault)
-    }
-
-    #[inline]
-    pub(super) fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
-        match &self.bytes {
-            Bytes::Owned(bytes) => into.copy_from_slice(&bytes.lock()[offset..][..into.len()]),
-            Bytes::Foreign(foreign) => foreign.read(offset, into)?,
-        }
-        Ok(())
-    }
-
-    #[inline]
-    pub(super) fn write(&self, offset: usize, from: &[u8]) -> Result<(), Fault> {
-        match &self.bytes {
-            Bytes::Owned(bytes) => bytes.lock()[offset..][..from.len()].copy_from_slice(from),
-            // Without this right, it may be a read-only mapping.
-            Bytes::Foreign(_) if !self.access.contains(Access::LOCAL_WRITE) => return Err(Fault),
-            Bytes::Foreign(foreign) => foreign.write(offset, from)?,
-        }
-        Ok(())
-    }
-
-    fn atomic(&self, offset: usize, op: Atomic) -> Result<u64, Fault> {
-        match &self.bytes {
-            Bytes::Owned(bytes) => {
-                let mut bytes = bytes.lock();
-                let word = bytes[offset..].first_chunk_mut().ok_or(Fault)?;
-                let original = u64::from_ne_bytes(*word);
-                *word = op.apply(original).to_ne_bytes();
-                Ok(original)
-            }
-            Bytes::Foreign(foreign) => foreign.atomic(offset, op),
-        }
-    }
+#[derive(Debug)]
+struct Window {
+    domain: u64,
+    kind: WindowType,
+    bound: Option<Bound>,
 }
 
-impl std::fmt::Debug for Region {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { len, access, .. } = self;
-        f.debug_struct("Region").field("len", len).field("access", access).finish_non_exhaustive()
-    }
+#[derive(Debug)]
+struct Bound {
+    /// It names its region by key, so it shows nothing once that is gone.
+    binding: Binding,
+    qpn: Qpn,
+    _counted: Arc<()>,
 }
 
 /// The device holds this table's read lock for as long as it touches any region, so a region is
 /// out of its reach as soon as it is removed.
+///
+/// A window's key changes in its low byte, so entries are found by the rest.
 #[derive(Debug, Default)]
-pub(crate) struct Regions(FxHashMap<u32, Arc<Region>>);
+pub(crate) struct Regions(FxHashMap<u32, Keyed>);
 
 impl Regions {
-    /// Returns the region's key, which is random: it is all that guards the memory from a peer.
-    pub(super) fn insert(&mut self, region: Arc<Region>) -> Result<u32, Error> {
+    pub(super) fn insert_region(&mut self, region: Arc<Region>) -> Result<u32, Error> {
+        self.insert(|key| Keyed::Region { key, region })
+    }
+
+    pub(super) fn insert_window(&mut self, domain: u64, kind: WindowType) -> Result<u32, Error> {
+        self.insert(|_| Keyed::Window(Mutex::new(Window { domain, kind, bound: None })))
+    }
+
+    /// Returns the entry's key, which is random: it is all that guards the memory from a peer.
+    fn insert(&mut self, make: impl FnOnce(u32) -> Keyed) -> Result<u32, Error> {
         if self.0.len() >= MAX_REGIONS as usize {
-            return Err(Error::Exhausted("the protection domain has its limit of regions"));
+            return Err(Error::Exhausted("the device has its limit of regions and windows"));
         }
         loop {
             let key = sys::random();
             // Programs take 0 and all ones to mean "no key".
-            if key != 0
-                && key != u32::MAX
-                && let Entry::Vacant(entry) = self.0.entry(key)
-            {
-                entry.insert(region);
+            if let (1..=0xff_fffe, Entry::Vacant(entry)) = (key >> 8, self.0.entry(key >> 8)) {
+                entry.insert(make(key));
                 return Ok(key);
             }
         }
     }
 
     pub(super) fn remove(&mut self, key: u32) {
-        self.0.remove(&key);
+        self.0.remove(&(key >> 8));
     }
 
     #[inline]
-    fn find(
-        &self,
-        key: u32,
-        addr: u64,
-        len: usize,
-        access: Access,
-    ) -> Result<(&Region, usize), Fault> {
-        let region = self.0.get(&key).ok_or(Fault)?;
-        Ok((region, region.offset(addr, len, access)?))
-    }
-
-    #[inline]
-    pub fn check(&self, key: u32, addr: u64, len: u32, access: Access) -> Result<(), Fault> {
-        self.find(key, addr, len as usize, access).map(drop)
-    }
-
-    #[inline]
-    pub fn read(&self, key: u32, addr: u64, into: &mut [u8], access: Access) -> Result<(), Fault> {
-        let (region, offset) = self.find(key, addr, into.len(), access)?;
-        region.read(offset, into)
-    }
-
-    #[inline]
-    pub fn write(&self, key: u32, addr: u64, bytes: &[u8], access: Access) -> Result<(), Fault> {
-        let (region, offset) = self.find(key, addr, bytes.len(), access)?;
-        region.write(offset, bytes)
-    }
-
-    pub fn atomic(&self, key: u32, addr: u64, op: Atomic) -> Result<u64, Fault> {
-        let (region, offset) = self.find(key, addr, 8, Access::REMOTE_ATOMIC)?;
-        region.atomic(offset, op)
-    }
-
-    /// Copies out what a WRITE placed, for the program itself.
-    pub fn read_back(&self, key: u32, addr: u64, into: &mut [u8]) -> Result<(), Fault> {
-        self.read(key, addr, into, Access::empty())
-    }
-
-    /// Where `addr` lies in the program's own memory.
-    pub fn pointer(&self, key: u32, addr: u64, len: u32) -> Option<*mut u8> {
-        match self.find(key, addr, len as usize, Access::empty()).ok()? {
-            (Region { bytes: Bytes::Foreign(foreign), .. }, offset) => foreign.at(offset, 0).ok(),
-            _ => None,
+    fn region(&self, domain: u64, wanted: u32) -> Result<&Region, Fault> {
+        match self.0.get(&(wanted >> 8)) {
+            Some(Keyed::Region { key, region }) if *key == wanted && region.domain == domain => {
+                Ok(region)
+            }
+            _ => Err(Fault),
         }
+    }
+
+    fn window(&self, key: u32) -> Result<&Mutex<Window>, Fault> {
+        match self.0.get(&(key >> 8)) {
+            Some(Keyed::Window(window)) => Ok(window),
+            _ => Err(Fault),
+        }
+    }
+
+    /// Runs `work` on the region and offset that `range` names, if `user` has `access` to it.
+    #[inline]
+    fn reach<T>(
+        &self,
+        user: User,
+        range: Sge,
+        access: Access,
+        work: impl FnOnce(&Region, usize) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        if let Ok(region) = self.region(user.domain, range.key) {
+            return work(region, region.offset(range.addr, range.len as usize, access)?);
+        }
+        let window = self.window(range.key)?.lock();
+        let Bound { binding, qpn, .. } = window.bound.as_ref().ok_or(Fault)?;
+        let start = if binding.zero_based { 0 } else { binding.range.addr };
+        let offset = range.addr.checked_sub(start).ok_or(Fault)?;
+        let allowed = binding.key == range.key
+            && (window.kind == WindowType::One || *qpn == user.qpn)
+            // A window's key is no local key, and its rights are all remote.
+            && !access.is_empty()
+            && binding.access.contains(access)
+            && offset.saturating_add(range.len.into()) <= binding.range.len.into();
+        if !allowed {
+            return Err(Fault);
+        }
+        let region = self.region(user.domain, binding.range.key)?;
+        work(region, region.offset(binding.range.addr + offset, range.len as usize, Access::BIND)?)
+    }
+
+    #[inline]
+    pub fn check(&self, user: User, range: Sge, access: Access) -> Result<(), Fault> {
+        self.reach(user, range, access, |_, _| Ok(()))
+    }
+
+    #[inline]
+    pub fn read(
+        &self,
+        user: User,
+        at: Place,
+        into: &mut [u8],
+        access: Access,
+    ) -> Result<(), Fault> {
+        self.reach(user, at.range(into.len())?, access, |region, offset| region.read(offset, into))
+    }
+
+    #[inline]
+    pub fn write(&self, user: User, at: Place, bytes: &[u8], access: Access) -> Result<(), Fault> {
+        self.reach(user, at.range(bytes.len())?, access, |region, offset| {
+            region.write(offset, bytes)
+        })
+    }
+
+    pub fn atomic(&self, user: User, at: Place, op: Atomic) -> Result<u64, Fault> {
+        let work = |region: &Region, offset| region.atomic(offset, op);
+        self.reach(user, at.range(8)?, Access::REMOTE_ATOMIC, work)
+    }
+
+    /// Where the bytes of a peer's WRITE lie in the program's own memory.
+    pub fn pointer(&self, user: User, range: Sge) -> Result<*mut u8, Fault> {
+        self.reach(user, range, Access::REMOTE_WRITE, |region, offset| match &region.bytes {
+            Bytes::Foreign(foreign) => foreign.at(offset, 0),
+            Bytes::Owned(_) => Err(Fault),
+        })
+    }
+
+    pub fn prefetch(&self, domain: u64, range: Sge, access: Access) -> Result<(), Fault> {
+        let region = self.region(domain, range.key)?;
+        let offset = region.offset(range.addr, range.len as usize, access)?;
+        match &region.bytes {
+            Bytes::Foreign(foreign) => foreign.prefetch(offset, range.len as usize, access),
+            Bytes::Owned(_) => Ok(()),
+        }
+    }
+
+    pub fn bind(&self, user: User, binding: &Binding) -> Result<(), Fault> {
+        let mut window = self.window(binding.key)?.lock();
+        let Binding { range, access, .. } = *binding;
+        let allowed = window.domain == user.domain
+            && !access.intersects(Access::LOCAL_WRITE | Access::BIND)
+            && match window.kind {
+                WindowType::One => !binding.zero_based,
+                WindowType::Two => window.bound.is_none() && range.len > 0,
+            };
+        if !allowed {
+            return Err(Fault);
+        }
+        if range.len == 0 {
+            window.bound = None;
+            return Ok(());
+        }
+        let writes = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        let needed = if writes { Access::BIND | Access::LOCAL_WRITE } else { Access::BIND };
+        let region = self.region(user.domain, range.key)?;
+        region.offset(range.addr, range.len as usize, needed)?;
+        let _counted = region.windows.clone();
+        window.bound = Some(Bound { binding: *binding, qpn: user.qpn, _counted });
+        Ok(())
+    }
+
+    pub fn invalidate(&self, user: User, key: u32) -> Result<(), Fault> {
+        let mut window = self.window(key)?.lock();
+        let allowed = window.domain == user.domain && window.kind == WindowType::Two;
+        window.bound.take_if(|bound| allowed && bound.binding.key == key).map(drop).ok_or(Fault)
+    }
+}
+
+/// An address under a key.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Place {
+    pub key: u32,
+    pub addr: u64,
+}
+
+impl Place {
+    #[inline]
+    fn range(self, len: usize) -> Result<Sge, Fault> {
+        Ok(Sge { addr: self.addr, len: len.try_into().or(Err(Fault))?, key: self.key })
     }
 }

@@ -7,7 +7,7 @@ use rfx_wire::{Psn, Qpn, RnrTimer};
 
 use crate::error::at_most;
 use crate::limits::{MAX_INIT_RD_ATOMIC, MAX_RD_ATOMIC};
-use crate::{Access, Error, Mtu, Port, State};
+use crate::{Access, Error, Mtu, Port, QpType, State};
 
 /// Where a peer is, and how packets are marked on the way.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -90,6 +90,8 @@ attributes! {
     pkey_index: u16 = PKEY_INDEX,
     /// Always 1.
     port: u8 = PORT,
+    /// What a datagram must carry for a UD queue pair to receive it.
+    qkey: u32 = QKEY,
     /// Where the peer is.
     address: Address = ADDRESS,
     /// The most payload in a packet. Both sides must agree.
@@ -115,31 +117,43 @@ attributes! {
 }
 
 /// The attributes that a change of state needs, and the others that it allows.
-fn transition(from: State, to: State) -> Option<(u32, u32)> {
+fn transition(kind: QpType, from: State, to: State) -> Option<(u32, u32)> {
     use State::{Error, Init, Reset, Rtr, Rts, Sqd};
-    const INITIAL: u32 = ACCESS | PKEY_INDEX | PORT;
-    const RECEIVING: u32 = ADDRESS | PATH_MTU | DEST_QPN | RQ_PSN | MAX_DEST_RD | MIN_RNR_TIMER;
-    const RETRYING: u32 = TIMEOUT | RETRY_CNT | RNR_RETRY | MAX_RD;
-    const LIVE: u32 = CURRENT_STATE | ACCESS | MIN_RNR_TIMER;
-    Some(match (from, to) {
+    const PATH: u32 = ADDRESS | PATH_MTU | DEST_QPN | RQ_PSN;
+    const RESPONDING: u32 = MAX_DEST_RD | MIN_RNR_TIMER;
+    const RETRYING: u32 = RETRY_CNT | RNR_RETRY | MAX_RD;
+    const RELIABLE: u32 = RESPONDING | RETRYING | TIMEOUT;
+    // What this type has at all, and what of that it takes but has no use for.
+    let (has, unused) = match kind {
+        QpType::Rc => (!QKEY, 0),
+        QpType::XrcSend => (!QKEY, RESPONDING),
+        QpType::XrcReceive => (!QKEY, RETRYING),
+        QpType::Uc => (!(QKEY | RELIABLE), 0),
+        QpType::Ud => (!(ACCESS | PATH | RELIABLE), 0),
+    };
+    const GUARDS: u32 = ACCESS | QKEY;
+    const INITIAL: u32 = GUARDS | PKEY_INDEX | PORT;
+    const LIVE: u32 = GUARDS | CURRENT_STATE | MIN_RNR_TIMER;
+    let (needed, allowed) = match (from, to) {
         (_, Reset) | (Init | Rtr | Rts | Sqd | Error, Error) => (0, 0),
         (Reset, Init) => (INITIAL, 0),
         (Init, Init) => (0, INITIAL),
-        (Init, Rtr) => (RECEIVING, ACCESS | PKEY_INDEX),
-        (Rtr, Rts) => (RETRYING | SQ_PSN, LIVE),
+        (Init, Rtr) => (PATH | RESPONDING, GUARDS | PKEY_INDEX),
+        (Rtr, Rts) => (RETRYING | TIMEOUT | SQ_PSN, LIVE),
         (Rts | Sqd, Rts) => (0, LIVE),
         (Rts, Sqd) => (0, REPORT_DRAINED),
-        (Sqd, Sqd) => (0, INITIAL | RETRYING | ADDRESS | MAX_DEST_RD | MIN_RNR_TIMER),
+        (Sqd, Sqd) => (0, INITIAL | RELIABLE | ADDRESS),
         _ => return None,
-    })
+    };
+    Some((needed & has & !unused, (needed | allowed) & has))
 }
 
 impl Attributes {
     /// Checks these changes to a queue pair in state `from`, and returns its next state.
-    pub(super) fn check(&self, from: State, port: &Port) -> Result<State, Error> {
+    pub(super) fn check(&self, kind: QpType, from: State, port: &Port) -> Result<State, Error> {
         let to = self.state.unwrap_or(from);
         let refuse = |why: &str| Err(Error::invalid(format!("{from:?} to {to:?} {why}")));
-        let Some((needed, allowed)) = transition(from, to) else {
+        let Some((needed, allowed)) = transition(kind, from, to) else {
             return refuse("is not a change of state that a queue pair can make");
         };
         let (missing, excess) = (needed & !self.mask(), self.mask() & !(STATE | needed | allowed));
@@ -168,6 +182,9 @@ impl Attributes {
         }
         at_most("dest_qpn", self.dest_qpn.unwrap_or(0), 0xff_ffff)?;
         at_most("pkey_index", self.pkey_index.unwrap_or(0), 0)?;
+        if self.address.is_some_and(|address| address.gid.to_canonical().is_multicast()) {
+            return Err(Error::invalid("a connection cannot go to a multicast group"));
+        }
         if self.port.is_some_and(|number| number != 1) {
             return Err(Error::invalid("the device has only port 1"));
         }
@@ -178,16 +195,25 @@ impl Attributes {
                 mtu.bytes(),
                 port.interface,
                 port.active_mtu.bytes(),
-                mtu.bytes() + 104,
+                mtu.bytes() + 88,
             ))),
         }
     }
 
+    /// Leaves out what a queue pair of this type does not have.
+    pub(super) fn suited_to(mut self, kind: QpType) -> Self {
+        if matches!(kind, QpType::Uc | QpType::Ud) {
+            (self.max_rd_atomic, self.max_dest_rd_atomic, self.min_rnr_timer) = (None, None, None);
+            (self.timeout, self.retry_cnt, self.rnr_retry) = (None, None, None);
+        }
+        self
+    }
+
     /// The transport's share. What is not set yet is not used yet.
-    pub(super) fn params(&self) -> Params {
+    pub(super) fn params(&self, port: &Port) -> Params {
         Params {
             dest_qp: Qpn::new(self.dest_qpn.unwrap_or(0)),
-            mtu: self.path_mtu.unwrap_or(Mtu::B256),
+            mtu: self.path_mtu.unwrap_or(port.active_mtu),
             access: self.access.unwrap_or_default(),
             rq_psn: Psn::new(self.rq_psn.unwrap_or(0)),
             sq_psn: Psn::new(self.sq_psn.unwrap_or(0)),
@@ -197,6 +223,7 @@ impl Attributes {
             timeout: self.timeout.unwrap_or(0),
             retry_cnt: self.retry_cnt.unwrap_or(0),
             rnr_retry: self.rnr_retry.unwrap_or(0),
+            qkey: self.qkey.unwrap_or(0),
         }
     }
 }

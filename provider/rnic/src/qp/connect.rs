@@ -77,33 +77,48 @@ impl QueuePair {
         if self.state() == State::Reset {
             self.init()?;
         }
-        self.modify(&Attributes {
-            state: Some(State::Rtr),
-            address: Some(Address::new(peer.gid, source)),
-            path_mtu: Some(peer.mtu.min(port.active_mtu)),
-            dest_qpn: Some(peer.qpn),
-            rq_psn: Some(peer.psn),
-            max_dest_rd_atomic: Some(MAX_RD_ATOMIC),
-            min_rnr_timer: Some(12),
-            ..Attributes::default()
-        })?;
-        self.modify(&Attributes {
-            state: Some(State::Rts),
-            sq_psn: Some(self.first_psn),
-            // As many as any common responder takes.
-            max_rd_atomic: Some(16),
-            timeout: Some(16),
-            retry_cnt: Some(7),
-            rnr_retry: Some(7),
-            ..Attributes::default()
-        })
+        self.modify(
+            &Attributes {
+                state: Some(State::Rtr),
+                address: Some(Address::new(peer.gid, source)),
+                path_mtu: Some(peer.mtu.min(port.active_mtu)),
+                dest_qpn: Some(peer.qpn),
+                rq_psn: Some(peer.psn),
+                max_dest_rd_atomic: Some(MAX_RD_ATOMIC),
+                min_rnr_timer: Some(12),
+                ..Attributes::default()
+            }
+            .suited_to(self.kind()),
+        )?;
+        self.modify(
+            &Attributes {
+                state: Some(State::Rts),
+                sq_psn: Some(self.first_psn),
+                // As many as any common responder takes.
+                max_rd_atomic: Some(16),
+                timeout: Some(16),
+                retry_cnt: Some(7),
+                rnr_retry: Some(7),
+                ..Attributes::default()
+            }
+            .suited_to(self.kind()),
+        )
+    }
+
+    /// Takes a UD queue pair from reset to ready to send. It receives datagrams that carry `qkey`.
+    pub fn activate(&self, qkey: u32) -> Result<(), Error> {
+        let to = |state| Attributes { state: Some(state), ..Attributes::default() };
+        let (pkey_index, port, qkey) = (Some(0), Some(1), Some(qkey));
+        self.modify(&Attributes { pkey_index, port, qkey, ..to(State::Init) })?;
+        self.modify(&to(State::Rtr))?;
+        self.modify(&Attributes { sq_psn: Some(self.first_psn), ..to(State::Rts) })
     }
 
     /// Takes the queue pair from reset to init, so that receives can be posted before it connects.
     pub fn init(&self) -> Result<(), Error> {
         self.modify(&Attributes {
             state: Some(State::Init),
-            access: Some(Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC),
+            access: Some(Access::all() - Access::LOCAL_WRITE - Access::BIND),
             pkey_index: Some(0),
             port: Some(1),
             ..Attributes::default()

@@ -2,80 +2,30 @@
 
 mod attributes;
 mod connect;
+mod datagram;
+mod options;
 mod session;
+mod surroundings;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use rfx_transport::{Capacity, Pending, ReceiveRequest};
+use rfx_transport::{Pending, ReceiveRequest, Target};
 use rfx_wire::{Psn, Qpn};
 
 pub use self::attributes::{Address, Attributes};
 pub use self::connect::Endpoint;
+pub use self::datagram::AddressHandle;
+pub use self::options::{QpOptions, QpType};
 pub(crate) use self::session::Qp;
 use self::session::{Locked, Session};
-use crate::error::at_most;
-use crate::limits::{MAX_INLINE, MAX_SGES, MAX_WORK_REQUESTS};
+use crate::srq::XrcQueues;
 use crate::sync::Mutex;
 use crate::{
-    CommitMode, CommitSettings, CompletionQueue, Device, Error, Event, ProtectionDomain, Slice,
-    State, Work, sys,
+    CommitMode, CommitSettings, Device, Error, Event, ProtectionDomain, Slice, State, Work, sys,
 };
 
-/// How to create a [`QueuePair`].
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct QpOptions {
-    /// Where sends complete.
-    pub send_cq: CompletionQueue,
-    /// Where receives complete, and arrivals are reported.
-    pub receive_cq: CompletionQueue,
-    /// How many sends may be outstanding. 128 by default.
-    pub max_sends: u32,
-    /// How many receives may be posted. 128 by default.
-    pub max_receives: u32,
-    /// How many slices a send may have. 4 by default.
-    pub max_send_slices: u32,
-    /// How many slices a receive may have. 4 by default.
-    pub max_receive_slices: u32,
-    /// How many bytes a send may carry inline. 256 by default.
-    pub max_inline: u32,
-    /// A number of the program's own, which each [`Arrival`](crate::Arrival) carries.
-    pub context: u64,
-}
-
-impl QpOptions {
-    /// The defaults. Both queues may be the same.
-    pub fn new(send_cq: &CompletionQueue, receive_cq: &CompletionQueue) -> Self {
-        Self {
-            send_cq: send_cq.clone(),
-            receive_cq: receive_cq.clone(),
-            max_sends: 128,
-            max_receives: 128,
-            max_send_slices: 4,
-            max_receive_slices: 4,
-            max_inline: 256,
-            context: 0,
-        }
-    }
-
-    fn capacity(&self) -> Result<Capacity, Error> {
-        at_most("the send queue's size", self.max_sends, MAX_WORK_REQUESTS)?;
-        at_most("the receive queue's size", self.max_receives, MAX_WORK_REQUESTS)?;
-        at_most("the number of buffers in a send", self.max_send_slices, MAX_SGES)?;
-        at_most("the number of buffers in a receive", self.max_receive_slices, MAX_SGES)?;
-        at_most("the size of inline data", self.max_inline, MAX_INLINE)?;
-        Ok(Capacity {
-            sends: self.max_sends,
-            receives: self.max_receives,
-            send_sges: self.max_send_slices,
-            receive_sges: self.max_receive_slices,
-            inline_bytes: self.max_inline,
-        })
-    }
-}
-
-/// One end of a reliable connection.
+/// One end of a connection, or a socket for datagrams.
 ///
 /// Dropping it sends the ACKs that are owed, commits nothing, and completes no more work.
 #[derive(Debug)]
@@ -86,28 +36,43 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
-    pub(crate) fn new(domain: &ProtectionDomain, options: &QpOptions) -> Result<Self, Error> {
+    pub(crate) fn new(
+        domain: &ProtectionDomain,
+        options: &QpOptions,
+        xrc: Option<XrcQueues>,
+    ) -> Result<Self, Error> {
         let device = domain.device.clone();
         if !(options.send_cq.device().is(&device) && options.receive_cq.device().is(&device)) {
             return Err(Error::invalid("a completion queue belongs to another device"));
         }
-        let transport = rfx_transport::QueuePair::new(options.capacity()?);
+        let transport =
+            rfx_transport::QueuePair::with_service(options.kind.service(), options.capacity()?);
+        let srq = options.shared_receives(domain)?;
         let qp = device.engine().add_qp(|qpn| Qp {
             qpn,
             context: options.context,
-            regions: domain.regions.clone(),
+            kind: options.kind,
+            domain: domain.id,
+            xrc,
             send_cq: options.send_cq.shared().clone(),
             receive_cq: options.receive_cq.shared().clone(),
-            locked: Mutex::new(Locked::new(transport)),
+            locked: Mutex::new(Locked::new(transport, srq)),
         })?;
         let this = Self { device, qp, first_psn: Psn::new(sys::random()).get() };
-        this.change_commit_settings(|settings| *settings = this.device.engine().config.commit)?;
+        if options.kind == QpType::Rc {
+            this.change_commit_settings(|settings| *settings = this.device.engine().config.commit)?;
+        }
         Ok(this)
     }
 
     /// Its number.
     pub fn qpn(&self) -> u32 {
         self.qp.qpn.get()
+    }
+
+    /// Its type.
+    pub fn kind(&self) -> QpType {
+        self.qp.kind
     }
 
     /// Its state. A failure moves it to [`State::Error`] by itself.
@@ -151,14 +116,15 @@ impl QueuePair {
     pub fn modify(&self, changes: &Attributes) -> Result<(), Error> {
         let engine = self.device.engine();
         engine.refuse_if_inherited()?;
-        changes.check(self.state(), &engine.port)?;
+        changes.check(self.kind(), self.state(), &engine.port)?;
         let remote = Qpn::new(changes.dest_qpn.or_else(|| self.query().dest_qpn).unwrap_or(0));
         let path = changes.address.map(|address| engine.resolve(&address, self.qp.qpn, remote));
         let path = path.transpose()?;
 
         self.with(|session| {
             // The state may have changed while the lock was not held.
-            let state = changes.check(session.locked.transport.state(), &engine.port)?;
+            let state =
+                changes.check(self.kind(), session.locked.transport.state(), &engine.port)?;
             if state == State::Reset {
                 session.hang_up();
                 session.locked.attributes = Attributes::default();
@@ -166,7 +132,7 @@ impl QueuePair {
             }
             let locked = &mut *session.locked;
             locked.attributes.merge(changes);
-            locked.transport.params = locked.attributes.params();
+            locked.transport.params = locked.attributes.params(&engine.port);
             locked.path = path.or(locked.path);
             if changes.state == Some(State::Sqd) && locked.transport.state() != State::Sqd {
                 locked.events.report_drained = changes.report_drained == Some(true);
@@ -207,6 +173,11 @@ impl QueuePair {
         self.device.engine().refuse_if_inherited()?;
         let request = ReceiveRequest { id, buffers: Slice::list(buffers) };
         self.with(|session| {
+            if session.locked.sources.srq.is_some()
+                || matches!(self.kind(), QpType::XrcSend | QpType::XrcReceive)
+            {
+                return Err(Error::invalid("the queue pair has no receive queue of its own"));
+            }
             let posted = session.step(|qp, now, host| qp.post_receive(now, host, request));
             // An ACK that is waiting for the program's reply goes on waiting.
             if session.locked.transport.pending() == Pending::Packets {
@@ -287,6 +258,9 @@ impl Drop for QueuePair {
             session.hang_up();
             session.locked.events.handler.take()
         });
+        if self.kind() == QpType::Ud {
+            self.device.engine().groups.detach(None, &self.qp);
+        }
         self.device.engine().remove_qp(self.qp.qpn);
         drop(handler);
     }
@@ -299,8 +273,35 @@ impl SendBatch<'_, '_> {
     /// Adds a request. If it is refused, those before it are still sent.
     #[inline]
     pub fn post(&mut self, work: Work) -> Result<(), Error> {
+        self.post_to(work, Target::Peer)
+    }
+
+    /// Adds a SEND on a UD queue pair, for queue pair `qpn` at `address`. A `qkey` with its top
+    /// bit set stands for this queue pair's own.
+    pub fn post_datagram(
+        &mut self,
+        work: Work,
+        address: &AddressHandle,
+        qpn: u32,
+        qkey: u32,
+    ) -> Result<(), Error> {
+        let (source, destination) = (self.0.qp.qpn, Qpn::new(qpn));
+        self.post_to(work, Target::Datagram { source, destination, qkey })?;
+        if self.0.locked.transport.state() != State::Error {
+            self.0.locked.datagrams.push_back(address.path(source, destination));
+        }
+        Ok(())
+    }
+
+    /// Adds a request on an XRC queue pair, for the peer's shared receive queue `srq`.
+    pub fn post_xrc(&mut self, work: Work, srq: u32) -> Result<(), Error> {
+        self.post_to(work, Target::Srq(srq & 0xff_ffff))
+    }
+
+    #[inline]
+    fn post_to(&mut self, work: Work, target: Target) -> Result<(), Error> {
         self.0.engine.refuse_if_inherited()?;
-        self.0.step(|qp, _, host| qp.post_send(host, work.0)).map_err(Error::post)
+        self.0.step(|qp, _, host| qp.post_send_to(host, work.0, target)).map_err(Error::post)
     }
 }
 

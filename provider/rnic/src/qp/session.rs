@@ -1,35 +1,36 @@
 //! A queue pair as the engine sees it: the transport under a lock, joined to memory, completion
 //! queues, a link and the agenda.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 
-use rfx_transport::{
-    Arrival, Atomic, Completion, Counter, Fault, Host, Overrun, Pending, QueuePair as Transport,
-    Time, VerdictError,
-};
-use rfx_wire::{Frame, Operation, Qpn};
+use rfx_transport::{Pending, QueuePair as Transport, Time, VerdictError};
+use rfx_wire::{Bth, Frame, Ip, Operation, Qpn};
 
-use super::Attributes;
+use super::surroundings::{Events, Sources, Surroundings};
+use super::{Attributes, QpType};
 use crate::counters::Stat;
-use crate::cq::{Cq, Entry, Wakers};
+use crate::cq::{Cq, Wakers};
 use crate::engine::{Caller, Engine, Path};
-use crate::memory::Regions;
+use crate::memory::{Regions, User};
 use crate::port::frame_len;
-use crate::sync::{Mutex, RwLock};
-use crate::{Access, Error, Event};
+use crate::srq::{Srq, XrcQueues};
+use crate::sync::Mutex;
+use crate::{Error, Grh};
 
 /// How many packets a queue pair sends in one turn.
 const TURN: usize = 32;
 /// After this many ACKs in a row that each came with a reply, the next waits for its reply.
 const CONVERSATION: u8 = 16;
 
-pub(crate) type EventHandler = Box<dyn Fn(Event) + Send>;
-
 pub(crate) struct Qp {
     pub qpn: Qpn,
     pub context: u64,
-    pub regions: Arc<RwLock<Regions>>,
+    pub kind: QpType,
+    pub domain: u64,
+    /// The queues that the receiving end of an XRC connection serves.
+    pub xrc: Option<XrcQueues>,
     pub send_cq: Arc<Cq>,
     pub receive_cq: Arc<Cq>,
     pub locked: Mutex<Locked>,
@@ -40,6 +41,9 @@ pub(crate) struct Locked {
     /// All that was set since the last reset.
     pub attributes: Attributes,
     pub path: Option<Path>,
+    /// The way for each send of a UD queue pair that has not left yet.
+    pub datagrams: VecDeque<Path>,
+    pub sources: Sources,
     pub events: Events,
     /// When the agenda calls. It may be early, so that a deadline that recedes costs nothing.
     timer: Option<Time>,
@@ -50,19 +54,14 @@ pub(crate) struct Locked {
     conversation: u8,
 }
 
-#[derive(Default)]
-pub(crate) struct Events {
-    pub handler: Option<EventHandler>,
-    pub failure: Option<Event>,
-    pub report_drained: bool,
-}
-
 impl Locked {
-    pub fn new(transport: Transport) -> Self {
+    pub fn new(transport: Transport, srq: Option<Arc<Srq>>) -> Self {
         Self {
             transport,
             attributes: Attributes::default(),
             path: None,
+            datagrams: VecDeque::new(),
+            sources: Sources { srq, ..Sources::default() },
             events: Events::default(),
             timer: None,
             ready: false,
@@ -73,6 +72,10 @@ impl Locked {
 }
 
 impl Qp {
+    pub fn user(&self) -> User {
+        User { domain: self.domain, qpn: self.qpn }
+    }
+
     /// Runs `work` under the queue pair's lock, then sets its timer and wakes who waits.
     #[inline]
     pub fn with<T>(
@@ -84,7 +87,7 @@ impl Qp {
         let mut wakers = Wakers::new();
         let result = {
             let locked = &mut *self.locked.lock();
-            let regions = &*self.regions.read();
+            let regions = &*engine.regions.read();
             let mut session =
                 Session { engine, qp: self, now, locked, regions, wakers: &mut wakers };
             let result = work(&mut session);
@@ -130,7 +133,7 @@ impl std::fmt::Debug for Qp {
 /// A locked queue pair.
 pub(crate) struct Session<'a> {
     pub engine: &'a Engine,
-    qp: &'a Arc<Qp>,
+    pub qp: &'a Arc<Qp>,
     now: Time,
     pub locked: &'a mut Locked,
     regions: &'a Regions,
@@ -143,12 +146,14 @@ impl Session<'_> {
         &mut self,
         step: impl FnOnce(&mut Transport, Time, &mut Surroundings) -> T,
     ) -> T {
-        let Locked { transport, events, .. } = &mut *self.locked;
+        let Locked { transport, sources, events, .. } = &mut *self.locked;
         let mut host = Surroundings {
             engine: self.engine,
             qp: self.qp,
             peer_qpn: transport.params.dest_qp,
+            now: self.now,
             regions: self.regions,
+            sources,
             events,
             wakers: self.wakers,
         };
@@ -158,6 +163,10 @@ impl Session<'_> {
     /// Takes a frame, or says why it is dropped.
     #[inline]
     pub fn receive(&mut self, frame: &Frame) -> Result<(), Stat> {
+        if self.qp.kind == QpType::Ud {
+            self.receive_datagram(frame);
+            return Ok(());
+        }
         let path = self.locked.path.as_ref().ok_or(Stat::UnknownQp)?;
         if !path.is_answered_by(&frame.envelope) {
             return Err(Stat::ForeignSource);
@@ -171,6 +180,14 @@ impl Session<'_> {
             self.transmit();
         }
         Ok(())
+    }
+
+    fn receive_datagram(&mut self, Frame { envelope, packet }: &Frame) {
+        let headers_len = Bth::LEN + if packet.headers.immediate.is_some() { 12 } else { 8 };
+        let grh = envelope.grh(headers_len + packet.payload.len().next_multiple_of(4));
+        self.locked.sources.grh =
+            Some(if let Ip::V4 { .. } = envelope.ip { Grh::Ipv4 } else { Grh::Ipv6 });
+        self.step(|qp, now, host| qp.receive_datagram(now, host, packet, &grh));
     }
 
     /// Answers a batch of frames.
@@ -208,20 +225,44 @@ impl Session<'_> {
     /// Queues one turn of packets on the link, and leaves any more to the agenda.
     #[inline]
     pub fn transmit(&mut self) -> usize {
-        let Some(path) = self.locked.path.filter(|_| self.is_pending()) else { return 0 };
+        if !self.is_pending() {
+            return 0;
+        }
+        let sent = match self.locked.path {
+            Some(path) => self.transmit_on(&path, TURN),
+            None if self.qp.kind == QpType::Ud => self.transmit_datagrams(),
+            None => return 0,
+        };
+        if self.is_pending() && !std::mem::replace(&mut self.locked.ready, true) {
+            self.engine.agenda.send_later(self.qp);
+        }
+        sent
+    }
+
+    fn transmit_datagrams(&mut self) -> usize {
+        let mut sent = 0;
+        while let Some(path) = self.locked.datagrams.front().copied()
+            && sent < TURN
+            && self.transmit_on(&path, 1) == 1
+        {
+            self.locked.datagrams.pop_front();
+            sent += 1;
+        }
+        sent
+    }
+
+    #[inline]
+    fn transmit_on(&mut self, path: &Path, limit: usize) -> usize {
         let (engine, offset) = (self.engine, path.envelope.packet_offset());
-        let lane = engine.lane(&path);
+        let lane = engine.lane(path);
         let max_len = frame_len(self.locked.transport.params.mtu);
         let sent = self.step(|qp, now, host| {
-            lane.link.transmit_to(qp.params.dest_qp.get(), max_len, TURN, &mut |frame| {
+            lane.link.transmit(max_len, limit, &mut |frame| {
                 let len = qp.transmit(now, host, &mut frame[offset..])?;
                 Some(path.envelope.seal(frame, len))
             })
         });
         engine.stats.add(lane.sent, sent);
-        if self.is_pending() && !std::mem::replace(&mut self.locked.ready, true) {
-            engine.agenda.send_later(self.qp);
-        }
         sent
     }
 
@@ -242,6 +283,7 @@ impl Session<'_> {
         self.locked.transport.hang_up();
         self.transmit_now();
         self.locked.path = None;
+        self.locked.datagrams.clear();
         self.qp.receive_cq.settle(self.qp.qpn, |seq| self.locked.transport.is_committed(seq));
         self.engine.agenda.move_timer(self.qp, self.locked.timer.take(), None);
     }
@@ -258,64 +300,5 @@ impl Session<'_> {
         {
             self.engine.agenda.move_timer(self.qp, timer.replace(deadline), Some(deadline));
         }
-    }
-}
-
-/// What the transport sees of the device.
-pub(crate) struct Surroundings<'a> {
-    engine: &'a Engine,
-    qp: &'a Arc<Qp>,
-    peer_qpn: Qpn,
-    regions: &'a Regions,
-    events: &'a mut Events,
-    wakers: &'a mut Wakers,
-}
-
-impl Host for Surroundings<'_> {
-    #[inline]
-    fn check(&mut self, key: u32, addr: u64, len: u32, access: Access) -> Result<(), Fault> {
-        self.regions.check(key, addr, len, access)
-    }
-
-    #[inline]
-    fn read(&mut self, key: u32, addr: u64, into: &mut [u8], access: Access) -> Result<(), Fault> {
-        self.regions.read(key, addr, into, access)
-    }
-
-    #[inline]
-    fn write(&mut self, key: u32, addr: u64, bytes: &[u8], access: Access) -> Result<(), Fault> {
-        self.regions.write(key, addr, bytes, access)
-    }
-
-    fn atomic(&mut self, key: u32, addr: u64, op: Atomic) -> Result<u64, Fault> {
-        self.regions.atomic(key, addr, op)
-    }
-
-    #[inline]
-    fn complete(&mut self, completion: Completion) -> Result<(), Overrun> {
-        let qp = self.qp;
-        let cq = if completion.is_receive() { &qp.receive_cq } else { &qp.send_cq };
-        let holder = completion.held.map(|_| qp.clone());
-        let entry = Entry { completion, qpn: qp.qpn, peer_qpn: self.peer_qpn, holder };
-        cq.push(self.engine, entry, self.wakers)
-    }
-
-    fn arrive(&mut self, arrival: Arrival) {
-        self.qp.receive_cq.push_arrival(self.engine, self.qp.clone(), arrival, self.wakers);
-    }
-
-    fn raise(&mut self, event: Event) {
-        match event {
-            Event::Drained if !self.events.report_drained => return,
-            Event::Drained | Event::Established => {}
-            failure => drop(self.events.failure.get_or_insert(failure)),
-        }
-        if let Some(handler) = &self.events.handler {
-            handler(event);
-        }
-    }
-
-    fn count(&mut self, counter: Counter) {
-        self.engine.stats.add(counter.into(), 1);
     }
 }

@@ -2,7 +2,9 @@
 
 mod commits;
 mod memory;
+mod services;
 mod transfers;
+mod windows;
 
 use std::time::Duration;
 
@@ -22,8 +24,14 @@ struct Side {
 
 impl Side {
     fn new(device: &Device) -> Self {
+        Self::with(device, |_, _| {})
+    }
+
+    fn with(device: &Device, change: impl FnOnce(&ProtectionDomain, &mut QpOptions)) -> Self {
         let (domain, cq) = (device.protection_domain(), device.completion_queue(1024).unwrap());
-        let qp = domain.queue_pair(&QpOptions::new(&cq, &cq)).unwrap();
+        let mut options = QpOptions::new(&cq, &cq);
+        change(&domain, &mut options);
+        let qp = domain.queue_pair(&options).unwrap();
         let memory = domain.allocate(1 << 20, Access::all()).unwrap();
         Self { domain, cq, qp, memory }
     }
@@ -37,8 +45,7 @@ impl Side {
     fn connect(left: &Device, right: &Device, mode: CommitMode) -> (Self, Self) {
         let (a, b) = (Self::new(left), Self::new(right));
         b.qp.set_commit_mode(mode).unwrap();
-        a.qp.connect(&b.qp.endpoint()).unwrap();
-        b.qp.connect(&a.qp.endpoint()).unwrap();
+        join(&a.qp, &b.qp);
         (a, b)
     }
 
@@ -57,6 +64,11 @@ impl Side {
         self.qp.post(work).unwrap();
         self.completion().status
     }
+}
+
+fn join(a: &QueuePair, b: &QueuePair) {
+    a.connect(&b.endpoint()).unwrap();
+    b.connect(&a.endpoint()).unwrap();
 }
 
 fn pattern(len: usize) -> Vec<u8> {

@@ -11,7 +11,7 @@ use self::wqe::Wqe;
 use crate::host::Context;
 use crate::limits::SEND_WINDOW;
 use crate::seq::Seq;
-use crate::{Completion, Counter, Event, Host, Params, SendRequest, Status, Time};
+use crate::{Completion, Counter, Event, Host, Params, SendRequest, Status, Target, Time};
 
 /// Half of the PSN space: with more in flight, a new packet would look like a duplicate.
 const MAX_IN_FLIGHT: u64 = 1 << 23;
@@ -82,8 +82,8 @@ impl Requester {
     }
 
     #[inline]
-    pub fn post(&mut self, params: &Params, request: SendRequest, len: u32) {
-        self.queue.push_back(Wqe::new(request, len, self.posted(), params.mtu));
+    pub fn post(&mut self, params: &Params, request: SendRequest, target: Target, len: u32) {
+        self.queue.push_back(Wqe::new(request, target, len, self.posted(), params.mtu));
     }
 
     #[inline]
@@ -95,6 +95,8 @@ impl Requester {
         let blocked = self.next - self.unacked >= SEND_WINDOW.into()
             || matches!(self.timer, Some(Timer::Rnr(_)))
             || wqe.faulted
+            // Run in its turn, it cannot change a key under work that may yet be sent again.
+            || (wqe.is_local() && self.cursor > 0)
             || (self.draining && wqe.first >= self.sent)
             || (wqe.is_fenced() && self.fetches > 0)
             || (wqe.fetches() && fetch_must_wait());
@@ -107,8 +109,18 @@ impl Requester {
         cx: &mut Context<impl Host>,
         buffer: &mut [u8],
     ) -> Result<Option<usize>, Failed> {
-        if !self.can_transmit(cx.params) {
-            return Ok(None);
+        loop {
+            if !self.can_transmit(cx.params) {
+                return Ok(None);
+            }
+            let wqe = &self.queue[self.cursor];
+            if !wqe.is_local() {
+                break;
+            }
+            if wqe.run_locally(cx.host).is_err() {
+                return Err(self.fail(cx, Status::Bind));
+            }
+            self.advance(cx, self.unacked)?;
         }
         let wqe = &mut self.queue[self.cursor];
         let Ok(len) = wqe.emit(cx, self.next, buffer) else {
@@ -125,7 +137,9 @@ impl Requester {
             self.cursor += 1;
         }
         self.sent = self.sent.max(self.next);
-        if self.timer.is_none() {
+        if !cx.is_reliable() {
+            self.advance(cx, self.next)?;
+        } else if self.timer.is_none() {
             self.restart_timer(cx);
         }
         Ok(Some(len))

@@ -104,11 +104,11 @@ impl Requester {
         let Some(wqe) = self.queue.front() else { return Ok(()) };
         let original = packet.headers.atomic_ack.map(u64::to_ne_bytes);
         let bytes = original.as_ref().map_or(packet.payload, |bytes| bytes);
-        let (offset, len) = wqe.span(self.unacked, cx.params.mtu);
+        let (offset, len) = wqe.result_span(self.unacked, cx.params.mtu);
         let end = self.unacked + 1;
         // FIRST and MIDDLE are not told apart: rxe resumes a READ with MIDDLE.
         let fits = wqe.fetches()
-            && wqe.is_read() == operation.is_read_response()
+            && wqe.is_atomic() != operation.is_read_response()
             && operation.position().is_last() == (end == wqe.end)
             && bytes.len() == len as usize;
         if !fits {

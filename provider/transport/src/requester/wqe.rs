@@ -1,11 +1,11 @@
 //! One entry of the send queue, and its packets.
 
-use rfx_wire::{AtomicEth, Bth, Headers, Mtu, Opcode, Operation, Position, Reth, Service};
+use rfx_wire::{AtomicEth, Bth, Deth, Headers, Mtu, Operation, Position, Reth, feth};
 
 use crate::host::Context;
 use crate::seq::Seq;
 use crate::{
-    Access, Atomic, Completion, Data, Fault, Host, SendFlags, SendOp, SendRequest, Status,
+    Access, Atomic, Completion, Data, Fault, Host, SendFlags, SendOp, SendRequest, Status, Target,
 };
 
 /// Within a message, every so many packets ask for an ACK, to keep the window moving.
@@ -14,6 +14,7 @@ const ACK_REQUEST_INTERVAL: u32 = 32;
 #[derive(Debug)]
 pub(super) struct Wqe {
     request: SendRequest,
+    target: Target,
     len: u32,
     /// Its packets. For a READ, those of the response.
     pub first: Seq,
@@ -24,8 +25,23 @@ pub(super) struct Wqe {
 
 impl Wqe {
     #[inline]
-    pub fn new(request: SendRequest, len: u32, first: Seq, mtu: Mtu) -> Self {
-        Self { request, len, first, end: first + mtu.packets(len), faulted: false }
+    pub fn new(request: SendRequest, target: Target, len: u32, first: Seq, mtu: Mtu) -> Self {
+        let packets = if request.op.is_local() { 0 } else { mtu.packets(len) };
+        Self { request, target, len, first, end: first + packets, faulted: false }
+    }
+
+    #[inline]
+    pub fn is_local(&self) -> bool {
+        self.first == self.end
+    }
+
+    /// Carries out work that sends no packet.
+    pub fn run_locally(&self, host: &mut impl Host) -> Result<(), Fault> {
+        match &self.request.op {
+            SendOp::Bind(binding) => host.bind(binding),
+            SendOp::Invalidate { key } => host.invalidate(*key),
+            _ => Err(Fault),
+        }
     }
 
     #[inline]
@@ -33,8 +49,14 @@ impl Wqe {
         self.request.op.fetches()
     }
 
-    pub fn is_read(&self) -> bool {
-        matches!(self.request.op, SendOp::Read { .. })
+    /// Whether an atomic's ACK answers it. A READ response answers the other fetches.
+    pub fn is_atomic(&self) -> bool {
+        matches!(self.request.op, SendOp::Atomic { .. })
+    }
+
+    /// The offset and length of the bytes that response `seq` brings.
+    pub fn result_span(&self, seq: Seq, mtu: Mtu) -> (u32, u32) {
+        if self.request.op.has_result() { self.span(seq, mtu) } else { (0, 0) }
     }
 
     #[inline]
@@ -55,7 +77,7 @@ impl Wqe {
 
     /// The offset and length of the bytes that packet `seq` carries.
     #[inline]
-    pub fn span(&self, seq: Seq, mtu: Mtu) -> (u32, u32) {
+    fn span(&self, seq: Seq, mtu: Mtu) -> (u32, u32) {
         let offset = (seq - self.first) as u32 * mtu.bytes();
         (offset, mtu.bytes().min(self.len - offset))
     }
@@ -64,6 +86,7 @@ impl Wqe {
     pub fn place(&self, host: &mut impl Host, offset: u32, bytes: &[u8]) -> Result<(), Fault> {
         match &self.request.data {
             Data::Registered(list) => list.scatter(host, offset, bytes),
+            Data::Inline(_) if bytes.is_empty() => Ok(()),
             Data::Inline(_) => Err(Fault),
         }
     }
@@ -79,7 +102,7 @@ impl Wqe {
         let position = Position::new(offset == 0, seq + 1 == self.end);
         // The peer must not act on a request that is bound to fail here.
         if let Data::Registered(list) = &self.request.data {
-            if self.fetches() {
+            if self.request.op.has_result() {
                 list.check(cx.host, Access::LOCAL_WRITE)?;
             } else if position == Position::First {
                 list.check(cx.host, Access::empty())?;
@@ -87,17 +110,27 @@ impl Wqe {
         }
 
         let mut headers = Headers::default();
-        let operation = self.describe(&mut headers, position, offset);
+        let operation = self.describe(&mut headers, position, offset).ok_or(Fault)?;
         let wakes_receiver =
             position.is_last() && operation.is_send() || headers.immediate.is_some();
         headers.bth = Bth {
             solicited: wakes_receiver && self.request.flags.contains(SendFlags::SOLICITED),
-            ack_req: operation.position().is_last()
-                || (seq + 1 - self.first).is_multiple_of(ACK_REQUEST_INTERVAL.into()),
-            ..Bth::new(Opcode::new(Service::Rc, operation), cx.params.dest_qp, seq.psn())
+            ack_req: cx.is_reliable()
+                && (operation.position().is_last()
+                    || (seq + 1 - self.first).is_multiple_of(ACK_REQUEST_INTERVAL.into())),
+            ..cx.bth(operation, seq)
         };
+        match self.target {
+            Target::Peer => {}
+            Target::Srq(number) => headers.xrceth = Some(number),
+            Target::Datagram { source, destination, qkey } => {
+                let qkey = if qkey >> 31 == 0 { qkey } else { cx.params.qkey };
+                headers.bth.dest_qp = destination;
+                headers.deth = Some(Deth { qkey, source_qp: source });
+            }
+        }
 
-        let len = if self.fetches() { 0 } else { len as usize };
+        let len = if self.request.op.has_result() { 0 } else { len as usize };
         let (packet_len, payload) = headers.emit(len, buffer);
         match &self.request.data {
             Data::Registered(list) => list.gather(cx.host, offset, payload)?,
@@ -106,10 +139,33 @@ impl Wqe {
         Ok(packet_len)
     }
 
-    /// Fills in the headers that follow the BTH.
+    /// Fills in the operation's own headers. Local work has none.
     #[inline]
-    fn describe(&self, headers: &mut Headers, position: Position, offset: u32) -> Operation {
-        match self.request.op {
+    fn describe(
+        &self,
+        headers: &mut Headers,
+        position: Position,
+        offset: u32,
+    ) -> Option<Operation> {
+        Some(match self.request.op {
+            SendOp::Bind(_) | SendOp::Invalidate { .. } => return None,
+            SendOp::SendInvalidate { key } => {
+                headers.ieth = position.is_last().then_some(key);
+                match position {
+                    Position::Last => Operation::SendLastInvalidate,
+                    Position::Only => Operation::SendOnlyInvalidate,
+                    _ => Operation::send(position, false),
+                }
+            }
+            SendOp::AtomicWrite { at } => {
+                headers.reth = Some(Reth { addr: at.addr, rkey: at.key, len: self.len });
+                Operation::AtomicWrite
+            }
+            SendOp::Flush { at, len } => {
+                headers.feth = Some(feth::GLOBAL | len.map_or(feth::WHOLE_REGION, |_| 0));
+                headers.reth = Some(Reth { addr: at.addr, rkey: at.key, len: len.unwrap_or(0) });
+                Operation::Flush
+            }
             SendOp::Send { immediate } => {
                 headers.immediate = immediate.filter(|_| position.is_last());
                 Operation::send(position, immediate.is_some())
@@ -136,6 +192,6 @@ impl Wqe {
                     Some(AtomicEth { addr: at.addr, rkey: at.key, swap_or_add, compare });
                 operation
             }
-        }
+        })
     }
 }

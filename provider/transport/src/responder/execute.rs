@@ -1,13 +1,17 @@
 //! Executing one request packet. One that has to wait changes no state, so it can be tried again
 //! later. One that fails may have placed bytes, and is not.
 
-use rfx_wire::{AtomicEth, Nak, Operation, Packet, Reth};
+use rfx_wire::{Headers, Nak, Operation, Packet, Reth, feth};
 
 use super::Responder;
+use super::fetches::Request;
 use crate::host::Context;
 use crate::limits::MAX_MESSAGE;
 use crate::seq::Seq;
-use crate::{Access, Arrival, Atomic, CommitMode, Completion, Event, Host, Kind, Remote, Status};
+use crate::{
+    Access, Arrival, Atomic, CommitMode, Completion, Event, Host, Kind, ReceiveRequest, Remote,
+    Status,
+};
 
 /// Hardware may ask for no ACK within a message, so one is sent unasked this often.
 const UNASKED_ACK_INTERVAL: u64 = 64;
@@ -23,6 +27,10 @@ pub(super) enum Refusal {
     BadReceive(Nak, Status),
 }
 
+impl Refusal {
+    pub const OVERRUN: Self = Self::Fatal(Nak::RemoteOperation, Event::Fatal);
+}
+
 const INVALID: Refusal = Refusal::Fatal(Nak::InvalidRequest, Event::InvalidRequest);
 const DENIED: Refusal = Refusal::Fatal(Nak::RemoteAccess, Event::AccessViolation);
 
@@ -32,6 +40,7 @@ pub(super) struct Message {
     pub first: Seq,
     placed: u32,
     write: Option<Reth>,
+    srq: Option<u32>,
 }
 
 impl Responder {
@@ -48,48 +57,36 @@ impl Responder {
         if operation.position().is_first() == self.message.is_some() {
             return Err(INVALID);
         }
-        if (operation.is_send() || operation.is_write()) && packet.headers.ieth.is_none() {
+        if let Some(srq) = packet.headers.xrceth {
+            if self.message.is_some_and(|message| message.srq != Some(srq)) {
+                return Err(INVALID);
+            }
+            cx.host.select(srq).map_err(|_| DENIED)?;
+        }
+        if operation.is_send() || operation.is_write() {
             return self.execute_message(cx, operation, packet);
         }
 
         if !self.gate.is_open() {
             return Err(Refusal::Wait);
         }
-        if cx.params.max_dest_rd_atomic == 0 || !packet.payload.is_empty() {
-            return Err(INVALID);
-        }
-        match (operation, packet.headers.reth, packet.headers.atomic) {
-            (Operation::ReadRequest, Some(reth), _) => self.execute_read(cx, reth)?,
-            (_, _, Some(atomic)) => self.execute_atomic(cx, operation, atomic)?,
-            _ => return Err(INVALID),
-        }
+        let request = execute_fetch(cx, operation, packet)?;
         self.msn = self.msn.next();
+        self.fetches.push(request, self.next, self.msn, cx.params.mtu);
         self.owed.cancel_ack(); // the result acknowledges all before it
         Ok(())
     }
 
-    fn execute_read(&mut self, cx: &mut Context<impl Host>, reth: Reth) -> Result<(), Refusal> {
-        check_range(cx, reth, Access::REMOTE_READ)?;
-        self.fetches.push_read(self.next, self.msn.next(), reth, cx.params.mtu);
-        Ok(())
-    }
-
-    fn execute_atomic(
+    /// The receive that the next message fills, taken from the shared queue if need be.
+    #[inline]
+    pub(super) fn claim_receive(
         &mut self,
-        cx: &mut Context<impl Host>,
-        operation: Operation,
-        request: AtomicEth,
-    ) -> Result<(), Refusal> {
-        if !cx.params.access.contains(Access::REMOTE_ATOMIC) || !request.addr.is_multiple_of(8) {
-            return Err(INVALID);
+        host: &mut impl Host,
+    ) -> Result<&ReceiveRequest, Refusal> {
+        if self.receives.is_empty() {
+            self.receives.extend(host.take_receive());
         }
-        let op = match operation {
-            Operation::FetchAdd => Atomic::FetchAdd(request.swap_or_add),
-            _ => Atomic::CompareSwap { compare: request.compare, swap: request.swap_or_add },
-        };
-        let original = cx.host.atomic(request.rkey, request.addr, op).map_err(|_| DENIED)?;
-        self.fetches.push_atomic(self.next, self.msn.next(), operation, request, original);
-        Ok(())
+        self.receives.front().ok_or(Refusal::NotReady)
     }
 
     fn execute_message(
@@ -99,7 +96,8 @@ impl Responder {
         packet: &Packet,
     ) -> Result<(), Refusal> {
         let position = operation.position();
-        let fresh = Message { first: self.next, placed: 0, write: packet.headers.reth };
+        let Headers { reth: write, xrceth: srq, ieth, .. } = packet.headers;
+        let fresh = Message { first: self.next, placed: 0, write, srq };
         let mut message = self.message.unwrap_or(fresh);
         let mtu = cx.params.mtu.bytes() as usize;
         let least = if position.is_last() { usize::from(!position.is_first()) } else { mtu };
@@ -123,6 +121,9 @@ impl Responder {
             None => self.place_send(cx, message.placed, packet.payload)?,
         }
         message.placed = end;
+        if let Some(key) = ieth {
+            cx.host.invalidate(key).map_err(|_| DENIED)?;
+        }
 
         if position.is_last() {
             return self.finish(cx, message, packet);
@@ -146,8 +147,8 @@ impl Responder {
         if offset == 0 {
             check_range(cx, reth, Access::REMOTE_WRITE)?;
         }
-        if packet.headers.immediate.is_some() && self.receives.is_empty() {
-            return Err(Refusal::NotReady);
+        if packet.headers.immediate.is_some() {
+            self.claim_receive(cx.host)?;
         }
         if packet.payload.is_empty() {
             return Ok(());
@@ -156,13 +157,13 @@ impl Responder {
         cx.host.write(reth.rkey, addr, packet.payload, Access::REMOTE_WRITE).map_err(|_| DENIED)
     }
 
-    fn place_send(
+    pub(super) fn place_send(
         &mut self,
         cx: &mut Context<impl Host>,
         offset: u32,
         payload: &[u8],
     ) -> Result<(), Refusal> {
-        let buffers = &self.receives.front().ok_or(Refusal::NotReady)?.buffers;
+        let buffers = &self.claim_receive(cx.host)?.buffers;
         if u64::from(offset) + payload.len() as u64 > buffers.bytes() {
             return Err(Refusal::BadReceive(Nak::InvalidRequest, Status::LocalLength));
         }
@@ -189,8 +190,14 @@ impl Responder {
             let kind = if message.write.is_some() { Kind::ReceiveWrite } else { Kind::Receive };
             let completion = Completion::new(id, kind, Status::Success, message.placed);
             cx.host
-                .complete(Completion { immediate, solicited, held, ..completion })
-                .map_err(|_| Refusal::Fatal(Nak::RemoteOperation, Event::Fatal))?;
+                .complete(Completion {
+                    immediate,
+                    solicited,
+                    invalidated: packet.headers.ieth,
+                    held,
+                    ..completion
+                })
+                .map_err(|_| Refusal::OVERRUN)?;
             self.receives.pop_front();
         }
         match held {
@@ -212,6 +219,55 @@ impl Responder {
         if self.gate.is_open() {
             self.owed.ack(false);
         }
+    }
+}
+
+/// Executes a request that has a response of its own.
+fn execute_fetch(
+    cx: &mut Context<impl Host>,
+    operation: Operation,
+    packet: &Packet,
+) -> Result<Request, Refusal> {
+    let Headers { reth, atomic, xrceth, feth, .. } = packet.headers;
+    let payload_len = if operation == Operation::AtomicWrite { 8 } else { 0 };
+    if cx.params.max_dest_rd_atomic == 0 || packet.payload.len() != payload_len {
+        return Err(INVALID);
+    }
+    match (operation, reth, atomic) {
+        (Operation::ReadRequest, Some(reth), _) => {
+            check_range(cx, reth, Access::REMOTE_READ).map(|()| Request::Read(reth, xrceth))
+        }
+        (Operation::AtomicWrite, Some(reth), _) if reth.len == 8 && reth.addr.is_multiple_of(8) => {
+            check_range(cx, reth, Access::REMOTE_WRITE)?;
+            let written = cx.host.write(reth.rkey, reth.addr, packet.payload, Access::REMOTE_WRITE);
+            written.map(|()| Request::Done(operation, reth)).map_err(|_| DENIED)
+        }
+        // Requests take effect in order, so all before it are visible already. Nothing here can
+        // make them persistent.
+        (Operation::Flush, Some(reth), _) => {
+            let len = match feth {
+                Some(feth::GLOBAL) => reth.len,
+                Some(bits) if bits == feth::GLOBAL | feth::WHOLE_REGION => 0,
+                _ => return Err(DENIED),
+            };
+            if !cx.params.access.contains(Access::REMOTE_FLUSH) {
+                return Err(INVALID);
+            }
+            let checked = cx.host.check(reth.rkey, reth.addr, len.max(1), Access::REMOTE_FLUSH);
+            checked.map(|()| Request::Done(operation, reth)).map_err(|_| DENIED)
+        }
+        (_, _, Some(request))
+            if cx.params.access.contains(Access::REMOTE_ATOMIC)
+                && request.addr.is_multiple_of(8) =>
+        {
+            let op = match operation {
+                Operation::FetchAdd => Atomic::FetchAdd(request.swap_or_add),
+                _ => Atomic::CompareSwap { compare: request.compare, swap: request.swap_or_add },
+            };
+            let original = cx.host.atomic(request.rkey, request.addr, op).map_err(|_| DENIED)?;
+            Ok(Request::Atomic { operation, request, original })
+        }
+        _ => Err(INVALID),
     }
 }
 

@@ -2,10 +2,7 @@
 
 use std::collections::VecDeque;
 
-use rfx_wire::{
-    Aeth, AtomicEth, Bth, Headers, Msn, Mtu, Opcode, Operation, Packet, Position, Reth, Service,
-    Syndrome,
-};
+use rfx_wire::{Aeth, AtomicEth, Headers, Msn, Mtu, Operation, Packet, Position, Reth, Syndrome};
 
 use crate::host::Context;
 use crate::limits::{MAX_RD_ATOMIC, SEND_WINDOW};
@@ -13,9 +10,16 @@ use crate::seq::Seq;
 use crate::{Access, Fault, Host};
 
 #[derive(Debug, Clone, Copy)]
-enum Request {
-    Read(Reth),
-    Atomic { operation: Operation, request: AtomicEth, original: u64 },
+pub(super) enum Request {
+    /// With its XRC queue, if it has one.
+    Read(Reth, Option<u32>),
+    /// An ATOMIC WRITE or a FLUSH. An empty READ response says that it is done.
+    Done(Operation, Reth),
+    Atomic {
+        operation: Operation,
+        request: AtomicEth,
+        original: u64,
+    },
 }
 
 /// The part of a result that is yet to be sent.
@@ -81,23 +85,9 @@ impl Fetches {
         if read { fresh.count() >= MAX_RD_ATOMIC.into() } else { fresh.next().is_some() }
     }
 
-    pub fn push_read(&mut self, first: Seq, msn: Msn, reth: Reth, mtu: Mtu) {
-        let last = (first + mtu.packets(reth.len)).previous();
-        self.push(Request::Read(reth), first, last, msn, reth.len);
-    }
-
-    pub fn push_atomic(
-        &mut self,
-        seq: Seq,
-        msn: Msn,
-        operation: Operation,
-        request: AtomicEth,
-        original: u64,
-    ) {
-        self.push(Request::Atomic { operation, request, original }, seq, seq, msn, 0);
-    }
-
-    fn push(&mut self, request: Request, first: Seq, last: Seq, msn: Msn, left: u32) {
+    pub fn push(&mut self, request: Request, first: Seq, msn: Msn, mtu: Mtu) {
+        let left = if let Request::Read(reth, _) = request { reth.len } else { 0 };
+        let last = (first + mtu.packets(left)).previous();
         if self.recent.len() >= MAX_RD_ATOMIC.into() {
             self.recent.pop_front();
         }
@@ -116,11 +106,14 @@ impl Fetches {
         let Some(fetch) = self.find(seq) else { return Replay::Unknown };
         let Headers { bth, reth, atomic, .. } = packet.headers;
         let left = match (fetch.request, bth.opcode.operation(), reth) {
-            (Request::Read(whole), Some(Operation::ReadRequest), Some(part)) => {
+            (Request::Read(whole, _), Some(Operation::ReadRequest), Some(part)) => {
                 let offset = (seq - fetch.first) as u32 * mtu.bytes();
                 let same_place =
                     part.rkey == whole.rkey && part.addr == whole.addr.wrapping_add(offset.into());
                 (same_place && part.len <= whole.len - offset).then_some(part.len)
+            }
+            (Request::Done(operation, original), again, _) => {
+                (again == Some(operation) && reth == Some(original)).then_some(0)
             }
             (Request::Atomic { operation, request, .. }, again, _) => {
                 (again == Some(operation) && atomic == Some(request)).then_some(0)
@@ -140,8 +133,8 @@ impl Fetches {
         let Some(fetch) = self.find(seq) else { return false };
         if seq == fetch.last {
             let left = match fetch.request {
-                Request::Read(reth) => reth.len - (seq - fetch.first) as u32 * mtu.bytes(),
-                Request::Atomic { .. } => 0,
+                Request::Read(reth, _) => reth.len - (seq - fetch.first) as u32 * mtu.bytes(),
+                _ => 0,
             };
             fetch.stream = Some(Stream { seq, left, opens: seq == fetch.first });
             self.streaming = true;
@@ -154,7 +147,7 @@ impl Fetches {
     pub fn repeat_read_ending_at(&mut self, last: Seq, mtu: Mtu) {
         let is_idle = |fetch: &&mut Fetch| fetch.last == last && fetch.stream.is_none();
         let Some(fetch) = self.find(last).filter(is_idle) else { return };
-        if let Request::Read(reth) = fetch.request
+        if let Request::Read(reth, _) = fetch.request
             && fetch.first != last
         {
             let skipped = mtu.packets(reth.len).saturating_sub(SEND_WINDOW);
@@ -174,7 +167,7 @@ impl Fetches {
 
     /// The first packet of the oldest READ that was never answered whole, and the MSN before it.
     pub fn oldest_unsent_read(&self) -> Option<(Seq, Msn)> {
-        let unsent = |fetch: &&Fetch| fetch.fresh && matches!(fetch.request, Request::Read(_));
+        let unsent = |fetch: &&Fetch| fetch.fresh && matches!(fetch.request, Request::Read(..));
         let fetch = self.recent.iter().find(unsent)?;
         Some((fetch.first, Msn::new(fetch.msn.get().wrapping_sub(1))))
     }
@@ -197,28 +190,30 @@ impl Fetches {
         let len = left.min(cx.params.mtu.bytes());
         let closes = len == left;
         let (operation, atomic_ack) = match fetch.request {
-            Request::Read(_) => (Operation::read_response(Position::new(opens, closes)), None),
             Request::Atomic { original, .. } => (Operation::AtomicAck, Some(original)),
+            _ => (Operation::read_response(Position::new(opens, closes)), None),
         };
         let headers = Headers {
             aeth: (opens || closes).then_some(Aeth { syndrome: Syndrome::ACK, msn: fetch.msn }),
             atomic_ack,
-            ..Bth::new(Opcode::new(Service::Rc, operation), cx.params.dest_qp, seq.psn()).into()
+            ..cx.bth(operation, seq).into()
         };
         let (packet_len, payload) = headers.emit(len as usize, buffer);
 
         let read = match fetch.request {
-            Request::Read(_) if len == 0 => Ok(()),
-            Request::Read(_) if self.saved == Some(seq) => {
+            Request::Read(..) if len == 0 => Ok(()),
+            Request::Read(..) if self.saved == Some(seq) => {
                 // A duplicate may ask for less than the original, never for more.
                 payload.copy_from_slice(&self.saved_payload[..payload.len()]);
                 Ok(())
             }
-            Request::Read(_) if self.revoked => Err(Fault),
-            Request::Read(reth) => {
+            Request::Read(..) if self.revoked => Err(Fault),
+            Request::Read(reth, srq) => {
                 let offset = (seq - fetch.first) * u64::from(cx.params.mtu.bytes());
                 let addr = reth.addr.wrapping_add(offset);
-                let read = cx.host.read(reth.rkey, addr, payload, Access::REMOTE_READ);
+                let read = srq
+                    .map_or(Ok(()), |srq| cx.host.select(srq))
+                    .and_then(|()| cx.host.read(reth.rkey, addr, payload, Access::REMOTE_READ));
                 if save && fetch.fresh && read.is_ok() && offset + u64::from(len) == reth.len.into()
                 {
                     self.saved = Some(seq);
@@ -226,7 +221,7 @@ impl Fetches {
                 }
                 read
             }
-            Request::Atomic { .. } => Ok(()),
+            _ => Ok(()),
         };
 
         if read.is_ok() && !closes {

@@ -8,6 +8,7 @@ mod fetches;
 mod gate;
 mod history;
 mod reply;
+mod unreliable;
 mod verdict;
 
 use std::collections::VecDeque;
@@ -21,10 +22,11 @@ use self::gate::Gate;
 pub use self::gate::{SettingsError, VerdictError};
 use self::history::{History, Shape};
 use self::reply::Owed;
+pub use self::unreliable::GRH_LEN;
 use crate::host::Context;
 use crate::limits::MAX_BACKLOG;
 use crate::seq::Seq;
-use crate::{CommitMode, Completion, Counter, Event, Host, Kind, ReceiveRequest};
+use crate::{CommitMode, Completion, Counter, Event, Host, Kind, ReceiveRequest, Status};
 
 /// A request that waits its turn.
 #[derive(Debug)]
@@ -173,9 +175,7 @@ impl Responder {
             }
             Err(Refusal::Fatal(nak, event)) => self.fail(cx, nak, event),
             Err(Refusal::BadReceive(nak, status)) => {
-                if let Some(receive) = self.receives.pop_front() {
-                    let _ = cx.host.complete(Completion::new(receive.id, Kind::Receive, status, 0));
-                }
+                self.fail_receive(cx.host, status);
                 self.close_at_next(Some(nak));
             }
         }
@@ -234,6 +234,12 @@ impl Responder {
     fn fail(&mut self, cx: &mut Context<impl Host>, nak: Nak, event: Event) {
         cx.host.raise(event);
         self.close_at_next(Some(nak));
+    }
+
+    fn fail_receive(&mut self, host: &mut impl Host, status: Status) {
+        if let Some(receive) = self.receives.pop_front() {
+            let _ = host.complete(Completion::new(receive.id, Kind::Receive, status, 0));
+        }
     }
 
     fn close_at_next(&mut self, nak: Option<Nak>) {

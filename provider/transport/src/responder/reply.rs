@@ -1,6 +1,6 @@
 //! Choosing the next response. Every ACK and NAK leaves through here.
 
-use rfx_wire::{Aeth, Bth, Headers, Msn, Nak, Opcode, Operation, Service, Syndrome};
+use rfx_wire::{Aeth, Headers, Msn, Nak, Operation, Syndrome};
 
 use super::fetches::Vanished;
 use super::{Closed, Gap, Responder};
@@ -132,7 +132,7 @@ impl Responder {
     fn emit(&self, cx: &Context<impl Host>, seq: Seq, aeth: Aeth, buffer: &mut [u8]) -> usize {
         let acknowledged = if aeth.syndrome == Syndrome::ACK { seq } else { seq.previous() };
         debug_assert!(self.gate.oldest().is_none_or(|held| acknowledged < held.last));
-        let bth = Bth::new(Opcode::new(Service::Rc, Operation::Ack), cx.params.dest_qp, seq.psn());
+        let bth = cx.bth(Operation::Ack, seq);
         Headers { aeth: Some(aeth), ..bth.into() }.emit(0, buffer).0
     }
 }

@@ -6,7 +6,7 @@ mod connectx;
 mod rxe;
 mod tests;
 
-use rfx_transport::{Access, Atomic, Completion, Host, Kind, SendOp, Sge, Status, Time};
+use rfx_transport::{Access, Atomic, Completion, Host, SendOp, Sge, Status, Time};
 use rfx_wire::{AtomicEth, Mtu, Operation, Position, Reth};
 
 pub use self::connectx::{ConnectX, Unknowns};
@@ -95,6 +95,7 @@ impl Work {
                 let (addr, rkey) = (at.addr, at.key);
                 packet.headers.atomic = Some(AtomicEth { addr, rkey, swap_or_add, compare });
             }
+            other => unreachable!("the modelled peers post no {other:?}"),
         }
         packet.headers.bth.ack_req = packet.operation().position().is_last();
         packet
@@ -117,16 +118,20 @@ impl Work {
     }
 
     fn complete(&self, device: &mut Device, status: Status) {
-        let kind = match self.op {
-            SendOp::Send { .. } => Kind::Send,
-            SendOp::Write { .. } => Kind::Write,
-            SendOp::Read { .. } => Kind::Read,
-            SendOp::Atomic { op: Atomic::FetchAdd(_), .. } => Kind::FetchAdd,
-            SendOp::Atomic { .. } => Kind::CompareSwap,
-        };
+        let kind = self.op.kind();
         let Self { id, local: Sge { len, .. }, .. } = *self;
         let (immediate, solicited, held) = (None, false, None);
-        device.sends.push_back(Completion { id, kind, status, len, immediate, solicited, held });
+        device.sends.push_back(Completion {
+            id,
+            kind,
+            status,
+            len,
+            immediate,
+            solicited,
+            held,
+            invalidated: None,
+            source: None,
+        });
     }
 }
 

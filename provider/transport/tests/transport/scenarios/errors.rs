@@ -81,7 +81,7 @@ fn a_malformed_message_is_invalid() {
         &[(WriteFirst, 256, Some(600)), (WriteLast, 8, None)],
         &[(ReadRequest, 8, Some(8))],
         &[(ReadRequest, 0, Some(u32::MAX))],
-        &[(AtomicWrite, 8, Some(8))],
+        &[(AtomicWrite, 4, Some(4))],
     ];
     for case in cases {
         let mut p = Pair::new();

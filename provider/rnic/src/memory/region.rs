@@ -1,0 +1,76 @@
+//! A registered range of bytes.
+
+use std::sync::Arc;
+
+use rfx_transport::{Atomic, Fault};
+
+use super::foreign::Foreign;
+use crate::Access;
+use crate::sync::Mutex;
+
+pub(super) enum Bytes {
+    /// Reached only by copying under the lock, so safe code cannot race with the device.
+    Owned(Mutex<Box<[u8]>>),
+    Foreign(Foreign),
+}
+
+pub(super) struct Region {
+    pub domain: u64,
+    /// Each window that is bound to it holds a clone.
+    pub windows: Arc<()>,
+    pub bytes: Bytes,
+    pub iova: u64,
+    pub len: usize,
+    pub access: Access,
+}
+
+/// Its methods take offsets that [`Region::offset`] gave.
+impl Region {
+    /// Where `len` bytes at `addr` start, if they lie inside and `access` is allowed.
+    #[inline]
+    pub fn offset(&self, addr: u64, len: usize, access: Access) -> Result<usize, Fault> {
+        let offset = addr.checked_sub(self.iova).and_then(|offset| usize::try_from(offset).ok());
+        let inside = |offset: &usize| offset.checked_add(len).is_some_and(|end| end <= self.len);
+        offset.filter(|offset| inside(offset) && self.access.contains(access)).ok_or(Fault)
+    }
+
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
+        match &self.bytes {
+            Bytes::Owned(bytes) => into.copy_from_slice(&bytes.lock()[offset..][..into.len()]),
+            Bytes::Foreign(foreign) => foreign.read(offset, into)?,
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn write(&self, offset: usize, from: &[u8]) -> Result<(), Fault> {
+        match &self.bytes {
+            Bytes::Owned(bytes) => bytes.lock()[offset..][..from.len()].copy_from_slice(from),
+            // Without this right, it may be a read-only mapping.
+            Bytes::Foreign(_) if !self.access.contains(Access::LOCAL_WRITE) => return Err(Fault),
+            Bytes::Foreign(foreign) => foreign.write(offset, from)?,
+        }
+        Ok(())
+    }
+
+    pub fn atomic(&self, offset: usize, op: Atomic) -> Result<u64, Fault> {
+        match &self.bytes {
+            Bytes::Owned(bytes) => {
+                let mut bytes = bytes.lock();
+                let word = bytes[offset..].first_chunk_mut().ok_or(Fault)?;
+                let original = u64::from_ne_bytes(*word);
+                *word = op.apply(original).to_ne_bytes();
+                Ok(original)
+            }
+            Bytes::Foreign(foreign) => foreign.atomic(offset, op),
+        }
+    }
+}
+
+impl std::fmt::Debug for Region {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { len, access, .. } = self;
+        f.debug_struct("Region").field("len", len).field("access", access).finish_non_exhaustive()
+    }
+}

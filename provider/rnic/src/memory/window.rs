@@ -1,0 +1,46 @@
+//! Memory windows: keys that a peer can be given, and lose again, by posting work.
+
+use crate::{Error, ProtectionDomain};
+
+/// How a window is bound and unbound.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum WindowType {
+    /// Serves every queue pair of its domain. Each bind replaces the last, and an empty one
+    /// unbinds it.
+    One,
+    /// Serves only the queue pair that bound it, and must be invalidated before its next bind.
+    Two,
+}
+
+/// A key for part of a region, with rights of its own. See [`Work::bind`](crate::Work::bind).
+pub struct MemoryWindow {
+    domain: ProtectionDomain,
+    key: u32,
+}
+
+impl ProtectionDomain {
+    /// Creates a window that shows nothing yet.
+    pub fn window(&self, kind: WindowType) -> Result<MemoryWindow, Error> {
+        let key = self.device.engine().regions.write().insert_window(self.id, kind)?;
+        Ok(MemoryWindow { domain: self.clone(), key })
+    }
+}
+
+impl MemoryWindow {
+    /// Its first key. Each bind may choose another low byte, so that the last key stops working.
+    pub fn key(&self) -> u32 {
+        self.key
+    }
+}
+
+impl Drop for MemoryWindow {
+    fn drop(&mut self) {
+        self.domain.release(self.key);
+    }
+}
+
+impl std::fmt::Debug for MemoryWindow {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("MemoryWindow").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,91 @@
+//! Receiving on UC and UD queue pairs, which never answer: a message that is damaged, unwanted
+//! or unexpected is dropped whole.
+
+use rfx_wire::Packet;
+
+use super::Responder;
+use super::execute::Refusal;
+use crate::host::Context;
+use crate::seq::Seq;
+use crate::{Completion, Counter, Event, Host, Kind, Status};
+
+/// The network header that takes the first bytes of a datagram's receive.
+pub const GRH_LEN: usize = 40;
+
+impl Responder {
+    pub fn on_unreliable(&mut self, cx: &mut Context<impl Host>, packet: &Packet) {
+        let bth = packet.headers.bth;
+        let Some(operation) = bth.opcode.operation() else { return };
+        if operation.position().is_first() {
+            // A message that was cut short leaves its receive to this one.
+            self.message = None;
+            self.next = Seq::start(bth.psn);
+        }
+        if bth.psn != self.next.psn() {
+            self.message = None;
+            return cx.host.count(Counter::OutOfSequence);
+        }
+        match self.execute(cx, packet) {
+            Ok(()) => self.next += 1,
+            Err(refusal) => self.drop_message(cx, refusal),
+        }
+        self.expected = self.next;
+        self.owed.cancel_ack();
+    }
+
+    pub fn on_datagram(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        packet: &Packet,
+        grh: &[u8; GRH_LEN],
+    ) {
+        if let Err(refusal) = self.place_datagram(cx, packet, grh) {
+            self.drop_message(cx, refusal);
+        }
+    }
+
+    fn place_datagram(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        packet: &Packet,
+        grh: &[u8; GRH_LEN],
+    ) -> Result<(), Refusal> {
+        let Packet { headers, payload } = packet;
+        let fits = payload.len() <= cx.params.mtu.bytes() as usize;
+        let deth = headers.deth.filter(|deth| fits && deth.qkey == cx.params.qkey);
+        let source = Some(deth.ok_or(Refusal::NotReady)?.source_qp);
+        self.place_send(cx, GRH_LEN as u32, payload)?;
+        self.place_send(cx, 0, grh)?;
+
+        let id = self.claim_receive(cx.host)?.id;
+        let len = (GRH_LEN + payload.len()) as u32;
+        let completion = Completion {
+            immediate: headers.immediate,
+            solicited: headers.bth.solicited,
+            source,
+            ..Completion::new(id, Kind::Receive, Status::Success, len)
+        };
+        cx.host.complete(completion).map_err(|_| Refusal::OVERRUN)?;
+        self.receives.pop_front();
+        Ok(())
+    }
+
+    /// Only a fault of our own program's ends the queue pair. Nothing that a sender does can.
+    fn drop_message(&mut self, cx: &mut Context<impl Host>, refusal: Refusal) {
+        self.message = None;
+        cx.host.count(Counter::Unwanted);
+        match refusal {
+            Refusal::BadReceive(_, status) => {
+                self.fail_receive(cx.host, status);
+                if status != Status::LocalLength {
+                    self.close_at_next(None);
+                }
+            }
+            Refusal::Fatal(_, Event::Fatal) => {
+                cx.host.raise(Event::Fatal);
+                self.close_at_next(None);
+            }
+            _ => {}
+        }
+    }
+}
