@@ -4,6 +4,7 @@ mod errors;
 mod hold;
 mod operations;
 mod recovery;
+mod services;
 mod states;
 mod verdicts;
 
