@@ -62,7 +62,7 @@ fn children_of_the_program_get_the_device() {
 #[test]
 fn a_program_without_verbs_is_left_alone() {
     let Pair { a, b: _b } = Pair::new();
-    let script = "ls /proc/$$/fd /proc/$$/task | wc -l; grep -E '^Sig(Blk|Ign|Cgt)' /proc/self/status; \
+    let script = "ls /proc/self/fd; grep -E '^(Threads|Sig[BIC])' /proc/self/status; \
                   ip -o link show veth0; rdma link 2>&1; true";
     let plain = a.command("sh").args(["-c", script]).run();
     let launched = a.rfx(&[], "sh").args(["-c", script]).run();
@@ -83,10 +83,11 @@ fn flags_override_variables() {
     let Pair { a, b: _b } = Pair::new();
     let settings = |flags| {
         let mut command = a.rfx(flags, "printenv");
-        command.args(["RFX_IFACE", "RFX_COMMIT"]).env("RFX_COMMIT", "polled").run().stdout
+        command.args(["RFX_IFACE", "RFX_COMMIT", "RFX_LINK"]);
+        command.envs([("RFX_COMMIT", "polled"), ("RFX_LINK", "packet")]).run().stdout
     };
-    assert_eq!(settings(&[]), "veth0\npolled\n");
-    assert_eq!(settings(&["--commit", "off"]), "veth0\noff\n");
+    assert_eq!(settings(&[]), "veth0\npolled\npacket\n");
+    assert_eq!(settings(&["--commit", "off", "--link", "xdp"]), "veth0\noff\nxdp\n");
     a.rfx(&[], "true").envs([("RFX_IFACE", ""), ("RFX_COMMIT", "")]).run();
 }
 
@@ -160,6 +161,8 @@ fn unprivileged(host: &Host, arguments: &[&str]) -> Command {
 fn a_missing_privilege_is_named() {
     let Pair { a, b: _b } = Pair::new();
     complains(&mut unprivileged(&a, &["run", "ibv_devinfo"]), 1, &["CAP_NET_RAW", IFACE]);
+    let mut insisting = unprivileged(&a, &["run", "--link", "xdp", "ibv_devinfo"]);
+    complains(&mut insisting, 1, &["CAP_BPF", IFACE]);
     complains(&mut unprivileged(&a, &["demo"]), 125, &["root"]);
     assert!(unprivileged(&a, &["run", "ibv_devices"]).run().stdout.contains("rfx0"));
 }
@@ -170,7 +173,9 @@ fn another_xdp_program_is_named() {
     let squatter = CProgram::new("squatter", &["interop-tests/tests/cli/squatter.c"]).build();
     let mut squatter = a.command(squatter).arg(IFACE).start();
     squatter.wait_for_line("attached");
-    complains(&mut a.rfx(&[], "ibv_devinfo"), 1, &["another XDP program", "squatter"]);
+    let mut insisting = a.rfx(&["--link", "xdp"], "ibv_devinfo");
+    complains(&mut insisting, 1, &["another XDP program", "squatter"]);
+    assert_eq!(a.rfx(&[], "ibv_devinfo").run().stderr, "", "`auto` has the packet link left");
     squatter.succeed();
 }
 
@@ -218,7 +223,10 @@ fn the_demo_shows_three_outcomes() {
     let host = Host::new(1);
     let output = rfx(&host, &["demo"]).run();
     assert!(output.stderr.is_empty() && !output.stdout.contains('\x1b'), "{output}");
-    assert!(output.stdout.contains("usec/iter"), "{output}");
+    assert!(
+        output.stdout.contains("usec/iter") && output.stdout.contains("link is AF_XDP"),
+        "{output}"
+    );
 
     let marks = ["IBV_WC_SUCCESS", "IBV_WC_REM_OP_ERR", "looks", "commits", "rejects"];
     let timeline = output.stdout.lines().filter(|line| line.contains(" ms  "));

@@ -193,6 +193,17 @@ fn ib_write_lat() {
 }
 
 #[test]
+fn pingpong_within_one_host() {
+    let Pair { a, b: _b } = Pair::new();
+    let mut server = a.rfx(&[], "ibv_rc_pingpong").args(["-g", "1", "-c"]).start();
+    server.wait_for_port(PORT);
+    let client = a.rfx(&[], "ibv_rc_pingpong").args(["-g", "1", "-c", "127.0.0.1"]).run();
+    for output in [client, server.succeed()] {
+        assert!(output.stdout.contains("1000 iters") && output.stderr.is_empty(), "{output}");
+    }
+}
+
+#[test]
 fn nothing_stays_attached_after_kill_9() {
     let Pair { a, b } = Pair::new();
     // The second round shows that the interfaces are fit for use again.

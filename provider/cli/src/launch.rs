@@ -42,10 +42,12 @@ enum Commit {
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
 enum Link {
-    /// The best link that can be had
+    /// AF_XDP if it can be had, and otherwise a packet socket
     Auto,
     /// AF_XDP, or an error
     Xdp,
+    /// A packet socket, which is slower and needs only CAP_NET_RAW
+    Packet,
 }
 
 impl Settings {
@@ -55,7 +57,11 @@ impl Settings {
         let port = Port::find(self.iface.as_deref().or(config.interface.as_deref()))?;
         let commit =
             if config.commit.mode == CommitMode::Off { Commit::Off } else { Commit::Polled };
-        let link = if config.link == LinkChoice::Xdp { Link::Xdp } else { Link::Auto };
+        let link = match config.link {
+            LinkChoice::Xdp => Link::Xdp,
+            LinkChoice::Packet => Link::Packet,
+            _ => Link::Auto,
+        };
         Ok([
             ("LD_PRELOAD", preload(&env::var_os("LD_PRELOAD").unwrap_or_default())?),
             ("RFX_IFACE", port.interface.into()),

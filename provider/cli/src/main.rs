@@ -25,7 +25,8 @@ enum Command {
     /// Run an unmodified libibverbs program with the RDMA device rfx0
     ///
     /// The program replaces this command and keeps its process ID. Its children inherit the
-    /// settings. Opening the device takes root, or CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF.
+    /// settings. Opening the device takes root or CAP_NET_RAW; AF_XDP also takes CAP_NET_ADMIN and
+    /// CAP_BPF.
     #[command(after_long_help = RUN_HELP)]
     Run {
         #[command(flatten)]

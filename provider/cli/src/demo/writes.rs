@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use anstyle::Style;
 use rfx_rnic::{
-    Access, CommitMode, CompletionQueue, Config, Device, MemoryRegion, QpOptions, QueuePair,
-    Remote, Status, Work,
+    Access, CommitMode, CompletionQueue, Config, Device, LinkKind, MemoryRegion, QpOptions,
+    QueuePair, Remote, Status, Work,
 };
 
 use super::host::{Host, INTERFACE};
 use super::timeline::Side::{Receiver, Sender};
 use super::timeline::Timeline;
-use super::{BAD, BOLD, GOOD, PATIENCE, timed_out};
+use super::{BAD, BOLD, DIM, GOOD, PATIENCE, timed_out};
 use crate::Failure;
 
 const AMOUNT: u64 = 70;
@@ -64,6 +64,9 @@ pub fn show(out: &mut impl Write, sender: &Host, receiver: &Host) -> Result<(), 
     config.interface = Some(INTERFACE.into());
     let open = |host: &Host| host.enter(|| Ok(Device::open(&config)?));
     let devices = [open(sender)?, open(receiver)?];
+    let link = devices[0].link();
+    let name = if link.kind == LinkKind::Xdp { "AF_XDP" } else { "a packet socket" };
+    writeln!(out, "   {DIM}The link is {name}: {}.{DIM:#}", link.reason)?;
     for scene in SCENES {
         let (from, to) = (End::new(&devices[0])?, End::new(&devices[1])?);
         to.qp.set_commit_mode(scene.mode)?;
