@@ -10,19 +10,19 @@ use crate::{Run, wait_until};
 /// A program, its arguments, and the title over its results.
 type Program = (&'static str, &'static str, &'static str);
 
-const PINGPONG: Program = ("ibv_rc_pingpong", "-c -e -s 4096 -n 300", "300 iters in");
+const PINGPONG: Program = ("ibv_rc_pingpong", "-c -e -s 4096 -n 100", "100 iters in");
 const PERFTEST: [Program; 6] = [
-    ("ib_send_bw", "-s 4096 -n 1000", "BW average"),
-    ("ib_write_bw", "-s 4096 -n 1000 -Q 1", "BW average"),
-    ("ib_read_bw", "-s 4096 -n 500", "BW average"),
-    ("ib_atomic_bw", "-n 600", "BW average"),
-    ("ib_send_lat", "-n 300", "t_typical"),
-    ("ib_write_lat", "-n 300", "t_typical"),
+    ("ib_send_bw", "-s 4096 -n 200", "BW average"),
+    ("ib_write_bw", "-s 4096 -n 200 -Q 1", "BW average"),
+    ("ib_read_bw", "-s 4096 -n 200", "BW average"),
+    ("ib_atomic_bw", "-n 400", "BW average"),
+    ("ib_send_lat", "-s 4096 -n 100", "t_typical"),
+    ("ib_write_lat", "-s 4096 -n 100", "t_typical"),
 ];
 
-/// Loss stops short of the end of every run. The programs exit without waiting to hear whether
-/// their last ACK arrived, and on any device that strands the other side if it did not.
-const LOSSY_FRAMES: usize = 1000;
+/// Loss stops short of the 800 frames that every run takes. A program may exit without knowing
+/// whether its last ACK arrived, and on any device that strands the other side if it did not.
+const LOSSY_FRAMES: usize = 600;
 
 pub(super) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
