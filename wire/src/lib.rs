@@ -1,4 +1,4 @@
-//! RoCEv2 headers and the ICRC.
+//! RoCEv2 headers, the ICRC, and the datagrams of connection management.
 //!
 //! A [`Frame`] is an [`Envelope`] (Ethernet, IP and UDP) around one transport [`Packet`].
 //! Parsing borrows the payload and never panics. Emitting writes in place, and panics only if
@@ -7,6 +7,7 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+pub mod cm;
 mod frame;
 mod header;
 mod icrc;
