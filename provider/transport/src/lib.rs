@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod cm;
 mod host;
 mod params;
 mod queue_pair;
