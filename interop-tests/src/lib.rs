@@ -17,6 +17,7 @@ pub mod bed;
 mod build;
 pub mod capture;
 pub mod cases;
+mod cm;
 mod host;
 mod net;
 mod process;

@@ -146,7 +146,10 @@ fn the_local_path_is_open_to_users_with_cap_net_raw_and_to_no_others() {
         "from socket import *; s = socket(AF_UNIX, SOCK_SEQPACKET); s.connect('\\0rfx/{slot}'); \
          print(s.recv(1))"
     );
-    assert_eq!(as_nobody(&a, "-all", "/usr/bin/python3").args(["-c", &script]).run().stdout, "b''\n");
+    assert_eq!(
+        as_nobody(&a, "-all", "/usr/bin/python3").args(["-c", &script]).run().stdout,
+        "b''\n"
+    );
 
     client.run();
     assert!(server.finish().frames("local_rx") > 0);

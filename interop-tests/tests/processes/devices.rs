@@ -90,7 +90,8 @@ fn threads_share_a_queue_pair_on_every_link() {
 
         let completed = AtomicUsize::new(0);
         let poll = || {
-            let check = |completion: rfx_rnic::Completion| assert_eq!(completion.status, Status::Success);
+            let check =
+                |completion: rfx_rnic::Completion| assert_eq!(completion.status, Status::Success);
             completed.fetch_add(from.cq.poll(16, check).unwrap(), Relaxed);
         };
         let write_all = |first: usize| {
@@ -151,7 +152,10 @@ fn a_forked_child_drops_an_arrival_and_all_else_without_a_trace() {
     }
     let mut status = -1;
     // SAFETY: `status` is writable.
-    wait_until("the child exits", || unsafe { libc::waitpid(child, &mut status, libc::WNOHANG) } == child);
+    wait_until(
+        "the child exits",
+        || unsafe { libc::waitpid(child, &mut status, libc::WNOHANG) } == child,
+    );
     assert_eq!(status, 0);
 
     assert!(from.cq.poll_one().unwrap().is_none());

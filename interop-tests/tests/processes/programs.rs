@@ -29,7 +29,8 @@ impl Record {
 
     /// The links that carried frames.
     fn links(&self) -> Vec<&str> {
-        let used = |link: &&str| ["rx", "tx"].iter().any(|way| self.frames(&format!("{link}_{way}")) > 0);
+        let used =
+            |link: &&str| ["rx", "tx"].iter().any(|way| self.frames(&format!("{link}_{way}")) > 0);
         ["xdp", "packet", "local"].into_iter().filter(used).collect()
     }
 }
@@ -103,7 +104,8 @@ fn no_process_minds_another_being_stopped_or_killed() {
     let Pair { a, b } = Pair::new();
     // The first on each host has AF_XDP. Their partners go on sending to them.
     let mut doomed = [PingPong::serve(&a, &[], 1, ENDLESS), PingPong::serve(&a, &[], 2, ENDLESS)];
-    let _partners = [(&b, 1), (&a, 2)].map(|(host, port)| PingPong::call(host, &[], &a, port, ENDLESS));
+    let _partners =
+        [(&b, 1), (&a, 2)].map(|(host, port)| PingPong::call(host, &[], &a, port, ENDLESS));
 
     for signal in [libc::SIGSTOP, libc::SIGKILL] {
         let arguments = "-g 1 -e -c -n 2000";

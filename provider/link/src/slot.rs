@@ -111,6 +111,14 @@ impl Slot {
         }
     }
 
+    /// Whether a device on the interface has slot `number`, this one included.
+    pub fn is_live(&self, number: u8) -> bool {
+        match &self.scope {
+            Scope::Interface { index, .. } => any_is_bound(slot_address(*index, number)),
+            Scope::Process(_) => number == self.number,
+        }
+    }
+
     /// Takes `name`, of up to 80 bytes, unless a device on the interface has it, this one included.
     pub fn claim(&self, name: &str) -> io::Result<Option<Claim>> {
         match &self.scope {

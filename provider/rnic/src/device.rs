@@ -1,7 +1,7 @@
 //! An open device, and the life of its background thread.
 
 use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -106,6 +106,11 @@ impl Device {
     #[inline]
     pub(crate) fn engine(&self) -> &Engine {
         &self.0.engine
+    }
+
+    /// For a thread that must not keep the device open.
+    pub(crate) fn weak_engine(&self) -> Weak<Engine> {
+        Arc::downgrade(&self.0.engine)
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

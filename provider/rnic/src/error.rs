@@ -3,6 +3,7 @@
 use std::io;
 
 use rfx_transport::{PostError, SettingsError, VerdictError};
+use rfx_wire::cm::reason;
 
 /// Why a call failed. It prints as one line that names the cause.
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +33,18 @@ pub enum Error {
     /// A commit or reject was refused.
     #[error(transparent)]
     Verdict(#[from] VerdictError),
+    /// A connection was turned down.
+    #[error("the connection was refused: {}", refusal(*reason))]
+    #[non_exhaustive]
+    Refused {
+        /// The CM's code: 28 from the peer's program, 8 if none listens.
+        reason: u16,
+        /// What the peer sent along, padded with zeros.
+        private_data: Vec<u8>,
+    },
+    /// The peer did not answer in time.
+    #[error("the peer did not answer in time")]
+    TimedOut,
     /// The interface, the network or the operating system refused.
     #[error("{message}")]
     #[non_exhaustive]
@@ -54,6 +67,8 @@ impl Error {
             Self::BadAddress => libc::EFAULT,
             Self::Inherited => libc::EBADF,
             Self::Overrun => libc::EOVERFLOW,
+            Self::Refused { .. } => libc::ECONNREFUSED,
+            Self::TimedOut => libc::ETIMEDOUT,
             Self::System { errno, .. } => *errno,
         }
     }
@@ -88,6 +103,17 @@ impl Error {
             SettingsError::Undecided => Self::Busy(error.to_string()),
             SettingsError::OutOfRange(why) => Self::invalid(why),
         }
+    }
+}
+
+fn refusal(code: u16) -> String {
+    match code {
+        reason::CONSUMER => "the peer's program rejected it".into(),
+        reason::INVALID_SERVICE_ID => "nothing listens there".into(),
+        reason::INVALID_MTU => "the peer's MTU is smaller; make the two the same".into(),
+        reason::STALE_CONNECTION => "the queue pair was still connected; try again".into(),
+        reason::TIMEOUT => "the peer gave up waiting".into(),
+        _ => format!("reason {code}"),
     }
 }
 

@@ -36,6 +36,8 @@
 #![warn(missing_docs)]
 
 mod arrival;
+#[doc(hidden)]
+pub mod cm;
 mod config;
 mod counters;
 mod cq;
@@ -51,12 +53,15 @@ mod srq;
 mod sync;
 #[allow(unsafe_code)]
 mod sys;
+mod wait;
 mod work;
 
 pub use arrival::Arrival;
+pub use cm::connection::Connection;
+pub use cm::listener::{ConnectRequest, Listener};
 pub use config::{Config, LinkChoice};
 pub use counters::Counters;
-pub use cq::{Completion, CompletionQueue, Grh};
+pub use cq::{Completion, CompletionQueue, Grh, Notifier};
 pub use device::Device;
 pub use engine::lanes::{LinkInUse, LinkKind};
 pub use error::Error;

@@ -1,6 +1,6 @@
 //! The device's one port: its addresses and MTU.
 
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use rfx_link::{Interface, MAX_FRAME};
 use rfx_wire::{Envelope, Headers};
@@ -70,10 +70,23 @@ impl Port {
         own.or_else(|| self.gids.iter().position(alike))?.try_into().ok()
     }
 
+    /// Where in the GID table `address` is, if it is one of the port's own.
+    pub(crate) fn index_of(&self, address: IpAddr) -> Option<u8> {
+        let gid = Some(gid_of(address)).filter(|gid| !gid.is_unspecified())?;
+        self.gids.iter().position(|&own| own == gid)?.try_into().ok()
+    }
+
     /// The GID to tell a peer about: IPv4 if there is one, and link-local as a last resort.
     pub(crate) fn preferred_gid(&self) -> Ipv6Addr {
         let routable = |gid: &&Ipv6Addr| !gid.is_unspecified() && !gid.is_unicast_link_local();
         *self.gids.iter().find(routable).unwrap_or(&self.gids[0])
+    }
+}
+
+pub(crate) fn gid_of(address: IpAddr) -> Ipv6Addr {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped(),
+        IpAddr::V6(address) => address,
     }
 }
 

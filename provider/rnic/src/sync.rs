@@ -1,7 +1,7 @@
 //! The locks and atomics through which threads hand work to each other. Loom swaps in its own.
 //!
-//! Lock order: RX ring (only ever tried), queue pair, regions, a window, a region's bytes. The
-//! agenda, the tables, the shared and completion queues and the TX ring come last, one at a time.
+//! Lock order: RX ring (only ever tried), QP1, queue pair, regions, a window, a region's bytes.
+//! The agenda, the tables, the shared and completion queues and the TX ring come last, one at a time.
 
 #[cfg(not(loom))]
 pub(crate) use {

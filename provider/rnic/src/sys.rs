@@ -38,6 +38,12 @@ impl Bell {
     }
 }
 
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 /// Sleeps until a bell rings, a time passes or, if asked, a descriptor is readable.
 pub(crate) struct Sleeper<'a> {
     bell: &'a Bell,

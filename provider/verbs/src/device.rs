@@ -113,15 +113,18 @@ fn open() -> Result<Device> {
 }
 
 extern "C" fn at_exit() {
+    if OWNER.load(Relaxed) == process::id() {
+        before_exit(|| _ = shared().as_mut().map(Shared::finish));
+    }
+}
+
+/// A signal handler may call `exit` while its own thread holds one of our locks. Another thread
+/// takes that risk for `work`, and we wait for it only so long.
+pub fn before_exit(work: fn()) {
     const PATIENCE: Duration = Duration::from_secs(1);
 
-    if OWNER.load(Relaxed) != process::id() {
-        return;
-    }
-    // A signal handler may call `exit` while its own thread holds one of our locks. Another thread
-    // takes that risk, and we wait for it only so long.
     let _ = guard(|| {
-        let finisher = thread::Builder::new().spawn(|| shared().as_mut().map(Shared::finish))?;
+        let finisher = thread::Builder::new().spawn(work)?;
         let start = Instant::now();
         while !finisher.is_finished() && start.elapsed() < PATIENCE {
             thread::sleep(Duration::from_micros(100));

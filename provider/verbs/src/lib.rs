@@ -9,6 +9,7 @@
 mod abi;
 mod attach;
 mod boundary;
+mod cm;
 mod context;
 mod cq;
 mod device;

@@ -1,19 +1,21 @@
 //! Polling and waiting for completions and arrivals.
 
 mod queue;
+mod ready;
 
 use std::sync::Arc;
-use std::task::{Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::Waker;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
 pub(crate) use self::queue::{Cq, Entry, Wakers};
+pub use self::ready::Notifier;
 use crate::engine::Caller;
 use crate::error::at_most;
 use crate::limits::MAX_COMPLETIONS;
-use crate::{Arrival, Device, Error, Kind, Status};
+use crate::{Arrival, Device, Error, Kind, Status, wait};
 
 /// How many completions are handed over, and their commits acknowledged, together.
 const BATCH: usize = 16;
@@ -224,7 +226,7 @@ impl CompletionQueue {
             return Some(found);
         }
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        let waker = wait::unparker();
         loop {
             self.arm(false, &waker);
             let found = poll();
@@ -238,13 +240,5 @@ impl CompletionQueue {
                 None => thread::park(),
             }
         }
-    }
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
     }
 }

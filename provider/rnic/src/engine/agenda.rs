@@ -35,6 +35,8 @@ struct Plan {
     /// The link holds frames that the kernel has not taken.
     unflushed: bool,
     timers: BTreeMap<(Time, u32), Arc<Qp>>,
+    /// The communication manager's one timer.
+    cm_timer: Option<Time>,
     /// The program has armed a queue since the thread last looked, and may now be asleep.
     armed: bool,
     /// `None` while the thread is awake, or has been rung.
@@ -118,6 +120,18 @@ impl Agenda {
         due.map(|timer| timer.remove())
     }
 
+    pub fn call_cm_at(&self, at: Option<Time>) {
+        self.change(|plan| {
+            plan.cm_timer = at;
+            let sleep = plan.sleep.zip(at);
+            sleep.is_some_and(|(sleep, at)| sleep.until.is_none_or(|until| at < until))
+        });
+    }
+
+    pub fn cm_is_due(&self, now: Time) -> bool {
+        self.plan.lock().cm_timer.is_some_and(|at| at <= now)
+    }
+
     /// The program is about to wait for an event, so it will not be polling.
     pub fn program_waits(&self) {
         self.change(|plan| {
@@ -166,7 +180,7 @@ impl Agenda {
             stand_by => stand_by,
         };
         let timer = plan.timers.first_key_value().map(|(&(at, _), _)| at);
-        let until = nap.map(|nap| now + nap).into_iter().chain(timer).min();
+        let until = nap.map(|nap| now + nap).into_iter().chain(timer).chain(plan.cm_timer).min();
         *plan.sleep.insert(Sleep { watching: stand_by.is_none(), until })
     }
 }

@@ -25,6 +25,7 @@ use self::groups::Groups;
 pub(crate) use self::lanes::{Lane, Lanes};
 pub(crate) use self::path::Path;
 use self::watch::Activity;
+use crate::cm::Qp1;
 use crate::counters::{Stat, Stats};
 use crate::limits::MAX_QUEUE_PAIRS;
 use crate::memory::Regions;
@@ -61,6 +62,7 @@ pub(crate) struct Engine {
     qps: RwLock<FxHashMap<Qpn, Arc<Qp>>>,
     pub groups: Groups,
     pub regions: RwLock<Regions>,
+    pub qp1: Qp1,
     pub agenda: Agenda,
     pub activity: Activity,
     pub stats: Stats,
@@ -85,6 +87,7 @@ impl Engine {
             qps: RwLock::default(),
             groups: Groups::default(),
             regions: RwLock::default(),
+            qp1: Qp1::default(),
             agenda: Agenda::new().map_err(Error::system("create an eventfd"))?,
             activity: Activity::default(),
             stats: Stats::new(),
@@ -154,6 +157,10 @@ impl Engine {
         }
     }
 
+    pub fn find_qp(&self, qpn: Qpn) -> Option<Arc<Qp>> {
+        self.qps.read().get(&qpn).cloned()
+    }
+
     pub fn remove_qp(&self, qpn: Qpn) {
         self.qps.write().remove(&qpn);
     }
@@ -197,6 +204,9 @@ impl Engine {
         if frame.envelope.ip.destination().is_multicast() {
             return self.deliver_to_group(now, &frame);
         }
+        if bth.dest_qp == rfx_wire::cm::QPN {
+            return self.receive_cm(&frame);
+        }
         if touched.last().is_none_or(|qp| qp.qpn != bth.dest_qp) {
             touched.push(self.qps.read().get(&bth.dest_qp).ok_or(Stat::UnknownQp)?.clone());
         }
@@ -232,6 +242,7 @@ impl Engine {
         while let Some(qp) = self.agenda.pop_due(now) {
             qp.with(self, now, |session| session.on_timeout());
         }
+        self.run_cm_timers(now);
         self.flush();
     }
 }

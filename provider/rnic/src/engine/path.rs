@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use rfx_link::Interface;
 use rfx_wire::{Envelope, Ip, Qpn, source_port};
 
 use super::{Engine, Network};
@@ -24,8 +25,32 @@ impl Path {
 }
 
 impl Engine {
+    pub fn interface(&self) -> Option<&Interface> {
+        match &self.network {
+            Network::Ethernet(interface) => Some(interface),
+            Network::Memory => None,
+        }
+    }
+
     /// Finds the next hop towards `address`. That can take seconds, so hold no lock.
     pub fn resolve(&self, address: &Address, local: Qpn, remote: Qpn) -> Result<Path, Error> {
+        let mut path = self.resolve_via(address, local, remote, self.port.mac)?;
+        if let Some(interface) = self.interface().filter(|_| !path.is_loopback) {
+            let Envelope { ip, destination_mac, .. } = &mut path.envelope;
+            *destination_mac =
+                interface.next_hop(ip.source(), ip.destination()).map_err(Error::link)?;
+        }
+        Ok(path)
+    }
+
+    /// The path through a next hop that is known. It never blocks.
+    pub fn resolve_via(
+        &self,
+        address: &Address,
+        local: Qpn,
+        remote: Qpn,
+        destination_mac: [u8; 6],
+    ) -> Result<Path, Error> {
         let index = address.source_gid_index;
         let source = self.port.gids.get(usize::from(index)).filter(|gid| !gid.is_unspecified());
         let Some(source) = source.map(|gid| gid.to_canonical()) else {
@@ -55,12 +80,6 @@ impl Engine {
         };
 
         let is_loopback = self.port.gids.contains(&address.gid);
-        let destination_mac = match &self.network {
-            Network::Ethernet(interface) if !is_loopback => {
-                interface.next_hop(source, destination).map_err(Error::link)?
-            }
-            _ => self.port.mac,
-        };
         let envelope = Envelope {
             source_mac: self.port.mac,
             destination_mac,

@@ -65,6 +65,10 @@ impl QueuePair {
         Ok(this)
     }
 
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// Its number.
     pub fn qpn(&self) -> u32 {
         self.qp.qpn.get()
@@ -114,11 +118,23 @@ impl QueuePair {
     ///
     /// Setting the address finds the next hop, which blocks for seconds if that does not answer.
     pub fn modify(&self, changes: &Attributes) -> Result<(), Error> {
+        self.modify_via(changes, None)
+    }
+
+    /// As [`Self::modify`], but it never blocks if the MAC address of the next hop is given.
+    pub(crate) fn modify_via(
+        &self,
+        changes: &Attributes,
+        next_hop: Option<[u8; 6]>,
+    ) -> Result<(), Error> {
         let engine = self.device.engine();
         engine.refuse_if_inherited()?;
         changes.check(self.kind(), self.state(), &engine.port)?;
         let remote = Qpn::new(changes.dest_qpn.or_else(|| self.query().dest_qpn).unwrap_or(0));
-        let path = changes.address.map(|address| engine.resolve(&address, self.qp.qpn, remote));
+        let path = changes.address.map(|address| match next_hop {
+            Some(mac) => engine.resolve_via(&address, self.qp.qpn, remote, mac),
+            None => engine.resolve(&address, self.qp.qpn, remote),
+        });
         let path = path.transpose()?;
 
         self.with(|session| {

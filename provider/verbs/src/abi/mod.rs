@@ -46,6 +46,7 @@ macro_rules! mirror {
 
 pub mod driver;
 pub mod kernel;
+pub mod rdma_cm;
 pub mod rfxdv;
 pub mod verbs;
 

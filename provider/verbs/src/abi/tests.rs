@@ -4,7 +4,7 @@ use std::io::Write;
 use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
-use super::{kernel, rfxdv, verbs};
+use super::{kernel, rdma_cm, rfxdv, verbs};
 
 /// Newer releases append to these, and we touch only the members that we know.
 const GROWING: [&str; 2] = ["ibv_device_attr_ex", "ibv_port_attr"];
@@ -40,6 +40,7 @@ fn union_claims() -> Vec<String> {
 
 fn compiles(claims: &[String]) -> Result<(), String> {
     let mut source = "#include <infiniband/rfxdv.h>\n#include <rdma/ib_user_verbs.h>\n".to_owned();
+    source += "#include <netinet/in.h>\n#include <rdma/rdma_user_cm.h>\n";
     source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")));
     let mut compiler = Command::new("cc")
         .args(["-fsyntax-only", "-I", concat!(env!("CARGO_MANIFEST_DIR"), "/include"), "-xc", "-"])
@@ -56,6 +57,11 @@ fn compiles(claims: &[String]) -> Result<(), String> {
 fn layouts_match_the_installed_headers() {
     let claims = [verbs::claims(), kernel::claims(), rfxdv::claims(), union_claims()].concat();
     compiles(&claims).unwrap_or_else(|errors| panic!("{errors}"));
+}
+
+#[test]
+fn the_cm_layouts_match_the_installed_headers() {
+    compiles(&rdma_cm::claims()).unwrap_or_else(|errors| panic!("{errors}"));
 }
 
 #[test]

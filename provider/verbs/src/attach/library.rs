@@ -24,9 +24,14 @@ pub struct Handle(NonNull<c_void>);
 impl Handle {
     /// `None` in a program that has not loaded libibverbs.
     pub fn find() -> Option<Self> {
+        Self::named(c"libibverbs.so.1")
+    }
+
+    /// Any library that the program has loaded.
+    pub fn named(name: &CStr) -> Option<Self> {
         let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
         // SAFETY: the name is a C string, and nothing is loaded.
-        NonNull::new(unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), flags) }).map(Self)
+        NonNull::new(unsafe { libc::dlopen(name.as_ptr(), flags) }).map(Self)
     }
 
     /// The library's functions, or the line that says why it cannot be served.
@@ -43,9 +48,10 @@ impl Handle {
         })
     }
 
-    pub fn image(&self) -> Option<Image> {
+    /// The object that defines `symbol`.
+    pub fn image(&self, symbol: &CStr) -> Option<Image> {
         // SAFETY: any address will do as a pointer, and this handle is never closed.
-        unsafe { Image::containing(self.symbol::<usize>(c"verbs_set_ops")?) }
+        unsafe { Image::containing(self.symbol::<usize>(symbol)?) }
     }
 
     fn resolve_as(&self, layout: &'static Layout) -> Option<Library> {

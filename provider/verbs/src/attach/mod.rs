@@ -14,8 +14,8 @@ mod release;
 mod sysfs;
 
 use std::ffi::c_int;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::{Once, OnceLock};
 
 pub use kernel::{has_kernel_devices, warn_of_rivals};
 pub use library::Library;
@@ -34,7 +34,13 @@ pub fn library() -> &'static Library {
 #[unsafe(no_mangle)]
 extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
     if (domain, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) {
-        let refusal = || if attached() { Err(Errno(libc::EPROTONOSUPPORT)) } else { Ok(()) };
+        let refusal = || {
+            if !attached() {
+                return Ok(());
+            }
+            attach_cm();
+            Err(Errno(libc::EPROTONOSUPPORT))
+        };
         if guard(refusal).is_err() {
             return -1;
         }
@@ -81,7 +87,8 @@ fn wanted() -> bool {
 
 fn attach(handle: &Handle) -> Result<Library, String> {
     let library = handle.resolve()?;
-    let image = handle.image().ok_or("libibverbs is not among the loaded objects")?;
+    let image =
+        handle.image(c"verbs_set_ops").ok_or("libibverbs is not among the loaded objects")?;
     // SAFETY: each hook has the signature of the libc function that it is listed for.
     unsafe { image.rebind(hooks::replacement) }.map_err(|error| {
         format!("cannot redirect libibverbs' calls: {error}; allow this process to use mprotect")
@@ -89,4 +96,17 @@ fn attach(handle: &Handle) -> Result<Library, String> {
     // SAFETY: the table has the layout of every supported release.
     unsafe { (library.register_driver)(&crate::driver::OPERATIONS) };
     Ok(library)
+}
+
+/// librdmacm, too, starts with that socket, and may be loaded long after libibverbs.
+fn attach_cm() {
+    static ATTACH: Once = Once::new();
+    let library = Handle::named(c"librdmacm.so.1");
+    let Some(image) = library.and_then(|library| library.image(c"rdma_create_id")) else { return };
+    ATTACH.call_once(|| {
+        // SAFETY: each hook has the signature of the libc function that it is listed for.
+        if let Err(error) = unsafe { image.rebind(crate::cm::hooks::replacement) } {
+            warn(format_args!("cannot redirect librdmacm's calls: {error}"));
+        }
+    });
 }

@@ -1,0 +1,65 @@
+//! QP1: the communication manager under its lock, joined to the links and the agenda.
+//!
+//! Its lock comes after an RX ring's and before a queue pair's. Nothing under it waits for the
+//! network, and wakers are woken after it.
+
+use std::task::Waker;
+
+use rfx_transport::Time;
+use rfx_transport::cm::{Manager, Route};
+use rfx_wire::Frame;
+use rfx_wire::cm::Datagram;
+
+use super::desk::{Desk, Ids};
+use super::record::Hop;
+use crate::Address;
+use crate::counters::Stat;
+use crate::cq::Wakers;
+use crate::engine::Engine;
+use crate::port::gid_of;
+use crate::sync::Mutex;
+
+#[derive(Debug, Default)]
+pub(crate) struct Qp1(Mutex<(Manager<Hop>, Ids)>);
+
+impl Engine {
+    pub(super) fn with_cm<T>(&self, work: impl FnOnce(&mut Manager<Hop>, &mut Desk) -> T) -> T {
+        let mut wakers = Wakers::new();
+        let result = {
+            let (manager, ids) = &mut *self.qp1.0.lock();
+            let mut desk = Desk { engine: self, now: self.now(), ids, wakers: &mut wakers };
+            let result = work(manager, &mut desk);
+            self.agenda.call_cm_at(manager.deadline().into_iter().chain(ids.next_alarm()).min());
+            result
+        };
+        self.flush();
+        wakers.into_iter().for_each(Waker::wake);
+        result
+    }
+
+    /// Takes a frame for QP1, or says why it is dropped.
+    #[cold]
+    pub(crate) fn receive_cm(&self, Frame { envelope, packet }: &Frame) -> Result<(), Stat> {
+        let datagram = Datagram::from_packet(packet).map_err(|_| Stat::Malformed)?;
+        let (local, peer) = (envelope.ip.destination(), envelope.ip.source());
+        let index = self.port.index_of(local).ok_or(Stat::UnknownQp)?;
+        if peer.is_unspecified() || peer.is_multicast() || peer != peer.to_canonical() {
+            return Err(Stat::ForeignSource);
+        }
+        // Answers go back the way that it came: finding a neighbour could take seconds.
+        let via = Hop { address: Address::new(gid_of(peer), index), mac: envelope.source_mac };
+        self.with_cm(|manager, desk| {
+            manager.receive(desk.now, desk, Route { local, peer, via }, &datagram);
+        });
+        Ok(())
+    }
+
+    pub(crate) fn run_cm_timers(&self, now: Time) {
+        if self.agenda.cm_is_due(now) {
+            self.with_cm(|manager, desk| {
+                desk.ring_alarms();
+                manager.on_timeout(desk.now, desk);
+            });
+        }
+    }
+}

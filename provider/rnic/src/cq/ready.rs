@@ -1,0 +1,85 @@
+//! Waiting for a completion queue in an event loop: by future, or by descriptor.
+
+use std::future::poll_fn;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::task::{Poll, Wake, Waker};
+
+use crate::sys::Bell;
+use crate::{Arrival, Completion, CompletionQueue, Error};
+
+impl CompletionQueue {
+    /// The next completion, on any runtime. Dropping the future loses none.
+    pub async fn next(&self) -> Result<Completion, Error> {
+        self.until(|| self.poll_one().transpose()).await
+    }
+
+    /// The next arrival, on any runtime. Dropping the future loses none.
+    pub async fn next_arrival(&self) -> Arrival {
+        self.until(|| self.poll_arrival()).await
+    }
+
+    async fn until<T>(&self, poll: impl Fn() -> Option<T>) -> T {
+        poll_fn(|cx| {
+            let found = poll().or_else(|| {
+                self.arm(false, cx.waker());
+                poll()
+            });
+            found.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    /// A descriptor for `poll` or `epoll`, armed already.
+    pub fn notifier(&self) -> Result<Notifier, Error> {
+        let bell = Arc::new(Bell::new().map_err(Error::system("create an eventfd"))?);
+        let notifier = Notifier { queue: self.clone(), waker: bell.clone().into(), bell };
+        notifier.rearm();
+        Ok(notifier)
+    }
+}
+
+/// A descriptor that turns readable when its [`CompletionQueue`] has a completion or an arrival.
+///
+/// It then stays readable until [`rearm`](Self::rearm) finds the queue empty.
+#[derive(Debug)]
+pub struct Notifier {
+    queue: CompletionQueue,
+    bell: Arc<Bell>,
+    waker: Waker,
+}
+
+impl Notifier {
+    /// Call this after polling the queue, and before waiting again.
+    pub fn rearm(&self) {
+        self.bell.silence();
+        self.queue.arm(false, &self.waker);
+        if self.queue.shared().has_completions() || self.queue.shared().has_arrivals() {
+            self.bell.ring();
+        }
+    }
+}
+
+impl AsFd for Notifier {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}
+
+impl AsRawFd for Notifier {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl Drop for Notifier {
+    fn drop(&mut self) {
+        self.queue.shared().disarm(self.queue.device().engine(), Some(&self.waker));
+    }
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.ring();
+    }
+}

@@ -1,0 +1,218 @@
+//! The commands that librdmacm writes to a channel.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use rfx_rnic::State;
+use rfx_rnic::cm::{PortSpace, Service, reason};
+
+use super::message::Message;
+use super::table::{self, Context, Group, Table};
+use super::{convert, events};
+use crate::abi::rdma_cm::*;
+use crate::abi::verbs::{IBV_EVENT_COMM_EST, IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
+use crate::boundary::{EINVAL, ENOENT, EOPNOTSUPP, Errno, Result, ensure};
+use crate::device;
+
+#[derive(Clone, Copy)]
+pub enum Outcome {
+    Done,
+    /// The command asks for an event, and there is none yet.
+    NoEvent,
+    NotAChannel,
+}
+
+pub fn execute(fd: RawFd, message: Message) -> Result<Outcome> {
+    let table = &mut *table::lock();
+    if !table.knows(fd) {
+        return Ok(Outcome::NotAChannel);
+    }
+    let channel = table.channel(fd)?;
+    let mut call = Call { table, fd, message };
+    match message.header()?.cmd {
+        RDMA_USER_CM_CMD_GET_EVENT => {
+            let Some(notice) = channel.take() else { return Ok(Outcome::NoEvent) };
+            let rdma_ucm_get_event { response } = message.body();
+            message.respond(response, events::report(call.table, fd, notice)?)
+        }
+        RDMA_USER_CM_CMD_CREATE_ID => call.create_id(message.body()),
+        RDMA_USER_CM_CMD_DESTROY_ID => call.destroy_id(message.body()),
+        RDMA_USER_CM_CMD_MIGRATE_ID => call.migrate_id(message.body()),
+        RDMA_USER_CM_CMD_SET_OPTION => call.set_option(message.body()),
+        RDMA_USER_CM_CMD_BIND_IP => call.bind(message.body()),
+        RDMA_USER_CM_CMD_RESOLVE_IP => call.resolve_address(message.body()),
+        RDMA_USER_CM_CMD_RESOLVE_ROUTE => call.resolve_route(message.body()),
+        RDMA_USER_CM_CMD_QUERY_ROUTE => call.query_route(message.body()),
+        RDMA_USER_CM_CMD_INIT_QP_ATTR => call.init_qp_attr(message.body()),
+        RDMA_USER_CM_CMD_LISTEN => call.listen(message.body()),
+        RDMA_USER_CM_CMD_CONNECT => call.connect(message.body()),
+        RDMA_USER_CM_CMD_ACCEPT => call.accept(message.body()),
+        RDMA_USER_CM_CMD_REJECT => call.reject(message.body()),
+        RDMA_USER_CM_CMD_NOTIFY => call.notify(message.body()),
+        RDMA_USER_CM_CMD_DISCONNECT => call.disconnect(message.body()),
+        RDMA_USER_CM_CMD_JOIN_IP_MCAST => call.join(message.body()),
+        RDMA_USER_CM_CMD_LEAVE_MCAST => call.leave(message.body()),
+        // This is librdmacm's probe for AF_IB. Refused, it sends only the commands for IP.
+        RDMA_USER_CM_CMD_BIND => Err(Errno(libc::EAFNOSUPPORT)),
+        _ => Err(EOPNOTSUPP),
+    }?;
+    Ok(Outcome::Done)
+}
+
+struct Call<'a> {
+    table: &'a mut Table,
+    fd: RawFd,
+    message: Message,
+}
+
+impl Call<'_> {
+    fn id(&mut self, handle: u32) -> Result<&rfx_rnic::cm::Id> {
+        self.table.id(self.fd, handle)
+    }
+
+    fn create_id(&mut self, command: rdma_ucm_create_id) -> Result<()> {
+        let space = PortSpace::new(command.ps.into()).ok_or(EINVAL)?;
+        let transport = match space {
+            PortSpace::Tcp => Service::Rc,
+            PortSpace::Udp | PortSpace::Ipoib => Service::Ud,
+            PortSpace::Ib => convert::transport(command.qp_type)?,
+        };
+        let handle = self.table.add(Context::new(Some(command.uid), self.fd, space, transport));
+        self.message.respond(command.response, handle)
+    }
+
+    fn destroy_id(&mut self, command: rdma_ucm_destroy_id) -> Result<()> {
+        let reported = self.table.context(self.fd, command.id)?.reported;
+        self.table.remove(command.id);
+        self.message.respond(command.response, reported)
+    }
+
+    /// It is written to the new channel, and names the old one.
+    fn migrate_id(&mut self, command: rdma_ucm_migrate_id) -> Result<()> {
+        let channel = self.table.channel(self.fd)?;
+        let context = self.table.context(command.fd.cast_signed(), command.id)?;
+        context.fd = self.fd;
+        if let Some(id) = context.uid.and(context.id()) {
+            id.migrate(&channel);
+        }
+        self.message.respond(command.response, context.reported)
+    }
+
+    fn set_option(&mut self, command: rdma_ucm_set_option) -> Result<()> {
+        let (message, rdma_ucm_set_option { optval, optlen, .. }) = (self.message, command);
+        let byte = || message.option(optval, optlen).map(|[byte]| byte);
+        let flag = || message.option(optval, optlen).map(|int| i32::from_ne_bytes(int) != 0);
+        // The other level sets an InfiniBand path.
+        ensure(command.level == RDMA_OPTION_ID, EOPNOTSUPP)?;
+        let transport = self.table.context(self.fd, command.id)?.transport;
+        self.id(command.id)?.change_options(|options| {
+            match command.optname {
+                RDMA_OPTION_ID_TOS => options.traffic_class = Some(byte()?),
+                RDMA_OPTION_ID_REUSEADDR => options.reuse_address = flag()?,
+                RDMA_OPTION_ID_AFONLY => options.v6_only = flag()?,
+                RDMA_OPTION_ID_ACK_TIMEOUT => {
+                    ensure(
+                        byte()? <= 31 && matches!(transport, Service::Rc | Service::Xrc),
+                        EINVAL,
+                    )?;
+                    options.ack_timeout = Some(byte()?);
+                }
+                _ => return Err(Errno(libc::ENOSYS)),
+            }
+            Ok(())
+        })
+    }
+
+    fn bind(&mut self, command: rdma_ucm_bind_ip) -> Result<()> {
+        let at = convert::from_sockaddr(&command.addr)?.ok_or(EINVAL)?;
+        Ok(self.id(command.id)?.bind(at)?)
+    }
+
+    fn resolve_address(&mut self, command: rdma_ucm_resolve_ip) -> Result<()> {
+        let source = convert::from_sockaddr(&command.src_addr)?;
+        let peer = convert::from_sockaddr(&command.dst_addr)?.ok_or(EINVAL)?;
+        // A kernel answers for a known neighbour however short the timeout is. We need a thread to
+        // be scheduled first.
+        let timeout = Duration::from_millis(command.timeout_ms.max(1000).into());
+        Ok(self.id(command.id)?.resolve_address(source, peer, timeout)?)
+    }
+
+    fn resolve_route(&mut self, command: rdma_ucm_resolve_route) -> Result<()> {
+        Ok(self.id(command.id)?.resolve_route()?)
+    }
+
+    fn query_route(&mut self, command: rdma_ucm_query) -> Result<()> {
+        let info = self.id(command.id)?.info();
+        self.message.respond(command.response, convert::route(&info, &device::port()?))
+    }
+
+    fn init_qp_attr(&mut self, command: rdma_ucm_init_qp_attr) -> Result<()> {
+        let state = match command.qp_state {
+            IBV_QPS_INIT => State::Init,
+            IBV_QPS_RTR => State::Rtr,
+            IBV_QPS_RTS => State::Rts,
+            _ => return Err(EINVAL),
+        };
+        let attributes = self.id(command.id)?.attributes(state)?;
+        self.message.respond(command.response, convert::qp_attr(&attributes))
+    }
+
+    fn listen(&mut self, command: rdma_ucm_listen) -> Result<()> {
+        Ok(self.id(command.id)?.listen(command.backlog)?)
+    }
+
+    fn connect(&mut self, command: rdma_ucm_connect) -> Result<()> {
+        ensure(command.conn_param.valid != 0, EINVAL)?;
+        Ok(self.id(command.id)?.connect(&convert::offer(&command.conn_param, command.ece), None)?)
+    }
+
+    /// Without parameters, this is the side that connected, confirming.
+    fn accept(&mut self, command: rdma_ucm_accept) -> Result<()> {
+        let channel = self.table.channel(self.fd)?;
+        let id = self.id(command.id)?;
+        if command.conn_param.valid == 0 {
+            return Ok(id.confirm()?);
+        }
+        id.accept(&convert::offer(&command.conn_param, command.ece))?;
+        id.migrate(&channel);
+        self.table.context(self.fd, command.id)?.uid = Some(command.uid);
+        Ok(())
+    }
+
+    fn reject(&mut self, command: rdma_ucm_reject) -> Result<()> {
+        let reason = match command.reason.into() {
+            0 => reason::CONSUMER,
+            allowed @ (reason::CONSUMER | reason::VENDOR_OPTION) => allowed,
+            _ => return Err(EINVAL),
+        };
+        let private_data = &command.private_data[..command.private_data_len.into()];
+        Ok(self.id(command.id)?.reject(reason, private_data)?)
+    }
+
+    fn notify(&mut self, command: rdma_ucm_notify) -> Result<()> {
+        ensure(command.event == IBV_EVENT_COMM_EST, EINVAL)?;
+        Ok(self.id(command.id)?.establish()?)
+    }
+
+    fn disconnect(&mut self, command: rdma_ucm_disconnect) -> Result<()> {
+        Ok(self.id(command.id)?.disconnect()?)
+    }
+
+    fn join(&mut self, command: rdma_ucm_join_ip_mcast) -> Result<()> {
+        let address = convert::from_sockaddr(&command.addr)?.ok_or(EINVAL)?;
+        let handle = self.table.new_handle();
+        self.table
+            .groups
+            .insert(handle, Group { uid: command.uid, context: command.id, reported: 0 });
+        let joined = self.id(command.id).and_then(|id| Ok(id.join(address.ip(), handle)?));
+        joined.inspect_err(|_| drop(self.table.remove_group(handle)))?;
+        self.message.respond(command.response, handle)
+    }
+
+    fn leave(&mut self, command: rdma_ucm_destroy_id) -> Result<()> {
+        let &Group { context, reported, .. } = self.table.groups.get(&command.id).ok_or(ENOENT)?;
+        self.id(context)?.leave(command.id);
+        self.table.remove_group(command.id);
+        self.message.respond(command.response, reported)
+    }
+}

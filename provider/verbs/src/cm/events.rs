@@ -1,0 +1,107 @@
+//! Events, as librdmacm takes them from a channel.
+
+use std::os::fd::RawFd;
+
+use rfx_rnic::Address;
+use rfx_rnic::cm::{Event, Notice, Offer, QKEY, Service};
+
+use super::convert;
+use super::table::{Context, Table};
+use crate::abi::rdma_cm::*;
+use crate::boundary::{ENOENT, Result};
+use crate::device::Lease;
+
+const MULTICAST_QPN: u32 = 0xff_ffff;
+
+/// Counts an event as reported, and describes it.
+pub fn report(table: &mut Table, fd: RawFd, notice: Notice) -> Result<rdma_ucm_event_resp> {
+    let handle = table.handle_of(notice.key)?;
+    let context = table.context(fd, handle)?;
+    let (uid, space, transport) = (context.uid.ok_or(ENOENT)?, context.space, context.transport);
+    let mut response = rdma_ucm_event_resp { uid, id: handle, ..Default::default() };
+    let carrying = |private_data| Offer { private_data, ..Offer::default() };
+    let (mut offer, mut address) = (Offer::default(), None);
+
+    let (kind, status) = match notice.event {
+        Event::AddressResolved => (EventType::AddrResolved, 0),
+        Event::AddressError { errno, .. } => (EventType::AddrError, -errno),
+        Event::RouteResolved => (EventType::RouteResolved, 0),
+        Event::Request { key, offer: theirs } => {
+            let (id, lease) = (table.id(fd, handle)?.adopt(key).ok_or(ENOENT)?, Lease::take()?);
+            response.id = table.add(Context::new(None, fd, space, transport));
+            table.enliven(response.id, id, lease);
+            offer = theirs;
+            (EventType::ConnectRequest, 0)
+        }
+        Event::Reply(theirs) => {
+            offer = theirs;
+            (EventType::ConnectResponse, 0)
+        }
+        Event::Established => (EventType::Established, 0),
+        Event::Rejected { reason, private_data } => {
+            offer = carrying(private_data);
+            (EventType::Rejected, reason.into())
+        }
+        Event::TimedOut => (EventType::Unreachable, -libc::ETIMEDOUT),
+        Event::Disconnected => (EventType::Disconnected, 0),
+        Event::TimeWaitOver => (EventType::TimewaitExit, 0),
+        Event::Found { offer: theirs, address: at } => {
+            (offer, address) = (theirs, Some(at));
+            (EventType::Established, 0)
+        }
+        Event::NotFound { status, private_data } => {
+            offer = carrying(private_data);
+            (EventType::Unreachable, status.into())
+        }
+        Event::Joined { tag, address: group } => {
+            let member = table.groups.get_mut(&tag).ok_or(ENOENT)?;
+            member.reported += 1;
+            (response.uid, response.id) = (member.uid, tag);
+            (offer.qpn, offer.qkey, address) = (MULTICAST_QPN, QKEY, Some(group));
+            (EventType::MulticastJoin, 0)
+        }
+    };
+    table.context(fd, handle)?.reported += 1;
+
+    (response.event, response.status) = (kind as u32, status);
+    response.ece = rdma_ucm_ece { vendor_id: offer.vendor, attr_mod: offer.options };
+    if transport == Service::Ud {
+        response.param.ud = ud_param(&offer, address);
+    } else {
+        response.param.conn = conn_param(&offer);
+    }
+    Ok(response)
+}
+
+/// An event gives the depths as its receiver needs them, so they change places.
+fn conn_param(theirs: &Offer) -> rdma_ucm_conn_param {
+    let (private_data, private_data_len) = padded(&theirs.private_data);
+    rdma_ucm_conn_param {
+        qp_num: theirs.qpn,
+        private_data,
+        private_data_len,
+        srq: theirs.srq.into(),
+        responder_resources: theirs.initiator_depth,
+        initiator_depth: theirs.responder_resources,
+        flow_control: theirs.flow_control.into(),
+        retry_count: theirs.retry_count,
+        rnr_retry_count: theirs.rnr_retry,
+        ..Default::default()
+    }
+}
+
+fn ud_param(theirs: &Offer, address: Option<Address>) -> rdma_ucm_ud_param {
+    let (private_data, private_data_len) = padded(&theirs.private_data);
+    rdma_ucm_ud_param {
+        qp_num: theirs.qpn,
+        qkey: theirs.qkey,
+        ah_attr: address.map(convert::ah_attr).unwrap_or_default(),
+        private_data,
+        private_data_len,
+        ..Default::default()
+    }
+}
+
+fn padded(private_data: &[u8]) -> ([u8; 256], u8) {
+    (std::array::from_fn(|i| private_data.get(i).copied().unwrap_or(0)), private_data.len() as u8)
+}
