@@ -1,0 +1,28 @@
+//! Replays the kept inputs, with no fuzzer.
+
+use std::fs;
+use std::path::Path;
+
+use bitflags::Flags;
+use rfx_fuzz::{connection, frame};
+
+#[test]
+fn frame_inputs_pass_and_reach_everything() {
+    replay("frame", frame::run);
+}
+
+#[test]
+fn connection_inputs_pass_and_reach_everything() {
+    replay("connection", connection::run);
+}
+
+fn replay<Depth: Flags + std::fmt::Debug>(target: &str, run: fn(&[u8]) -> Depth) {
+    let mut missed = Depth::all();
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("inputs").join(target);
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        println!("{}", path.display());
+        missed.remove(run(&fs::read(path).unwrap()));
+    }
+    assert!(missed.is_empty(), "no input reaches {missed:?}: renew the seeds, as README.md says");
+}
