@@ -27,8 +27,9 @@ impl CounterFile {
     fn totals(self) -> Counters {
         let mut totals = Counters::new();
         for line in fs::read_to_string(&self.0).unwrap().lines() {
-            for (name, value) in serde_json::from_str::<Counters>(line).unwrap() {
-                *totals.entry(name).or_default() += value;
+            let record: HashMap<String, serde_json::Value> = serde_json::from_str(line).unwrap();
+            for (name, value) in record.into_iter().filter(|(name, _)| !name.starts_with("link")) {
+                *totals.entry(name).or_default() += value.as_u64().unwrap();
             }
         }
         fs::remove_file(&self.0).unwrap();

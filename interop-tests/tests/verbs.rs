@@ -7,7 +7,7 @@ use std::time::Duration;
 use rfx_interop::{CProgram, Host, Link, Output, Pair, Run, librfx, scratch_dir, wait_until};
 
 fn scenarios() -> PathBuf {
-    let sources = ["rig", "objects", "events", "transfers", "commits"]
+    let sources = ["rig", "objects", "events", "transfers", "commits", "forks"]
         .map(|name| format!("interop-tests/tests/verbs/{name}.c"));
     CProgram::new("scenarios", &sources.each_ref().map(String::as_str)).with_rfxdv().build()
 }
@@ -35,13 +35,24 @@ silent_scenarios! {
 
     shared_channel channel_closed_by_the_program destroy_waits_for_acks cq_overrun
     no_event_outlives_its_object solicited_only connection_events forked_child
-    exit_in_a_signal_handler
+    exit_in_a_signal_handler a_child_holds_nothing forks_amid_threads
 
     every_operation every_operation_over_ipv6 lists full_queues_and_flushes remote_access_errors
     local_access_errors bad_receives retries_run_out out_of_sequence no_allocation_per_message
 
     commit_settings polled explicit commit_then_exit_at_once poll_then_exit dying_commits_nothing
     named_counters
+}
+
+#[test]
+fn on_one_host_and_on_the_packet_link() {
+    let Pair { a, b } = Pair::new();
+    for name in
+        ["every_operation", "commit_then_exit_at_once", "poll_then_exit", "dying_commits_nothing"]
+    {
+        play(name, &a, &a);
+        a.rfx(&["--link", "packet"], scenarios()).args([name, &b.namespace_path()]).run();
+    }
 }
 
 #[test]

@@ -25,8 +25,8 @@ enum Command {
     /// Run an unmodified libibverbs program with the RDMA device rfx0
     ///
     /// The program replaces this command and keeps its process ID. Its children inherit the
-    /// settings. Opening the device takes root or CAP_NET_RAW; AF_XDP also takes CAP_NET_ADMIN and
-    /// CAP_BPF.
+    /// settings. Opening the device takes CAP_NET_RAW, and for AF_XDP also CAP_NET_ADMIN and
+    /// CAP_BPF. `rfx run -- ibv_devinfo` shows the link in use as board_id.
     #[command(after_long_help = RUN_HELP)]
     Run {
         #[command(flatten)]
@@ -41,8 +41,8 @@ enum Command {
     /// Show a completion that waits for the receiver's commit
     ///
     /// Makes two hosts in network namespaces of its own, runs a stock ibv_rc_pingpong between them,
-    /// then times one RDMA WRITE three ways. It needs root, touches no existing interface, and
-    /// leaves nothing behind.
+    /// then times one RDMA WRITE three ways. It needs root or user namespaces, touches no existing
+    /// interface, and leaves nothing behind.
     Demo,
 }
 

@@ -4,7 +4,7 @@
 //! die. So there is nothing to clean up, not even after `kill -9`.
 
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, AsRawFd};
@@ -12,7 +12,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::thread;
 
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::process::{Signal, getegid, geteuid, getpid, getppid, set_parent_process_death_signal};
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use super::wait_until;
@@ -28,8 +28,13 @@ pub struct Host {
 }
 
 impl Host {
-    /// Two hosts, joined by a veth pair.
+    /// Two hosts, joined by a veth pair. The process must still have only one thread.
     pub fn pair() -> Result<[Self; 2], Failure> {
+        gain_privilege().map_err(|error| {
+            format!(
+                "cannot make namespaces: {error}; allow user namespaces, or run the demo as root"
+            )
+        })?;
         let hosts = [Self::new(1)?, Self::new(2)?];
         let there = format!("/proc/{}/fd/{}", std::process::id(), hosts[1].namespace.as_raw_fd());
         hosts[0]
@@ -47,12 +52,11 @@ impl Host {
 
     fn new(number: u8) -> Result<Self, Failure> {
         let namespace = on_a_thread(|| {
-            // SAFETY: only the network namespace is unshared, and not the descriptor table.
-            unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+            unshare_network()?;
             File::open("/proc/thread-self/ns/net")
         });
         let namespace = namespace.map_err(|error| {
-            format!("cannot make a network namespace: {error}; run the demo as root, with sudo")
+            format!("cannot make a network namespace: {error}; check user.max_net_namespaces")
         })?;
         Ok(Self { namespace, address: Ipv4Addr::new(192, 0, 2, number) })
     }
@@ -91,6 +95,24 @@ impl Host {
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
+}
+
+/// Becomes root of a new user namespace, unless we can make network namespaces as we are.
+fn gain_privilege() -> io::Result<()> {
+    if unshare_network().is_ok() {
+        return Ok(());
+    }
+    let (user, group) = (geteuid().as_raw(), getegid().as_raw());
+    // SAFETY: the descriptor table is not unshared.
+    unsafe { unshare_unsafe(UnshareFlags::NEWUSER) }?;
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/gid_map", format!("0 {group} 1"))?;
+    fs::write("/proc/self/uid_map", format!("0 {user} 1"))
+}
+
+fn unshare_network() -> io::Result<()> {
+    // SAFETY: the descriptor table is not unshared.
+    Ok(unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?)
 }
 
 fn on_a_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
