@@ -4,12 +4,12 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+/* Not by listing devices again: libibverbs takes a lock for that, which a fork can leave held. */
+static struct ibv_device *device;
+
 static struct ibv_context *open_device(void) {
-    struct ibv_device **devices = ibv_get_device_list(NULL);
-    CHECK(devices && devices[0]);
-    struct ibv_context *opened = ibv_open_device(devices[0]);
+    struct ibv_context *opened = ibv_open_device(device);
     CHECK(opened);
-    ibv_free_device_list(devices);
     return opened;
 }
 
@@ -32,6 +32,7 @@ static struct ibv_qp *looped_qp(struct ibv_cq *completions) {
 }
 
 static void a_child_holds_nothing(void) {
+    device = context->device;
     int alive[2];
     OK(pipe2(alive, O_CLOEXEC));
     pid_t child = fork();
@@ -93,6 +94,7 @@ static void start_over(struct ibv_qp *inherited) {
 
 /* The threads are likely to hold some lock at each fork. */
 static void forks_amid_threads(void) {
+    device = context->device;
     struct ibv_qp *qp = looped_qp(cq);
     pthread_t threads[3];
     for (int i = 0; i < 3; i++)

@@ -11,6 +11,8 @@ use crate::{Address, Error};
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Path {
     pub envelope: Envelope,
+    /// The peer's queue pair, which tells the processes of this host apart.
+    pub remote: Qpn,
     /// The peer is on this same host: on this device, or on another with the same interface.
     pub is_loopback: bool,
 }
@@ -91,6 +93,6 @@ impl Engine {
             source_port: source_port(flow_label, local, remote),
             udp_checksum: 0,
         };
-        Ok(Path { envelope, is_loopback })
+        Ok(Path { envelope, remote, is_loopback })
     }
 }

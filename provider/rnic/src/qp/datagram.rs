@@ -19,7 +19,7 @@ impl AddressHandle {
     pub const MULTICAST_QPN: u32 = 0xff_ffff;
 
     pub(super) fn path(&self, source: Qpn, destination: Qpn) -> Path {
-        let mut path = self.path;
+        let mut path = Path { remote: destination, ..self.path };
         path.envelope.source_port = source_port(self.flow_label, source, destination);
         path
     }
@@ -41,6 +41,7 @@ impl QueuePair {
         if self.qp.kind != QpType::Ud || !group.to_canonical().is_multicast() {
             return Err(Error::invalid("only a UD queue pair attaches, and to a multicast GID"));
         }
+        self.device.engine().refuse_if_inherited()?;
         self.device.engine().attach(group.to_canonical(), &self.qp)
     }
 

@@ -162,7 +162,6 @@ impl QueuePair {
     /// Posts one request.
     #[inline]
     pub fn post(&self, work: Work) -> Result<(), Error> {
-        self.device.engine().refuse_if_inherited()?;
         self.post_batch(|batch| batch.post(work))
     }
 
@@ -171,8 +170,11 @@ impl QueuePair {
     /// `fill` runs under the queue pair's lock, so it must not use the device.
     #[inline]
     pub fn post_batch<T>(&self, fill: impl FnOnce(&mut SendBatch) -> T) -> T {
+        if self.device.engine().is_inherited() {
+            return fill(&mut SendBatch(None));
+        }
         self.with(|session| {
-            let result = fill(&mut SendBatch(session));
+            let result = fill(&mut SendBatch(Some(session)));
             session.locked.replied = true;
             session.transmit();
             result
@@ -283,9 +285,9 @@ impl Drop for QueuePair {
 }
 
 /// Takes the requests of [`QueuePair::post_batch`].
-pub struct SendBatch<'a, 'b>(&'a mut Session<'b>);
+pub struct SendBatch<'a, 'b>(Option<&'a mut Session<'b>>);
 
-impl SendBatch<'_, '_> {
+impl<'b> SendBatch<'_, 'b> {
     /// Adds a request. If it is refused, those before it are still sent.
     #[inline]
     pub fn post(&mut self, work: Work) -> Result<(), Error> {
@@ -301,10 +303,11 @@ impl SendBatch<'_, '_> {
         qpn: u32,
         qkey: u32,
     ) -> Result<(), Error> {
-        let (source, destination) = (self.0.qp.qpn, Qpn::new(qpn));
+        let (source, destination) = (self.session()?.qp.qpn, Qpn::new(qpn));
         self.post_to(work, Target::Datagram { source, destination, qkey })?;
-        if self.0.locked.transport.state() != State::Error {
-            self.0.locked.datagrams.push_back(address.path(source, destination));
+        let locked = &mut *self.session()?.locked;
+        if locked.transport.state() != State::Error {
+            locked.datagrams.push_back(address.path(source, destination));
         }
         Ok(())
     }
@@ -316,8 +319,16 @@ impl SendBatch<'_, '_> {
 
     #[inline]
     fn post_to(&mut self, work: Work, target: Target) -> Result<(), Error> {
-        self.0.engine.refuse_if_inherited()?;
-        self.0.step(|qp, _, host| qp.post_send_to(host, work.0, target)).map_err(Error::post)
+        self.session()?
+            .step(|qp, _, host| qp.post_send_to(host, work.0, target))
+            .map_err(Error::post)
+    }
+
+    /// There is none in a forked child.
+    #[inline]
+    fn session(&mut self) -> Result<&mut Session<'b>, Error> {
+        let Some(session) = &mut self.0 else { return Err(Error::Inherited) };
+        Ok(session)
     }
 }
 

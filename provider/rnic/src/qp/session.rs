@@ -132,7 +132,7 @@ impl std::fmt::Debug for Qp {
 
 /// A locked queue pair.
 pub(crate) struct Session<'a> {
-    pub engine: &'a Engine,
+    engine: &'a Engine,
     pub qp: &'a Arc<Qp>,
     now: Time,
     pub locked: &'a mut Locked,
@@ -257,7 +257,7 @@ impl Session<'_> {
         let lane = engine.lane(path);
         let max_len = frame_len(self.locked.transport.params.mtu);
         let sent = self.step(|qp, now, host| {
-            lane.link.transmit(max_len, limit, &mut |frame| {
+            lane.link.transmit_to(path.remote.get(), max_len, limit, &mut |frame| {
                 let len = qp.transmit(now, host, &mut frame[offset..])?;
                 Some(path.envelope.seal(frame, len))
             })
