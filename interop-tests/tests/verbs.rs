@@ -35,13 +35,21 @@ silent_scenarios! {
 
     shared_channel channel_closed_by_the_program destroy_waits_for_acks cq_overrun
     no_event_outlives_its_object solicited_only connection_events forked_child
-    exit_in_a_signal_handler a_child_holds_nothing forks_amid_threads
+    exit_in_a_signal_handler a_child_holds_nothing
 
     every_operation every_operation_over_ipv6 lists full_queues_and_flushes remote_access_errors
     local_access_errors bad_receives retries_run_out out_of_sequence no_allocation_per_message
 
     commit_settings polled explicit commit_then_exit_at_once poll_then_exit dying_commits_nothing
     named_counters
+}
+
+#[test]
+fn a_forked_child_is_told_to_open_the_device_again() {
+    let Pair { a, b } = Pair::new();
+    let stderr = play("forks_amid_threads", &a, &b).stderr;
+    let explained = |line: &str| line.starts_with("rfx: ") && line.ends_with("again after a fork");
+    assert!(!stderr.is_empty() && stderr.lines().all(explained), "{stderr}");
 }
 
 #[test]
