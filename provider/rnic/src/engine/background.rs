@@ -56,13 +56,15 @@ impl Background {
         }
         let sent = engine.frames_sent();
         // Frames come before timers: after a stall, the ACK that is overdue may be in the ring.
-        let frames = engine.progress(Caller::Background);
+        let program = engine.activity.look();
+        let leave_alone = program.busy && self.watch.trusts(engine.now());
+        let frames = if leave_alone { 0 } else { engine.progress(Caller::Background) };
         let now = engine.now();
         engine.run_timers(now);
         if frames > 0 {
             self.last_frame = now;
         }
-        let stand_by = self.watch.stand_by(now, engine.activity.look(), frames);
+        let stand_by = self.watch.stand_by(now, program, frames);
         Some(engine.agenda.plan_sleep(now, stand_by, engine.frames_sent() == sent))
     }
 

@@ -169,7 +169,7 @@ impl Engine {
     #[inline]
     pub fn progress(&self, caller: Caller) -> usize {
         if self.agenda.has_work() {
-            self.catch_up();
+            self.catch_up(caller);
         }
         let (mut touched, mut now, mut frames) = (Touched::new(), None, 0);
         for lane in self.lanes.all() {
@@ -214,10 +214,13 @@ impl Engine {
     }
 
     /// Gives each queue pair that is waiting to send one turn.
-    fn catch_up(&self) {
+    fn catch_up(&self, caller: Caller) {
         let now = self.now();
         for qp in self.agenda.take_ready() {
-            qp.with(self, now, |session| session.resume());
+            let sent = qp.with(self, now, |session| session.resume());
+            if caller == Caller::Program {
+                self.activity.moved(sent);
+            }
         }
         self.flush();
     }
@@ -239,10 +242,15 @@ impl Engine {
     }
 
     pub fn run_timers(&self, now: Time) {
+        let mut fired = false;
         while let Some(qp) = self.agenda.pop_due(now) {
             qp.with(self, now, |session| session.on_timeout());
+            fired = true;
+        }
+        // An idle flush would only contend with the program's.
+        if fired {
+            self.flush();
         }
         self.run_cm_timers(now);
-        self.flush();
     }
 }

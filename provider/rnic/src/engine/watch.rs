@@ -18,7 +18,7 @@ const LONGEST_DISTRUST: Duration = Duration::from_millis(50);
 const ABSENCE: Duration = Duration::from_millis(2);
 /// A program with an armed queue polls a few times before it sleeps. More than this is spinning.
 const SPINNING_POLLS: u32 = 64;
-/// A program that took fewer frames than this in a tick was not being kept busy by them.
+/// A program that moved this many frames in a tick is keeping up by itself.
 const BUSY_FRAMES: u32 = 8;
 
 /// What the program has been doing. These are hints, so a lost update does no harm.
@@ -34,7 +34,8 @@ pub(crate) struct Activity {
 pub(super) struct Look {
     polling: bool,
     absent: bool,
-    frames: u32,
+    /// The thread would only get in its way.
+    pub busy: bool,
 }
 
 impl Activity {
@@ -45,9 +46,15 @@ impl Activity {
         if polls < SPINNING_POLLS {
             self.polls.store(polls + 1, Relaxed);
         }
-        let taken = self.frames.load(Relaxed);
-        if frames > 0 && taken < BUSY_FRAMES {
-            self.frames.store(taken + frames as u32, Relaxed);
+        self.moved(frames);
+    }
+
+    /// The program has sent or received this many frames.
+    #[inline]
+    pub fn moved(&self, frames: usize) {
+        let before = self.frames.load(Relaxed);
+        if frames > 0 && before < BUSY_FRAMES {
+            self.frames.store(before + frames as u32, Relaxed);
         }
     }
 
@@ -63,7 +70,8 @@ impl Activity {
     pub(super) fn look(&self) -> Look {
         let polls = self.polls.swap(0, Relaxed);
         let enough = if self.armed_queues.load(Relaxed) > 0 { SPINNING_POLLS } else { 1 };
-        Look { polling: polls >= enough, absent: polls == 0, frames: self.frames.swap(0, Relaxed) }
+        let (polling, frames) = (polls >= enough, self.frames.swap(0, Relaxed));
+        Look { polling, absent: polls == 0, busy: polling && frames >= BUSY_FRAMES }
     }
 }
 
@@ -85,7 +93,7 @@ impl Watch {
             self.last_poll = now;
         }
         // A program that polls for its send and then spins on memory looks like one that polls.
-        let waited = self.tick.is_some() && frames > 0 && program.frames < BUSY_FRAMES;
+        let waited = self.tick.is_some() && frames > 0 && !program.busy;
         self.suspicion = if waited { self.suspicion + 1 } else { 0 };
         if self.suspicion == 2 {
             self.suspicion = 0;
@@ -95,11 +103,17 @@ impl Watch {
             self.distrust /= 2;
         }
 
-        self.tick = (program.polling && now >= self.distrust_until).then(|| match self.tick {
+        self.tick = (program.polling && self.trusts(now)).then(|| match self.tick {
+            // One call that sends a burst can outlast a short tick.
+            _ if program.busy => LAST_TICK,
             Some(tick) if !waited => LAST_TICK.min(tick * 2),
             _ => FIRST_TICK,
         });
         self.tick
+    }
+
+    pub fn trusts(&self, now: Time) -> bool {
+        now >= self.distrust_until
     }
 
     pub fn program_is_absent(&self, now: Time) -> bool {
@@ -111,23 +125,24 @@ impl Watch {
 mod tests {
     use super::*;
 
-    const BUSY: Look = Look { polling: true, absent: false, frames: 100 };
-    const GONE: Look = Look { polling: false, absent: true, frames: 0 };
-    const SPINS_ON_MEMORY: Look = Look { polling: true, absent: false, frames: 1 };
+    const BUSY: Look = Look { polling: true, absent: false, busy: true };
+    const GONE: Look = Look { polling: false, absent: true, busy: false };
+    const POLLING: Look = Look { polling: true, absent: false, busy: false };
 
     #[test]
     fn it_stands_by_ever_longer_while_the_program_polls() {
         let mut watch = Watch::default();
-        let ticks = [0; 6].map(|_| watch.stand_by(Time(0), BUSY, 3).unwrap().as_micros());
+        let ticks = [0; 6].map(|_| watch.stand_by(Time(0), POLLING, 0).unwrap().as_micros());
         assert_eq!(ticks, [50, 100, 200, 400, 500, 500]);
         assert_eq!(watch.stand_by(Time(0), GONE, 0), None);
+        assert_eq!(watch.stand_by(Time(0), BUSY, 0), Some(LAST_TICK));
     }
 
     #[test]
     fn it_mostly_watches_for_a_program_that_spins_on_memory() {
         let (mut watch, mut now, mut stood_by) = (Watch::default(), Time(0), Duration::ZERO);
         while now < Time(1_000_000_000) {
-            let tick = watch.stand_by(now, SPINS_ON_MEMORY, 1);
+            let tick = watch.stand_by(now, POLLING, 1);
             stood_by += tick.unwrap_or_default();
             now = now + tick.unwrap_or(Duration::from_micros(20));
         }

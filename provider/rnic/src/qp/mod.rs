@@ -176,7 +176,7 @@ impl QueuePair {
         self.with(|session| {
             let result = fill(&mut SendBatch(Some(session)));
             session.locked.replied = true;
-            session.transmit();
+            self.device.engine().activity.moved(session.transmit());
             result
         })
     }

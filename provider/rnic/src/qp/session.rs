@@ -210,9 +210,9 @@ impl Session<'_> {
     }
 
     /// Takes the turn that the ready list gave.
-    pub fn resume(&mut self) {
+    pub fn resume(&mut self) -> usize {
         self.locked.ready = false;
-        self.transmit();
+        self.transmit()
     }
 
     pub fn on_timeout(&mut self) {
