@@ -178,3 +178,18 @@ pub fn locked_memory_limit() -> Option<usize> {
     check(unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) }).ok()?;
     (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
 }
+
+/// Starts loading the first cache lines of a frame together. The core that received it has them.
+#[inline]
+pub fn prefetch_start(frame: &[u8]) {
+    for line in frame.chunks(64).take(4) {
+        // SAFETY: a prefetch is only a hint, and every x86-64 processor has the instruction.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast());
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        std::hint::black_box(line[0]);
+    }
+}

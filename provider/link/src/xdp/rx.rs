@@ -3,6 +3,7 @@
 //! A chunk is the kernel's from the fill ring until it appears on the RX ring, and ours otherwise.
 
 use std::mem;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use parking_lot::Mutex;
@@ -10,7 +11,7 @@ use xsk_rs::FrameDesc;
 
 use super::plan::CHUNK;
 use super::socket::{Descriptor, Memory, RxHalf};
-use crate::MAX_FRAME;
+use crate::{MAX_FRAME, sys};
 
 /// Chunks taken at a time. It exceeds the most fragments that the kernel allows a frame.
 const BATCH: usize = 64;
@@ -27,6 +28,9 @@ struct Queue {
     batch: [FrameDesc; BATCH],
     /// How many chunks at the front of `batch` begin a frame that the last batch cut short.
     carried: usize,
+    /// Chunks that go back together, since the fill ring's lines are in another core's cache.
+    spent: Vec<FrameDesc>,
+    refill_at: usize,
     bounce: Vec<u8>,
 }
 
@@ -40,6 +44,8 @@ impl Receiver {
             half,
             batch: [FrameDesc::default(); BATCH],
             carried: 0,
+            spent: Vec::with_capacity(2 * BATCH),
+            refill_at: BATCH.min(chunks.len() / 8),
             bounce: Vec::with_capacity(MAX_FRAME),
         };
         queue.wake_driver();
@@ -73,15 +79,24 @@ impl Queue {
         let ends_frame = |chunk: &FrameDesc| !chunk.has_more_frames();
         let whole = self.batch[..held].iter().rposition(ends_frame).map_or(0, |last| last + 1);
 
+        for chunk in &self.batch[..whole] {
+            // SAFETY: the chunk came off the RX ring.
+            sys::prefetch_start(unsafe { self.half.memory.bytes(span(chunk)) });
+        }
+
         let mut frames = 0;
         for parts in self.batch[..whole].split_inclusive(ends_frame) {
             // SAFETY: the chunks came off the RX ring, and each is in one frame only.
             deliver(unsafe { join(&self.half.memory, parts, &mut self.bounce) });
             frames += 1;
         }
-        // SAFETY: the chunks are ours, and no reference into them remains. The ring has room for
-        // every chunk.
-        unsafe { self.half.fill.produce(&self.batch[..whole]) };
+        self.spent.extend_from_slice(&self.batch[..whole]);
+        if self.spent.len() >= self.refill_at {
+            // SAFETY: the chunks are ours, and no reference into them remains. The ring has room
+            // for every chunk.
+            unsafe { self.half.fill.produce(&self.spent) };
+            self.spent.clear();
+        }
 
         self.batch.copy_within(whole..held, 0);
         self.carried = held - whole;
@@ -99,6 +114,10 @@ impl Queue {
     }
 }
 
+fn span(chunk: &FrameDesc) -> Range<usize> {
+    chunk.addr()..chunk.addr() + chunk.lengths().data()
+}
+
 /// Makes one slice of a frame's parts.
 ///
 /// # Safety
@@ -106,7 +125,6 @@ impl Queue {
 /// Nothing else may use the chunks of `parts` while the result lives.
 #[inline]
 unsafe fn join<'a>(memory: &'a Memory, parts: &[FrameDesc], bounce: &'a mut Vec<u8>) -> &'a [u8] {
-    let span = |part: &FrameDesc| part.addr()..part.addr() + part.lengths().data();
     match parts {
         // SAFETY: the caller has the chunk.
         [only] => unsafe { memory.bytes(span(only)) },
