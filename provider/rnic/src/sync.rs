@@ -6,15 +6,15 @@
 #[cfg(not(loom))]
 pub(crate) use {
     rfx_link::sync::{Mutex, RwLock},
-    std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize},
+    std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize},
 };
 
 #[cfg(loom)]
-pub(crate) use modelled::{AtomicBool, AtomicU32, AtomicUsize, Mutex, RwLock};
+pub(crate) use modelled::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Mutex, RwLock};
 
 #[cfg(loom)]
 mod modelled {
-    pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+    pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
     use loom::sync::{MutexGuard, RwLockReadGuard, RwLockWriteGuard};
 
     #[derive(Debug, Default)]

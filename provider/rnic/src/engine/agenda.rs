@@ -14,11 +14,13 @@ use rfx_wire::Qpn;
 
 use super::Touched;
 use crate::qp::Qp;
-use crate::sync::{AtomicBool, Mutex};
+use crate::sync::{AtomicU64, Mutex};
 use crate::sys::Bell;
 
 /// How soon work is tried again when the link had no room for it.
 const STALL_RETRY: Duration = Duration::from_micros(200);
+
+const NEVER: u64 = u64::MAX;
 
 /// How the background thread sleeps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,19 +49,19 @@ struct Plan {
 #[derive(Debug)]
 pub(crate) struct Agenda {
     plan: Mutex<Plan>,
-    /// Mirrors `ready` and `unflushed`, so that an idle poll takes no lock.
-    has_work: AtomicBool,
+    /// When `ready` or `unflushed` next needs a turn, so that an idle poll takes no lock.
+    due: AtomicU64,
     pub bell: Bell,
 }
 
 impl Agenda {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { plan: Mutex::default(), has_work: AtomicBool::new(false), bell: Bell::new()? })
+        Ok(Self { plan: Mutex::default(), due: AtomicU64::new(NEVER), bell: Bell::new()? })
     }
 
     #[inline]
-    pub fn has_work(&self) -> bool {
-        self.has_work.load(Relaxed)
+    pub fn due(&self) -> Option<Time> {
+        Some(self.due.load(Relaxed)).filter(|&due| due != NEVER).map(Time)
     }
 
     /// Has `qp` send the rest of its packets as soon as any thread makes progress.
@@ -74,18 +76,18 @@ impl Agenda {
     fn add_work(&self, add: impl FnOnce(&mut Plan)) {
         self.change(|plan| {
             add(plan);
-            self.has_work.store(true, Relaxed);
+            self.due.store(0, Relaxed);
             plan.sleep.is_some_and(|sleep| sleep.watching)
         });
     }
 
-    /// As [`Self::send_later`], but refuses if the thread would have to be woken for it.
-    pub fn try_defer(&self, qp: &Arc<Qp>) -> bool {
+    /// Gives `qp` a turn at `until`, unless the thread would have to be woken for it.
+    pub fn try_defer(&self, qp: &Arc<Qp>, until: Time) -> bool {
         let mut plan = self.plan.lock();
         let covered = plan.sleep.is_none_or(|sleep| !sleep.watching);
         if covered {
             plan.ready.push_back(qp.clone());
-            self.has_work.store(true, Relaxed);
+            self.due.store(self.due.load(Relaxed).min(until.0), Relaxed);
         }
         covered
     }
@@ -97,7 +99,7 @@ impl Agenda {
         let count = plan.ready.len().min(batch.inline_size());
         batch.extend(plan.ready.drain(..count));
         plan.unflushed = false;
-        self.has_work.store(!plan.ready.is_empty(), Relaxed);
+        self.due.store(if plan.ready.is_empty() { NEVER } else { 0 }, Relaxed);
         batch
     }
 

@@ -168,8 +168,11 @@ impl Engine {
     /// Sends what was left for later, then takes in a batch of frames. Returns how many.
     #[inline]
     pub fn progress(&self, caller: Caller) -> usize {
-        if self.agenda.has_work() {
-            self.catch_up(caller);
+        if let Some(due) = self.agenda.due() {
+            let now = self.now();
+            if due <= now || caller == Caller::Background {
+                self.catch_up(now, caller);
+            }
         }
         let (mut touched, mut now, mut frames) = (Touched::new(), None, 0);
         for lane in self.lanes.all() {
@@ -214,10 +217,9 @@ impl Engine {
     }
 
     /// Gives each queue pair that is waiting to send one turn.
-    fn catch_up(&self, caller: Caller) {
-        let now = self.now();
+    fn catch_up(&self, now: Time, caller: Caller) {
         for qp in self.agenda.take_ready() {
-            let sent = qp.with(self, now, |session| session.resume());
+            let sent = qp.with(self, now, |session| session.resume(caller));
             if caller == Caller::Program {
                 self.activity.moved(sent);
             }

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Duration;
 
 use rfx_transport::{Pending, QueuePair as Transport, Time, VerdictError};
 use rfx_wire::{Bth, Frame, Ip, Operation, Qpn};
@@ -23,6 +24,8 @@ use crate::{Error, Grh};
 const TURN: usize = 32;
 /// After this many ACKs in a row that each came with a reply, the next waits for its reply.
 const CONVERSATION: u8 = 16;
+/// How long it waits, while the program polls.
+const REPLY_TIME: Duration = Duration::from_micros(15);
 
 pub(crate) struct Qp {
     pub qpn: Qpn,
@@ -52,6 +55,8 @@ pub(crate) struct Locked {
     /// The program has posted a send since the last ACK.
     pub replied: bool,
     conversation: u8,
+    /// Until when the ACK that is owed waits for a reply.
+    ack_by: Option<Time>,
 }
 
 impl Locked {
@@ -67,6 +72,7 @@ impl Locked {
             ready: false,
             replied: false,
             conversation: 0,
+            ack_by: None,
         }
     }
 }
@@ -196,22 +202,34 @@ impl Session<'_> {
     #[inline]
     pub fn answer(&mut self, caller: Caller) {
         let locked = &mut *self.locked;
-        if locked.transport.pending() == Pending::Ack {
+        if locked.ack_by.is_none() && locked.transport.pending() == Pending::Ack {
             let replied = std::mem::take(&mut locked.replied);
             locked.conversation = if replied { locked.conversation.saturating_add(1) } else { 0 };
-            if caller == Caller::Program && locked.conversation >= CONVERSATION {
-                locked.ready = locked.ready || self.engine.agenda.try_defer(self.qp);
-                if locked.ready {
-                    return;
-                }
-            }
+            locked.ack_by = (locked.conversation >= CONVERSATION).then(|| self.now + REPLY_TIME);
         }
-        self.transmit();
+        self.transmit_unless_deferred(caller);
     }
 
     /// Takes the turn that the ready list gave.
-    pub fn resume(&mut self) -> usize {
+    pub fn resume(&mut self, caller: Caller) -> usize {
         self.locked.ready = false;
+        self.transmit_unless_deferred(caller)
+    }
+
+    #[inline]
+    fn transmit_unless_deferred(&mut self, caller: Caller) -> usize {
+        let locked = &mut *self.locked;
+        match locked.ack_by.filter(|_| locked.transport.pending() == Pending::Ack) {
+            // The reply did not come: the program may itself be waiting for an ACK.
+            Some(by) if by <= self.now => locked.conversation = 0,
+            Some(by) if caller == Caller::Program => {
+                locked.ready = locked.ready || self.engine.agenda.try_defer(self.qp, by);
+                if locked.ready {
+                    return 0;
+                }
+            }
+            _ => {}
+        }
         self.transmit()
     }
 
@@ -228,6 +246,7 @@ impl Session<'_> {
         if !self.is_pending() {
             return 0;
         }
+        self.locked.ack_by = None;
         let sent = match self.locked.path {
             Some(path) => self.transmit_on(&path, TURN),
             None if self.qp.kind == QpType::Ud => self.transmit_datagrams(),
