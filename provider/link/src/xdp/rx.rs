@@ -81,7 +81,10 @@ impl Queue {
 
         for chunk in &self.batch[..whole] {
             // SAFETY: the chunk came off the RX ring.
-            sys::prefetch_start(unsafe { self.half.memory.bytes(span(chunk)) });
+            let frame = unsafe { self.half.memory.bytes(span(chunk)) };
+            sys::prefetch(frame.as_ptr(), frame.len());
+            // Chunks circulate in order, through more memory than the caches hold.
+            sys::prefetch(frame.as_ptr().wrapping_add(4 * CHUNK), 128);
         }
 
         let mut frames = 0;
