@@ -183,6 +183,7 @@ fn a_deferred_ack_is_never_left_behind() {
             while a.status().is_some() {}
         }
         while b.status().is_some() {}
+        b.turn()(); // forgets how busy the program was
         b.device.engine().agenda.program_waits(); // so that the thread chooses to watch
         b.was_rung();
 
