@@ -67,7 +67,6 @@ ALONE(advertised_limits)
 static void unsupported_features(void) {
     struct ibv_qp_init_attr raw = {.qp_type = IBV_QPT_RAW_PACKET, .send_cq = cq, .recv_cq = cq};
     REFUSED(ibv_create_qp(pd, &raw), EOPNOTSUPP);
-    REFUSED(ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {1, 1, 0}}), EOPNOTSUPP);
     REFUSED(ibv_alloc_mw(pd, IBV_MW_TYPE_1), EOPNOTSUPP);
     REFUSED(ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){.cqe = 1}), EOPNOTSUPP);
     REFUSED(ibv_reg_mr(pd, buffer, BUFFER, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use crate::abi::driver::{VERBS_CONTEXT_ROOM, verbs_context};
 use crate::abi::verbs::{ibv_context, ibv_device};
+use crate::address::Ah;
 use crate::boundary::{EOPNOTSUPP, Errno, Result, ensure, guard, pointer, warn};
 use crate::cq::Cq;
 use crate::device::Lease;
@@ -14,11 +15,14 @@ use crate::events::EventQueue;
 use crate::memory::{Mr, Pd};
 use crate::objects::Objects;
 use crate::qp::Qp;
+use crate::srq::Srq;
 use crate::{attach, driver, dv};
 
 /// Fields drop in order, each before what it uses.
 pub struct Context {
     pub qps: Objects<Qp>,
+    pub srqs: Objects<Srq>,
+    pub ahs: Objects<Ah>,
     pub mrs: Objects<Mr>,
     pub cqs: Objects<Cq>,
     pub pds: Objects<Pd>,
@@ -67,6 +71,8 @@ pub unsafe extern "C" fn alloc_context(
         let (extended, layout) = unsafe { allocate(device, cmd_fd) }?;
         let state = Box::into_raw(Box::new(Context {
             qps: Objects::default(),
+            srqs: Objects::default(),
+            ahs: Objects::default(),
             mrs: Objects::default(),
             cqs: Objects::default(),
             pds: Objects::default(),

@@ -2,9 +2,9 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::task::Waker;
 
-use rfx_rnic::{Completion, CompletionQueue, Kind, Status};
+use rfx_rnic::{Completion, CompletionQueue, Grh, Kind, Status};
 
 use crate::abi::verbs::*;
 use crate::boundary::{EBUSY, EINVAL, count, ensure, pointer, status};
@@ -22,21 +22,6 @@ pub struct CqState {
     errors: Arc<EventSource>,
 }
 
-/// Raises an event of one type when woken.
-struct Raise(Arc<EventSource>, u32);
-
-impl Raise {
-    fn waker(source: &Arc<EventSource>, event_type: u32) -> Waker {
-        Arc::new(Self(source.clone(), event_type)).into()
-    }
-}
-
-impl Wake for Raise {
-    fn wake(self: Arc<Self>) {
-        self.0.raise(self.1);
-    }
-}
-
 pub unsafe extern "C" fn create_cq(
     context: *mut ibv_context,
     capacity: c_int,
@@ -52,10 +37,10 @@ pub unsafe extern "C" fn create_cq(
         let queue = context.device.completion_queue(capacity.try_into().or(Err(EINVAL))?)?;
         context.cqs.insert(|cq| {
             let errors = EventSource::new(context.events.clone(), cq);
-            queue.on_overrun(Raise::waker(&errors, IBV_EVENT_CQ_ERR));
+            queue.on_overrun(errors.waker(IBV_EVENT_CQ_ERR));
             let notices = channel.map(|channel| {
                 let source = EventSource::new(channel, cq);
-                let waker = Raise::waker(&source, 0);
+                let waker = source.waker(0);
                 (source, waker)
             });
             let public = ibv_cq { cqe: queue.capacity().cast_signed(), ..Default::default() };
@@ -122,6 +107,7 @@ fn work_completion(completion: Completion) -> ibv_wc {
             Status::LocalLength => IBV_WC_LOC_LEN_ERR,
             Status::LocalProtection => IBV_WC_LOC_PROT_ERR,
             Status::Flushed => IBV_WC_WR_FLUSH_ERR,
+            Status::Bind => IBV_WC_MW_BIND_ERR,
             Status::BadResponse => IBV_WC_BAD_RESP_ERR,
             Status::RemoteInvalidRequest => IBV_WC_REM_INV_REQ_ERR,
             Status::RemoteAccess => IBV_WC_REM_ACCESS_ERR,
@@ -135,13 +121,21 @@ fn work_completion(completion: Completion) -> ibv_wc {
             Kind::Read => IBV_WC_RDMA_READ,
             Kind::CompareSwap => IBV_WC_COMP_SWAP,
             Kind::FetchAdd => IBV_WC_FETCH_ADD,
+            Kind::AtomicWrite => IBV_WC_ATOMIC_WRITE,
+            Kind::Flush => IBV_WC_FLUSH,
+            Kind::Bind => IBV_WC_BIND_MW,
+            Kind::Invalidate => IBV_WC_LOCAL_INV,
             Kind::Receive => IBV_WC_RECV,
             Kind::ReceiveWrite => IBV_WC_RECV_RDMA_WITH_IMM,
             _ => IBV_WC_SEND,
         },
         byte_len: completion.len,
-        imm_data: completion.immediate.unwrap_or(0).to_be(),
-        wc_flags: completion.immediate.map_or(0, |_| IBV_WC_WITH_IMM),
+        imm_data: completion.immediate.map(u32::to_be).or(completion.invalidated).unwrap_or(0),
+        wc_flags: completion.immediate.map_or(0, |_| IBV_WC_WITH_IMM)
+            | completion.invalidated.map_or(0, |_| IBV_WC_WITH_INV)
+            | completion.grh.map_or(0, |_| IBV_WC_GRH),
+        // RoCE has no service level. ConnectX puts the header's type here, and UCX relies on that.
+        sl: if completion.grh == Some(Grh::Ipv4) { 2 } else { 0 },
         qp_num: completion.qpn,
         src_qp: completion.peer_qpn,
         ..Default::default()

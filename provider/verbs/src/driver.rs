@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::abi::driver::{verbs_device, verbs_device_ops, verbs_sysfs_dev};
 use crate::abi::verbs::ibv_context_ops;
-use crate::{attach, context, cq, memory, post, qp, query};
+use crate::{address, attach, context, cq, memory, post, qp, query, srq};
 
 pub static OPERATIONS: verbs_device_ops = verbs_device_ops {
     name: c"rfx".as_ptr(),
@@ -25,21 +25,30 @@ pub fn operation(name: &str) -> Option<*const ()> {
     Some(match name {
         "alloc_pd" => memory::alloc_pd as _,
         "async_event" => context::async_event as _,
+        "attach_mcast" => qp::attach_mcast as _,
         "cq_event" => cq::cq_event as _,
+        "create_ah" => address::create_ah as _,
         "create_cq" => cq::create_cq as _,
         "create_qp" => qp::create_qp as _,
+        "create_srq" => srq::create_srq as _,
         "dealloc_pd" => memory::dealloc_pd as _,
         "dereg_mr" => memory::dereg_mr as _,
+        "destroy_ah" => address::destroy_ah as _,
         "destroy_cq" => cq::destroy_cq as _,
         "destroy_qp" => qp::destroy_qp as _,
+        "destroy_srq" => srq::destroy_srq as _,
+        "detach_mcast" => qp::detach_mcast as _,
         "free_context" => context::free_context as _,
         "modify_qp" => qp::modify_qp as _,
+        "modify_srq" => srq::modify_srq as _,
         "poll_cq" => cq::poll_cq as _,
         "post_recv" => post::post_recv as _,
         "post_send" => post::post_send as _,
+        "post_srq_recv" => post::post_srq_recv as _,
         "query_device_ex" => query::query_device_ex as _,
         "query_port" => query::query_port as _,
         "query_qp" => qp::query_qp as _,
+        "query_srq" => srq::query_srq as _,
         "reg_mr" => memory::reg_mr as _,
         "req_notify_cq" => cq::req_notify_cq as _,
         _ => return None,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::task::{Wake, Waker};
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, pthread_cond_t, pthread_mutex_t};
 use rfx_link::PerProcess;
@@ -64,7 +65,7 @@ impl EventQueue {
     }
 }
 
-/// The events of one CQ or QP on one queue.
+/// The events of one CQ, QP or SRQ on one queue.
 pub struct EventSource {
     queue: Arc<EventQueue>,
     /// The address of the C object.
@@ -98,6 +99,19 @@ impl EventSource {
         }
     }
 
+    /// A waker that raises an event each time it is woken.
+    pub fn waker(self: &Arc<Self>, event_type: u32) -> Waker {
+        struct Raise(Arc<EventSource>, u32);
+
+        impl Wake for Raise {
+            fn wake(self: Arc<Self>) {
+                self.0.raise(self.1);
+            }
+        }
+
+        Arc::new(Raise(self.clone(), event_type)).into()
+    }
+
     /// Withdraws the unread events and allows no more. Returns how many the program has read.
     pub fn retire(&self) -> u32 {
         let mut backlog = self.queue.backlog.lock();
@@ -119,7 +133,7 @@ impl EventSource {
 ///
 /// # Safety
 ///
-/// The pointers lead into a live CQ or QP, to a count and to the lock and condition that guard it.
+/// The pointers lead into a live C object, to a count and to the lock and condition that guard it.
 pub unsafe fn await_acks(
     mutex: *mut pthread_mutex_t,
     changed: *mut pthread_cond_t,

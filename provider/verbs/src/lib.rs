@@ -7,6 +7,7 @@
 //! were made by this provider, and pointers lead to what their types say.
 
 mod abi;
+mod address;
 mod attach;
 mod boundary;
 mod cm;
@@ -21,3 +22,4 @@ mod objects;
 mod post;
 mod qp;
 mod query;
+mod srq;

@@ -7,8 +7,10 @@ use std::slice;
 use rfx_rnic::{Buffers, Remote, Slice, Work};
 
 use crate::abi::verbs::*;
+use crate::address::Ah;
 use crate::boundary::{EINVAL, EOPNOTSUPP, Result, ensure, status};
 use crate::qp::Qp;
+use crate::srq::Srq;
 
 pub unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,
@@ -22,7 +24,25 @@ pub unsafe extern "C" fn post_send(
             // SAFETY: the list, and all that it points to, is readable.
             while let Some(request) = unsafe { next.as_ref() } {
                 // SAFETY: as above.
-                batch.post(unsafe { work(request, &qp.shape) }?)?;
+                let work = unsafe { work(request, &qp.shape) }?;
+                if qp.shape.qp_type == IBV_QPT_UD {
+                    // SAFETY: any bytes make this member.
+                    let Datagram { ah, remote_qpn, remote_qkey } = unsafe { request.wr.ud };
+                    ensure(
+                        matches!(request.opcode, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM)
+                            && !ah.is_null(),
+                        EINVAL,
+                    )?;
+                    // SAFETY: a datagram names a live handle of ours.
+                    batch.post_datagram(
+                        work,
+                        &unsafe { Ah::at(ah) }.handle,
+                        remote_qpn,
+                        remote_qkey,
+                    )?;
+                } else {
+                    batch.post(work)?;
+                }
                 next = request.next;
             }
             Ok(())
@@ -35,23 +55,52 @@ pub unsafe extern "C" fn post_send(
 
 pub unsafe extern "C" fn post_recv(
     qp: *mut ibv_qp,
-    mut next: *mut ibv_recv_wr,
+    list: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: the queue pair is ours.
-    let qp = unsafe { Qp::at(qp) };
+    // SAFETY: the queue pair is ours, and the rest is the program's promise.
+    unsafe {
+        let qp = Qp::at(qp);
+        post_receives(list, bad, qp.shape.cap.max_recv_sge, |id, elements| {
+            Ok(qp.pair.post_receive(id, elements.iter().map(registered))?)
+        })
+    }
+}
+
+pub unsafe extern "C" fn post_srq_recv(
+    srq: *mut ibv_srq,
+    list: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the queue is ours, and the rest is the program's promise.
+    unsafe {
+        let srq = Srq::at(srq);
+        post_receives(list, bad, srq.max_sge, |id, elements| {
+            Ok(srq.queue.post(id, elements.iter().map(registered))?)
+        })
+    }
+}
+
+/// # Safety
+///
+/// The list, and all that it points to, is readable. `bad` is null or writable.
+#[inline]
+unsafe fn post_receives(
+    mut next: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+    max_sge: u32,
+    post: impl Fn(u64, &[ibv_sge]) -> Result<()>,
+) -> c_int {
     let outcome = status(|| {
-        // SAFETY: the list, and all that it points to, is readable.
+        // SAFETY: the caller's promise.
         while let Some(request) = unsafe { next.as_ref() } {
-            let max = qp.shape.cap.max_recv_sge;
-            // SAFETY: as above.
-            let elements = unsafe { elements(request.sg_list, request.num_sge, max) }?;
-            qp.pair.post_receive(request.wr_id, elements.iter().map(registered))?;
+            // SAFETY: the caller's promise.
+            post(request.wr_id, unsafe { elements(request.sg_list, request.num_sge, max_sge) }?)?;
             next = request.next;
         }
         Ok(())
     });
-    // SAFETY: `bad` is writable.
+    // SAFETY: the caller's promise.
     unsafe { blame(next, bad) };
     outcome
 }

@@ -53,7 +53,8 @@ fn device_attributes(port: &Port) -> ibv_device_attr {
         device_cap_flags: IBV_DEVICE_BAD_PKEY_CNTR
             | IBV_DEVICE_CURR_QP_STATE_MOD
             | IBV_DEVICE_SYS_IMAGE_GUID
-            | IBV_DEVICE_RC_RNR_NAK_GEN,
+            | IBV_DEVICE_RC_RNR_NAK_GEN
+            | IBV_DEVICE_SRQ_RESIZE,
         max_sge: limits::MAX_SGES,
         max_sge_rd: limits::MAX_SGES,
         max_cq: PLENTY,
@@ -64,6 +65,13 @@ fn device_attributes(port: &Port) -> ibv_device_attr {
         max_res_rd_atom: rd_atomic * limits::MAX_QUEUE_PAIRS,
         max_qp_init_rd_atom: limits::MAX_INIT_RD_ATOMIC.into(),
         atomic_cap: IBV_ATOMIC_HCA,
+        max_mcast_grp: limits::MAX_GROUPS,
+        max_mcast_qp_attach: limits::MAX_GROUP_MEMBERS,
+        max_total_mcast_qp_attach: limits::MAX_GROUPS * limits::MAX_GROUP_MEMBERS,
+        max_ah: PLENTY,
+        max_srq: limits::MAX_QUEUE_PAIRS,
+        max_srq_wr: limits::MAX_WORK_REQUESTS,
+        max_srq_sge: limits::MAX_SGES,
         max_pkeys: 1,
         // 4.096 µs × 2^12, or 16 ms: a program's core can be taken away for that long.
         local_ca_ack_delay: 12,

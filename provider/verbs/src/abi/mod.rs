@@ -28,7 +28,8 @@ macro_rules! mirror {
         /// Conditions in C. A member whose name starts with `_` stands in for several.
         #[cfg(test)]
         pub(super) fn claims() -> Vec<String> {
-            let mut claims = vec![$(format!("{} == {}", stringify!($constant), $constant)),*];
+            let mut claims = Vec::new();
+            claims.extend_from_slice(&[$(format!("{} == {}", stringify!($constant), $constant)),*]);
             $(
                 let name = stringify!($name);
                 claims.push(super::tests::size_claim(name, size_of::<$name>()));
@@ -44,6 +45,7 @@ macro_rules! mirror {
     };
 }
 
+mod codes;
 pub mod driver;
 pub mod kernel;
 pub mod rdma_cm;

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
-use super::{kernel, rdma_cm, rfxdv, verbs};
+use super::{codes, kernel, rdma_cm, rfxdv, verbs};
 
 /// Newer releases append to these, and we touch only the members that we know.
 const GROWING: [&str; 2] = ["ibv_device_attr_ex", "ibv_port_attr"];
@@ -33,7 +33,10 @@ fn union_claims() -> Vec<String> {
         wr.atomic.remote_addr,
         wr.atomic.compare_add,
         wr.atomic.swap,
-        wr.atomic.rkey
+        wr.atomic.rkey,
+        wr.ud.ah,
+        wr.ud.remote_qpn,
+        wr.ud.remote_qkey
     );
     offsets.map(|(path, offset)| format!("offsetof(struct ibv_send_wr, {path}) == {offset}")).into()
 }
@@ -55,7 +58,9 @@ fn compiles(claims: &[String]) -> Result<(), String> {
 
 #[test]
 fn layouts_match_the_installed_headers() {
-    let claims = [verbs::claims(), kernel::claims(), rfxdv::claims(), union_claims()].concat();
+    let claims =
+        [verbs::claims(), codes::claims(), kernel::claims(), rfxdv::claims(), union_claims()]
+            .concat();
     compiles(&claims).unwrap_or_else(|errors| panic!("{errors}"));
 }
 

@@ -1,9 +1,10 @@
 //! `ibv_qp_attr` and its mask, to and from [`Attributes`].
 
-use rfx_rnic::{Access, Address, Attributes, Mtu, State};
+use rfx_rnic::{Access, Attributes, Mtu, State};
 
 use crate::abi::verbs::*;
-use crate::boundary::{EINVAL, EOPNOTSUPP, Result, ensure, warn};
+use crate::address;
+use crate::boundary::{EINVAL, EOPNOTSUPP, Result, ensure};
 
 const STATES: [(u32, State); 6] = [
     (IBV_QPS_RESET, State::Reset),
@@ -29,7 +30,7 @@ pub fn from_c(attr: &ibv_qp_attr, mask: u32) -> Result<Attributes> {
     to.access = has(IBV_QP_ACCESS_FLAGS).then(|| Access::from_bits_truncate(attr.qp_access_flags));
     to.pkey_index = has(IBV_QP_PKEY_INDEX).then_some(attr.pkey_index);
     to.port = has(IBV_QP_PORT).then_some(attr.port_num);
-    to.address = has(IBV_QP_AV).then(|| address(&attr.ah_attr)).transpose()?;
+    to.address = has(IBV_QP_AV).then(|| address::from_c(&attr.ah_attr)).transpose()?;
     to.path_mtu = has(IBV_QP_PATH_MTU).then(|| mtu(attr.path_mtu)).transpose()?;
     to.dest_qpn = has(IBV_QP_DEST_QPN).then_some(attr.dest_qp_num);
     to.rq_psn = has(IBV_QP_RQ_PSN).then_some(attr.rq_psn);
@@ -40,7 +41,7 @@ pub fn from_c(attr: &ibv_qp_attr, mask: u32) -> Result<Attributes> {
     to.timeout = has(IBV_QP_TIMEOUT).then_some(attr.timeout);
     to.retry_cnt = has(IBV_QP_RETRY_CNT).then_some(attr.retry_cnt);
     to.rnr_retry = has(IBV_QP_RNR_RETRY).then_some(attr.rnr_retry);
-    ensure(!has(IBV_QP_QKEY), EINVAL)?;
+    to.qkey = has(IBV_QP_QKEY).then_some(attr.qkey);
     // Alternate paths, resizing and rate limits.
     ensure(unused == 0, EOPNOTSUPP)?;
     Ok(to)
@@ -54,22 +55,6 @@ fn mtu(code: u32) -> Result<Mtu> {
     Mtu::ALL.into_iter().find(|&mtu| mtu as u32 == code).ok_or(EINVAL)
 }
 
-fn address(attr: &ibv_ah_attr) -> Result<Address> {
-    if attr.is_global == 0 {
-        warn(
-            "RoCE finds a peer by GID, but this program gave only a LID; tell it a GID index, \
-             such as `-g 1` for ibv_rc_pingpong",
-        );
-        return Err(EINVAL);
-    }
-    let mut address = Address::new(attr.grh.dgid.0.into(), attr.grh.sgid_index);
-    address.traffic_class = attr.grh.traffic_class;
-    address.flow_label = attr.grh.flow_label;
-    address.hop_limit = attr.grh.hop_limit;
-    address.service_level = attr.sl;
-    Ok(address)
-}
-
 pub fn to_c(from: &Attributes) -> ibv_qp_attr {
     let state = STATES.into_iter().find(|(_, state)| from.state == Some(*state));
     let state = state.map_or(IBV_QPS_ERR, |(code, _)| code);
@@ -79,8 +64,9 @@ pub fn to_c(from: &Attributes) -> ibv_qp_attr {
         en_sqd_async_notify: from.report_drained.unwrap_or_default().into(),
         qp_access_flags: from.access.unwrap_or_default().bits(),
         pkey_index: from.pkey_index.unwrap_or_default(),
+        qkey: from.qkey.unwrap_or_default(),
         port_num: from.port.unwrap_or_default(),
-        ah_attr: from.address.map(address_to_c).unwrap_or_default(),
+        ah_attr: from.address.map(address::to_c).unwrap_or_default(),
         path_mtu: from.path_mtu.map_or(0, |mtu| mtu as u32),
         dest_qp_num: from.dest_qpn.unwrap_or_default(),
         rq_psn: from.rq_psn.unwrap_or_default(),
@@ -93,15 +79,4 @@ pub fn to_c(from: &Attributes) -> ibv_qp_attr {
         rnr_retry: from.rnr_retry.unwrap_or_default(),
         ..Default::default()
     }
-}
-
-fn address_to_c(address: Address) -> ibv_ah_attr {
-    let grh = ibv_global_route {
-        dgid: ibv_gid(address.gid.octets()),
-        flow_label: address.flow_label,
-        sgid_index: address.source_gid_index,
-        hop_limit: address.hop_limit,
-        traffic_class: address.traffic_class,
-    };
-    ibv_ah_attr { grh, sl: address.service_level, is_global: 1, port_num: 1, ..Default::default() }
 }

@@ -5,16 +5,19 @@ mod attributes;
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use rfx_rnic::{CompletionQueue, Event, ProtectionDomain, QpOptions, QueuePair};
+use rfx_rnic::{
+    CompletionQueue, Event, ProtectionDomain, QpOptions, QpType, QueuePair, SharedReceiveQueue,
+};
 
 use crate::abi::driver::verbs_qp;
 use crate::abi::verbs::*;
-use crate::boundary::{EINVAL, EOPNOTSUPP, ensure, pointer, status, warn};
+use crate::boundary::{EBUSY, EINVAL, EOPNOTSUPP, ensure, pointer, status, warn};
 use crate::context::Context;
 use crate::cq::Cq;
 use crate::events::{EventSource, await_acks};
 use crate::memory::Pd;
 use crate::objects::Object;
+use crate::srq::Srq;
 
 pub type Qp = Object<verbs_qp, QpState>;
 
@@ -23,12 +26,12 @@ pub struct QpState {
     /// What it was created with.
     pub shape: ibv_qp_init_attr,
     events: Arc<EventSource>,
-    _in_use: (Arc<ProtectionDomain>, [Arc<CompletionQueue>; 2]),
+    _in_use: (Arc<ProtectionDomain>, [Arc<CompletionQueue>; 2], Option<Arc<SharedReceiveQueue>>),
 }
 
 pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, shape: *mut ibv_qp_init_attr) -> *mut verbs_qp {
     // SAFETY: the domain is ours, and the attributes are readable.
-    let (c_context, domain, shape) = unsafe { ((*pd).context, Pd::at(pd), *shape) };
+    let (c_context, domain, mut shape) = unsafe { ((*pd).context, Pd::at(pd), *shape) };
     // SAFETY: so is the domain's context.
     let context = unsafe { Context::of(c_context) };
     // SAFETY: a queue is live if there is one, and is ours if its context is.
@@ -37,10 +40,22 @@ pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, shape: *mut ibv_qp_init_attr
             .map(|()| Cq::at(cq).queue.clone())
     };
     pointer(|| {
-        ensure(shape.qp_type == IBV_QPT_RC && shape.srq.is_null(), EOPNOTSUPP)?;
+        let kind = match shape.qp_type {
+            IBV_QPT_RC => QpType::Rc,
+            IBV_QPT_UC => QpType::Uc,
+            IBV_QPT_UD => QpType::Ud,
+            _ => return Err(EOPNOTSUPP),
+        };
+        // SAFETY: a shared queue is live if there is one.
+        let srq = (!shape.srq.is_null()).then(|| unsafe { Srq::at(shape.srq) }.queue.clone());
+        if srq.is_some() {
+            (shape.cap.max_recv_wr, shape.cap.max_recv_sge) = (0, 0);
+        }
         let queues = [queue(shape.send_cq)?, queue(shape.recv_cq)?];
         context.qps.insert(|qp| {
             let mut options = QpOptions::new(&queues[0], &queues[1]);
+            options.kind = kind;
+            options.srq = srq.as_deref().cloned();
             options.max_sends = shape.cap.max_send_wr;
             options.max_receives = shape.cap.max_recv_wr;
             options.max_send_slices = shape.cap.max_send_sge;
@@ -60,6 +75,7 @@ pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, shape: *mut ibv_qp_init_attr
                 pd,
                 send_cq: shape.send_cq,
                 recv_cq: shape.recv_cq,
+                srq: shape.srq,
                 qp_num,
                 state: IBV_QPS_RESET,
                 qp_type: shape.qp_type,
@@ -67,7 +83,10 @@ pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, shape: *mut ibv_qp_init_attr
                 cond: libc::PTHREAD_COND_INITIALIZER,
                 ..Default::default()
             };
-            Ok((public, QpState { pair, shape, events, _in_use: (Arc::clone(domain), queues) }))
+            Ok((
+                public,
+                QpState { pair, shape, events, _in_use: (Arc::clone(domain), queues, srq) },
+            ))
         })
     })
 }
@@ -90,6 +109,7 @@ fn report(source: &EventSource, qp_num: u32, event: Event) {
     source.raise(match event {
         Event::Established => IBV_EVENT_COMM_EST,
         Event::Drained => IBV_EVENT_SQ_DRAINED,
+        Event::LastReceiveTaken => IBV_EVENT_QP_LAST_WQE_REACHED,
         Event::InvalidRequest => IBV_EVENT_QP_REQ_ERR,
         Event::AccessViolation => IBV_EVENT_QP_ACCESS_ERR,
         _ => IBV_EVENT_QP_FATAL,
@@ -101,6 +121,7 @@ pub unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
     status(|| unsafe {
         let context = Context::of((*qp).context);
         context.destroy(|| {
+            ensure(!Qp::at(qp).pair.is_attached(), EBUSY)?;
             let read = Qp::at(qp).events.retire();
             let acknowledged = &raw const (*qp).events_completed;
             await_acks(&raw mut (*qp).mutex, &raw mut (*qp).cond, acknowledged, read);
@@ -143,4 +164,14 @@ pub unsafe extern "C" fn query_qp(
         }
         Ok(())
     })
+}
+
+pub unsafe extern "C" fn attach_mcast(qp: *mut ibv_qp, gid: *const [u8; 16], _lid: u16) -> c_int {
+    // SAFETY: the queue pair is ours, and the GID is readable.
+    status(|| Ok(unsafe { Qp::at(qp).pair.attach((*gid).into()) }?))
+}
+
+pub unsafe extern "C" fn detach_mcast(qp: *mut ibv_qp, gid: *const [u8; 16], _lid: u16) -> c_int {
+    // SAFETY: the queue pair is ours, and the GID is readable.
+    status(|| Ok(unsafe { Qp::at(qp).pair.detach((*gid).into()) }?))
 }
