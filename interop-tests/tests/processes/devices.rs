@@ -38,7 +38,7 @@ impl End {
     }
 }
 
-/// A device's descriptors: all but those of the harness, which other tests open and close.
+/// How many this process has. Other tests open none while this one has its hosts.
 fn sockets() -> usize {
     let descriptors = fs::read_dir("/proc/self/fd").unwrap().flatten();
     let targets = descriptors.flat_map(|entry| fs::read_link(entry.path()));

@@ -14,7 +14,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::fork::Private;
 use crate::sync::Mutex;
-use crate::{Error, Interface};
+use crate::{Error, Interface, sys};
 
 /// The bits of a 24-bit number that lie below its slot.
 const LOW_BITS: u32 = 17;
@@ -148,9 +148,13 @@ impl Slot {
 
     /// Connects to the device in slot `number`, if there is one. It need not be running.
     pub(crate) fn call(&self, number: u8) -> io::Result<Option<Private<OwnedFd>>> {
-        let Scope::Interface { index, .. } = self.scope else { return Ok(None) };
+        let Scope::Interface { index, listener, .. } = &self.scope else { return Ok(None) };
         let socket = socket(SocketType::SEQPACKET)?;
-        match net::connect(&socket, &slot_address(index, number)?) {
+        // Any thread may transmit. In another namespace, the address would be a stranger's.
+        if sys::namespace(socket.as_fd()) != sys::namespace(listener.as_fd()) {
+            return Err(Errno::XDEV.into());
+        }
+        match net::connect(&socket, &slot_address(*index, number)?) {
             Ok(()) => Ok(Some(socket)),
             Err(Errno::CONNREFUSED) => Ok(None),
             Err(error) => Err(error.into()),

@@ -48,6 +48,11 @@ pub fn option<const N: usize>(
     Ok(words)
 }
 
+/// Identifies a socket's network namespace, from Linux 5.14 on.
+pub fn namespace(socket: BorrowedFd<'_>) -> Option<[u32; 2]> {
+    option(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE).ok()
+}
+
 /// Has a packet socket take frames of every protocol from the interface with this index.
 pub fn bind_to_interface(socket: BorrowedFd<'_>, index: u32) -> io::Result<()> {
     let address = libc::sockaddr_ll {

@@ -134,7 +134,7 @@ impl Peers {
         match Channel::call(&self.slot, peer) {
             Ok(Some((channel, writer))) => self.add(directory, channel, writer),
             Ok(None) => directory.live &= !(1 << peer),
-            // Its backlog is full, or we are short of something. The next frame tries again.
+            // Its backlog is full, or this thread cannot call. The next frame tries again.
             Err(_) => directory.live |= 1 << peer,
         }
     }
