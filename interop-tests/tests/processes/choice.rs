@@ -159,7 +159,8 @@ fn the_local_path_is_open_to_users_with_cap_net_raw_and_to_no_others() {
 fn the_demo_runs_without_root_and_names_its_link() {
     let (host, public) = (Host::new(1), Public::install("demo"));
     let output = public.rfx(&host, "-all").arg("demo").run();
-    for expected in ["usec/iter", "IBV_WC_REM_OP_ERR", "link is a packet socket", "user namespace"] {
+    for expected in ["usec/iter", "IBV_WC_REM_OP_ERR", "link is a packet socket", "user namespace"]
+    {
         assert!(output.stdout.contains(expected) && output.stderr.is_empty(), "{output}");
     }
 }

@@ -137,6 +137,12 @@ extern "C" fn in_child() {
     (registry.forking, registry.handover) = (0, None);
 }
 
+/// Runs `work`, which must be brief, with no fork in the middle of it.
+pub fn between_forks<T>(work: impl FnOnce() -> T) -> T {
+    let _change = Change::begin();
+    work()
+}
+
 /// Forks wait while one exists. They may nest.
 pub(crate) struct Change(Origin);
 

@@ -25,7 +25,7 @@ mod xdp;
 use std::os::fd::BorrowedFd;
 
 pub use error::Error;
-pub use fork::{Origin, PerProcess};
+pub use fork::{Origin, PerProcess, between_forks};
 pub use interface::Interface;
 pub use links::{Links, XdpUse};
 pub use memory::MemoryLink;

@@ -74,7 +74,10 @@ impl AsRawFd for Notifier {
 
 impl Drop for Notifier {
     fn drop(&mut self) {
-        self.queue.shared().disarm(self.queue.device().engine(), Some(&self.waker));
+        let engine = self.queue.device().engine();
+        if !engine.is_inherited() {
+            self.queue.shared().disarm(engine, Some(&self.waker));
+        }
     }
 }
 

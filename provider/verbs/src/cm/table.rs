@@ -1,29 +1,31 @@
 //! The process's channels and IDs, under the numbers that librdmacm knows them by.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{IntoRawFd, RawFd};
 use std::process;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use rfx_link::{PerProcess, between_forks};
 use rfx_rnic::cm::{self, Channel, Id, Key, PortSpace, Service};
 
 use crate::boundary::{EINVAL, ENOENT, Errno, Result, ensure};
 use crate::device::Lease;
 
-static TABLE: Mutex<Table> = Mutex::new(Table::new());
-/// The process that `TABLE` belongs to, once one has used it.
+/// A forked child gets a new one: dropping the parent's IDs would end its connections.
+static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
+/// The last process to use a table.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
 pub fn lock() -> MutexGuard<'static, Table> {
-    let mut table = TABLE.lock().unwrap_or_else(PoisonError::into_inner);
-    if OWNER.swap(process::id(), Relaxed) != process::id() {
-        // Dropping the parent's IDs would end its connections.
-        let inherited = std::mem::replace(&mut *table, Table::new());
-        table.channels.extend(inherited.channels.keys().map(|&fd| (fd, None)));
-        std::mem::forget(inherited);
-    }
-    table
+    OWNER.store(process::id(), Relaxed);
+    TABLE.get().lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The channels' descriptors, which a child must know even if the fork caught the table in use.
+fn with_descriptors<T>(work: impl FnOnce(&mut BTreeSet<RawFd>) -> T) -> T {
+    static DESCRIPTORS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+    between_forks(|| work(&mut DESCRIPTORS.lock().unwrap_or_else(PoisonError::into_inner)))
 }
 
 pub fn is_in_use() -> bool {
@@ -70,10 +72,12 @@ pub struct Table {
     handles: u32,
 }
 
-impl Table {
-    const fn new() -> Self {
+impl Default for Table {
+    fn default() -> Self {
         Self {
-            channels: BTreeMap::new(),
+            channels: with_descriptors(|inherited| {
+                inherited.iter().map(|&fd| (fd, None)).collect()
+            }),
             contexts: BTreeMap::new(),
             by_key: BTreeMap::new(),
             groups: BTreeMap::new(),
@@ -81,19 +85,23 @@ impl Table {
             handles: 0,
         }
     }
+}
 
+impl Table {
     /// Makes a channel, and returns the descriptor that librdmacm will own.
     pub fn open(&mut self) -> Result<RawFd> {
         let channel = Channel::pollable()?;
         let fd = channel.descriptor().ok_or(EINVAL)?.try_clone_to_owned()?.into_raw_fd();
         self.close(fd);
         self.channels.insert(fd, Some(channel));
+        with_descriptors(|descriptors| descriptors.insert(fd));
         Ok(fd)
     }
 
     /// Ends the channel behind `fd` and its IDs, if there is one.
     pub fn close(&mut self, fd: RawFd) {
         if self.channels.remove(&fd).is_some() {
+            with_descriptors(|descriptors| descriptors.remove(&fd));
             let theirs = self.contexts.iter().filter(|(_, context)| context.fd == fd);
             for handle in theirs.map(|(&handle, _)| handle).collect::<Vec<_>>() {
                 self.remove(handle);
