@@ -1,6 +1,6 @@
 //! UC, and the operations beyond plain RC, where packets are lost.
 
-use rfx_wire::Service;
+use rfx_wire::{Deth, Packet, Psn, Reth, Service};
 
 use super::prelude::*;
 
@@ -68,4 +68,43 @@ fn local_work_waits_for_the_work_before_it_and_holds_back_the_rest() {
     p.wait(ms(200));
     assert_eq!(p.a.sent(), [Success, Bind, Flushed]);
     assert_eq!(p.request_numbers(), [0, 0]);
+}
+
+/// Any opcode of `service` near the expected PSN, with fields that are often nearly right.
+fn arbitrary_packet(rng: &mut fastrand::Rng, service: Service, psn: Psn) -> Vec<u8> {
+    let mut bytes: Vec<u8> = std::iter::repeat_with(|| rng.u8(..)).take(64).collect();
+    (bytes[0], bytes[1]) = (service as u8 | rng.u8(..32) & rng.u8(..32), 0);
+    let mut headers = Packet::parse(&bytes).unwrap().headers;
+    let payload = vec![7; rng.choice([0, 8, 255, 256, 257]).unwrap()];
+    let len = rng.choice([payload.len() as u32, 264, u32::MAX]).unwrap();
+    let addr = rng.choice([0, MEMORY as u64 - 8, u64::MAX]).unwrap();
+    headers.bth.psn = psn + u32::from(rng.u8(..8) == 0);
+    headers.reth = headers.reth.map(|_| Reth { addr, rkey: KEY, len });
+    headers.deth = headers.deth.map(|deth| Deth { qkey: rng.u32(..2), ..deth });
+    bytes.resize(400, 0);
+    let len = Packet { headers, payload: &payload }.emit(&mut bytes);
+    bytes.truncate(len);
+    bytes
+}
+
+#[test]
+fn no_packet_makes_an_unreliable_queue_pair_answer_or_fail() {
+    for service in [Service::Uc, Service::Ud] {
+        let (mut rng, mut side) = (fastrand::Rng::with_seed(4791), Endpoint::new(vec![0; MEMORY]));
+        side.qp = QueuePair::with_service(service, side.qp.capacity());
+        side.connect(params());
+        let mut statuses = Vec::new();
+        for _ in 0..50_000 {
+            let _ = side.try_post_receive(0, &[sge(0, rng.u32(..600))]);
+            let bytes = arbitrary_packet(&mut rng, service, side.qp.psns().1);
+            let packet = Packet::parse(&bytes).unwrap();
+            side.receive(&packet);
+            side.qp.receive_datagram(side.now, &mut side.device, &packet, &[0; GRH_LEN]);
+            assert_eq!((side.qp.pending(), side.qp.state()), (Pending::Nothing, State::Rts));
+            statuses.extend(side.received());
+        }
+        for status in [Success, LocalLength] {
+            assert!(statuses.iter().filter(|&&it| it == status).count() > 100, "{service:?}");
+        }
+    }
 }
