@@ -67,9 +67,15 @@ ALONE(advertised_limits)
 static void unsupported_features(void) {
     struct ibv_qp_init_attr raw = {.qp_type = IBV_QPT_RAW_PACKET, .send_cq = cq, .recv_cq = cq};
     REFUSED(ibv_create_qp(pd, &raw), EOPNOTSUPP);
-    REFUSED(ibv_alloc_mw(pd, IBV_MW_TYPE_1), EOPNOTSUPP);
-    REFUSED(ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){.cqe = 1}), EOPNOTSUPP);
-    REFUSED(ibv_reg_mr(pd, buffer, BUFFER, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
+    REFUSED(ibv_alloc_null_mr(pd), EOPNOTSUPP);
+    struct ibv_cq_init_attr_ex tagged = {.cqe = 1, .wc_flags = IBV_WC_EX_WITH_FLOW_TAG};
+    REFUSED(ibv_create_cq_ex(context, &tagged), EOPNOTSUPP);
+    struct ibv_srq_init_attr_ex matching = {
+        .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_TM,
+        .srq_type = IBV_SRQT_TM,
+        .pd = pd,
+    };
+    REFUSED(ibv_create_srq_ex(context, &matching), EOPNOTSUPP);
     CHECK(ibv_qp_to_qp_ex(new_qp(cq)) == NULL);
 }
 ALONE(unsupported_features)

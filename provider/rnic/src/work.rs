@@ -145,6 +145,18 @@ impl Work {
         Self(SendRequest { id: 0, op, flags: SendFlags::SIGNALED, data: buffers.into().0 })
     }
 
+    /// Replaces its local bytes.
+    #[inline]
+    pub fn set_buffers(&mut self, buffers: impl Into<Buffers>) {
+        self.0.data = buffers.into().0;
+    }
+
+    /// Whether it sends nothing, and so needs no destination.
+    #[inline]
+    pub fn is_local(&self) -> bool {
+        self.0.op.is_local()
+    }
+
     /// Sets the number that comes back in the completion.
     #[inline]
     pub fn id(mut self, id: u64) -> Self {

@@ -160,7 +160,18 @@ impl QueuePair {
         request: SendRequest,
         target: Target,
     ) -> Result<(), PostError> {
-        let len = self.check_send(&request, target).map_err(PostError::Invalid)?;
+        let len = self.check_send(&request).map_err(PostError::Invalid)?;
+        match (self.service, target) {
+            (Service::Rc | Service::Uc, Target::Peer)
+            | (Service::Xrc, Target::Srq(_))
+            | (Service::Ud, Target::Datagram { .. }) => {}
+            _ if request.op.is_local() => {}
+            _ => {
+                return Err(PostError::Invalid(
+                    "the destination does not suit this type of queue pair",
+                ));
+            }
+        }
         if self.state == State::Error {
             let _ =
                 host.complete(Completion::new(request.id, request.op.kind(), Status::Flushed, 0));
@@ -172,21 +183,28 @@ impl QueuePair {
         Ok(())
     }
 
+    /// Checks that all of `requests` could be posted, given suitable targets.
+    #[inline]
+    pub fn admits<'a>(
+        &self,
+        requests: impl Iterator<Item = &'a SendRequest>,
+    ) -> Result<(), PostError> {
+        let mut outstanding = self.requester.outstanding();
+        for request in requests {
+            self.check_send(request).map_err(PostError::Invalid)?;
+            outstanding += 1;
+        }
+        if outstanding > self.capacity.sends as usize { Err(PostError::Full) } else { Ok(()) }
+    }
+
     /// Returns the message's length.
     #[inline]
-    fn check_send(&self, request: &SendRequest, target: Target) -> Result<u32, &'static str> {
+    fn check_send(&self, request: &SendRequest) -> Result<u32, &'static str> {
         if !matches!(self.state, State::Rts | State::Sqd | State::Error) {
             return Err("the queue pair is not ready to send");
         }
         if !request.op.is_offered_by(self.service) {
             return Err("this type of queue pair does not offer the operation");
-        }
-        match (self.service, target) {
-            (Service::Rc | Service::Uc, Target::Peer)
-            | (Service::Xrc, Target::Srq(_))
-            | (Service::Ud, Target::Datagram { .. }) => {}
-            _ if request.op.is_local() => {}
-            _ => return Err("the destination does not suit this type of queue pair"),
         }
         let len = match &request.data {
             // The value is part of the request, and takes none of the room for inline data.

@@ -171,7 +171,7 @@ impl SendOp {
 
     /// Whether it sends no packet.
     #[inline]
-    pub(crate) fn is_local(&self) -> bool {
+    pub fn is_local(&self) -> bool {
         matches!(self, Self::Bind(_) | Self::Invalidate { .. })
     }
 

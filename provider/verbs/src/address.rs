@@ -8,7 +8,7 @@ use rfx_rnic::{Address, AddressHandle, ProtectionDomain};
 use crate::abi::verbs::*;
 use crate::boundary::{EINVAL, Result, ensure, pointer, status, warn};
 use crate::context::Context;
-use crate::memory::Pd;
+use crate::domain::Pd;
 use crate::objects::Object;
 
 pub type Ah = Object<ibv_ah, AhState>;
@@ -20,7 +20,8 @@ pub struct AhState {
 
 pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {
     // SAFETY: the domain is ours, and the attributes are readable.
-    let (context, domain, attr) = unsafe { (Context::of((*pd).context), Pd::at(pd), &*attr) };
+    let (context, domain, attr) =
+        unsafe { (Context::of((*pd).context), &Pd::at(pd).domain, &*attr) };
     pointer(|| {
         ensure(attr.port_num == 1, EINVAL)?;
         let explain = |error: &_| warn(format_args!("cannot create an address handle: {error}"));

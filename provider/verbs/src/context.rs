@@ -11,11 +11,15 @@ use crate::address::Ah;
 use crate::boundary::{EOPNOTSUPP, Errno, Result, ensure, guard, pointer, warn};
 use crate::cq::Cq;
 use crate::device::Lease;
+use crate::domain::{Pd, Td};
 use crate::events::EventQueue;
-use crate::memory::{Mr, Pd};
+use crate::memory::Mr;
+use crate::memory::device::Dm;
+use crate::memory::window::Mw;
 use crate::objects::Objects;
 use crate::qp::Qp;
 use crate::srq::Srq;
+use crate::xrc::Xrcd;
 use crate::{attach, driver, dv};
 
 /// Fields drop in order, each before what it uses.
@@ -23,9 +27,13 @@ pub struct Context {
     pub qps: Objects<Qp>,
     pub srqs: Objects<Srq>,
     pub ahs: Objects<Ah>,
+    pub xrcds: Objects<Xrcd>,
+    pub mws: Objects<Mw>,
     pub mrs: Objects<Mr>,
+    pub dms: Objects<Dm>,
     pub cqs: Objects<Cq>,
     pub pds: Objects<Pd>,
+    pub tds: Objects<Td>,
     pub events: Arc<EventQueue>,
     pub device: Lease,
     /// The start of the C allocation.
@@ -73,9 +81,13 @@ pub unsafe extern "C" fn alloc_context(
             qps: Objects::default(),
             srqs: Objects::default(),
             ahs: Objects::default(),
+            xrcds: Objects::default(),
+            mws: Objects::default(),
             mrs: Objects::default(),
+            dms: Objects::default(),
             cqs: Objects::default(),
             pds: Objects::default(),
+            tds: Objects::default(),
             events,
             device: lease,
             extended,

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::abi::driver::{verbs_device, verbs_device_ops, verbs_sysfs_dev};
 use crate::abi::verbs::ibv_context_ops;
-use crate::{address, attach, context, cq, memory, post, qp, query, srq};
+use crate::{address, attach, context, cq, domain, memory, post, qp, query, srq, xrc};
 
 pub static OPERATIONS: verbs_device_ops = verbs_device_ops {
     name: c"rfx".as_ptr(),
@@ -23,15 +23,27 @@ pub static OPERATIONS: verbs_device_ops = verbs_device_ops {
 /// The function for a member of `verbs_context_ops`. It must have that member's signature.
 pub fn operation(name: &str) -> Option<*const ()> {
     Some(match name {
-        "alloc_pd" => memory::alloc_pd as _,
+        "advise_mr" => memory::advise_mr as _,
+        "alloc_dm" => memory::device::alloc_dm as _,
+        "alloc_mw" => memory::window::alloc_mw as _,
+        "alloc_parent_domain" => domain::alloc_parent_domain as _,
+        "alloc_pd" => domain::alloc_pd as _,
+        "alloc_td" => domain::alloc_td as _,
         "async_event" => context::async_event as _,
         "attach_mcast" => qp::attach_mcast as _,
+        "bind_mw" => memory::window::bind_mw as _,
+        "close_xrcd" => xrc::close_xrcd as _,
         "cq_event" => cq::cq_event as _,
         "create_ah" => address::create_ah as _,
         "create_cq" => cq::create_cq as _,
-        "create_qp" => qp::create_qp as _,
+        "create_cq_ex" => cq::create_cq_ex as _,
+        "create_qp" => qp::create::create_qp as _,
+        "create_qp_ex" => qp::create::create_qp_ex as _,
         "create_srq" => srq::create_srq as _,
-        "dealloc_pd" => memory::dealloc_pd as _,
+        "create_srq_ex" => srq::create_srq_ex as _,
+        "dealloc_mw" => memory::window::dealloc_mw as _,
+        "dealloc_pd" => domain::dealloc_pd as _,
+        "dealloc_td" => domain::dealloc_td as _,
         "dereg_mr" => memory::dereg_mr as _,
         "destroy_ah" => address::destroy_ah as _,
         "destroy_cq" => cq::destroy_cq as _,
@@ -39,8 +51,12 @@ pub fn operation(name: &str) -> Option<*const ()> {
         "destroy_srq" => srq::destroy_srq as _,
         "detach_mcast" => qp::detach_mcast as _,
         "free_context" => context::free_context as _,
+        "free_dm" => memory::device::free_dm as _,
+        "get_srq_num" => srq::get_srq_num as _,
         "modify_qp" => qp::modify_qp as _,
         "modify_srq" => srq::modify_srq as _,
+        "open_qp" => qp::create::open_qp as _,
+        "open_xrcd" => xrc::open_xrcd as _,
         "poll_cq" => cq::poll_cq as _,
         "post_recv" => post::post_recv as _,
         "post_send" => post::post_send as _,
@@ -48,14 +64,18 @@ pub fn operation(name: &str) -> Option<*const ()> {
         "query_device_ex" => query::query_device_ex as _,
         "query_port" => query::query_port as _,
         "query_qp" => qp::query_qp as _,
+        "query_rt_values" => query::query_rt_values as _,
         "query_srq" => srq::query_srq as _,
+        "reg_dm_mr" => memory::device::reg_dm_mr as _,
         "reg_mr" => memory::reg_mr as _,
         "req_notify_cq" => cq::req_notify_cq as _,
+        "rereg_mr" => memory::rereg_mr as _,
+        "resize_cq" => cq::resize_cq as _,
         _ => return None,
     })
 }
 
-/// Whether libibverbs read our table as we meant it. `req_notify_cq` is the last operation that we
+/// Whether libibverbs read our table as we meant it. `resize_cq` is the last operation that we
 /// provide, so any that an unknown release has slipped in among ours would have moved it.
 pub fn landed(public: &ibv_context_ops) -> bool {
     [
@@ -63,6 +83,7 @@ pub fn landed(public: &ibv_context_ops) -> bool {
         ("post_recv", public.post_recv),
         ("post_send", public.post_send),
         ("req_notify_cq", public.req_notify_cq),
+        ("resize_cq", public._compat_resize_cq),
     ]
     .into_iter()
     .all(|(name, found)| operation(name) == Some(found))

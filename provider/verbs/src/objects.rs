@@ -1,12 +1,18 @@
 //! Objects that C holds by pointer.
 
+use std::any::Any;
 use std::cell::UnsafeCell;
 use std::collections::BTreeSet;
 use std::ops::Deref;
+use std::sync::Arc;
 
 use rfx_link::sync::Mutex;
 
-use crate::boundary::Result;
+use crate::abi::verbs::ibv_context;
+use crate::boundary::{EINVAL, Result, ensure};
+
+/// Shares in the objects that one was made from. They refuse to be destroyed while it has them.
+pub type InUse = Vec<Arc<dyn Any>>;
 
 /// The structure `C` that libibverbs reads and writes, and behind it our own state.
 #[repr(C)]
@@ -23,6 +29,23 @@ impl<C, T> Object<C, T> {
     pub unsafe fn at<'a, Head>(pointer: *mut Head) -> &'a Self {
         // SAFETY: the caller's promise. What C changes lies in the cell.
         unsafe { &*pointer.cast() }
+    }
+
+    /// As [`Self::at`], for a pointer that may be null, or another context's or vendor's.
+    ///
+    /// # Safety
+    ///
+    /// `context` is ours. `pointer` is null, or leads to a C object of this kind that starts with
+    /// its context and outlives the result.
+    pub unsafe fn within<'a, Head>(
+        context: *mut ibv_context,
+        pointer: *mut Head,
+    ) -> Result<&'a Self> {
+        // SAFETY: the caller's promise, and what a context of ours has made is ours.
+        unsafe {
+            ensure(pointer.cast::<*mut ibv_context>().as_ref() == Some(&context), EINVAL)?;
+            Ok(Self::at(pointer))
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The attributes of the device and its port.
+//! The attributes of the device and its port, and its clock.
 
 use std::ffi::{c_int, c_void};
 
@@ -7,6 +7,8 @@ use rfx_rnic::{Port, limits};
 use crate::abi::verbs::*;
 use crate::boundary::{EINVAL, ensure, status};
 use crate::context::Context;
+use crate::memory;
+use crate::post::builder;
 
 /// A locally administered OUI, so that no program takes us for a vendor that it knows.
 const VENDOR_ID: u32 = 0x02_7266;
@@ -22,13 +24,8 @@ pub unsafe extern "C" fn query_device_ex(
     status(|| {
         ensure(attr_size >= size_of::<ibv_device_attr>(), EINVAL)?;
         // SAFETY: the context is ours.
-        let orig_attr = device_attributes(unsafe { Context::of(context) }.device.port());
-        let ours = ibv_device_attr_ex {
-            orig_attr,
-            device_cap_flags_ex: orig_attr.device_cap_flags.into(),
-            phys_port_cnt_ex: 1,
-            ..Default::default()
-        };
+        let ours =
+            extended_attributes(device_attributes(unsafe { Context::of(context) }.device.port()));
         // SAFETY: the program's structure, older or newer than ours, has `attr_size` bytes.
         unsafe {
             attr.write_bytes(0, attr_size);
@@ -36,6 +33,35 @@ pub unsafe extern "C" fn query_device_ex(
         }
         Ok(())
     })
+}
+
+fn extended_attributes(orig_attr: ibv_device_attr) -> ibv_device_attr_ex {
+    const UD: u32 = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+    const UC: u32 = UD | IBV_ODP_SUPPORT_WRITE;
+    let mut rc = UC | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
+    let mut flags = orig_attr.device_cap_flags.into();
+    for (operation, flag, on_demand) in [
+        (IBV_QP_EX_WITH_ATOMIC_WRITE, IB_UVERBS_DEVICE_ATOMIC_WRITE, IBV_ODP_SUPPORT_ATOMIC_WRITE),
+        (IBV_QP_EX_WITH_FLUSH, IB_UVERBS_DEVICE_FLUSH_GLOBAL, IBV_ODP_SUPPORT_FLUSH),
+    ] {
+        if builder::operations(IBV_QPT_RC) & operation != 0 {
+            flags |= flag;
+            rc |= on_demand;
+        }
+    }
+    let general_caps = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT;
+    ibv_device_attr_ex {
+        orig_attr,
+        odp_caps: ibv_odp_caps { general_caps, per_transport_caps: [rc, UC, UD] },
+        xrc_odp_caps: rc & !IBV_ODP_SUPPORT_RECV,
+        completion_timestamp_mask: u64::MAX,
+        // In kHz: the clock counts nanoseconds.
+        hca_core_clock: 1_000_000,
+        device_cap_flags_ex: flags,
+        max_dm_size: memory::device::MAX_LEN as u64,
+        phys_port_cnt_ex: 1,
+        ..Default::default()
+    }
 }
 
 fn device_attributes(port: &Port) -> ibv_device_attr {
@@ -54,12 +80,17 @@ fn device_attributes(port: &Port) -> ibv_device_attr {
             | IBV_DEVICE_CURR_QP_STATE_MOD
             | IBV_DEVICE_SYS_IMAGE_GUID
             | IBV_DEVICE_RC_RNR_NAK_GEN
-            | IBV_DEVICE_SRQ_RESIZE,
+            | IBV_DEVICE_SRQ_RESIZE
+            | IBV_DEVICE_MEM_WINDOW
+            | IBV_DEVICE_MEM_WINDOW_TYPE_2B
+            | IBV_DEVICE_MEM_MGT_EXTENSIONS
+            | IBV_DEVICE_XRC,
         max_sge: limits::MAX_SGES,
         max_sge_rd: limits::MAX_SGES,
         max_cq: PLENTY,
         max_cqe: limits::MAX_COMPLETIONS,
         max_mr: limits::MAX_REGIONS,
+        max_mw: limits::MAX_REGIONS,
         max_pd: PLENTY,
         max_qp_rd_atom: rd_atomic,
         max_res_rd_atom: rd_atomic * limits::MAX_QUEUE_PAIRS,
@@ -78,6 +109,20 @@ fn device_attributes(port: &Port) -> ibv_device_attr {
         phys_port_cnt: 1,
         ..Default::default()
     }
+}
+
+pub unsafe extern "C" fn query_rt_values(
+    context: *mut ibv_context,
+    values: *mut ibv_values_ex,
+) -> c_int {
+    // SAFETY: the context is ours, and the values are writable.
+    status(|| unsafe {
+        ensure((*values).comp_mask & !IBV_VALUES_MASK_RAW_CLOCK == 0, EINVAL)?;
+        // As with ConnectX, all the ticks are in one member, to be compared with timestamps.
+        let ticks = Context::of(context).device.clock().as_nanos();
+        (*values).raw_clock = libc::timespec { tv_sec: 0, tv_nsec: ticks as _ };
+        Ok(())
+    })
 }
 
 /// `text` as a C string, cut to fit.

@@ -3,14 +3,16 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use rfx_rnic::{ProtectionDomain, SharedReceiveQueue};
+use rfx_rnic::SharedReceiveQueue;
 
 use crate::abi::verbs::*;
-use crate::boundary::{EBUSY, EINVAL, ensure, pointer, status};
+use crate::boundary::{EBUSY, EINVAL, EOPNOTSUPP, Result, ensure, pointer, status};
 use crate::context::Context;
+use crate::cq::Cq;
+use crate::domain::Pd;
 use crate::events::{EventSource, await_acks};
-use crate::memory::Pd;
-use crate::objects::Object;
+use crate::objects::{InUse, Object};
+use crate::xrc::{Opening, Xrcd};
 
 pub type Srq = Object<ibv_srq, SrqState>;
 
@@ -19,20 +21,70 @@ pub struct SrqState {
     pub queue: Arc<SharedReceiveQueue>,
     pub max_sge: u32,
     events: Arc<EventSource>,
-    _in_use: Arc<ProtectionDomain>,
+    _in_use: InUse,
 }
 
 pub unsafe extern "C" fn create_srq(pd: *mut ibv_pd, init: *mut ibv_srq_init_attr) -> *mut ibv_srq {
     // SAFETY: the domain is ours, and the attributes are readable.
-    let (context, domain, attr) = unsafe { (Context::of((*pd).context), Pd::at(pd), (*init).attr) };
-    pointer(|| {
-        let queue = domain.shared_receive_queue(attr.max_wr, attr.max_sge)?.into();
-        context.srqs.insert(|srq| {
-            let events = EventSource::new(context.events.clone(), srq);
-            let state =
-                SrqState { queue, max_sge: attr.max_sge, events, _in_use: Arc::clone(domain) };
-            Ok((ibv_srq::default(), state))
-        })
+    pointer(|| unsafe { create(pd, *init, None) })
+}
+
+pub unsafe extern "C" fn create_srq_ex(
+    context: *mut ibv_context,
+    init: *mut ibv_srq_init_attr_ex,
+) -> *mut ibv_srq {
+    const XRC: u32 = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
+    // SAFETY: the context is ours. The attributes start as the plain ones do, and have the members
+    // that their mask names; what those lead to is live.
+    pointer(|| unsafe {
+        let mask = (*init).comp_mask;
+        ensure(mask & !(IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | XRC) == 0, EOPNOTSUPP)?;
+        ensure(mask & IBV_SRQ_INIT_ATTR_PD != 0, EINVAL)?;
+        Pd::within(context, (*init).pd)?;
+        let xrc = match (mask & IBV_SRQ_INIT_ATTR_TYPE != 0).then(|| (*init).srq_type) {
+            None | Some(IBV_SRQT_BASIC) => None,
+            Some(IBV_SRQT_XRC) if mask & XRC != XRC => return Err(EINVAL),
+            Some(IBV_SRQT_XRC) => {
+                Some((Xrcd::within(context, (*init).xrcd)?, Cq::within(context, (*init).cq)?))
+            }
+            Some(_) => return Err(EOPNOTSUPP),
+        };
+        create((*init).pd, *init.cast(), xrc)
+    })
+}
+
+/// # Safety
+///
+/// The domain is ours.
+unsafe fn create(
+    pd: *mut ibv_pd,
+    ibv_srq_init_attr { srq_context, attr }: ibv_srq_init_attr,
+    xrc: Option<(&Xrcd, &Cq)>,
+) -> Result<*mut ibv_srq> {
+    // SAFETY: the caller's promise.
+    let (context, domain) = unsafe { ((*pd).context, &Pd::at(pd).domain) };
+    let ibv_srq_attr { max_wr, max_sge, .. } = attr;
+    let (queue, _in_use): (_, InUse) = match xrc {
+        None => (domain.shared_receive_queue(max_wr, max_sge)?, vec![domain.clone()]),
+        Some((xrcd, cq)) => (
+            domain.xrc_receive_queue(xrcd.domain(), &cq.queue, max_wr, max_sge)?,
+            vec![domain.clone(), Arc::<Opening>::clone(xrcd), cq.queue.clone()],
+        ),
+    };
+    let (mutex, cond) = (libc::PTHREAD_MUTEX_INITIALIZER, libc::PTHREAD_COND_INITIALIZER);
+    let public = ibv_srq { context, srq_context, pd, mutex, cond, ..Default::default() };
+    // SAFETY: the domain's context is ours too.
+    let Context { srqs, events, .. } = unsafe { Context::of(context) };
+    srqs.insert(|srq| {
+        let events = EventSource::new(events.clone(), srq);
+        Ok((public, SrqState { queue: queue.into(), max_sge, events, _in_use }))
+    })
+}
+
+pub unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> c_int {
+    // SAFETY: the queue is ours, and the number is writable.
+    status(|| unsafe {
+        Srq::at(srq).queue.number().map(|ours| number.write(ours)).ok_or(EOPNOTSUPP)
     })
 }
 

@@ -122,6 +122,26 @@ impl MemoryRegion {
         Arc::strong_count(&self.region.windows) > 1
     }
 
+    /// Becomes `new`, but keeps its key. An access by the device sees one or the other, whole.
+    ///
+    /// Fails with [`Error::Busy`] while a window is bound to either.
+    pub fn replace(&mut self, mut new: Self) -> Result<(), Error> {
+        let engine = self.domain.device.engine();
+        engine.refuse_if_inherited()?;
+        if !new.domain.device.is(&self.domain.device) {
+            return Err(Error::invalid("the new region belongs to another device"));
+        }
+        let mut regions = engine.regions.write();
+        if self.has_windows() || new.has_windows() {
+            return Err(Error::Busy("a memory window is bound to the region".into()));
+        }
+        regions.replace_region(self.key, new.region.clone());
+        drop(regions);
+        std::mem::swap(&mut self.region, &mut new.region);
+        std::mem::swap(&mut self.domain, &mut new.domain);
+        Ok(())
+    }
+
     /// What a peer needs in order to reach the byte at `offset`.
     pub fn remote(&self, offset: usize) -> Remote {
         Remote { addr: self.region.iova.wrapping_add(offset as u64), key: self.key }

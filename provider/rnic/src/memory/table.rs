@@ -76,6 +76,10 @@ impl Regions {
         }
     }
 
+    pub(super) fn replace_region(&mut self, key: u32, region: Arc<Region>) {
+        self.0.insert(key >> 8, Keyed::Region { key, region });
+    }
+
     pub(super) fn remove(&mut self, key: u32) {
         self.0.remove(&(key >> 8));
     }

@@ -288,6 +288,13 @@ impl Drop for QueuePair {
 pub struct SendBatch<'a, 'b>(Option<&'a mut Session<'b>>);
 
 impl<'b> SendBatch<'_, 'b> {
+    /// Checks that all of `work` would be accepted, given suitable destinations. It adds none.
+    #[inline]
+    pub fn admits<'w>(&mut self, work: impl IntoIterator<Item = &'w Work>) -> Result<(), Error> {
+        let requests = work.into_iter().map(|work| &work.0);
+        self.session()?.locked.transport.admits(requests).map_err(Error::post)
+    }
+
     /// Adds a request. If it is refused, those before it are still sent.
     #[inline]
     pub fn post(&mut self, work: Work) -> Result<(), Error> {

@@ -3,7 +3,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use super::verbs::{ibv_context, ibv_device, ibv_mr, ibv_qp};
+use super::verbs::{ibv_context, ibv_device, ibv_mr, ibv_qp, ibv_qp_ex};
 
 /// Only ever the address of one: its size depends on the release, and `ibv_context` ends it.
 #[repr(C)]
@@ -43,21 +43,46 @@ pub struct verbs_device {
     _private: [usize; 32],
 }
 
+/// libibverbs reads its last two members on deregistration.
 #[repr(C)]
-#[derive(Default)]
 pub struct verbs_mr {
     pub mr: ibv_mr,
-    /// Read on deregistration. Zero means an ordinary region.
-    _type_and_access: [u32; 2],
+    _type: u32,
+    _access: u32,
+}
+
+impl verbs_mr {
+    pub fn new(mr: ibv_mr, access: u32) -> Self {
+        const ORDINARY: u32 = 0;
+        Self { mr, _type: ORDINARY, _access: access }
+    }
 }
 
 #[repr(C)]
 #[derive(Default)]
 pub struct verbs_qp {
-    pub qp: ibv_qp,
-    /// `ibv_qp_to_qp_ex` looks for a flag beyond the `ibv_qp_ex` that overlays `qp`, whose size
-    /// depends on the release. Zeros make the answer "not extended" wherever it looks.
-    _extended: [[usize; 32]; 2],
+    qp: ibv_qp_ex,
+    /// The builders that later releases have appended to `ibv_qp_ex`, and then the flags in which
+    /// `ibv_qp_to_qp_ex` looks. Zeros make its answer "not extended" wherever that is.
+    tail: [*const (); Self::TAIL],
+}
+
+impl verbs_qp {
+    pub const TAIL: usize = 32;
+
+    pub fn plain(qp_base: ibv_qp) -> Self {
+        Self { qp: ibv_qp_ex { qp_base, ..Default::default() }, ..Default::default() }
+    }
+
+    /// For a release that has appended `count` builders, which start with `later`.
+    pub fn extended(qp: ibv_qp_ex, later: &[*const ()], count: usize) -> Self {
+        const VERBS_QP_EX: u32 = 1 << 1;
+        let mut this = Self { qp, ..Default::default() };
+        this.tail[..count].iter_mut().zip(later).for_each(|(slot, builder)| *slot = *builder);
+        // SAFETY: a pointer has the room and the alignment for the flags.
+        unsafe { (&raw mut this.tail[count]).cast::<u32>().write(VERBS_QP_EX) };
+        this
+    }
 }
 
 /// Room for the `verbs_context` of any release: it has grown from 648 bytes to 696.

@@ -35,7 +35,7 @@ macro_rules! mirror {
                 claims.push(super::tests::size_claim(name, size_of::<$name>()));
                 $(claims.extend(super::tests::member_claim(
                     name,
-                    stringify!($field),
+                    stringify!($field).trim_start_matches("r#"),
                     std::mem::offset_of!($name, $field),
                     size_of::<$type>(),
                 ));)*
@@ -47,6 +47,7 @@ macro_rules! mirror {
 
 mod codes;
 pub mod driver;
+mod extended;
 pub mod kernel;
 pub mod rdma_cm;
 pub mod rfxdv;

@@ -4,10 +4,10 @@ use std::io::Write;
 use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
-use super::{codes, kernel, rdma_cm, rfxdv, verbs};
+use super::{codes, extended, kernel, rdma_cm, rfxdv, verbs};
 
 /// Newer releases append to these, and we touch only the members that we know.
-const GROWING: [&str; 2] = ["ibv_device_attr_ex", "ibv_port_attr"];
+const GROWING: [&str; 3] = ["ibv_device_attr_ex", "ibv_port_attr", "ibv_qp_ex"];
 
 pub(super) fn size_claim(name: &str, size: usize) -> String {
     let relation = if GROWING.contains(&name) { ">=" } else { "==" };
@@ -36,7 +36,11 @@ fn union_claims() -> Vec<String> {
         wr.atomic.rkey,
         wr.ud.ah,
         wr.ud.remote_qpn,
-        wr.ud.remote_qkey
+        wr.ud.remote_qkey,
+        qp_type.xrc.remote_srqn,
+        bind_mw.mw,
+        bind_mw.rkey,
+        bind_mw.bind_info
     );
     offsets.map(|(path, offset)| format!("offsetof(struct ibv_send_wr, {path}) == {offset}")).into()
 }
@@ -58,9 +62,15 @@ fn compiles(claims: &[String]) -> Result<(), String> {
 
 #[test]
 fn layouts_match_the_installed_headers() {
-    let claims =
-        [verbs::claims(), codes::claims(), kernel::claims(), rfxdv::claims(), union_claims()]
-            .concat();
+    let claims = [
+        verbs::claims(),
+        codes::claims(),
+        extended::claims(),
+        kernel::claims(),
+        rfxdv::claims(),
+        union_claims(),
+    ]
+    .concat();
     compiles(&claims).unwrap_or_else(|errors| panic!("{errors}"));
 }
 

@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_void};
 use libc::{pthread_cond_t, pthread_mutex_t};
 
 pub use super::codes::*;
+pub use super::extended::*;
 
 #[repr(C, align(8))]
 #[derive(Clone, Copy)]
@@ -43,6 +44,27 @@ pub struct Datagram {
     pub remote_qkey: u32,
 }
 
+/// The union `ibv_send_wr.qp_type`, which has one member.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct ByType {
+    pub xrc: Xrc,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Xrc {
+    pub remote_srqn: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Bind {
+    pub mw: *mut ibv_mw,
+    pub rkey: u32,
+    pub bind_info: ibv_mw_bind_info,
+}
+
 mirror! {
     struct ibv_device {
         _ops: [usize; 2],
@@ -58,7 +80,9 @@ mirror! {
         _before_poll_cq: [usize; 11],
         poll_cq: *const (),
         req_notify_cq: *const (),
-        _before_post_send: [usize; 12],
+        _compat_cq_event: usize,
+        _compat_resize_cq: *const (),
+        _before_post_send: [usize; 10],
         post_send: *const (),
         post_recv: *const (),
         _rest: [usize; 5],
@@ -117,11 +141,22 @@ mirror! {
         phys_port_cnt: u8,
     }
 
+    struct ibv_odp_caps {
+        general_caps: u64,
+        per_transport_caps: [u32; 3],
+    }
+
     struct ibv_device_attr_ex {
         orig_attr: ibv_device_attr,
-        _odp_and_clocks: [u64; 6],
+        comp_mask: u32,
+        odp_caps: ibv_odp_caps,
+        completion_timestamp_mask: u64,
+        hca_core_clock: u64,
         device_cap_flags_ex: u64,
-        _offloads: [u32; 27],
+        _offloads: [u64; 11],
+        max_dm_size: u64,
+        _pci_atomic_caps: [u16; 3],
+        xrc_odp_caps: u32,
         phys_port_cnt_ex: u32,
     }
 
@@ -163,6 +198,27 @@ mirror! {
         handle: u32,
         lkey: u32,
         rkey: u32,
+    }
+
+    struct ibv_mw {
+        context: *mut ibv_context,
+        pd: *mut ibv_pd,
+        rkey: u32,
+        handle: u32,
+        r#type: u32,
+    }
+
+    struct ibv_mw_bind_info {
+        mr: *mut ibv_mr,
+        addr: u64,
+        length: u64,
+        mw_access_flags: u32,
+    }
+
+    struct ibv_mw_bind {
+        wr_id: u64,
+        send_flags: u32,
+        bind_info: ibv_mw_bind_info,
     }
 
     struct ibv_comp_channel {
@@ -322,7 +378,8 @@ mirror! {
         send_flags: u32,
         imm_data: u32,
         wr: Remote,
-        _other_transports: [u64; 7],
+        qp_type: ByType,
+        bind_mw: Bind,
     }
 
     struct ibv_recv_wr {

@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 
 use super::imports::Image;
 use super::release::{LAYOUTS, Layout};
-use crate::abi::driver::{verbs_context, verbs_device_ops};
-use crate::abi::verbs::ibv_device;
+use crate::abi::driver::{verbs_context, verbs_device_ops, verbs_qp};
+use crate::abi::verbs::{ibv_device, ibv_qp_ex};
 
 /// The private functions that a provider needs.
 pub struct Library {
@@ -16,6 +16,8 @@ pub struct Library {
         unsafe extern "C" fn(*mut ibv_device, c_int, usize, usize, u32) -> *mut verbs_context,
     pub set_ops: unsafe extern "C" fn(*mut verbs_context, *const *const ()),
     pub uninit_context: unsafe extern "C" fn(*mut verbs_context),
+    /// How many builders its `ibv_qp_ex` has after `wr_abort`, if that could be found out.
+    pub later_builders: Option<usize>,
 }
 
 /// Keeps libibverbs loaded for good.
@@ -63,8 +65,20 @@ impl Handle {
                 alloc_context: self.symbol(c"_verbs_init_and_alloc_context")?,
                 set_ops: self.symbol(c"verbs_set_ops")?,
                 uninit_context: self.symbol(c"verbs_uninit_context")?,
+                later_builders: self.later_builders(),
             })
         }
+    }
+
+    /// No symbol tells the releases apart, so this finds where `ibv_qp_to_qp_ex` looks for its flag.
+    fn later_builders(&self) -> Option<usize> {
+        type ToExtended = unsafe extern "C" fn(&verbs_qp) -> *const ibv_qp_ex;
+        // SAFETY: that is its signature.
+        let to_extended = unsafe { self.symbol::<ToExtended>(c"ibv_qp_to_qp_ex") }?;
+        (0..verbs_qp::TAIL).find(|&count| {
+            // SAFETY: it reads only the flags, for which the tail has ample room.
+            !unsafe { to_extended(&verbs_qp::extended(ibv_qp_ex::default(), &[], count)) }.is_null()
+        })
     }
 
     fn exports(&self, name: &CStr) -> bool {

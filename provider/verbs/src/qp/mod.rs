@@ -1,97 +1,73 @@
 //! Queue pairs and their events.
 
 mod attributes;
+pub mod create;
 
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::ops::Deref;
+use std::sync::{Arc, Weak};
 
-use rfx_rnic::{
-    CompletionQueue, Event, ProtectionDomain, QpOptions, QpType, QueuePair, SharedReceiveQueue,
-};
+use rfx_link::sync::Mutex;
+use rfx_rnic::{Event, QueuePair};
 
 use crate::abi::driver::verbs_qp;
 use crate::abi::verbs::*;
-use crate::boundary::{EBUSY, EINVAL, EOPNOTSUPP, ensure, pointer, status, warn};
+use crate::boundary::{EBUSY, ensure, status, warn};
 use crate::context::Context;
-use crate::cq::Cq;
 use crate::events::{EventSource, await_acks};
-use crate::memory::Pd;
-use crate::objects::Object;
-use crate::srq::Srq;
+use crate::held::Held;
+use crate::objects::{InUse, Object};
+use crate::post::builder::Drafts;
 
 pub type Qp = Object<verbs_qp, QpState>;
 
 pub struct QpState {
-    pub pair: QueuePair,
+    pub pair: Arc<Pair>,
     /// What it was created with.
     pub shape: ibv_qp_init_attr,
+    pub drafts: Held<Drafts>,
     events: Arc<EventSource>,
-    _in_use: (Arc<ProtectionDomain>, [Arc<CompletionQueue>; 2], Option<Arc<SharedReceiveQueue>>),
+    _in_use: InUse,
 }
 
-pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, shape: *mut ibv_qp_init_attr) -> *mut verbs_qp {
-    // SAFETY: the domain is ours, and the attributes are readable.
-    let (c_context, domain, mut shape) = unsafe { ((*pd).context, Pd::at(pd), *shape) };
-    // SAFETY: so is the domain's context.
-    let context = unsafe { Context::of(c_context) };
-    // SAFETY: a queue is live if there is one, and is ours if its context is.
-    let queue = |cq: *mut ibv_cq| unsafe {
-        ensure(!cq.is_null() && (*cq).context == c_context, EINVAL)
-            .map(|()| Cq::at(cq).queue.clone())
-    };
-    pointer(|| {
-        let kind = match shape.qp_type {
-            IBV_QPT_RC => QpType::Rc,
-            IBV_QPT_UC => QpType::Uc,
-            IBV_QPT_UD => QpType::Ud,
-            _ => return Err(EOPNOTSUPP),
-        };
-        // SAFETY: a shared queue is live if there is one.
-        let srq = (!shape.srq.is_null()).then(|| unsafe { Srq::at(shape.srq) }.queue.clone());
-        if srq.is_some() {
-            (shape.cap.max_recv_wr, shape.cap.max_recv_sge) = (0, 0);
-        }
-        let queues = [queue(shape.send_cq)?, queue(shape.recv_cq)?];
-        context.qps.insert(|qp| {
-            let mut options = QpOptions::new(&queues[0], &queues[1]);
-            options.kind = kind;
-            options.srq = srq.as_deref().cloned();
-            options.max_sends = shape.cap.max_send_wr;
-            options.max_receives = shape.cap.max_recv_wr;
-            options.max_send_slices = shape.cap.max_send_sge;
-            options.max_receive_slices = shape.cap.max_recv_sge;
-            options.max_inline = shape.cap.max_inline_data;
-            options.context = qp.expose_provenance() as u64;
-            let pair = domain.queue_pair(&options)?;
-
-            let events = EventSource::new(context.events.clone(), qp);
-            let (source, qp_num) = (events.clone(), pair.qpn());
-            pair.on_event(move |event| report(&source, qp_num, event));
-
-            let mut public = verbs_qp::default();
-            public.qp = ibv_qp {
-                context: c_context,
-                qp_context: shape.qp_context,
-                pd,
-                send_cq: shape.send_cq,
-                recv_cq: shape.recv_cq,
-                srq: shape.srq,
-                qp_num,
-                state: IBV_QPS_RESET,
-                qp_type: shape.qp_type,
-                mutex: libc::PTHREAD_MUTEX_INITIALIZER,
-                cond: libc::PTHREAD_COND_INITIALIZER,
-                ..Default::default()
-            };
-            Ok((
-                public,
-                QpState { pair, shape, events, _in_use: (Arc::clone(domain), queues, srq) },
-            ))
-        })
-    })
+/// A queue pair, and the handles that get its events. Only XRC's receiving end can have several.
+pub struct Pair {
+    pair: QueuePair,
+    handles: Arc<Mutex<Vec<Weak<EventSource>>>>,
 }
 
-fn report(source: &EventSource, qp_num: u32, event: Event) {
+impl Pair {
+    pub fn new(pair: QueuePair) -> Arc<Self> {
+        let this = Self { pair, handles: Arc::default() };
+        let (handles, qp_num) = (this.handles.clone(), this.qpn());
+        this.on_event(move |event| {
+            explain(qp_num, event);
+            handles
+                .lock()
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|to| to.raise(event_type(event)));
+        });
+        Arc::new(this)
+    }
+
+    fn report_to(&self, handle: &Arc<EventSource>) {
+        let mut handles = self.handles.lock();
+        handles.retain(|handle| handle.strong_count() > 0);
+        handles.push(Arc::downgrade(handle));
+    }
+}
+
+impl Deref for Pair {
+    type Target = QueuePair;
+
+    #[inline]
+    fn deref(&self) -> &QueuePair {
+        &self.pair
+    }
+}
+
+fn explain(qp_num: u32, event: Event) {
     if let Event::HoldExpired { seen, sending, .. } = event {
         let remedy = match (seen, sending) {
             (true, _) => "call rfxdv_commit or rfxdv_reject sooner",
@@ -106,14 +82,17 @@ fn report(source: &EventSource, qp_num: u32, event: Event) {
              {remedy}, or raise RFX_HOLD_LIMIT_MS"
         ));
     }
-    source.raise(match event {
+}
+
+fn event_type(event: Event) -> u32 {
+    match event {
         Event::Established => IBV_EVENT_COMM_EST,
         Event::Drained => IBV_EVENT_SQ_DRAINED,
         Event::LastReceiveTaken => IBV_EVENT_QP_LAST_WQE_REACHED,
         Event::InvalidRequest => IBV_EVENT_QP_REQ_ERR,
         Event::AccessViolation => IBV_EVENT_QP_ACCESS_ERR,
         _ => IBV_EVENT_QP_FATAL,
-    });
+    }
 }
 
 pub unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
@@ -137,9 +116,9 @@ pub unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask
     status(|| {
         let changed = qp.pair.modify(&attributes::from_c(attr, mask)?);
         // An errno alone would leave the user guessing among a dozen attributes.
-        let explain =
+        let tell =
             |error: &_| warn(format_args!("cannot modify QP {:#08x}: {error}", qp.pair.qpn()));
-        Ok(changed.inspect_err(explain)?)
+        Ok(changed.inspect_err(tell)?)
     })
 }
 

@@ -1,5 +1,7 @@
 //! Completion queues.
 
+mod extended;
+
 use std::ffi::c_int;
 use std::sync::Arc;
 use std::task::Waker;
@@ -7,12 +9,14 @@ use std::task::Waker;
 use rfx_rnic::{Completion, CompletionQueue, Grh, Kind, Status};
 
 use crate::abi::verbs::*;
-use crate::boundary::{EBUSY, EINVAL, count, ensure, pointer, status};
+use crate::boundary::{EBUSY, EINVAL, EOPNOTSUPP, Result, count, ensure, pointer, status};
 use crate::context::Context;
+use crate::domain::Pd;
 use crate::events::{self, EventSource, await_acks};
-use crate::objects::Object;
+use crate::held::Held;
+use crate::objects::{InUse, Object};
 
-pub type Cq = Object<ibv_cq, CqState>;
+pub type Cq = Object<ibv_cq_ex, CqState>;
 
 pub struct CqState {
     /// Each queue pair that uses the queue holds a clone, so the count tells whether it is busy.
@@ -20,32 +24,79 @@ pub struct CqState {
     /// Events for the completion channel, if it has one, and the waker that raises them.
     notices: Option<(Arc<EventSource>, Waker)>,
     errors: Arc<EventSource>,
+    cursor: Held<extended::Cursor>,
+    _in_use: InUse,
 }
 
 pub unsafe extern "C" fn create_cq(
     context: *mut ibv_context,
-    capacity: c_int,
+    capacity: u32,
     channel: *mut ibv_comp_channel,
-    vector: c_int,
-) -> *mut ibv_cq {
+    vector: u32,
+) -> *mut ibv_cq_ex {
     // SAFETY: the context is ours, and a channel is live if there is one.
+    pointer(|| unsafe { create(context, capacity, channel, vector, Vec::new()) })
+}
+
+pub unsafe extern "C" fn create_cq_ex(
+    context: *mut ibv_context,
+    attr: *mut ibv_cq_init_attr_ex,
+) -> *mut ibv_cq_ex {
+    // SAFETY: the context is ours. The attributes have the members that their mask names, and what
+    // those lead to is live.
+    pointer(|| unsafe {
+        let has = |bits| (*attr).comp_mask & bits != 0;
+        ensure(!has(!(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD)), EINVAL)?;
+        ensure((*attr).wc_flags & !extended::FIELDS == 0, EOPNOTSUPP)?;
+        if has(IBV_CQ_INIT_ATTR_MASK_FLAGS) {
+            ensure((*attr).flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED == 0, EOPNOTSUPP)?;
+        }
+        let mut in_use = InUse::new();
+        if has(IBV_CQ_INIT_ATTR_MASK_PD) {
+            in_use.push(Pd::within(context, (*attr).parent_domain)?.domain.clone());
+        }
+        create(context, (*attr).cqe, (*attr).channel, (*attr).comp_vector, in_use)
+    })
+}
+
+/// Every queue is an extended one, which starts as a plain one does.
+///
+/// # Safety
+///
+/// The context is ours, and the channel is null or live.
+unsafe fn create(
+    context: *mut ibv_context,
+    capacity: u32,
+    channel: *mut ibv_comp_channel,
+    vector: u32,
+    _in_use: InUse,
+) -> Result<*mut ibv_cq_ex> {
+    // SAFETY: the caller's promise.
     let (context, fd) =
         unsafe { (Context::of(context), (!channel.is_null()).then(|| (*channel).fd)) };
-    pointer(|| {
-        ensure(vector == 0, EINVAL)?;
-        let channel = fd.map(events::channel).transpose()?;
-        let queue = context.device.completion_queue(capacity.try_into().or(Err(EINVAL))?)?;
-        context.cqs.insert(|cq| {
-            let errors = EventSource::new(context.events.clone(), cq);
-            queue.on_overrun(errors.waker(IBV_EVENT_CQ_ERR));
-            let notices = channel.map(|channel| {
-                let source = EventSource::new(channel, cq);
-                let waker = source.waker(0);
-                (source, waker)
-            });
-            let public = ibv_cq { cqe: queue.capacity().cast_signed(), ..Default::default() };
-            Ok((public, CqState { queue: queue.into(), notices, errors }))
-        })
+    ensure(vector == 0, EINVAL)?;
+    let channel = fd.map(events::channel).transpose()?;
+    let queue = Arc::new(context.device.completion_queue(capacity)?);
+    context.cqs.insert(|cq| {
+        let errors = EventSource::new(context.events.clone(), cq);
+        queue.on_overrun(errors.waker(IBV_EVENT_CQ_ERR));
+        let notices = channel.map(|channel| {
+            let source = EventSource::new(channel, cq);
+            let waker = source.waker(0);
+            (source, waker)
+        });
+        let public = extended::extend(ibv_cq { cqe: capacity.cast_signed(), ..Default::default() });
+        let cursor = Held::new(extended::Cursor::default());
+        Ok((public, CqState { queue, notices, errors, cursor, _in_use }))
+    })
+}
+
+pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, capacity: c_int) -> c_int {
+    // SAFETY: the queue is ours.
+    status(|| unsafe {
+        Cq::at(cq).queue.resize(capacity.cast_unsigned())?;
+        (*cq).cqe = capacity;
+        Ok(())
     })
 }
 

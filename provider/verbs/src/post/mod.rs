@@ -1,0 +1,247 @@
+//! Posting lists of work requests.
+
+pub mod builder;
+
+use std::ffi::c_int;
+use std::ptr::with_exposed_provenance_mut;
+use std::slice;
+
+use rfx_rnic::{Buffers, Remote, SendBatch, Slice, WindowType, Work};
+
+use crate::abi::verbs::*;
+use crate::address::Ah;
+use crate::boundary::{EINVAL, EOPNOTSUPP, Result, ensure, status};
+use crate::memory::window::binding;
+use crate::qp::Qp;
+use crate::srq::Srq;
+
+/// Whom a request is for.
+#[derive(Clone, Copy)]
+enum Destination {
+    Peer,
+    Datagram(Datagram),
+    Srq(u32),
+}
+
+impl Destination {
+    #[inline]
+    fn datagram(to: Datagram) -> Result<Self> {
+        ensure(!to.ah.is_null(), EINVAL).map(|()| Self::Datagram(to))
+    }
+
+    #[inline]
+    fn of(request: &ibv_send_wr, qp_type: u32) -> Result<Self> {
+        match (qp_type, request.opcode) {
+            // SAFETY: a datagram's request has this member.
+            (IBV_QPT_UD, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM) => {
+                Self::datagram(unsafe { request.wr.ud })
+            }
+            (IBV_QPT_XRC_SEND, _) => Ok(Self::Srq(request.qp_type.xrc.remote_srqn)),
+            _ => Ok(Self::Peer),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// A datagram's address handle is ours.
+    #[inline]
+    unsafe fn post(self, batch: &mut SendBatch, work: Work) -> Result<()> {
+        Ok(match self {
+            Self::Peer => batch.post(work),
+            Self::Srq(number) => batch.post_xrc(work, number),
+            Self::Datagram(Datagram { ah, remote_qpn, remote_qkey }) => {
+                // SAFETY: the caller's promise.
+                batch.post_datagram(work, &unsafe { Ah::at(ah) }.handle, remote_qpn, remote_qkey)
+            }
+        }?)
+    }
+}
+
+pub unsafe extern "C" fn post_send(
+    qp: *mut ibv_qp,
+    mut next: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the queue pair is ours.
+    let qp = unsafe { Qp::at(qp) };
+    let outcome = status(|| {
+        qp.pair.post_batch(|batch| {
+            // SAFETY: the list, and all that it points to, is readable.
+            while let Some(request) = unsafe { next.as_ref() } {
+                let destination = Destination::of(request, qp.shape.qp_type)?;
+                // SAFETY: as above.
+                unsafe { destination.post(batch, work(request, &qp.shape)?) }?;
+                next = request.next;
+            }
+            Ok(())
+        })
+    });
+    // SAFETY: `bad` is writable.
+    unsafe { blame(next, bad) };
+    outcome
+}
+
+pub unsafe extern "C" fn post_recv(
+    qp: *mut ibv_qp,
+    list: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the queue pair is ours, and the rest is the program's promise.
+    unsafe {
+        let qp = Qp::at(qp);
+        post_receives(list, bad, qp.shape.cap.max_recv_sge, |id, elements| {
+            Ok(qp.pair.post_receive(id, elements.iter().map(registered))?)
+        })
+    }
+}
+
+pub unsafe extern "C" fn post_srq_recv(
+    srq: *mut ibv_srq,
+    list: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: the queue is ours, and the rest is the program's promise.
+    unsafe {
+        let srq = Srq::at(srq);
+        post_receives(list, bad, srq.max_sge, |id, elements| {
+            Ok(srq.queue.post(id, elements.iter().map(registered))?)
+        })
+    }
+}
+
+/// # Safety
+///
+/// The list, and all that it points to, is readable. `bad` is null or writable.
+#[inline]
+unsafe fn post_receives(
+    mut next: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+    max_sge: u32,
+    post: impl Fn(u64, &[ibv_sge]) -> Result<()>,
+) -> c_int {
+    let outcome = status(|| {
+        // SAFETY: the caller's promise.
+        while let Some(request) = unsafe { next.as_ref() } {
+            // SAFETY: the caller's promise.
+            post(request.wr_id, unsafe {
+                elements(request.sg_list, request.num_sge as usize, max_sge)
+            }?)?;
+            next = request.next;
+        }
+        Ok(())
+    });
+    // SAFETY: the caller's promise.
+    unsafe { blame(next, bad) };
+    outcome
+}
+
+/// Reports the request at which a list stopped, if it did.
+///
+/// # Safety
+///
+/// `bad` is null or writable.
+#[inline]
+unsafe fn blame<T>(unposted: *mut T, bad: *mut *mut T) {
+    if !unposted.is_null() && !bad.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { bad.write(unposted) };
+    }
+}
+
+/// # Safety
+///
+/// `list` has `count` elements, which outlive the result.
+#[inline]
+pub unsafe fn elements<'a, T>(list: *const T, count: usize, max: u32) -> Result<&'a [T]> {
+    if count == 0 {
+        return Ok(&[]);
+    }
+    ensure(count <= max as usize && !list.is_null(), EINVAL)?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { slice::from_raw_parts(list, count) })
+}
+
+#[inline]
+fn registered(element: &ibv_sge) -> Slice {
+    Slice::new(element.addr, element.length, element.lkey)
+}
+
+/// # Safety
+///
+/// The pieces are readable.
+#[inline]
+unsafe fn inline(
+    pieces: impl Iterator<Item = ibv_data_buf> + Clone,
+    limits: &ibv_qp_cap,
+) -> Result<Buffers> {
+    let len = pieces.clone().map(|piece| piece.length).fold(0, usize::saturating_add);
+    ensure(len <= limits.max_inline_data as usize, EINVAL)?;
+    // SAFETY: the caller's promise.
+    let bytes = |piece: ibv_data_buf| unsafe {
+        slice::from_raw_parts(piece.addr.cast::<u8>(), piece.length)
+    };
+    Ok(pieces.filter(|piece| piece.length > 0).map(bytes).collect())
+}
+
+/// # Safety
+///
+/// The request's elements are readable, and so are their bytes if it is inline.
+#[inline]
+unsafe fn buffers(request: &ibv_send_wr, limits: &ibv_qp_cap) -> Result<Buffers> {
+    // SAFETY: the caller's promise.
+    let elements =
+        unsafe { elements(request.sg_list, request.num_sge as usize, limits.max_send_sge) }?;
+    if request.send_flags & IBV_SEND_INLINE == 0 {
+        return Ok(elements.iter().map(registered).collect());
+    }
+    let piece = |element: &ibv_sge| ibv_data_buf {
+        addr: with_exposed_provenance_mut(element.addr as usize),
+        length: element.length as usize,
+    };
+    // SAFETY: the caller's promise.
+    unsafe { inline(elements.iter().map(piece), limits) }
+}
+
+/// # Safety
+///
+/// As for [`buffers`], and a window and region that it names are live.
+#[inline]
+unsafe fn work(request: &ibv_send_wr, shape: &ibv_qp_init_attr) -> Result<Work> {
+    // SAFETY: the caller's promise.
+    let local = || unsafe { buffers(request, &shape.cap) };
+    // SAFETY: both members are plain integers, and the opcode says which one is meant.
+    let (rdma, atomic) = unsafe { (&request.wr.rdma, &request.wr.atomic) };
+    let place = || Remote { addr: rdma.remote_addr, key: rdma.rkey };
+    let word = || Remote { addr: atomic.remote_addr, key: atomic.rkey };
+    // The key to invalidate shares this member.
+    let (immediate, key) = (|| u32::from_be(request.imm_data), || request.imm_data);
+    let work = match request.opcode {
+        IBV_WR_SEND => Work::send(local()?),
+        IBV_WR_SEND_WITH_IMM => Work::send_with_immediate(local()?, immediate()),
+        IBV_WR_SEND_WITH_INV => Work::send_with_invalidate(local()?, key()),
+        IBV_WR_RDMA_WRITE => Work::write(local()?, place()),
+        IBV_WR_RDMA_WRITE_WITH_IMM => Work::write_with_immediate(local()?, place(), immediate()),
+        IBV_WR_RDMA_READ => Work::read(local()?, place()),
+        IBV_WR_ATOMIC_CMP_AND_SWP => {
+            Work::compare_swap(local()?, word(), atomic.compare_add, atomic.swap)
+        }
+        IBV_WR_ATOMIC_FETCH_AND_ADD => Work::fetch_add(local()?, word(), atomic.compare_add),
+        IBV_WR_LOCAL_INV => Work::invalidate(key()),
+        IBV_WR_BIND_MW => {
+            let Bind { mw, rkey, bind_info } = &request.bind_mw;
+            // SAFETY: the caller's promise.
+            unsafe { binding(*mw, WindowType::Two, *rkey, bind_info) }?
+        }
+        _ => return Err(EOPNOTSUPP),
+    };
+    Ok(flagged(work, request.wr_id, request.send_flags, shape))
+}
+
+/// Gives `work` its number and its `ibv_send_flags`.
+#[inline]
+pub fn flagged(work: Work, id: u64, flags: u32, shape: &ibv_qp_init_attr) -> Work {
+    work.id(id)
+        .signaled(flags & IBV_SEND_SIGNALED != 0 || shape.sq_sig_all != 0)
+        .fenced(flags & IBV_SEND_FENCE != 0)
+        .solicited(flags & IBV_SEND_SOLICITED != 0)
+}
