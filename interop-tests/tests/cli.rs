@@ -175,7 +175,11 @@ fn another_xdp_program_is_named() {
     squatter.wait_for_line("attached");
     let mut insisting = a.rfx(&["--link", "xdp"], "ibv_devinfo");
     complains(&mut insisting, 1, &["another XDP program", "squatter"]);
-    assert_eq!(a.rfx(&[], "ibv_devinfo").run().stderr, "", "`auto` has the packet link left");
+    complains(
+        &mut a.rfx(&[], "ibv_devinfo"),
+        0,
+        &["packet link", "another XDP program", "squatter"],
+    );
     squatter.succeed();
 }
 

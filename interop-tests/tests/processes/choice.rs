@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use rfx_interop::{CProgram, Host, IFACE, PATIENCE, Pair, Run, librfx, rfx_binary};
+use rfx_interop::{Host, PATIENCE, Pair, Run, librfx, rfx_binary};
 use rfx_link::{Interface, Link, Slot, XdpLink};
 use rfx_rnic::{Config, Device};
 
@@ -86,15 +86,6 @@ fn beside_another_rfx_process() {
     let Pair { a, b: _b } = Pair::new();
     let _first = a.enter(|| Device::open(&Config::default())).unwrap();
     assert_falls_back(|link| devinfo(&a, link), "another rfx process is using AF_XDP");
-}
-
-#[test]
-fn beside_another_xdp_program() {
-    let Pair { a, b: _b } = Pair::new();
-    let squatter = CProgram::new("squatter", &["interop-tests/tests/cli/squatter.c"]).build();
-    let mut squatter = a.command(squatter).arg(IFACE).start();
-    squatter.wait_for_line("attached");
-    assert_falls_back(|link| devinfo(&a, link), "another XDP program, \"squatter\"");
 }
 
 #[test]

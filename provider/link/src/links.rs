@@ -34,6 +34,8 @@ pub struct Links {
     pub slot: Arc<Slot>,
     /// How AF_XDP runs, or why it does not.
     pub reason: String,
+    /// Another XDP program has the interface, and may drop frames before the packet link.
+    pub obstructed: bool,
     /// The longest frame that can be sent.
     pub max_frame: usize,
 }
@@ -41,8 +43,10 @@ pub struct Links {
 impl Links {
     pub fn open(interface: &Interface, xdp: XdpUse) -> Result<Self, Error> {
         let slot = Arc::new(Slot::take(interface)?);
+        let mut obstructed = false;
         let xdp = match xdp {
             XdpUse::Preferred => open_xdp(interface, &slot, Duration::ZERO, QUEUE_PATIENCE)
+                .inspect_err(|error| obstructed = matches!(error, Error::AnotherProgram { .. }))
                 .map_err(|error| error.to_string()),
             XdpUse::Required => Ok(open_xdp(interface, &slot, OWNER_INSISTENCE, QUEUE_INSISTENCE)?),
             XdpUse::Never => Err("the packet link was asked for".into()),
@@ -62,7 +66,8 @@ impl Links {
             }
             Err(why) => (None, why, MAX_FRAME),
         };
-        Ok(Self { xdp, packet: Arc::new(packet), local: Arc::new(local), slot, reason, max_frame })
+        let (packet, local) = (Arc::new(packet), Arc::new(local));
+        Ok(Self { xdp, packet, local, slot, reason, obstructed, max_frame })
     }
 }
 

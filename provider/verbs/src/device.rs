@@ -103,6 +103,9 @@ impl Drop for Lease {
 fn open() -> Result<Device> {
     let opened = Config::from_env().and_then(|config| Device::open(&config));
     let device = opened.inspect_err(|error| warn(error))?;
+    if let LinkInUse { obstructed: true, reason, .. } = device.link() {
+        warn(format_args!("using the slower packet link: {reason}"));
+    }
     attach::warn_of_rivals(&device.port().interface);
 
     if OWNER.swap(process::id(), Relaxed) == 0 {

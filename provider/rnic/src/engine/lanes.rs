@@ -38,6 +38,8 @@ pub struct LinkInUse {
     pub kind: LinkKind,
     /// One line for people to read: how AF_XDP runs, or why it is not used.
     pub reason: String,
+    /// Another XDP program has the interface, and may drop frames before they reach this link.
+    pub obstructed: bool,
 }
 
 /// A link, and the counters that its frames go to.
@@ -68,7 +70,7 @@ pub(crate) struct Lanes {
 }
 
 impl Lanes {
-    pub fn ethernet(Links { xdp, packet, local, reason, .. }: Links) -> Self {
+    pub fn ethernet(Links { xdp, packet, local, reason, obstructed, .. }: Links) -> Self {
         let packet = Lane { link: packet, received: Stat::PacketRx, sent: Stat::PacketTx };
         let (kind, wire, shared) = match xdp {
             Some(link) => {
@@ -77,12 +79,16 @@ impl Lanes {
             }
             None => (LinkKind::Packet, packet, None),
         };
-        Self::new(wire, shared, local, LinkInUse { kind, reason })
+        Self::new(wire, shared, local, LinkInUse { kind, reason, obstructed })
     }
 
     pub fn memory(cable: Arc<dyn Link>) -> Result<Self, Error> {
         let local = Arc::new(MemoryLink::looped().map_err(Error::link)?);
-        let in_use = LinkInUse { kind: LinkKind::Memory, reason: "joined in memory".into() };
+        let in_use = LinkInUse {
+            kind: LinkKind::Memory,
+            reason: "joined in memory".into(),
+            obstructed: false,
+        };
         Ok(Self::new(Lane::local(cable), None, local, in_use))
     }
 
