@@ -110,6 +110,12 @@ fn each_kind_of_bad_frame_is_counted_and_dropped() {
     stray.packet.headers.bth.dest_qp = Qpn::new(bench.qp.qpn() ^ 4);
     bench.send(&stray, intact);
     wait_until("the stray frame is counted", || bench.counter("dropped_unknown_qp") == 1);
+    let own = bench.hosts.a.ipv4();
+    stray.envelope.ip = Ip::V4 { source: own, destination: own, id: 1, dont_fragment: true };
+    bench.send(&stray, intact);
+    wait_until("our own address is foreign on the wire", || {
+        bench.counter("dropped_foreign_source") == 2
+    });
     assert_eq!(memory.to_vec(..).unwrap(), [0; 4]);
     assert_eq!((bench.counter("xdp_tx_frames"), bench.qp.state()), (0, State::Rts));
 

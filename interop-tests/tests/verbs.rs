@@ -35,7 +35,7 @@ silent_scenarios! {
 
     shared_channel channel_closed_by_the_program destroy_waits_for_acks cq_overrun
     no_event_outlives_its_object solicited_only connection_events forked_child
-    exit_in_a_signal_handler a_child_holds_nothing
+    cancelled_thread exit_in_a_signal_handler a_child_holds_nothing
 
     every_operation every_operation_over_ipv6 lists full_queues_and_flushes remote_access_errors
     local_access_errors bad_receives retries_run_out out_of_sequence no_allocation_per_message

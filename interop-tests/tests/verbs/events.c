@@ -67,6 +67,22 @@ static void channel_closed_by_the_program(void) {
 }
 ALONE(channel_closed_by_the_program)
 
+static void *notify_while_cancelled(void *failed) {
+    pthread_cancel(pthread_self());
+    notify(failed);
+    pthread_testcancel();
+    return NULL;
+}
+
+static void cancelled_thread(void) {
+    pthread_t thread;
+    void *result;
+    OK(pthread_create(&thread, NULL, notify_while_cancelled, failed_qp(cq)));
+    OK(pthread_join(thread, &result));
+    CHECK(result == PTHREAD_CANCELED && next_notified() == cq);
+}
+ALONE(cancelled_thread)
+
 static atomic_bool destroyed;
 
 static void *destroy_cq(void *queue) {

@@ -58,7 +58,7 @@ impl Device {
     }
 
     /// A device whose background thread the caller plays.
-    #[cfg(all(test, loom))]
+    #[cfg(test)]
     pub(crate) fn without_thread(engine: Engine) -> Self {
         Self(Arc::new(Running { engine: Arc::new(engine), thread: None }))
     }
@@ -125,6 +125,7 @@ impl Drop for Running {
             // The thread is not in this process. Its share of the engine is never given up.
             return std::mem::forget(thread);
         }
+        self.engine.flush_all();
         self.engine.agenda.stop();
         // The last handle can be dropped by a waker, on the background thread itself.
         if thread.thread().id() != thread::current().id() {

@@ -1,10 +1,13 @@
 //! Sleeping until a waker is woken.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
+
+use crate::sync::Mutex;
 
 struct Unpark(Thread);
 
@@ -38,4 +41,38 @@ pub(crate) fn block_on<T>(timeout: Option<Duration>, future: impl Future<Output 
             None => thread::park(),
         }
     }
+}
+
+/// Wakes whichever task last polled a future.
+struct Relay(Mutex<Waker>);
+
+impl Wake for Relay {
+    fn wake(self: Arc<Self>) {
+        let task = self.0.lock().clone();
+        task.wake();
+    }
+}
+
+/// Waits until `take_or_arm` finds something. The waker that it gets is this future's own, and
+/// goes to `disarm` however the future ends, so that dropped futures leave nothing behind.
+pub(crate) async fn until<T>(
+    take_or_arm: impl Fn(&Waker) -> Option<T>,
+    disarm: impl Fn(&Waker),
+) -> T {
+    struct Armed<F: Fn(&Waker)>(Waker, F);
+
+    impl<F: Fn(&Waker)> Drop for Armed<F> {
+        fn drop(&mut self) {
+            (self.1)(&self.0);
+        }
+    }
+
+    let relay = Arc::new(Relay(Mutex::new(Waker::noop().clone())));
+    let armed = Armed(relay.clone().into(), disarm);
+    poll_fn(|cx| {
+        let last = std::mem::replace(&mut *relay.0.lock(), cx.waker().clone());
+        drop(last);
+        take_or_arm(&armed.0).map_or(Poll::Pending, Poll::Ready)
+    })
+    .await
 }

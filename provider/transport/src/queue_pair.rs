@@ -302,6 +302,11 @@ impl QueuePair {
         }
     }
 
+    /// Whether the peer has yet to be told how a message ended.
+    pub fn owes_answer(&self) -> bool {
+        self.responder.owes_answer()
+    }
+
     /// Writes the next packet, from its BTH through its pad, and returns its length.
     ///
     /// `buffer` must hold the path MTU and [`rfx_wire::Headers::MAX_LEN`], or for RC

@@ -41,9 +41,19 @@ impl From<rfx_rnic::Error> for Errno {
 }
 
 /// Runs the body of a call from C. A failure also lands in `errno`; a panic counts as `EIO`.
+///
+/// The thread cannot be cancelled meanwhile: unwinding through Rust would abort the process.
 #[inline]
 pub fn guard<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(EIO)).inspect_err(|errno| errno.set())
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
+    }
+    let mut state = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
+    let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(EIO));
+    pthread_setcancelstate(state, &mut 0);
+    result.inspect_err(|errno| errno.set())
 }
 
 /// For calls that return 0 or an errno.

@@ -144,10 +144,12 @@ pub unsafe extern "C" fn query_port(
         // SAFETY: the context is ours.
         let device = &unsafe { Context::of(context) }.device;
         let port = device.port();
+        // The carrier comes and goes, not least when an XDP program is attached or detached.
+        let up = Port::find(Some(&port.interface)).map_or(port.up, |now| now.up);
         let bad_pkeys = device.counters().get("dropped_bad_pkey").unwrap_or(0);
         let (active_width, active_speed) = lanes(port.speed.unwrap_or(0));
         let ours = ibv_port_attr {
-            state: if port.up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
+            state: if up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
             max_mtu: IBV_MTU_4096,
             active_mtu: port.active_mtu as u32,
             gid_tbl_len: port.gids.len() as u32,
@@ -158,7 +160,7 @@ pub unsafe extern "C" fn query_port(
             max_vl_num: 1,
             active_width,
             active_speed,
-            phys_state: if port.up { PHYSICALLY_UP } else { PHYSICALLY_DISABLED },
+            phys_state: if up { PHYSICALLY_UP } else { PHYSICALLY_DISABLED },
             link_layer: IBV_LINK_LAYER_ETHERNET,
             flags: IBV_QPF_GRH_REQUIRED,
             ..Default::default()

@@ -10,6 +10,7 @@ use std::task::Waker;
 use crate::Address;
 use crate::cq::Wakers;
 use crate::sync::Mutex;
+use crate::wait::until;
 
 /// Names an [`Id`](super::Id) among those of its device, and is never used again.
 pub type Key = u64;
@@ -127,6 +128,11 @@ impl Channel {
             }
             queue.notices.pop_front()
         })
+    }
+
+    pub(super) async fn next(&self) -> Notice {
+        let disarm = |waker: &Waker| self.0.queue.lock().wakers.retain(|w| !w.will_wake(waker));
+        until(|waker| self.take_or_arm(waker), disarm).await
     }
 
     pub(super) fn push(&self, notice: Notice, wake: &mut Wakers) {

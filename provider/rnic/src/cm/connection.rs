@@ -1,17 +1,16 @@
 //! A queue pair that the CM connects, and whose events drive it without the program's help.
 
-use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock, Weak};
-use std::task::{Poll, Wake, Waker};
+use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use super::{Channel, Event, Id, Offer, PortSpace, Service, refusal};
 use crate::cq::Wakers;
 use crate::error::at_most;
 use crate::sync::Mutex;
-use crate::wait::block_on;
+use crate::wait::{block_on, until};
 use crate::{Attributes, Error, QpType, QueuePair, State};
 
 /// As many READs and atomics as any common peer takes.
@@ -75,9 +74,7 @@ impl Connection {
         prepare(&qp, &id)?;
         id.change_options(|options| options.ack_timeout = Some(ACK_TIMEOUT));
         id.resolve_address(None, peer.into(), timeout.unwrap_or(Duration::MAX))?;
-        let resolved =
-            poll_fn(|cx| channel.take_or_arm(cx.waker()).map_or(Poll::Pending, Poll::Ready));
-        match resolved.await.event {
+        match channel.next().await.event {
             Event::AddressError { errno: libc::ETIMEDOUT, .. } => return Err(Error::TimedOut),
             Event::AddressError { errno, message } => return Err(refusal(errno, message)),
             _ => id.resolve_route()?,
@@ -163,15 +160,16 @@ impl Connection {
     }
 
     async fn until<T>(&self, reached: impl Fn(&mut Progress) -> Option<T>) -> T {
-        poll_fn(|cx| {
+        let reach_or_arm = |waker: &Waker| {
             let progress = &mut *self.0.progress.lock();
             let found = reached(progress);
-            if found.is_none() && !progress.wakers.iter().any(|armed| armed.will_wake(cx.waker())) {
-                progress.wakers.push(cx.waker().clone());
+            if found.is_none() && !progress.wakers.iter().any(|armed| armed.will_wake(waker)) {
+                progress.wakers.push(waker.clone());
             }
-            found.map_or(Poll::Pending, Poll::Ready)
-        })
-        .await
+            found
+        };
+        let disarm = |waker: &Waker| self.0.progress.lock().wakers.retain(|w| !w.will_wake(waker));
+        until(reach_or_arm, disarm).await
     }
 }
 

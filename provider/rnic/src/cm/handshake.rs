@@ -85,12 +85,14 @@ impl Id {
         let engine = self.device.engine();
         let Some(qp) = engine.find_qp(qpn) else { return };
         let least = |set: Option<u8>, told: u8| Some(set.unwrap_or(7).min(told));
-        // Only a change of mode can be refused.
-        let _ = qp.act(engine, |qp, now, host| {
-            let mut settings = qp.commit_settings();
-            settings.peer_retry_cnt = least(engine.config.commit.peer_retry_cnt, retry_cnt);
-            settings.peer_rnr_retry = least(engine.config.commit.peer_rnr_retry, rnr_retry);
-            qp.set_commit_settings(now, host, settings)
+        qp.with(engine, engine.now(), |session| {
+            let mut settings = session.locked.transport.commit_settings();
+            let set = (settings.peer_retry_cnt, settings.peer_rnr_retry);
+            let (set_retry_cnt, set_rnr_retry) = *session.locked.set_retries.get_or_insert(set);
+            settings.peer_retry_cnt = least(set_retry_cnt, retry_cnt);
+            settings.peer_rnr_retry = least(set_rnr_retry, rnr_retry);
+            // Only a change of mode can be refused.
+            let _ = session.step(|qp, now, host| qp.set_commit_settings(now, host, settings));
         });
     }
 

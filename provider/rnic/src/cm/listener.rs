@@ -1,9 +1,7 @@
 //! Waiting for connections.
 
-use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::task::Poll;
 use std::time::Duration;
 
 use super::{Channel, Event, Id, Notice, Offer, PortSpace, Service, reason};
@@ -50,7 +48,7 @@ impl Listener {
 
     /// The oldest request, if there is one. It never blocks.
     pub fn poll(&self) -> Option<ConnectRequest> {
-        self.adopt(self.channel.take()?)
+        self.adopt(self.channel().take()?)
     }
 
     /// Sleeps until there is a request. Returns `None` only if `timeout` passes first.
@@ -60,11 +58,17 @@ impl Listener {
 
     /// The next request, on any runtime. Dropping the future loses none.
     pub async fn next(&self) -> ConnectRequest {
-        poll_fn(|cx| {
-            let request = self.channel.take_or_arm(cx.waker()).and_then(|event| self.adopt(event));
-            request.map_or(Poll::Pending, Poll::Ready)
-        })
-        .await
+        loop {
+            if let Some(request) = self.adopt(self.channel().next().await) {
+                return request;
+            }
+        }
+    }
+
+    /// A forked child shares the descriptor, and must not take the parent's signal from it.
+    fn channel(&self) -> &Channel {
+        assert!(!self.id.device.engine().is_inherited(), "{}", Error::Inherited);
+        &self.channel
     }
 
     fn adopt(&self, notice: Notice) -> Option<ConnectRequest> {

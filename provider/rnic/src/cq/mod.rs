@@ -191,8 +191,11 @@ impl CompletionQueue {
 
     #[inline]
     fn progress_unless(&self, has_entries: bool) {
-        let engine = self.device().engine();
-        engine.activity.polled(if has_entries { 0 } else { engine.progress(Caller::Program) });
+        // A poll that finds entries takes in no frames, so it does not relieve the other thread.
+        if !has_entries {
+            let engine = self.device().engine();
+            engine.activity.polled(engine.progress(Caller::Program));
+        }
     }
 
     /// Has `waker` woken once, by the next completion or arrival. Entries that are here already

@@ -1,11 +1,11 @@
 //! Waiting for a completion queue in an event loop: by future, or by descriptor.
 
-use std::future::poll_fn;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
-use std::task::{Poll, Wake, Waker};
+use std::task::{Wake, Waker};
 
 use crate::sys::Bell;
+use crate::wait::until;
 use crate::{Arrival, Completion, CompletionQueue, Error};
 
 impl CompletionQueue {
@@ -20,14 +20,23 @@ impl CompletionQueue {
     }
 
     async fn until<T>(&self, poll: impl Fn() -> Option<T>) -> T {
-        poll_fn(|cx| {
-            let found = poll().or_else(|| {
-                self.arm(false, cx.waker());
+        if let Some(found) = poll() {
+            return found;
+        }
+        let take_or_arm = |waker: &Waker| {
+            poll().or_else(|| {
+                self.arm(false, waker);
                 poll()
-            });
-            found.map_or(Poll::Pending, Poll::Ready)
-        })
-        .await
+            })
+        };
+        until(take_or_arm, |waker| self.disarm(waker)).await
+    }
+
+    fn disarm(&self, waker: &Waker) {
+        let engine = self.device().engine();
+        if !engine.is_inherited() {
+            self.shared().disarm(engine, Some(waker));
+        }
     }
 
     /// A descriptor for `poll` or `epoll`, armed already.
@@ -74,10 +83,7 @@ impl AsRawFd for Notifier {
 
 impl Drop for Notifier {
     fn drop(&mut self) {
-        let engine = self.queue.device().engine();
-        if !engine.is_inherited() {
-            self.queue.shared().disarm(engine, Some(&self.waker));
-        }
+        self.queue.disarm(&self.waker);
     }
 }
 

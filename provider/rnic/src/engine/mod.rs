@@ -10,7 +10,7 @@ mod watch;
 use std::collections::hash_map::Entry;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rfx_link::{Interface, Membership, Origin, Slot};
 use rfx_transport::Time;
@@ -29,6 +29,7 @@ use crate::cm::Qp1;
 use crate::counters::{Stat, Stats};
 use crate::limits::MAX_QUEUE_PAIRS;
 use crate::memory::Regions;
+use crate::port::gid_of;
 use crate::qp::Qp;
 use crate::sync::RwLock;
 use crate::{Config, Counters, Error, Port, sys};
@@ -46,6 +47,15 @@ pub(crate) enum Network {
 pub(crate) enum Caller {
     Program,
     Background,
+}
+
+/// Tries until `done`, or for as long as a full link can take to give up on its receiver.
+pub(crate) fn persist(mut done: impl FnMut() -> bool) {
+    const PATIENCE: Duration = Duration::from_millis(600);
+    let start = Instant::now();
+    while !done() && start.elapsed() < PATIENCE {
+        std::thread::yield_now();
+    }
 }
 
 /// The queue pairs that a batch touched. They answer once, when it ends.
@@ -178,7 +188,7 @@ impl Engine {
         for lane in self.lanes.all() {
             let count = lane.link.receive(&mut |frame| {
                 let now = *now.get_or_insert_with(|| self.now());
-                if let Err(dropped) = self.deliver(now, frame, &mut touched) {
+                if let Err(dropped) = self.deliver(now, lane, frame, &mut touched) {
                     self.stats.add(dropped, 1);
                 }
             });
@@ -195,7 +205,13 @@ impl Engine {
     }
 
     #[inline]
-    fn deliver(&self, now: Time, frame: &[u8], touched: &mut Touched) -> Result<(), Stat> {
+    fn deliver(
+        &self,
+        now: Time,
+        lane: &Lane,
+        frame: &[u8],
+        touched: &mut Touched,
+    ) -> Result<(), Stat> {
         let frame = Frame::parse(frame).map_err(|error| match error {
             rfx_wire::Error::Icrc => Stat::BadIcrc,
             _ => Stat::Malformed,
@@ -203,6 +219,12 @@ impl Engine {
         let bth = frame.packet.headers.bth;
         if !bth.in_default_partition() {
             return Err(Stat::BadPkey);
+        }
+        // This host's own frames come only over the local link.
+        if !std::ptr::eq(lane, &self.lanes.local)
+            && self.port.gids.contains(&gid_of(frame.envelope.ip.source()))
+        {
+            return Err(Stat::ForeignSource);
         }
         if frame.envelope.ip.destination().is_multicast() {
             return self.deliver_to_group(now, &frame);
@@ -238,9 +260,9 @@ impl Engine {
     pub fn flush_all(&self) {
         let qps: Vec<_> = self.qps.read().values().cloned().collect();
         for qp in qps {
-            qp.with(self, self.now(), |session| session.transmit_now());
+            qp.pay_answers(self);
         }
-        self.flush();
+        persist(|| self.lanes.wire.link.flush());
     }
 
     pub fn run_timers(&self, now: Time) {

@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 use std::{io, ptr};
 
+use rfx_link::PerProcess;
+use rfx_link::sync::Mutex;
 use rfx_transport::{Atomic, Fault};
 
 use super::{Bytes, MemoryRegion, ProtectionDomain};
@@ -144,8 +146,16 @@ impl Foreign {
     pub fn atomic(&self, offset: usize, op: Atomic) -> Result<u64, Fault> {
         let at = self.at(offset, 8)?;
         let word = at.cast::<u64>();
-        if !word.is_aligned() || self.checked && populate(at, 8, true).is_err() {
+        if !word.is_aligned() {
             return Err(Fault);
+        }
+        if self.checked {
+            // The kernel has no atomic copy, so this is atomic only among the device's own.
+            static TURN: PerProcess<Mutex<()>> = PerProcess::new();
+            let (_turn, mut bytes) = (TURN.get().lock(), [0; 8]);
+            self.read(offset, &mut bytes)?;
+            let original = u64::from_ne_bytes(bytes);
+            return self.write(offset, &op.apply(original).to_ne_bytes()).map(|()| original);
         }
         // SAFETY: the word is aligned, and inside the lent memory.
         let word = unsafe { AtomicU64::from_ptr(word) };

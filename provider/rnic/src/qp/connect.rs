@@ -57,10 +57,10 @@ impl FromStr for Endpoint {
 }
 
 impl QueuePair {
-    /// This queue pair, for the peer's [`connect`](Self::connect).
+    /// This queue pair, for the peer's [`connect`](Self::connect). A reset makes it out of date.
     pub fn endpoint(&self) -> Endpoint {
         let port = self.device.port();
-        Endpoint::new(port.preferred_gid(), self.qpn(), self.first_psn, port.active_mtu)
+        Endpoint::new(port.preferred_gid(), self.qpn(), self.first_psn(), port.active_mtu)
     }
 
     /// Takes the queue pair from reset or init to ready to send.
@@ -93,7 +93,7 @@ impl QueuePair {
         self.modify(
             &Attributes {
                 state: Some(State::Rts),
-                sq_psn: Some(self.first_psn),
+                sq_psn: Some(self.first_psn()),
                 // As many as any common responder takes.
                 max_rd_atomic: Some(16),
                 timeout: Some(16),
@@ -111,7 +111,7 @@ impl QueuePair {
         let (pkey_index, port, qkey) = (Some(0), Some(1), Some(qkey));
         self.modify(&Attributes { pkey_index, port, qkey, ..to(State::Init) })?;
         self.modify(&to(State::Rtr))?;
-        self.modify(&Attributes { sq_psn: Some(self.first_psn), ..to(State::Rts) })
+        self.modify(&Attributes { sq_psn: Some(self.first_psn()), ..to(State::Rts) })
     }
 
     /// Takes the queue pair from reset to init, so that receives can be posted before it connects.

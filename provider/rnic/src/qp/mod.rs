@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rfx_transport::{Pending, ReceiveRequest, Target};
-use rfx_wire::{Psn, Qpn};
+use rfx_wire::Qpn;
 
 pub use self::attributes::{Address, Attributes};
 pub use self::connect::Endpoint;
@@ -22,7 +22,7 @@ use self::session::{Locked, Session};
 use crate::srq::XrcQueues;
 use crate::sync::Mutex;
 use crate::{
-    CommitMode, CommitSettings, Device, Error, Event, ProtectionDomain, Slice, State, Work, sys,
+    CommitMode, CommitSettings, Device, Error, Event, ProtectionDomain, Slice, State, Work,
 };
 
 /// One end of a connection, or a socket for datagrams.
@@ -32,7 +32,6 @@ use crate::{
 pub struct QueuePair {
     device: Device,
     qp: Arc<Qp>,
-    first_psn: u32,
 }
 
 impl QueuePair {
@@ -58,7 +57,7 @@ impl QueuePair {
             receive_cq: options.receive_cq.shared().clone(),
             locked: Mutex::new(Locked::new(transport, srq)),
         })?;
-        let this = Self { device, qp, first_psn: Psn::new(sys::random()).get() };
+        let this = Self { device, qp };
         if options.kind == QpType::Rc {
             this.change_commit_settings(|settings| *settings = this.device.engine().config.commit)?;
         }
@@ -98,7 +97,9 @@ impl QueuePair {
     ///
     /// It runs under the queue pair's lock: it must neither block nor use the device.
     pub fn on_event(&self, handler: impl Fn(Event) + Send + 'static) {
-        self.qp.locked.lock().events.handler = Some(Box::new(handler));
+        let old = self.qp.locked.lock().events.handler.replace(Box::new(handler));
+        // Only now, since it may own something of this queue pair's.
+        drop(old);
     }
 
     /// The attributes that are set, with the present state and the next PSNs.
@@ -137,14 +138,15 @@ impl QueuePair {
         });
         let path = path.transpose()?;
 
+        if changes.state == Some(State::Reset) {
+            self.hang_up();
+        }
         self.with(|session| {
             // The state may have changed while the lock was not held.
             let state =
                 changes.check(self.kind(), session.locked.transport.state(), &engine.port)?;
             if state == State::Reset {
-                session.hang_up();
-                session.locked.attributes = Attributes::default();
-                session.locked.events.failure = None;
+                session.forget();
             }
             let locked = &mut *session.locked;
             locked.attributes.merge(changes);
@@ -154,7 +156,7 @@ impl QueuePair {
                 locked.events.report_drained = changes.report_drained == Some(true);
             }
             session.step(|qp, _, host| qp.enter(host, state));
-            session.transmit_now();
+            session.transmit();
             Ok(())
         })
     }
@@ -203,6 +205,15 @@ impl QueuePair {
             }
             posted.map_err(Error::post)
         })
+    }
+
+    /// Commits nothing more, and sends the answers that are owed.
+    fn hang_up(&self) {
+        self.qp.act(self.device.engine(), |qp, _, _| qp.hang_up());
+    }
+
+    fn first_psn(&self) -> u32 {
+        self.qp.locked.lock().first_psn.get()
     }
 
     #[inline]
@@ -272,8 +283,9 @@ impl Drop for QueuePair {
         if self.device.engine().is_inherited() {
             return;
         }
+        self.hang_up();
         let handler = self.with(|session| {
-            session.hang_up();
+            session.disconnect();
             session.locked.events.handler.take()
         });
         if self.kind() == QpType::Ud {

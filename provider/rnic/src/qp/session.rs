@@ -7,18 +7,18 @@ use std::task::Waker;
 use std::time::Duration;
 
 use rfx_transport::{Pending, QueuePair as Transport, Time, VerdictError};
-use rfx_wire::{Bth, Frame, Ip, Operation, Qpn};
+use rfx_wire::{Bth, Frame, Ip, Operation, Psn, Qpn};
 
 use super::surroundings::{Events, Sources, Surroundings};
 use super::{Attributes, QpType};
 use crate::counters::Stat;
 use crate::cq::{Cq, Wakers};
-use crate::engine::{Caller, Engine, Path};
+use crate::engine::{Caller, Engine, Path, persist};
 use crate::memory::{Regions, User};
 use crate::port::frame_len;
 use crate::srq::{Srq, XrcQueues};
 use crate::sync::Mutex;
-use crate::{Error, Grh};
+use crate::{Error, Grh, sys};
 
 /// How many packets a queue pair sends in one turn.
 const TURN: usize = 32;
@@ -44,6 +44,11 @@ pub(crate) struct Locked {
     /// All that was set since the last reset.
     pub attributes: Attributes,
     pub path: Option<Path>,
+    /// What `connect` starts at. It is new after each reset, or the peer could take new messages
+    /// for duplicates of old ones, and acknowledge them unplaced.
+    pub first_psn: Psn,
+    /// The peer's retry counts as the program set them, while a handshake has lowered them.
+    pub set_retries: Option<(Option<u8>, Option<u8>)>,
     /// The way for each send of a UD queue pair that has not left yet.
     pub datagrams: VecDeque<Path>,
     pub sources: Sources,
@@ -65,6 +70,8 @@ impl Locked {
             transport,
             attributes: Attributes::default(),
             path: None,
+            first_psn: Psn::new(sys::random()),
+            set_retries: None,
             datagrams: VecDeque::new(),
             sources: Sources { srq, ..Sources::default() },
             events: Events::default(),
@@ -111,13 +118,22 @@ impl Qp {
         engine: &Engine,
         step: impl FnOnce(&mut Transport, Time, &mut Surroundings) -> T,
     ) -> T {
-        let result = self.with(engine, engine.now(), |session| {
-            let result = session.step(step);
-            session.transmit_now();
-            result
-        });
+        let (result, owing) = self
+            .with(engine, engine.now(), |session| (session.step(step), session.transmit_answers()));
         engine.flush();
+        if owing {
+            self.pay_answers(engine);
+        }
         result
+    }
+
+    /// Sends the ACKs that are owed even if the link is full for now: the program may exit next.
+    pub fn pay_answers(self: &Arc<Self>, engine: &Engine) {
+        persist(|| {
+            let owing = self.with(engine, engine.now(), |session| session.transmit_answers());
+            engine.flush();
+            !owing
+        });
     }
 
     pub fn decide(
@@ -285,26 +301,32 @@ impl Session<'_> {
         sent
     }
 
-    /// As [`Self::transmit`], for a verdict or a last ACK: the program may exit next, so a link
-    /// that is full gets a few chances to make room.
-    pub fn transmit_now(&mut self) {
-        for _ in 0..8 {
-            if self.transmit() > 0 || !self.is_pending() {
-                return;
-            }
-            self.engine.flush();
-            std::thread::yield_now();
-        }
+    /// Transmits, and says whether the peer is still owed an answer.
+    pub fn transmit_answers(&mut self) -> bool {
+        self.transmit();
+        self.locked.path.is_some() && self.locked.transport.owes_answer()
     }
 
-    /// Ends the connection, as destroying or resetting the queue pair does.
-    pub fn hang_up(&mut self) {
-        self.locked.transport.hang_up();
-        self.transmit_now();
+    /// Lets go of a connection that has been hung up on.
+    pub fn disconnect(&mut self) {
         self.locked.path = None;
         self.locked.datagrams.clear();
         self.qp.receive_cq.settle(self.qp.qpn, |seq| self.locked.transport.is_committed(seq));
         self.engine.agenda.move_timer(self.qp, self.locked.timer.take(), None);
+    }
+
+    /// Forgets all that belonged to the last connection.
+    pub fn forget(&mut self) {
+        self.disconnect();
+        self.locked.attributes = Attributes::default();
+        self.locked.events.failure = None;
+        self.locked.first_psn = Psn::new(sys::random());
+        if let Some(retries) = self.locked.set_retries.take() {
+            let mut settings = self.locked.transport.commit_settings();
+            (settings.peer_retry_cnt, settings.peer_rnr_retry) = retries;
+            // They were accepted before.
+            let _ = self.step(|qp, now, host| qp.set_commit_settings(now, host, settings));
+        }
     }
 
     #[inline]
@@ -319,5 +341,44 @@ impl Session<'_> {
         {
             self.engine.agenda.move_timer(self.qp, timer.replace(deadline), Some(deadline));
         }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::thread;
+
+    use crate::device::engine_pair;
+    use crate::{Access, CommitMode, Device, QpOptions, QpType, Status, Work};
+
+    #[test]
+    fn a_commit_waits_for_room_on_a_full_link() {
+        let (left, right) = engine_pair(|link| Box::new(link)).unwrap();
+        let [a, b] = [left, right].map(|engine| {
+            let device = Device::without_thread(engine);
+            let (domain, cq) = (device.protection_domain(), device.completion_queue(4).unwrap());
+            let qp = |kind| domain.queue_pair(&QpOptions { kind, ..QpOptions::new(&cq, &cq) });
+            let (rc, uc) = (qp(QpType::Rc).unwrap(), qp(QpType::Uc).unwrap());
+            (domain.allocate(8 << 20, Access::all()).unwrap(), cq, rc, uc)
+        });
+        let ((_, a_cq, a_rc, a_uc), (memory, b_cq, b_rc, b_uc)) = (a, b);
+        b_rc.set_commit_mode(CommitMode::Explicit).unwrap();
+        for (qp, peer) in [(&a_rc, &b_rc), (&b_rc, &a_rc), (&b_uc, &a_uc)] {
+            qp.connect(&peer.endpoint()).unwrap();
+        }
+        a_rc.post(Work::write(b"x", memory.remote(0))).unwrap();
+        let arrival = b_cq.poll_arrival().unwrap();
+        b_uc.post(Work::send(memory.slice(..))).unwrap();
+        (0..100).for_each(|_| assert_eq!(b_cq.poll_one().unwrap(), None));
+
+        // No thread is left to send for `b` once the commit returns.
+        let commit = thread::spawn(|| arrival.commit().unwrap());
+        thread::sleep(super::Duration::from_millis(20));
+        let mut done = None;
+        while !commit.is_finished() {
+            done = done.or(a_cq.poll_one().unwrap());
+        }
+        let done = done.or_else(|| (0..100).find_map(|_| a_cq.poll_one().unwrap()));
+        assert_eq!(done.map(|done| done.status), Some(Status::Success));
     }
 }

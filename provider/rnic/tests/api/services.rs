@@ -1,5 +1,6 @@
 use std::sync::{Arc, mpsc};
 use std::task::{Wake, Waker};
+use std::thread;
 
 use rfx_rnic::{
     Access, Address, AddressHandle, Attributes, CommitMode, Device, Error, Event, Grh, Kind,
@@ -158,4 +159,18 @@ fn an_atomic_write_and_a_flush_follow_the_writes_before_them() {
 
     let unflushable = b.domain.allocate(8, Access::all() - Access::REMOTE_FLUSH).unwrap();
     assert_eq!(a.run(Work::flush(unflushable.remote(0), None)), Status::RemoteAccess);
+}
+
+#[test]
+fn a_program_that_only_sends_datagrams_still_receives() {
+    let (left, right) = Device::pair().unwrap();
+    let ((a, b), sender) = (Side::connect(&left, &right, CommitMode::Off), datagram_side(&right));
+    let to_nobody = sender.domain.address_handle(&Address::new(left.port().gids[1], 1)).unwrap();
+    thread::scope(|scope| {
+        let writer = scope.spawn(|| [0; 200].map(|_| a.run(Work::write(b"x", b.memory.remote(0)))));
+        while !writer.is_finished() {
+            send_datagram(&sender, &to_nobody, 2, QKEY, b"noise");
+        }
+        assert_eq!(writer.join().unwrap(), [Status::Success; 200]);
+    });
 }

@@ -1,10 +1,13 @@
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
 use std::thread;
 
 use rfx_rnic::{
     Attributes, CommitMode, Device, Endpoint, Error, Kind, QpOptions, State, Status, Work,
 };
 
-use crate::{Side, pattern};
+use crate::{Side, join, pattern};
 
 #[test]
 fn one_sided_work_needs_no_call_by_the_target() {
@@ -83,12 +86,37 @@ fn a_queue_pair_connects_again_after_a_reset() {
     assert_eq!(a.run(Work::write(b"x", b.memory.remote(1 << 20))), Status::RemoteAccess);
     let mut reset = Attributes::default();
     reset.state = Some(State::Reset);
-    for (side, peer) in [(&a, &b), (&b, &a)] {
+    for side in [&a, &b] {
         assert_eq!(side.qp.state(), State::Error);
         side.qp.modify(&reset).unwrap();
-        side.qp.connect(&peer.qp.endpoint()).unwrap();
     }
+    join(&a.qp, &b.qp);
     assert_eq!(a.run(Work::write(b"x", b.memory.remote(0))), Status::Success);
+}
+
+#[test]
+fn a_peer_that_missed_a_reset_does_not_take_new_messages_for_duplicates() {
+    let (a, b) = Side::pair(CommitMode::Off);
+    assert_eq!(a.run(Work::write(b"old", b.memory.remote(0))), Status::Success);
+    let mut reset = Attributes::default();
+    reset.state = Some(State::Reset);
+    a.qp.modify(&reset).unwrap();
+    a.qp.connect(&b.qp.endpoint()).unwrap();
+    assert_eq!(a.run(Work::write(b"new", b.memory.remote(0))), Status::RetryExceeded);
+}
+
+#[test]
+fn a_dropped_future_leaves_no_waker_behind() {
+    struct Task;
+    #[allow(clippy::manual_noop_waker)]
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {}
+    }
+    let (a, _b) = Side::pair(CommitMode::Off);
+    let task = Arc::new(Task);
+    let poll = pin!(a.cq.next()).poll(&mut Context::from_waker(&Waker::from(task.clone())));
+    assert!(poll.is_pending());
+    assert_eq!(Arc::strong_count(&task), 1);
 }
 
 #[test]

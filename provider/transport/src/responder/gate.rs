@@ -103,6 +103,8 @@ pub(crate) struct Gate {
     held: VecDeque<Held>,
     /// The committed arrivals of this connection. `held` goes on from its end.
     committed: std::ops::Range<u64>,
+    /// Those of the connection before, whose completions another thread may still be holding.
+    committed_before: std::ops::Range<u64>,
     next_seq: u64,
     spell: Spell,
 }
@@ -116,12 +118,19 @@ impl Default for Gate {
 impl Gate {
     fn new(settings: CommitSettings, next_seq: u64) -> Self {
         let committed = next_seq..next_seq;
-        Self { settings, held: VecDeque::new(), committed, next_seq, spell: Spell::default() }
+        Self {
+            settings,
+            held: VecDeque::new(),
+            committed,
+            committed_before: 0..0,
+            next_seq,
+            spell: Spell::default(),
+        }
     }
 
     /// The gate of the next connection. Numbers go on, so a stale verdict finds nothing.
     pub fn renewed(&self) -> Self {
-        Self::new(self.settings, self.next_seq)
+        Self { committed_before: self.committed.clone(), ..Self::new(self.settings, self.next_seq) }
     }
 
     #[inline]
@@ -201,7 +210,7 @@ impl Gate {
 
     /// The undecided message with this number, or why there is none.
     pub fn find(&mut self, seq: u64) -> Result<&mut Held, VerdictError> {
-        if self.committed.contains(&seq) {
+        if self.committed.contains(&seq) || self.committed_before.contains(&seq) {
             return Err(VerdictError::Committed);
         }
         if !(1..self.next_seq).contains(&seq) {

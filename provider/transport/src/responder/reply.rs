@@ -63,6 +63,11 @@ impl Responder {
         }
     }
 
+    /// Whether an ACK or a fatal NAK has yet to be sent.
+    pub fn owes_answer(&self) -> bool {
+        self.owed.acks > 0 || self.owed.fatal
+    }
+
     /// Writes the next response, if one is due.
     pub fn transmit(&mut self, cx: &mut Context<impl Host>, buffer: &mut [u8]) -> Option<usize> {
         loop {

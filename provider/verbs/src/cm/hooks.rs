@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use super::commands::{self, Outcome};
 use super::message::Message;
 use super::table;
-use crate::boundary::{Errno, Result, guard};
+use crate::boundary::{Errno, guard};
 
 // A thread can be cancelled in these, which unwinds through their callers.
 unsafe extern "C-unwind" {
@@ -17,7 +17,6 @@ unsafe extern "C-unwind" {
     fn libc_recv(fd: c_int, bytes: *mut c_void, len: usize, flags: c_int) -> isize;
     fn pause() -> c_int;
     fn sleep(seconds: c_uint) -> c_uint;
-    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
 }
 
 /// The hook for an import, under each name that a build against glibc may give it.
@@ -32,23 +31,11 @@ pub fn replacement(import: &[u8]) -> Option<*const ()> {
     })
 }
 
-/// As [`guard`], and a cancelled thread first gets out of our locks.
-fn shielded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    const PTHREAD_CANCEL_DISABLE: c_int = 1;
-    let mut old = 0;
-    // SAFETY: `old` is writable.
-    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut old) };
-    let result = guard(body);
-    // SAFETY: as above.
-    unsafe { pthread_setcancelstate(old, &raw mut old) };
-    result
-}
-
 // `open` is variadic, but every 64-bit Linux ABI passes `mode` as if it were not.
 unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
     // SAFETY: librdmacm passes a C string.
     if unsafe { CStr::from_ptr(path) } == c"/dev/infiniband/rdma_cm" {
-        return shielded(|| table::lock().open()).unwrap_or(-1);
+        return guard(|| table::lock().open()).unwrap_or(-1);
     }
     // SAFETY: librdmacm's own call.
     unsafe { libc::open(path, flags, mode) }
@@ -59,7 +46,7 @@ unsafe extern "C" fn fstat(fd: c_int, status: *mut libc::stat) -> c_int {
     // SAFETY: librdmacm's own call, which fills `status` if it succeeds.
     unsafe {
         let result = libc::fstat(fd, status);
-        if result == 0 && shielded(|| Ok(table::lock().knows(fd))) == Ok(true) {
+        if result == 0 && guard(|| Ok(table::lock().knows(fd))) == Ok(true) {
             (*status).st_mode = (*status).st_mode & !libc::S_IFMT | libc::S_IFCHR;
         }
         result
@@ -77,7 +64,7 @@ unsafe extern "C-unwind" fn write(fd: c_int, bytes: *const c_void, len: usize) -
     let message = unsafe { Message::new(bytes, len) };
     let mut waited = false;
     loop {
-        match shielded(|| commands::execute(fd, message)) {
+        match guard(|| commands::execute(fd, message)) {
             Err(_) => return -1,
             Ok(Outcome::Done) => return len.cast_signed(),
             // SAFETY: librdmacm's own call.
@@ -113,7 +100,7 @@ unsafe fn plain_write(fd: c_int, bytes: *const c_void, len: usize) -> isize {
 }
 
 unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
-    let _ = shielded(|| {
+    let _ = guard(|| {
         table::lock().close(fd);
         Ok(())
     });

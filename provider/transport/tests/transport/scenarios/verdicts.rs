@@ -203,3 +203,15 @@ fn rule_8_a_failed_queue_pair_commits_nothing() {
     p.run();
     assert_eq!((p.a.sent(), p.b.commit(1)), (vec![RemoteInvalidRequest], Err(VerdictError::Void)));
 }
+
+#[test]
+fn a_committed_receive_that_is_handed_over_after_a_reset_still_stands() {
+    let mut p = Pair::holding(CommitMode::Polled);
+    (0..3).for_each(|_| p.a.send(1));
+    p.run();
+    p.b.device.receives.swap(0, 1);
+    assert_eq!(p.b.poll_receive().unwrap().status, Success);
+    p.b.qp.hang_up();
+    p.b.enter(State::Reset);
+    assert_eq!(p.b.received(), [Success, Flushed]);
+}
