@@ -377,6 +377,10 @@ impl<V: Copy> Exchange<V> {
                 self.finish(now, host, Closed, Event::Answered(rep))
             }
             (ReqSent, Message::Mra(mra)) if mra.subject == subject::REQ => self.on_mra(now, mra),
+            // Programs such as perftest tell their client to connect, and only then listen. That
+            // race is lost on a busy host, so only the answer to a retry counts.
+            (ReqSent, Message::Rej(Rej { reason: reason::INVALID_SERVICE_ID, .. }))
+                if self.retry.interval == FIRST_RETRY => {}
             (ReqSent, Message::Rej(rej)) => self.finish(now, host, Closed, Event::Rejected(rej)),
             // It overtook the REP, or that was lost: the REQ's retry will find out.
             (ReqSent, Message::Dreq(_)) => {}

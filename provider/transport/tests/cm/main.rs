@@ -170,9 +170,21 @@ fn unusable_requests_are_refused_without_state() {
     ] {
         let mut pair = Pair::new();
         pair.a.connect(req);
-        pair.deliver();
+        pair.run(1);
         assert_eq!((pair.a.seen(), pair.b.cm.exchanges()), (expected, 0));
     }
+}
+
+#[test]
+fn a_listener_that_is_a_moment_late_gets_the_retry() {
+    let mut pair = Pair::new();
+    let remote_id = pair.a.connect(req(10));
+    let rej = Rej { remote_id, reason: reason::INVALID_SERVICE_ID, ..Rej::default() };
+    let refusal = Datagram { message: rej.into(), ..pair.a.lose() };
+    pair.a.receive(&refusal);
+    pair.run(1);
+    pair.b.request();
+    assert_eq!(pair.a.seen(), []);
 }
 
 #[test]
