@@ -133,9 +133,9 @@ impl Request {
         let ibv_qp_init_attr { qp_context, qp_type, .. } = self.shape;
         let shape = &mut self.shape;
         match qp_type {
+            // Its `pd` is unused, but librdmacm reads that back.
             IBV_QPT_XRC_RECV => {
                 *shape = ibv_qp_init_attr { qp_context, qp_type, ..Default::default() };
-                self.pd = std::ptr::null_mut();
             }
             IBV_QPT_XRC_SEND => (shape.recv_cq, shape.srq) = Default::default(),
             _ => {}
