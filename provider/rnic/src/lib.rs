@@ -29,6 +29,8 @@
 //! # Ok::<(), rfx_rnic::Error>(())
 //! ```
 //!
+//! To connect by address, as rdma_cm programs do, see [`Device::listen`] and [`Connection::open`].
+//!
 //! Every handle is `Send` and `Sync`, and keeps what it was made from alive. The calling thread
 //! does the work; a background thread takes over while the program is elsewhere.
 

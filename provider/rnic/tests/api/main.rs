@@ -1,6 +1,7 @@
 //! The Rust API, on two devices joined in memory, with their real background threads.
 
 mod commits;
+mod connections;
 mod memory;
 mod services;
 mod transfers;

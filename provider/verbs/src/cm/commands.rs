@@ -205,7 +205,7 @@ impl Call<'_> {
             .groups
             .insert(handle, Group { uid: command.uid, context: command.id, reported: 0 });
         let joined = self.id(command.id).and_then(|id| Ok(id.join(address.ip(), handle)?));
-        joined.inspect_err(|_| drop(self.table.remove_group(handle)))?;
+        joined.inspect_err(|_| _ = self.table.remove_group(handle))?;
         self.message.respond(command.response, handle)
     }
 
