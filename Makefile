@@ -21,7 +21,7 @@ demo: needs-demo build ## show a completion that waits for the receiver's commit
 
 check: needs-test lint build ## the quick loop: lint, and every test that boots no guest
 	cargo test --workspace $(AS_ROOT) -- --skip guest::
-	$(if $(RFX_TEST_CAPTURES),cargo test --workspace --test captures --test connectx $(AS_ROOT) -- --ignored)
+	$(if $(RFX_TEST_CAPTURES),cargo test --workspace --test captures --test cm --test connectx $(AS_ROOT) -- --ignored)
 	cargo test --manifest-path fuzz/Cargo.toml --target-dir $(TARGET_DIR)
 
 test: check loom guests fuzz ## everything

@@ -1,6 +1,9 @@
 //! Connection management, as programs and peers see it.
 
+mod calls;
+mod outside;
 mod stock;
+mod wire;
 
 use std::process::Command;
 

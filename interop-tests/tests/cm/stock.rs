@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use rfx_interop::{Host, Output, Pair, Run};
-use rfx_wire::cm::PortSpace::{self, Ib, Tcp};
+use rfx_interop::{Host, IFACE, Output, Pair, Run};
+use rfx_wire::cm::PortSpace::{self, Ib, Ipoib, Tcp, Udp};
 
 use crate::{PORT, command, in_both_places};
 
@@ -125,7 +125,8 @@ fn fio_moves_data_with_each_verb() {
         for verb in ["write", "read", "send"] {
             let common =
                 format!("fio --name=j --thread --ioengine=rdma --port={PORT} --bs=64k --size=4m");
-            let server = format!("{common} --rw=read --iodepth=8");
+            // It allows no RNR retries, so there is a receive for every block.
+            let server = format!("{common} --rw=read --iodepth=64");
             let client = format!("{common} --rw=write --iodepth=1 --verb={verb} --hostname=");
             let [_, client] = run(hosts, Tcp, [&server, &client], hosts[0].ipv4());
             assert!(
@@ -133,5 +134,33 @@ fn fio_moves_data_with_each_verb() {
                 "{client}"
             );
         }
+    });
+}
+
+#[test]
+fn udaddy_finds_a_datagram_service() {
+    in_both_places(|hosts| {
+        for (space, name, to) in [(Udp, "udp", 0), (Udp, "udp", 1), (Ipoib, "ipoib", 0)] {
+            let to = hosts[0].addresses()[to];
+            let common = format!("udaddy -c 2 -C 10 -P {name}");
+            let lines = [format!("{common} -b {to}"), format!("{common} -s ")];
+            for output in run(hosts, space, [&lines[0], &lines[1]], to) {
+                assert!(output.stdout.contains("data transfers complete"), "{output}");
+            }
+        }
+    });
+}
+
+#[test]
+fn mckey_sends_to_a_group() {
+    in_both_places(|[receiver, sender]| {
+        let line = |host: &Host| format!("stdbuf -oL mckey -m 239.1.2.3 -C 10 -b {}", host.ipv4());
+        let mut receiving = command(receiver, &line(receiver)).start();
+        receiving.wait_for_line("joined dgid");
+        let groups = receiver.ip(&format!("maddress show dev {IFACE}"));
+        assert!(groups.contains("239.1.2.3"), "{groups}");
+        command(sender, &format!("{} -s", line(sender))).run();
+        let output = receiving.succeed();
+        assert!(output.stdout.contains("data transfers complete"), "{output}");
     });
 }

@@ -2,6 +2,7 @@
 //!
 //! A guest takes long to boot, so its tests share one, which the standard harness cannot arrange.
 
+mod cm;
 mod hardware;
 mod kernel_host;
 
@@ -27,6 +28,9 @@ fn main() -> ExitCode {
             let name = case.name().to_owned();
             trials.push(in_guest(kernel, &name, move |bed, _| Ok(case.run(bed)?)));
         }
+        trials.push(in_guest(kernel, "cm_rping", cm::rping_in_both_roles));
+        trials.push(in_guest(kernel, "cm_refused", cm::each_side_refuses_a_port_that_is_closed));
+        trials.push(in_guest(kernel, "cm_nvme", cm::nvme_delivers_its_connect_command));
         trials.push(in_guest(kernel, "kernel_host", kernel_host::rfx_runs_beside_rxe));
     }
     trials.push(in_guest(KERNELS[1], "hardware_command", hardware::reports_on_a_peer));
