@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use bitflags::Flags;
-use rfx_fuzz::{connection, frame};
+use rfx_fuzz::{cm, connection, frame};
 
 #[test]
 fn frame_inputs_pass_and_reach_everything() {
@@ -14,6 +14,11 @@ fn frame_inputs_pass_and_reach_everything() {
 #[test]
 fn connection_inputs_pass_and_reach_everything() {
     replay("connection", connection::run);
+}
+
+#[test]
+fn cm_inputs_pass_and_reach_everything() {
+    replay("cm", cm::run);
 }
 
 fn replay<Depth: Flags + std::fmt::Debug>(target: &str, run: fn(&[u8]) -> Depth) {
