@@ -137,6 +137,13 @@ impl Cq {
         }
     }
 
+    /// Drops the completions of a queue pair that is reset.
+    pub fn discard(&self, qpn: Qpn) {
+        let mut contents = self.contents.lock();
+        contents.completions.retain(|entry| entry.qpn != qpn);
+        self.has_completions.store(contents.overrun || !contents.completions.is_empty(), Release);
+    }
+
     pub fn arm(&self, engine: &Engine, solicited_only: bool, waker: &Waker) {
         let mut contents = self.contents.lock();
         if contents.wakers.is_empty() {

@@ -117,6 +117,8 @@ impl QueuePair {
 
     /// Changes the state and attributes, all or none, by the rules of `ibv_modify_qp`.
     ///
+    /// A reset also drops its completions that have not been polled.
+    ///
     /// Setting the address finds the next hop, which blocks for seconds if that does not answer.
     pub fn modify(&self, changes: &Attributes) -> Result<(), Error> {
         self.modify_via(changes, None)

@@ -318,6 +318,8 @@ impl Session<'_> {
     /// Forgets all that belonged to the last connection.
     pub fn forget(&mut self) {
         self.disconnect();
+        self.qp.send_cq.discard(self.qp.qpn);
+        self.qp.receive_cq.discard(self.qp.qpn);
         self.locked.attributes = Attributes::default();
         self.locked.events.failure = None;
         self.locked.first_psn = Psn::new(sys::random());

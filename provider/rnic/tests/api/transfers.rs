@@ -4,7 +4,8 @@ use std::task::{Context, Wake, Waker};
 use std::thread;
 
 use rfx_rnic::{
-    Attributes, CommitMode, Device, Endpoint, Error, Kind, QpOptions, State, Status, Work,
+    Attributes, CommitMode, Device, Endpoint, Error, Kind, QpOptions, QueuePair, State, Status,
+    Work,
 };
 
 use crate::{Side, join, pattern};
@@ -108,7 +109,7 @@ fn a_peer_that_missed_a_reset_does_not_take_new_messages_for_duplicates() {
 #[test]
 fn a_dropped_future_leaves_no_waker_behind() {
     struct Task;
-    #[allow(clippy::manual_noop_waker)]
+    #[allow(unknown_lints, clippy::manual_noop_waker)]
     impl Wake for Task {
         fn wake(self: Arc<Self>) {}
     }
@@ -127,4 +128,23 @@ fn an_endpoint_parses_back() {
     for bad in ["", "192.0.2.1/1/2", "192.0.2.1/1000000/2/1024", "192.0.2.1/1/2/1000"] {
         assert!(bad.parse::<Endpoint>().is_err(), "{bad}");
     }
+}
+
+#[test]
+fn a_reset_drops_only_its_own_completions() {
+    let (a, _b) = Side::pair(CommitMode::Off);
+    let other = a.domain.queue_pair(&QpOptions::new(&a.cq, &a.cq)).unwrap();
+    other.connect(&other.endpoint()).unwrap();
+    let enter = |qp: &QueuePair, state| {
+        let mut change = Attributes::default();
+        change.state = Some(state);
+        qp.modify(&change).unwrap();
+    };
+    for (id, qp) in [(1, &a.qp), (2, &other)] {
+        qp.post_receive(id, []).unwrap();
+        enter(qp, State::Error);
+    }
+    enter(&a.qp, State::Reset);
+    assert_eq!(a.completion().id, 2);
+    assert_eq!(a.cq.poll_one().unwrap(), None);
 }
