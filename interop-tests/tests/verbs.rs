@@ -7,8 +7,18 @@ use std::time::Duration;
 use rfx_interop::{CProgram, Host, Link, Output, Pair, Run, librfx, scratch_dir, wait_until};
 
 fn scenarios() -> PathBuf {
-    let sources = ["rig", "objects", "events", "transfers", "commits", "forks"]
-        .map(|name| format!("interop-tests/tests/verbs/{name}.c"));
+    let sources = [
+        "rig",
+        "objects",
+        "events",
+        "transfers",
+        "commits",
+        "forks",
+        "services",
+        "extended",
+        "regions",
+    ]
+    .map(|name| format!("interop-tests/tests/verbs/{name}.c"));
     CProgram::new("scenarios", &sources.each_ref().map(String::as_str)).with_rfxdv().build()
 }
 
@@ -39,6 +49,10 @@ silent_scenarios! {
 
     every_operation every_operation_over_ipv6 lists full_queues_and_flushes remote_access_errors
     local_access_errors bad_receives retries_run_out out_of_sequence no_allocation_per_message
+
+    datagrams multicast shared_receives xrc_domains xrc_between_hosts
+    built_requests all_or_nothing built_datagrams timestamps parent_domains
+    offset_regions reregistration on_demand windows device_memory
 
     commit_settings polled explicit commit_then_exit_at_once poll_then_exit dying_commits_nothing
     named_counters

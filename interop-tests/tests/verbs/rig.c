@@ -33,7 +33,7 @@ struct ibv_qp_attr settings = {
 static struct scenario {
     const char *name;
     void (*requester)(void), (*responder)(void);
-} scenarios[64];
+} scenarios[128];
 static int scenario_count;
 static const char *role = "requester";
 static int other_side;
@@ -49,7 +49,7 @@ void expect_equal(long long got, long long wanted, const char *what, const char 
     }
 }
 
-static void exchange(const void *ours, void *theirs, size_t length) {
+void exchange(const void *ours, void *theirs, size_t length) {
     EQUAL(send(other_side, ours, length, MSG_NOSIGNAL), length);
     EQUAL(recv(other_side, theirs, length, MSG_WAITALL), length);
 }

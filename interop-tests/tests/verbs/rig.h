@@ -29,6 +29,8 @@ struct remote {
     uint32_t rkey;
 };
 
+/* How often this thread has called malloc. */
+extern _Thread_local int allocations;
 /* Each side starts with these. The CQ reports to the channel, and the region covers the buffer. */
 extern struct ibv_context *context;
 extern struct ibv_pd *pd;
@@ -63,6 +65,8 @@ void expect_equal(long long got, long long wanted, const char *what, const char 
         wc_;                                                                                       \
     })
 
+/* Swaps `length` bytes with the other side. */
+void exchange(const void *ours, void *theirs, size_t length);
 /* Returns once the other side has called it too. */
 void meet(void);
 /* Tells the other side about a region, and returns the one that it tells about. */

@@ -277,7 +277,7 @@ static void out_of_sequence(void) {
 }
 SCENARIO(out_of_sequence, out_of_sequence, only_connect)
 
-static _Thread_local int allocations;
+_Thread_local int allocations;
 
 void *malloc(size_t size) {
     allocations++;

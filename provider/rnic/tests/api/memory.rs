@@ -74,3 +74,14 @@ fn keys_follow_no_pattern() {
         assert!((40..160).contains(&set), "bit {bit} is set in {set} of 200 keys");
     }
 }
+
+#[test]
+fn a_replaced_region_keeps_its_key_and_no_other() {
+    let (a, mut b) = Side::pair(CommitMode::Off);
+    let new = b.domain.allocate(2, Access::all()).unwrap();
+    let (old_place, new_place) = (b.memory.remote(0), new.remote(0));
+    b.memory.replace(new).unwrap();
+    assert_eq!(a.run(Work::write(b"hi", old_place)), Status::Success);
+    assert_eq!(b.memory.to_vec(..).unwrap(), b"hi");
+    assert_eq!(a.run(Work::write(b"no", new_place)), Status::RemoteAccess);
+}

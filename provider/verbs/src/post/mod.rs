@@ -32,8 +32,8 @@ impl Destination {
     #[inline]
     fn of(request: &ibv_send_wr, qp_type: u32) -> Result<Self> {
         match (qp_type, request.opcode) {
-            // SAFETY: a datagram's request has this member.
             (IBV_QPT_UD, IBV_WR_SEND | IBV_WR_SEND_WITH_IMM) => {
+                // SAFETY: a datagram's request has this member.
                 Self::datagram(unsafe { request.wr.ud })
             }
             (IBV_QPT_XRC_SEND, _) => Ok(Self::Srq(request.qp_type.xrc.remote_srqn)),

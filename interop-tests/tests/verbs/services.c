@@ -1,0 +1,260 @@
+/* UD, multicast, shared receive queues and XRC. */
+#include "rig.h"
+
+enum {
+    QKEY = 0x1234,
+    GRH = 40,
+};
+
+static struct ibv_qp *datagram_qp(void) {
+    struct ibv_qp_init_attr shape = {
+        .qp_type = IBV_QPT_UD, .send_cq = cq, .recv_cq = cq, .cap = {DEPTH, DEPTH, 1, 1, 0}};
+    struct ibv_qp *qp = ibv_create_qp(pd, &shape);
+    CHECK(qp);
+    settings.qkey = QKEY;
+    OK(move_to(qp, IBV_QPS_INIT, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY));
+    OK(move_to(qp, IBV_QPS_RTR, IBV_QP_STATE));
+    OK(move_to(qp, IBV_QPS_RTS, IBV_QP_STATE | IBV_QP_SQ_PSN));
+    return qp;
+}
+
+static struct ibv_ah *handle_for(union ibv_gid gid) {
+    settings.ah_attr.grh.dgid = gid;
+    struct ibv_ah *ah = ibv_create_ah(pd, &settings.ah_attr);
+    CHECK(ah);
+    return ah;
+}
+
+static int send_to(struct ibv_qp *qp, struct ibv_ah *ah, uint32_t qpn, uint32_t qkey, int length) {
+    struct ibv_sge element = piece(4096, length);
+    struct ibv_send_wr wr = request(1, IBV_WR_SEND_WITH_IMM, &element);
+    wr.send_flags = 0;
+    wr.wr.ud.ah = ah;
+    wr.wr.ud.remote_qpn = qpn;
+    wr.wr.ud.remote_qkey = qkey;
+    fill(buffer + 4096, length, length);
+    return post(qp, wr);
+}
+
+static struct ibv_wc expect_datagram(int length) {
+    struct ibv_wc wc = COMPLETES(cq, 2, IBV_WC_SUCCESS);
+    EQUAL(wc.byte_len, GRH + length);
+    EQUAL(wc.wc_flags, IBV_WC_GRH | IBV_WC_WITH_IMM);
+    CHECK(filled(buffer + GRH, length, length));
+    return wc;
+}
+
+static union ibv_gid ipv4(uint8_t a, uint8_t b, uint8_t c, uint8_t d) {
+    return (union ibv_gid){.raw = {[10] = 0xff, 0xff, a, b, c, d}};
+}
+
+static void datagrams_requester(void) {
+    struct ibv_qp *qp = datagram_qp();
+    struct ibv_ah *ah = handle_for(ipv4(192, 0, 2, 2));
+    uint32_t qpn;
+    OK(post_receive(qp, 2, piece(0, 2048)));
+    exchange(&qp->qp_num, &qpn, sizeof qpn);
+    EQUAL(send_to(qp, ah, qpn, QKEY, 1025), EINVAL);
+    EQUAL(send_to(qp, NULL, qpn, QKEY, 1), EINVAL);
+    EQUAL(post_simple(qp, 1, IBV_WR_RDMA_WRITE, 1), EINVAL);
+    OK(send_to(qp, ah, qpn, QKEY + 1, 1024));
+    OK(send_to(qp, ah, qpn, QKEY, 1023));
+    EQUAL(expect_datagram(7).src_qp, qpn);
+}
+
+/* It learns the way back from the datagram alone. */
+static void datagrams_responder(void) {
+    struct ibv_qp *qp = datagram_qp();
+    OK(post_receive(qp, 2, piece(0, 2048)));
+    exchange(&qp->qp_num, &(uint32_t){0}, sizeof qp->qp_num);
+    struct ibv_wc wc = expect_datagram(1023);
+    struct ibv_ah *ah = ibv_create_ah_from_wc(pd, &wc, (struct ibv_grh *)buffer, 1);
+    CHECK(ah);
+    OK(send_to(qp, ah, wc.src_qp, QKEY, 7));
+    OK(ibv_destroy_ah(ah));
+}
+PAIRED(datagrams)
+
+static void multicast_requester(void) {
+    struct ibv_qp *qp = datagram_qp();
+    struct ibv_ah *ah = handle_for(ipv4(239, 1, 2, 3));
+    for (int length = 100; length <= 101; length++) {
+        meet();
+        OK(send_to(qp, ah, 0xffffff, QKEY, length));
+    }
+}
+
+static void multicast_responder(void) {
+    union ibv_gid group = ipv4(239, 1, 2, 3), host = ipv4(192, 0, 2, 1);
+    struct ibv_qp *members[] = {datagram_qp(), datagram_qp()};
+    EQUAL(ibv_attach_mcast(new_qp(cq), &group, 0), EINVAL);
+    EQUAL(ibv_attach_mcast(members[0], &host, 0), EINVAL);
+    for (int i = 0; i < 4; i++) {
+        OK(ibv_attach_mcast(members[i % 2], &group, 0));
+        OK(post_receive(members[i % 2], 2, piece(0, 2048)));
+    }
+    meet();
+    uint32_t first = expect_datagram(100).qp_num;
+    CHECK(expect_datagram(100).qp_num != first);
+
+    EQUAL(ibv_destroy_qp(members[0]), EBUSY);
+    OK(ibv_detach_mcast(members[0], &group, 0));
+    EQUAL(ibv_detach_mcast(members[0], &group, 0), EINVAL);
+    meet();
+    EQUAL(expect_datagram(101).qp_num, members[1]->qp_num);
+    CHECK(stays_empty(cq));
+    OK(ibv_destroy_qp(members[0]));
+}
+PAIRED(multicast)
+
+static int post_shared(struct ibv_srq *srq, uint64_t id) {
+    struct ibv_sge element = piece(id * 4096, 4096);
+    struct ibv_recv_wr *bad, wr = {.wr_id = id, .sg_list = &element, .num_sge = 1};
+    return ibv_post_srq_recv(srq, &wr, &bad);
+}
+
+static void shared_receives_requester(void) {
+    struct ibv_qp *qps[2];
+    for (int i = 0; i < 2; i++)
+        qps[i] = connect_qp(new_qp(cq));
+    for (int i = 0; i < 2; i++) {
+        meet();
+        OK(post_simple(qps[i], 1, IBV_WR_SEND, 3000));
+        COMPLETES(cq, 1, IBV_WC_SUCCESS);
+    }
+}
+
+static void shared_receives_responder(void) {
+    struct ibv_srq *srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {2, 1, 0}});
+    struct ibv_qp_init_attr shape = {
+        .qp_type = IBV_QPT_RC, .send_cq = cq, .recv_cq = cq, .srq = srq};
+    struct ibv_qp *qps[2];
+    for (int i = 0; i < 2; i++)
+        qps[i] = connect_qp(ibv_create_qp(pd, &shape));
+    EQUAL(post_receive(qps[0], 1, piece(0, 1)), EINVAL);
+
+    OK(post_shared(srq, 0));
+    OK(post_shared(srq, 1));
+    EQUAL(post_shared(srq, 2), ENOMEM);
+    const int both = IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT;
+    EQUAL(ibv_modify_srq(srq, &(struct ibv_srq_attr){1, 0, 0}, both), EINVAL);
+    EQUAL(ibv_modify_srq(srq, &(struct ibv_srq_attr){3, 0, 4}, both), EINVAL);
+    EQUAL(post_shared(srq, 2), ENOMEM);
+    OK(ibv_modify_srq(srq, &(struct ibv_srq_attr){3, 0, 2}, both));
+    OK(post_shared(srq, 2));
+
+    for (int i = 0; i < 2; i++) {
+        CHECK(!readable(context->async_fd));
+        meet();
+        EQUAL(COMPLETES(cq, i, IBV_WC_SUCCESS).qp_num, qps[i]->qp_num);
+    }
+    expect_event(IBV_EVENT_SRQ_LIMIT_REACHED, srq);
+    struct ibv_srq_attr now;
+    OK(ibv_query_srq(srq, &now));
+    CHECK(now.max_wr == 3 && now.srq_limit == 0);
+
+    OK(move_to(qps[0], IBV_QPS_ERR, IBV_QP_STATE));
+    expect_event(IBV_EVENT_QP_LAST_WQE_REACHED, qps[0]);
+    CHECK(stays_empty(cq));
+    for (int i = 0; i < 2; i++) {
+        EQUAL(ibv_destroy_srq(srq), EBUSY);
+        OK(ibv_destroy_qp(qps[i]));
+    }
+    OK(ibv_destroy_srq(srq));
+}
+PAIRED(shared_receives)
+
+static struct ibv_xrcd *open_domain(struct ibv_context *in, int fd, int flags) {
+    struct ibv_xrcd_init_attr attr = {IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, fd, flags};
+    return ibv_open_xrcd(in, &attr);
+}
+
+static struct ibv_qp *new_target(struct ibv_xrcd *xrcd) {
+    struct ibv_qp_init_attr_ex shape = {
+        .qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = xrcd};
+    struct ibv_qp *qp = ibv_create_qp_ex(context, &shape);
+    CHECK(qp);
+    return qp;
+}
+
+static struct ibv_qp *open_target(struct ibv_xrcd *xrcd, uint32_t qpn) {
+    int mask = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+    struct ibv_qp_open_attr attr = {mask, qpn, xrcd, NULL, IBV_QPT_XRC_RECV};
+    return ibv_open_qp(xrcd->context, &attr);
+}
+
+static void xrc_domains(void) {
+    int file = memfd_create("domain", 0);
+    struct ibv_context *second = ibv_open_device(context->device);
+    REFUSED(open_domain(context, file, 0), EAGAIN);
+    REFUSED(open_domain(context, 999, O_CREAT), EBADF);
+    struct ibv_xrcd *first = open_domain(context, file, O_CREAT | O_EXCL);
+    REFUSED(open_domain(second, file, O_CREAT | O_EXCL), EINVAL);
+    struct ibv_xrcd *again = open_domain(second, file, 0);
+    CHECK(first && again);
+
+    struct ibv_qp *target = new_target(first);
+    uint32_t qpn = target->qp_num;
+    REFUSED(open_target(open_domain(context, -1, O_CREAT), qpn), EINVAL);
+    struct ibv_qp *opened = open_target(again, qpn);
+    CHECK(opened);
+    OK(move_to(target, IBV_QPS_INIT, INIT_MASK));
+    EQUAL(ibv_close_xrcd(first), EBUSY);
+    OK(ibv_destroy_qp(target));
+    OK(ibv_close_xrcd(first));
+    EQUAL(state_of(opened), IBV_QPS_INIT);
+    OK(ibv_destroy_qp(opened));
+    REFUSED(open_target(again, qpn), EINVAL);
+    OK(ibv_close_xrcd(again));
+    REFUSED(open_domain(context, file, 0), EAGAIN);
+}
+ALONE(xrc_domains)
+
+static void xrc_between_hosts_requester(void) {
+    struct ibv_qp_init_attr shape = {
+        .qp_type = IBV_QPT_XRC_SEND, .send_cq = cq, .cap = {DEPTH, 0, 1, 0, 0}};
+    struct ibv_qp *qp = connect_qp(ibv_create_qp(pd, &shape));
+    uint32_t numbers[3];
+    exchange(&(uint32_t[3]){0}, numbers, sizeof numbers);
+    for (int i = 0; i < 3; i++) {
+        struct ibv_sge element = piece(0, 3000);
+        struct ibv_send_wr wr = request(i, IBV_WR_SEND, &element);
+        wr.qp_type.xrc.remote_srqn = numbers[i];
+        fill(buffer, 3000, i);
+        OK(post(qp, wr));
+        COMPLETES(cq, i, i < 2 ? IBV_WC_SUCCESS : IBV_WC_REM_ACCESS_ERR);
+    }
+}
+
+/* The third queue is in another domain, and so out of the sender's reach. */
+static void xrc_between_hosts_responder(void) {
+    struct ibv_xrcd *xrcd = open_domain(context, -1, O_CREAT);
+    struct ibv_qp *target = connect_qp(new_target(xrcd));
+    struct ibv_qp *opened = open_target(xrcd, target->qp_num);
+    struct ibv_cq *queues[3];
+    uint32_t numbers[3];
+    for (int i = 0; i < 3; i++) {
+        struct ibv_srq_init_attr_ex shape = {
+            .attr = {1, 1, 0},
+            .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD |
+                         IBV_SRQ_INIT_ATTR_CQ,
+            .srq_type = IBV_SRQT_XRC,
+            .pd = pd,
+            .xrcd = i < 2 ? xrcd : open_domain(context, -1, O_CREAT),
+            .cq = queues[i] = ibv_create_cq(context, 1, NULL, NULL, 0),
+        };
+        struct ibv_srq *srq = ibv_create_srq_ex(context, &shape);
+        OK(ibv_get_srq_num(srq, &numbers[i]));
+        OK(post_shared(srq, i));
+        EQUAL(ibv_destroy_cq(queues[i]), EBUSY);
+    }
+    exchange(numbers, &(uint32_t[3]){0}, sizeof numbers);
+    for (size_t i = 0; i < 2; i++) {
+        EQUAL(COMPLETES(queues[i], i, IBV_WC_SUCCESS).qp_num, target->qp_num);
+        CHECK(filled(buffer + i * 4096, 3000, i));
+    }
+    expect_event(IBV_EVENT_QP_ACCESS_ERR, target);
+    expect_event(IBV_EVENT_QP_ACCESS_ERR, opened);
+    CHECK(stays_empty(queues[2]));
+}
+PAIRED(xrc_between_hosts)
