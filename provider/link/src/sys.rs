@@ -184,14 +184,14 @@ pub fn locked_memory_limit() -> Option<usize> {
     (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
 }
 
-/// Starts loading the first few cache lines of a range together. It need not be readable.
+/// Starts loading the first few cache lines of a frame together: another core has them.
 #[inline]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-pub fn prefetch(start: *const u8, len: usize) {
+pub fn prefetch(frame: &[u8]) {
     #[cfg(target_arch = "x86_64")]
-    for offset in (0..len.min(256)).step_by(64) {
+    for line in frame.chunks(64).take(4) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: a prefetch is only a hint, and every x86-64 processor has the instruction.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(offset).cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
     }
 }

@@ -4,6 +4,7 @@
 
 mod open;
 mod plan;
+mod refill;
 #[allow(unsafe_code)]
 mod rx;
 #[allow(unsafe_code)]
@@ -89,6 +90,11 @@ impl Link for XdpLink {
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         self.receivers.iter().map(AsFd::as_fd).collect()
+    }
+
+    fn arm(&self) -> bool {
+        self.receivers.iter().for_each(rx::Receiver::deepen);
+        true
     }
 
     fn dropped(&self) -> u64 {

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use xsk_rs::FrameDesc;
 
 use super::plan::CHUNK;
+use super::refill::Refill;
 use super::socket::{Descriptor, Memory, RxHalf};
 use crate::{MAX_FRAME, sys};
 
@@ -28,9 +29,7 @@ struct Queue {
     batch: [FrameDesc; BATCH],
     /// How many chunks at the front of `batch` begin a frame that the last batch cut short.
     carried: usize,
-    /// Chunks that go back together, since the fill ring's lines are in another core's cache.
-    spent: Vec<FrameDesc>,
-    refill_at: usize,
+    refill: Refill<FrameDesc>,
     bounce: Vec<u8>,
 }
 
@@ -44,8 +43,7 @@ impl Receiver {
             half,
             batch: [FrameDesc::default(); BATCH],
             carried: 0,
-            spent: Vec::with_capacity(2 * BATCH),
-            refill_at: BATCH.min(chunks.len() / 8),
+            refill: Refill::new(chunks.len()),
             bounce: Vec::with_capacity(MAX_FRAME),
         };
         queue.wake_driver();
@@ -62,6 +60,14 @@ impl Receiver {
         // Even when idle: the driver may have run dry just before the last refill.
         queue.wake_driver();
         frames
+    }
+
+    /// Makes room for a burst. A thread that is draining the queue will notice one itself.
+    pub fn deepen(&self) {
+        if let Some(Queue { half, refill, .. }) = self.queue.try_lock().as_deref_mut() {
+            // SAFETY: as in `deliver`.
+            refill.deepen(|chunks| _ = unsafe { half.fill.produce(chunks) });
+        }
     }
 }
 
@@ -81,10 +87,7 @@ impl Queue {
 
         for chunk in &self.batch[..whole] {
             // SAFETY: the chunk came off the RX ring.
-            let frame = unsafe { self.half.memory.bytes(span(chunk)) };
-            sys::prefetch(frame.as_ptr(), frame.len());
-            // Chunks circulate in order, through more memory than the caches hold.
-            sys::prefetch(frame.as_ptr().wrapping_add(4 * CHUNK), 128);
+            sys::prefetch(unsafe { self.half.memory.bytes(span(chunk)) });
         }
 
         let mut frames = 0;
@@ -93,14 +96,10 @@ impl Queue {
             deliver(unsafe { join(&self.half.memory, parts, &mut self.bounce) });
             frames += 1;
         }
-        self.spent.extend_from_slice(&self.batch[..whole]);
-        if self.spent.len() >= self.refill_at {
-            // SAFETY: the chunks are ours, and no reference into them remains. The ring has room
-            // for every chunk.
-            unsafe { self.half.fill.produce(&self.spent) };
-            self.spent.clear();
-        }
-
+        // SAFETY: the chunks are ours, and no reference into them remains. The ring has room for
+        // every chunk.
+        self.refill
+            .recycle(&self.batch[..whole], |chunks| _ = unsafe { self.half.fill.produce(chunks) });
         self.batch.copy_within(whole..held, 0);
         self.carried = held - whole;
         frames
