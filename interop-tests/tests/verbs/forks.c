@@ -38,7 +38,7 @@ static void a_child_holds_nothing(void) {
     pid_t child = fork();
     if (child == 0) {
         close(alive[1]);
-        exit(read(alive[0], &(char){0}, 1));
+        exit((int)read(alive[0], &(char){0}, 1));
     }
     OK(system("grep -q @rfx/ /proc/net/unix && ip link | grep -q xdp"));
     OK(ibv_close_device(context));

@@ -96,10 +96,11 @@ impl Queue {
             deliver(unsafe { join(&self.half.memory, parts, &mut self.bounce) });
             frames += 1;
         }
-        // SAFETY: the chunks are ours, and no reference into them remains. The ring has room for
-        // every chunk.
-        self.refill
-            .recycle(&self.batch[..whole], |chunks| _ = unsafe { self.half.fill.produce(chunks) });
+        self.refill.recycle(&self.batch[..whole], |chunks| {
+            // SAFETY: the chunks are ours, and no reference into them remains. The ring has room
+            // for every chunk.
+            unsafe { self.half.fill.produce(chunks) };
+        });
         self.batch.copy_within(whole..held, 0);
         self.carried = held - whole;
         frames

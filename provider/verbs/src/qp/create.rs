@@ -130,6 +130,8 @@ impl Request {
 
     /// Clears what this type of queue pair does not have, where a program may have left anything.
     fn trim(&mut self) {
+        // Other devices round this up, and programs such as rdma_xclient rely on it.
+        self.shape.cap.max_inline_data = self.shape.cap.max_inline_data.max(64);
         let ibv_qp_init_attr { qp_context, qp_type, .. } = self.shape;
         let shape = &mut self.shape;
         match qp_type {
