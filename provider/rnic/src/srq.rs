@@ -131,6 +131,7 @@ impl SharedReceiveQueue {
 
     /// Changes how many receives it can hold. Those that are posted must fit.
     pub fn resize(&self, capacity: u32) -> Result<(), Error> {
+        self.0.domain.device.engine().refuse_if_inherited()?;
         check_capacity(capacity)?;
         let mut contents = self.shared().contents.lock();
         at_most("the number of posted receives", contents.receives.len(), capacity as usize)?;
@@ -140,6 +141,7 @@ impl SharedReceiveQueue {
 
     /// Has `waker` woken once, when a message leaves fewer than `limit` receives. 0 disarms.
     pub fn arm_limit(&self, limit: u32, waker: &Waker) -> Result<(), Error> {
+        self.0.domain.device.engine().refuse_if_inherited()?;
         let mut contents = self.shared().contents.lock();
         at_most("the limit", limit, contents.capacity)?;
         contents.limit = (limit > 0).then(|| (limit, waker.clone()));

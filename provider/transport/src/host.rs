@@ -110,6 +110,16 @@ pub trait Host {
     /// Needs [`Access::REMOTE_ATOMIC`]. Returns the original value.
     fn atomic(&mut self, key: u32, addr: u64, op: Atomic) -> Result<u64, Fault>;
 
+    /// Stores a word whole. Needs [`Access::REMOTE_WRITE`].
+    fn store(&mut self, key: u32, addr: u64, word: [u8; 8]) -> Result<(), Fault> {
+        self.write(key, addr, &word, Access::REMOTE_WRITE)
+    }
+
+    /// As [`Self::check`], for whatever range the key has.
+    fn check_key(&mut self, _key: u32, _access: Access) -> Result<(), Fault> {
+        Err(Fault)
+    }
+
     fn complete(&mut self, completion: Completion) -> Result<(), Overrun>;
 
     /// A queue pair never has more arrivals waiting than its commit window.

@@ -102,6 +102,7 @@ impl CompletionQueue {
 
     /// Changes how many completions it can hold. Those that are here must fit.
     pub fn resize(&self, capacity: u32) -> Result<(), Error> {
+        self.device().engine().refuse_if_inherited()?;
         check_capacity(capacity)?;
         let too_small = || Error::invalid("the queue holds more completions than that");
         self.shared().resize(capacity).then_some(()).ok_or_else(too_small)

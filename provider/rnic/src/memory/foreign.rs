@@ -7,9 +7,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 use std::{io, ptr};
 
-use rfx_link::PerProcess;
-use rfx_link::sync::Mutex;
-use rfx_transport::{Atomic, Fault};
+use rfx_transport::Fault;
 
 use super::{Bytes, MemoryRegion, ProtectionDomain};
 use crate::{Access, Error};
@@ -66,7 +64,8 @@ impl ProtectionDomain {
     /// # Safety
     ///
     /// The device reads whatever is mapped in the range, and writes it if `access` allows, from
-    /// any thread at any time; so no Rust reference to bytes that it may be using can exist.
+    /// any thread at any time; so no Rust reference to bytes that it may be using can exist. A
+    /// page must not be unmapped or protected just while a peer's atomic or ATOMIC WRITE is on it.
     pub unsafe fn register_on_demand(
         &self,
         base: *mut u8,
@@ -143,24 +142,17 @@ impl Foreign {
     }
 
     /// The caller has checked that the region may be written.
-    pub fn atomic(&self, offset: usize, op: Atomic) -> Result<u64, Fault> {
+    pub fn update(&self, offset: usize, change: impl Fn(u64) -> u64) -> Result<u64, Fault> {
         let at = self.at(offset, 8)?;
         let word = at.cast::<u64>();
-        if !word.is_aligned() {
+        // The kernel has no atomic copy, so even checked memory is only probed.
+        if !word.is_aligned() || self.checked && populate(at, 8, true).is_err() {
             return Err(Fault);
-        }
-        if self.checked {
-            // The kernel has no atomic copy, so this is atomic only among the device's own.
-            static TURN: PerProcess<Mutex<()>> = PerProcess::new();
-            let (_turn, mut bytes) = (TURN.get().lock(), [0; 8]);
-            self.read(offset, &mut bytes)?;
-            let original = u64::from_ne_bytes(bytes);
-            return self.write(offset, &op.apply(original).to_ne_bytes()).map(|()| original);
         }
         // SAFETY: the word is aligned, and inside the lent memory.
         let word = unsafe { AtomicU64::from_ptr(word) };
         let (Ok(original) | Err(original)) =
-            word.fetch_update(AcqRel, Acquire, |original| Some(op.apply(original)));
+            word.fetch_update(AcqRel, Acquire, |original| Some(change(original)));
         Ok(original)
     }
 }

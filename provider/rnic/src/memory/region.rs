@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rfx_transport::{Atomic, Fault};
+use rfx_transport::Fault;
 
 use super::foreign::Foreign;
 use crate::Access;
@@ -54,16 +54,17 @@ impl Region {
         Ok(())
     }
 
-    pub fn atomic(&self, offset: usize, op: Atomic) -> Result<u64, Fault> {
+    /// Changes a word atomically, and returns what it was.
+    pub fn update(&self, offset: usize, change: impl Fn(u64) -> u64) -> Result<u64, Fault> {
         match &self.bytes {
             Bytes::Owned(bytes) => {
                 let mut bytes = bytes.lock();
                 let word = bytes[offset..].first_chunk_mut().ok_or(Fault)?;
                 let original = u64::from_ne_bytes(*word);
-                *word = op.apply(original).to_ne_bytes();
+                *word = change(original).to_ne_bytes();
                 Ok(original)
             }
-            Bytes::Foreign(foreign) => foreign.atomic(offset, op),
+            Bytes::Foreign(foreign) => foreign.update(offset, change),
         }
     }
 }

@@ -45,6 +45,13 @@ struct Bound {
     _counted: Arc<()>,
 }
 
+impl Bound {
+    /// What peers call its first byte.
+    fn start(&self) -> u64 {
+        if self.binding.zero_based { 0 } else { self.binding.range.addr }
+    }
+}
+
 /// The device holds this table's read lock for as long as it touches any region, so a region is
 /// out of its reach as soon as it is removed.
 ///
@@ -114,9 +121,8 @@ impl Regions {
             return work(region, region.offset(range.addr, range.len as usize, access)?);
         }
         let window = self.window(range.key)?.lock();
-        let Bound { binding, qpn, .. } = window.bound.as_ref().ok_or(Fault)?;
-        let start = if binding.zero_based { 0 } else { binding.range.addr };
-        let offset = range.addr.checked_sub(start).ok_or(Fault)?;
+        let bound @ Bound { binding, qpn, .. } = window.bound.as_ref().ok_or(Fault)?;
+        let offset = range.addr.checked_sub(bound.start()).ok_or(Fault)?;
         let allowed = binding.key == range.key
             && (window.kind == WindowType::One || *qpn == user.qpn)
             // A window's key is no local key, and its rights are all remote.
@@ -154,8 +160,22 @@ impl Regions {
     }
 
     pub fn atomic(&self, user: User, at: Place, op: Atomic) -> Result<u64, Fault> {
-        let work = |region: &Region, offset| region.atomic(offset, op);
+        let work = |region: &Region, offset| region.update(offset, |original| op.apply(original));
         self.reach(user, at.range(8)?, Access::REMOTE_ATOMIC, work)
+    }
+
+    pub fn store(&self, user: User, at: Place, word: [u8; 8]) -> Result<(), Fault> {
+        let work = |region: &Region, offset| region.update(offset, |_| u64::from_ne_bytes(word));
+        self.reach(user, at.range(8)?, Access::REMOTE_WRITE, work).map(drop)
+    }
+
+    /// Checks a key's rights at the start of whatever it shows.
+    pub fn check_key(&self, user: User, key: u32, access: Access) -> Result<(), Fault> {
+        let addr = match self.region(user.domain, key) {
+            Ok(region) => region.iova,
+            Err(Fault) => self.window(key)?.lock().bound.as_ref().ok_or(Fault)?.start(),
+        };
+        self.check(user, Sge { addr, len: 0, key }, access)
     }
 
     /// Where the bytes of a peer's WRITE lie in the program's own memory.

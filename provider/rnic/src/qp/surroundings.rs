@@ -70,6 +70,14 @@ impl Host for Surroundings<'_> {
         self.regions.atomic(self.user(), Place { key, addr }, op)
     }
 
+    fn store(&mut self, key: u32, addr: u64, word: [u8; 8]) -> Result<(), Fault> {
+        self.regions.store(self.user(), Place { key, addr }, word)
+    }
+
+    fn check_key(&mut self, key: u32, access: Access) -> Result<(), Fault> {
+        self.regions.check_key(self.user(), key, access)
+    }
+
     fn bind(&mut self, binding: &Binding) -> Result<(), Fault> {
         self.regions.bind(self.user(), binding)
     }

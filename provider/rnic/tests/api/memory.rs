@@ -85,3 +85,13 @@ fn a_replaced_region_keeps_its_key_and_no_other() {
     assert_eq!(b.memory.to_vec(..).unwrap(), b"hi");
     assert_eq!(a.run(Work::write(b"no", new_place)), Status::RemoteAccess);
 }
+
+#[test]
+fn an_atomic_write_that_cannot_be_stored_whole_fails() {
+    let (a, b) = Side::pair(CommitMode::Off);
+    let base = map(4096, libc::PROT_READ | libc::PROT_WRITE).wrapping_add(4);
+    // SAFETY: the mapping is never removed, and nothing else refers to it.
+    let region = unsafe { b.domain.register(base, 8, 0, Access::all()) }.unwrap();
+    assert_eq!(a.run(Work::atomic_write([1; 8], region.remote(0))), Status::RemoteAccess);
+    assert_eq!(region.to_vec(..).unwrap(), [0; 8]);
+}

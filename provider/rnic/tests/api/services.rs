@@ -157,6 +157,8 @@ fn an_atomic_write_and_a_flush_follow_the_writes_before_them() {
     assert_eq!(done, [(Kind::Flush, Status::Success), (Kind::AtomicWrite, Status::Success)]);
     assert_eq!(b.memory.to_vec(8..16).unwrap(), b"finished");
 
+    let anywhere = rfx_rnic::Remote { addr: 0, key: b.memory.key() };
+    assert_eq!(a.run(Work::flush(anywhere, None)), Status::Success);
     let unflushable = b.domain.allocate(8, Access::all() - Access::REMOTE_FLUSH).unwrap();
     assert_eq!(a.run(Work::flush(unflushable.remote(0), None)), Status::RemoteAccess);
 }

@@ -79,3 +79,20 @@ fn a_bind_beyond_the_regions_rights_fails() {
         );
     }
 }
+
+#[test]
+fn an_undecided_write_can_still_be_read_when_an_invalidation_follows_it() {
+    let View { a, b, at, region: _region, window: _window } = View::new(WindowType::Two);
+    b.qp.set_commit_mode(CommitMode::Explicit).unwrap();
+    b.qp.post_receive(0, []).unwrap();
+    a.qp.post_batch(|batch| {
+        batch.post(Work::write(b"payload", at))?;
+        batch.post(Work::send_with_invalidate(b"", at.key))
+    })
+    .unwrap();
+    let write = b.arrival();
+    assert_eq!(b.cq.wait(Some(std::time::Duration::from_millis(50))).unwrap(), None);
+    assert_eq!(write.to_vec().unwrap(), b"payload");
+    write.commit().unwrap();
+    assert_eq!(b.completion().invalidated, Some(at.key));
+}

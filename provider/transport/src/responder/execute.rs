@@ -63,6 +63,10 @@ impl Responder {
             }
             cx.host.select(srq).map_err(|_| DENIED)?;
         }
+        // The program may yet have to find an undecided WRITE by the key that this invalidates.
+        if packet.headers.ieth.is_some() && !self.gate.is_open() {
+            return Err(Refusal::Wait);
+        }
         if operation.is_send() || operation.is_write() {
             return self.execute_message(cx, operation, packet);
         }
@@ -239,21 +243,23 @@ fn execute_fetch(
         }
         (Operation::AtomicWrite, Some(reth), _) if reth.len == 8 && reth.addr.is_multiple_of(8) => {
             check_range(cx, reth, Access::REMOTE_WRITE)?;
-            let written = cx.host.write(reth.rkey, reth.addr, packet.payload, Access::REMOTE_WRITE);
+            let written =
+                cx.host.store(reth.rkey, reth.addr, packet.payload.try_into().or(Err(INVALID))?);
             written.map(|()| Request::Done(operation, reth)).map_err(|_| DENIED)
         }
         // Requests take effect in order, so all before it are visible already. Nothing here can
         // make them persistent.
         (Operation::Flush, Some(reth), _) => {
-            let len = match feth {
-                Some(feth::GLOBAL) => reth.len,
-                Some(bits) if bits == feth::GLOBAL | feth::WHOLE_REGION => 0,
-                _ => return Err(DENIED),
-            };
             if !cx.params.access.contains(Access::REMOTE_FLUSH) {
                 return Err(INVALID);
             }
-            let checked = cx.host.check(reth.rkey, reth.addr, len.max(1), Access::REMOTE_FLUSH);
+            let checked = match feth.ok_or(INVALID)? {
+                bits if bits & !feth::WHOLE_REGION != feth::GLOBAL => return Err(DENIED),
+                feth::GLOBAL if reth.len > 0 => {
+                    cx.host.check(reth.rkey, reth.addr, reth.len, Access::REMOTE_FLUSH)
+                }
+                _ => cx.host.check_key(reth.rkey, Access::REMOTE_FLUSH),
+            };
             checked.map(|()| Request::Done(operation, reth)).map_err(|_| DENIED)
         }
         (_, _, Some(request))

@@ -97,8 +97,9 @@ struct rfxdv_arrival {
     struct ibv_qp *qp;
     /* Names the message in its verdict. Grows by one with each arrival on the queue pair. */
     uint64_t seq;
-    /* Where a WRITE's bytes lie. NULL for an empty WRITE, and for a SEND, whose bytes lie in the
-     * buffers of its receive. A later WRITE can overwrite them even before the verdict. */
+    /* Where a WRITE's bytes lie. NULL for an empty WRITE, for one whose key this program has since
+     * revoked, and for a SEND, whose bytes lie in the buffers of its receive.
+     * A later WRITE can overwrite them even before the verdict. */
     void *data;
     /* The wr_id of the receive that the message consumed. 0 for IBV_WR_RDMA_WRITE. */
     uint64_t wr_id;

@@ -31,10 +31,17 @@ struct Request {
     existing: Option<u32>,
 }
 
+/// Other devices give room for inline data unasked, and programs such as rdma_xclient rely on it.
+fn rounded_up(shape: &mut ibv_qp_init_attr) -> ibv_qp_init_attr {
+    shape.cap.max_inline_data = shape.cap.max_inline_data.max(64);
+    *shape
+}
+
 pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, shape: *mut ibv_qp_init_attr) -> *mut verbs_qp {
-    // SAFETY: the domain is ours, and the attributes are readable.
+    // SAFETY: the domain is ours, and the attributes are writable.
     pointer(|| unsafe {
-        Request { context: (*pd).context, pd, shape: *shape, ..Default::default() }.fulfil()
+        Request { context: (*pd).context, pd, shape: rounded_up(&mut *shape), ..Default::default() }
+            .fulfil()
     })
 }
 
@@ -56,7 +63,7 @@ pub unsafe extern "C" fn create_qp_ex(
             context,
             pd: if has(IBV_QP_INIT_ATTR_PD) { (*attr).pd } else { std::ptr::null_mut() },
             xrcd: if has(IBV_QP_INIT_ATTR_XRCD) { (*attr).xrcd } else { std::ptr::null_mut() },
-            shape: *attr.cast(),
+            shape: rounded_up(&mut *attr.cast()),
             operations: has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| (*attr).send_ops_flags),
             existing: None,
         };
@@ -130,8 +137,6 @@ impl Request {
 
     /// Clears what this type of queue pair does not have, where a program may have left anything.
     fn trim(&mut self) {
-        // Other devices round this up, and programs such as rdma_xclient rely on it.
-        self.shape.cap.max_inline_data = self.shape.cap.max_inline_data.max(64);
         let ibv_qp_init_attr { qp_context, qp_type, .. } = self.shape;
         let shape = &mut self.shape;
         match qp_type {
