@@ -185,6 +185,8 @@ impl Process {
 
     #[track_caller]
     fn fail(&self, what: &str) -> ! {
+        // A program that is dying may have yet to say why.
+        self.stderr.wait_for_end(Duration::from_millis(500));
         let (stdout, stderr) = (self.stdout.tail(), self.stderr.tail());
         panic!("`{}` {what}\n--- stdout\n{stdout}\n--- stderr\n{stderr}", self.name);
     }

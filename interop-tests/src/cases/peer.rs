@@ -37,7 +37,7 @@ impl Device {
     pub fn of(machine: &Machine, ip: Ip) -> Self {
         let mut peer = Peer::start(machine, ip);
         peer.process.succeed();
-        peer.device
+        peer.device.clone()
     }
 }
 
@@ -176,6 +176,16 @@ impl Peer {
         let fnv1a = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100000001b3);
         let digest = self.expected[..end].iter().fold(0xcbf29ce484222325, fnv1a);
         self.ask(&format!("digest 0 {end}")) == [digest]
+    }
+}
+
+impl Drop for Peer {
+    /// Lets the program end by itself: killing one ssh session can abort the next one on the same
+    /// connection.
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.process.wait();
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::connection::{Connection, Role, Settings, Work};
 use super::verbs::{Op, Status, access};
 use super::{Case, Conditions};
-use crate::bed::{Bed, Fate, Psn, Syndrome};
+use crate::bed::{Bed, Fate, Frame, Ip, Kind, Psn, Syndrome};
 
 /// More packets than rxe keeps in flight.
 const MANY_PACKETS: usize = 140;
@@ -24,6 +24,10 @@ pub(super) fn cases() -> Vec<Case> {
         add("psn_wrap", Box::new(psn_wrap));
         add("rnr", Box::new(rnr));
         add("access_errors", Box::new(access_errors));
+        if conditions.lossy && conditions.ip == Ip::V4 && conditions.role == Role::Responder {
+            let run = move |bed: &Bed| empty_read_again(bed, conditions);
+            cases.push(conditions.case("empty_read_again", run));
+        }
     }
     cases
 }
@@ -45,9 +49,48 @@ fn every_length(connection: &mut Connection, op: Op) {
     connection.connect(connection.defaults());
     let mtu = connection.settings.mtu;
     let lengths = [0, 1, mtu - 1, mtu, mtu + 1, MANY_PACKETS * mtu + 3];
-    let batch = lengths.map(|length| connection.plan(op, length));
+    let apart = op == Op::Read && connection.role == Role::Requester;
+    let lengths = &lengths[usize::from(apart)..];
+    let batch: Vec<_> = lengths.iter().map(|&length| connection.plan(op, length)).collect();
     connection.perform(&batch);
     assert_eq!(connection.responder.poll_recv(Duration::ZERO), None, "a message came twice");
+    if apart {
+        empty_read(connection);
+    }
+}
+
+/// rxe 6.12 ignores the duplicate of an empty READ, so nothing recovers from losing its response.
+fn empty_read(connection: &mut Connection) {
+    let read = connection.plan(Op::Read, 0);
+    connection.post(&read);
+    expect_unless_unanswered(connection, &read, Status::Success);
+    connection.verify();
+}
+
+/// Checks the status of `work`. A timeout is excused only if the relay dropped its final answer.
+#[track_caller]
+fn expect_unless_unanswered(connection: &mut Connection, work: &Work, status: Status) {
+    let outcome = connection.next_completion(work).status;
+    let is_answer = |frame: &Frame| {
+        let is_final = frame.says(Syndrome::Fatal) || frame.kind == Kind::ReadResponse;
+        is_final && frame.psn == work.first_psn
+    };
+    let lost = connection.relay().is_some_and(|relay| {
+        relay.count(|record| record.fate == Fate::Drop && is_answer(&record.frame)) > 0
+    });
+    let excused = lost && outcome == Status::RetriesExceeded;
+    assert!(outcome == status || excused, "{work:?} ended with {outcome:?}, not {status:?}");
+}
+
+/// rfx answers the duplicate of an empty READ, which random loss seldom brings about.
+fn empty_read_again(bed: &Bed, Conditions { role, ip, .. }: Conditions) {
+    let mut connection = Connection::open(bed, role, ip);
+    let relay = connection.relay().expect("a lossy case has a relay");
+    relay.drop_next(1, Frame::is_response);
+    connection.connect(connection.defaults());
+    let read = connection.plan(Op::Read, 0);
+    connection.perform(&[read]);
+    assert_eq!(relay.losses().iter().sum::<usize>(), 1, "the response was not lost");
 }
 
 /// A run of atomics on one word, where each result shows that those before it ran exactly once.
@@ -146,16 +189,8 @@ fn refuse(
     let (mut bad, behind) = (connection.plan(op, length), connection.plan(Op::Write, 64));
     spoil(connection, &mut bad);
     connection.post_all([&bad, &behind]);
-    let outcome = connection.next_completion(&bad).status;
-    // A responder need not repeat a fatal NAK, so losing it leaves the requester to time out.
-    let nak_lost = connection.relay().is_some_and(|relay| {
-        0 < relay.count(|record| {
-            let nak = record.frame.says(Syndrome::Fatal) && record.frame.psn == bad.first_psn;
-            nak && record.fate == Fate::Drop
-        })
-    });
-    let excused = nak_lost && outcome == Status::RetriesExceeded;
-    assert!(outcome == status || excused, "{bad:?} ended with {outcome:?}, not {status:?}");
+    // A responder need not repeat a fatal NAK.
+    expect_unless_unanswered(connection, &bad, status);
     connection.expect_failure(&behind, Status::Flushed);
     if op == Op::Send {
         // What fits the receive may have been placed.
