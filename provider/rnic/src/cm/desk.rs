@@ -229,6 +229,7 @@ impl Host<Hop> for Desk<'_> {
         let asked = asked.filter(|&asked| asked == route.local || asked.is_loopback() && from_here);
         match asked.and_then(|asked| self.ids.ports.listener(port, asked)) {
             Some(key) => Addressee::Listener(key, self.record(key).transport),
+            None if self.ids.ports.may_listen_soon(port) => Addressee::Elsewhere,
             None => Addressee::Nobody,
         }
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
 
 use rfx_link::Claim;
 use rfx_wire::cm::PortSpace;
@@ -14,6 +15,8 @@ use crate::{Error, sys};
 
 /// Linux's default range.
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
+/// How long after binding a port a program may still be on its way to listening.
+const GRACE: Duration = Duration::from_secs(1);
 
 pub(super) type PortName = (PortSpace, u16);
 
@@ -45,6 +48,7 @@ impl Binding {
 #[derive(Debug)]
 struct Port {
     _claim: Claim,
+    claimed_at: Instant,
     bindings: Vec<Binding>,
     /// Handshakes under way. Were the port given up, another process would refuse their retries.
     pins: usize,
@@ -84,7 +88,8 @@ impl Ports {
                 let Some(claim) = claim.map_err(Error::system("claim a port"))? else {
                     return Ok(false);
                 };
-                entry.insert(Port { _claim: claim, bindings: Vec::new(), pins: 0 })
+                let claimed_at = Instant::now();
+                entry.insert(Port { _claim: claim, claimed_at, bindings: Vec::new(), pins: 0 })
             }
         };
         if port.bindings.iter().any(|old| old.excludes(&new)) {
@@ -117,6 +122,13 @@ impl Ports {
 
     pub fn holds(&self, name: PortName) -> bool {
         self.0.contains_key(&name)
+    }
+
+    /// Whether the port has only just been bound. qperf tells its peer the port before it listens.
+    pub fn may_listen_soon(&self, name: PortName) -> bool {
+        self.0.get(&name).is_some_and(|port| {
+            port.claimed_at.elapsed() < GRACE && port.bindings.iter().any(|bound| !bound.listening)
+        })
     }
 
     pub fn listener(&self, name: PortName, address: IpAddr) -> Option<Key> {

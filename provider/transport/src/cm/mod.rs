@@ -54,7 +54,7 @@ pub enum Addressee {
     /// One that was given to [`Manager::listen`], and the transport that it serves.
     Listener(u64, Service),
     Nobody,
-    /// Another manager that shares our address will answer.
+    /// Another manager that shares our address will answer, or this one when it is asked again.
     Elsewhere,
 }
 
