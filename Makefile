@@ -6,7 +6,7 @@ TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 AS_ROOT := --config 'target."cfg(all())".runner = ["$(CURDIR)/scripts/as-root"]'
 FUZZ_SECONDS := 10
 
-.PHONY: help build demo check test bench hardware lint loom fuzz guests
+.PHONY: help build demo check test bench hardware lint loom fuzz guests releases
 .NOTPARALLEL:
 
 help: ## list these targets
@@ -24,7 +24,7 @@ check: needs-test lint build ## the quick loop: lint, and every test that boots 
 	$(if $(RFX_TEST_CAPTURES),cargo test --workspace --test captures --test cm --test connectx $(AS_ROOT) -- --ignored)
 	cargo test --manifest-path fuzz/Cargo.toml --target-dir $(TARGET_DIR)
 
-test: check loom guests fuzz ## everything
+test: check loom guests releases fuzz ## everything
 
 bench: needs-bench build ## measure rfx beside bare AF_XDP
 	cargo run --release -p rfx-interop --bin bench $(AS_ROOT)
@@ -46,6 +46,10 @@ guests: needs-test needs-guests build ## test against Linux's rxe in QEMU guests
 	scripts/guest-image 6.1 $(TARGET_DIR)/interop/guest
 	scripts/guest-image 6.12 $(TARGET_DIR)/interop/guest
 	cargo test --workspace --test peers $(AS_ROOT) -- guest::
+
+releases: needs-test build ## test under newer releases of rdma-core, if micromamba is there to fetch them
+	cargo test --workspace --test programs $(AS_ROOT) -- releases:: \
+		$$(command -v micromamba >/dev/null && echo --ignored)
 
 fuzz: needs-build ## run each fuzz target for FUZZ_SECONDS
 	fuzz/run $(FUZZ_SECONDS)

@@ -18,6 +18,7 @@ mod build;
 pub mod capture;
 pub mod cases;
 mod cm;
+mod counters;
 mod host;
 mod net;
 mod process;
@@ -26,6 +27,7 @@ mod turn;
 mod wait;
 
 pub use build::{CProgram, librfx, release_dir, rfx_binary, scratch_dir, workspace_dir};
+pub use counters::{CounterFile, Counters};
 pub use host::Host;
 pub use net::{IFACE, Link, Pair};
 pub use process::{Output, Process, Run};

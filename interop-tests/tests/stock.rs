@@ -1,41 +1,11 @@
 //! Debian's own verbs programs, unmodified, between two hosts.
 
-use std::collections::HashMap;
-use std::fs;
-use std::path::PathBuf;
-
-use rfx_interop::{Host, IFACE, Link, Output, Pair, Run, scratch_dir, wait_until};
+use rfx_interop::{CounterFile, Counters, Host, IFACE, Link, Output, Pair, Run, wait_until};
 
 /// Where the ping-pong and perftest servers wait for their clients.
 const PORT: u16 = 18515;
 const POLLED: &[&str] = &["--commit", "polled"];
 const JUMBO: Link = Link { mtu: 4200, queues: 1 };
-
-type Counters = HashMap<String, u64>;
-
-/// A file for `RFX_COUNTERS`.
-struct CounterFile(PathBuf);
-
-impl CounterFile {
-    fn new(side: &str) -> Self {
-        let path = scratch_dir("counters").join(format!("{}-{side}.json", std::process::id()));
-        fs::write(&path, "").unwrap();
-        Self(path)
-    }
-
-    /// The sums over each time that the device was opened.
-    fn totals(self) -> Counters {
-        let mut totals = Counters::new();
-        for line in fs::read_to_string(&self.0).unwrap().lines() {
-            let record: HashMap<String, serde_json::Value> = serde_json::from_str(line).unwrap();
-            for (name, value) in record.into_iter().filter(|(name, _)| !name.starts_with("link")) {
-                *totals.entry(name).or_default() += value.as_u64().unwrap();
-            }
-        }
-        fs::remove_file(&self.0).unwrap();
-        totals
-    }
-}
 
 fn xdp_attached(host: &Host) -> bool {
     host.ip(&format!("link show {IFACE}")).contains("xdp")
@@ -55,7 +25,7 @@ fn between(link: Link, flags: &[&str], line: &str, frames: u64) -> (Output, Coun
     let files = ["server", "client"].map(CounterFile::new);
     let [mut server, mut client] = [(&a, &files[0]), (&b, &files[1])].map(|(host, file)| {
         let mut command = host.rfx(flags, program);
-        command.args(arguments.split(' ')).env("RFX_COUNTERS", &file.0);
+        command.args(arguments.split(' ')).env("RFX_COUNTERS", file.path());
         command
     });
     let mut server = server.start();

@@ -11,6 +11,11 @@ use crate::{Run, wait_until};
 type Program = (&'static str, &'static str, &'static str);
 
 const PINGPONG: Program = ("ibv_rc_pingpong", "-c -e -s 4096 -n 100", "100 iters in");
+/// These have no way to recover a lost frame.
+const UNRELIABLE: [Program; 2] = [
+    ("ibv_uc_pingpong", "-c -e -s 4096 -n 100", "100 iters in"),
+    ("ibv_ud_pingpong", "-c -e -s 1024 -n 100", "100 iters in"),
+];
 const PERFTEST: [Program; 6] = [
     ("ib_send_bw", "-s 4096 -n 200", "BW average"),
     ("ib_write_bw", "-s 4096 -n 200 -Q 1", "BW average"),
@@ -28,7 +33,8 @@ pub(super) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for conditions in Conditions::all() {
         let perftest = if conditions.ip == Ip::V4 { &PERFTEST[..] } else { &[] };
-        for &program in [PINGPONG].iter().chain(perftest) {
+        let unreliable = if conditions.lossy { &[] } else { &UNRELIABLE[..] };
+        for &program in [PINGPONG].iter().chain(unreliable).chain(perftest) {
             // In a latency test both ends request, so one way round covers both roles.
             if program.0.ends_with("_lat") && conditions.role == Role::Requester {
                 continue;
@@ -72,10 +78,10 @@ fn run(bed: &Bed, Conditions { role, ip, lossy }: Conditions, program: Program) 
 
 fn command_line((name, arguments, _): Program, device: &Device, tcp_port: u16) -> String {
     let Device { name: device, port, gid_index, .. } = device;
-    let common = format!("{name} {arguments} -d {device} -i {port} -p {tcp_port} -m 1024");
-    if name == PINGPONG.0 {
-        format!("{common} -g {gid_index}")
-    } else {
-        format!("{common} -x {gid_index} -F -u 15")
+    let common = format!("{name} {arguments} -d {device} -i {port} -p {tcp_port}");
+    match name {
+        "ibv_ud_pingpong" => format!("{common} -g {gid_index}"),
+        "ibv_rc_pingpong" | "ibv_uc_pingpong" => format!("{common} -g {gid_index} -m 1024"),
+        _ => format!("{common} -x {gid_index} -m 1024 -F -u 15"),
     }
 }

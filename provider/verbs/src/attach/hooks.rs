@@ -23,12 +23,20 @@ pub fn replacement(import: &[u8]) -> Option<*const ()> {
     Some(match import {
         b"opendir" => opendir as _,
         b"readdir" | b"readdir64" => readdir as _,
-        b"open" | b"open64" => open as _,
         b"openat" | b"openat64" => openat as _,
-        b"stat" | b"stat64" => stat as _,
-        b"__xstat" | b"__xstat64" => versioned_stat as _,
         b"write" => write as _,
         b"close" => close as _,
+        _ => return reading_replacement(import),
+    })
+}
+
+/// Only the hooks that it takes to read our files by their full paths.
+pub fn reading_replacement(import: &[u8]) -> Option<*const ()> {
+    Some(match import {
+        b"open" | b"open64" => open as _,
+        b"stat" | b"stat64" => stat as _,
+        b"__xstat" | b"__xstat64" => versioned_stat as _,
+        b"access" => access as _,
         _ => return None,
     })
 }
@@ -142,6 +150,14 @@ unsafe extern "C" fn versioned_stat(
 ) -> c_int {
     // SAFETY: the same call, as glibc spelled it before 2.33.
     unsafe { stat(path, status) }
+}
+
+unsafe extern "C" fn access(path: *const c_char, mode: c_int) -> c_int {
+    // SAFETY: the caller's own call, at most with another C string.
+    unsafe {
+        let path = if sysfs::is_node(text(path)) { NULL_DEVICE.as_ptr() } else { path };
+        libc::access(path, mode)
+    }
 }
 
 /// No provider operation creates a completion channel: libibverbs writes the kernel's command.

@@ -6,6 +6,7 @@
 //! libibverbs' own file calls, then refuse the socket so that it lists devices from sysfs, where it
 //! now sees `rfx0` beside the kernel's.
 
+mod clients;
 mod hooks;
 mod imports;
 mod kernel;
@@ -14,8 +15,8 @@ mod release;
 mod sysfs;
 
 use std::ffi::c_int;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
-use std::sync::{Once, OnceLock};
 
 pub use kernel::{has_kernel_devices, warn_of_rivals};
 pub use library::Library;
@@ -38,7 +39,7 @@ extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
             if !attached() {
                 return Ok(());
             }
-            attach_cm();
+            clients::redirect();
             Err(Errno(libc::EPROTONOSUPPORT))
         };
         if guard(refusal).is_err() {
@@ -96,17 +97,4 @@ fn attach(handle: &Handle) -> Result<Library, String> {
     // SAFETY: the table has the layout of every supported release.
     unsafe { (library.register_driver)(&crate::driver::OPERATIONS) };
     Ok(library)
-}
-
-/// librdmacm, too, starts with that socket, and may be loaded long after libibverbs.
-fn attach_cm() {
-    static ATTACH: Once = Once::new();
-    let library = Handle::named(c"librdmacm.so.1");
-    let Some(image) = library.and_then(|library| library.image(c"rdma_create_id")) else { return };
-    ATTACH.call_once(|| {
-        // SAFETY: each hook has the signature of the libc function that it is listed for.
-        if let Err(error) = unsafe { image.rebind(crate::cm::hooks::replacement) } {
-            warn(format_args!("cannot redirect librdmacm's calls: {error}"));
-        }
-    });
 }

@@ -1,0 +1,31 @@
+//! qperf, which can address a RoCE device only through rdma_cm, and uses that only for RC.
+
+use rfx_interop::{Output, Pair, Run};
+
+use crate::Ends;
+
+const PORT: u16 = 19765;
+
+fn qperf(ends: &Ends, arguments: &[&str]) -> Output {
+    let [mut server, mut client] = ends.commands("qperf");
+    let mut server = server.start();
+    server.wait_for_port(PORT);
+    let output = client.args(["--time", "1", "--timeout", "30"]).args(arguments).start().wait();
+    // The server takes one request at a time, so the test's process has left its counters by then.
+    let [_, mut quit] = ends.commands("qperf");
+    quit.arg("quit").run();
+    server.succeed();
+    output
+}
+
+/// These name the peer by its LID alone, which means nothing on Ethernet.
+#[test]
+fn ud_and_uc_are_refused() {
+    let Pair { a, b } = Pair::new();
+    for test in ["ud_lat", "uc_lat"] {
+        let ends = Ends::new(&a, &b);
+        let output = qperf(&ends, &[test]);
+        assert!(!output.status.success() && output.stderr.contains("only a LID"), "{output}");
+        assert_eq!(ends.counters.map(|file| file.totals()["xdp_tx_frames"]), [0, 0]);
+    }
+}
