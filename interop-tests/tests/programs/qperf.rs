@@ -2,7 +2,7 @@
 
 use rfx_interop::{Output, Pair, Run};
 
-use crate::Ends;
+use crate::{Ends, in_both_places};
 
 const PORT: u16 = 19765;
 
@@ -16,6 +16,19 @@ fn qperf(ends: &Ends, arguments: &[&str]) -> Output {
     quit.arg("quit").run();
     server.succeed();
     output
+}
+
+/// Only the client leaves counters: the server's process ends by destroying a null queue pair.
+#[test]
+fn rc() {
+    in_both_places(|ends| {
+        let output = qperf(&ends, &["--use_cm", "1", "rc_bw"]);
+        assert!(output.status.success() && output.stdout.contains("bw  ="), "{output}");
+        let link = if std::ptr::eq(ends.server, ends.client) { "local" } else { "xdp" };
+        let [_, client] = ends.counters.map(|file| file.totals());
+        let frames = |way| client[&format!("{link}_{way}_frames")];
+        assert!(frames("tx") >= 200 && frames("rx") > 0, "{client:?}");
+    });
 }
 
 /// These name the peer by its LID alone, which means nothing on Ethernet.
