@@ -45,7 +45,10 @@ loom: needs-build ## model-check the hand-offs between threads
 guests: needs-test needs-guests build ## test against Linux's rxe in QEMU guests
 	scripts/guest-image 6.1 $(TARGET_DIR)/interop/guest
 	scripts/guest-image 6.12 $(TARGET_DIR)/interop/guest
-	cargo test --workspace --test peers $(AS_ROOT) -- guest::
+	cargo test --workspace --test peers $(AS_ROOT) --no-run
+	@# An emulated guest fills one core, so the two run side by side.
+	printf '%s\n' guest::6.1:: guest::6.12:: | \
+		xargs -P2 -n1 cargo test --workspace --test peers $(AS_ROOT) --
 
 releases: needs-test build ## test under newer releases of rdma-core, if micromamba is there to fetch them
 	cargo test --workspace --test programs $(AS_ROOT) -- releases:: \

@@ -242,6 +242,16 @@ impl QueuePair {
         host: &mut impl Host,
         request: ReceiveRequest,
     ) -> Result<(), PostError> {
+        if self.queue_receive(request)? {
+            self.use_receives(now, host);
+        }
+        Ok(())
+    }
+
+    /// The half of [`Self::post_receive`] that needs no host. If it returns true, something is
+    /// waiting for the receive, and [`Self::use_receives`] must follow.
+    #[inline]
+    pub fn queue_receive(&mut self, request: ReceiveRequest) -> Result<bool, PostError> {
         if self.state == State::Reset {
             return Err(PostError::Invalid("the queue pair is in the reset state"));
         }
@@ -253,8 +263,11 @@ impl QueuePair {
             return Err(PostError::Full);
         }
         self.responder.receives.push_back(request);
+        Ok(self.responder.has_backlog() || self.responder.is_closed())
+    }
+
+    pub fn use_receives(&mut self, now: Time, host: &mut impl Host) {
         self.respond(now, host, |responder, cx| responder.resume(cx));
-        Ok(())
     }
 
     /// Takes a packet whose ICRC, source address and P_Key have been checked.

@@ -10,7 +10,7 @@ mod surroundings;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rfx_transport::{Pending, ReceiveRequest, Target};
+use rfx_transport::{ReceiveRequest, Target};
 use rfx_wire::Qpn;
 
 pub use self::attributes::{Address, Attributes};
@@ -194,19 +194,18 @@ impl QueuePair {
     ) -> Result<(), Error> {
         self.device.engine().refuse_if_inherited()?;
         let request = ReceiveRequest { id, buffers: Slice::list(buffers) };
-        self.with(|session| {
-            if session.locked.sources.srq.is_some()
-                || matches!(self.kind(), QpType::XrcSend | QpType::XrcReceive)
-            {
-                return Err(Error::invalid("the queue pair has no receive queue of its own"));
-            }
-            let posted = session.step(|qp, now, host| qp.post_receive(now, host, request));
-            // An ACK that is waiting for the program's reply goes on waiting.
-            if session.locked.transport.pending() == Pending::Packets {
-                session.transmit();
-            }
-            posted.map_err(Error::post)
-        })
+        let mut locked = self.qp.locked.lock();
+        if locked.sources.srq.is_some()
+            || matches!(self.kind(), QpType::XrcSend | QpType::XrcReceive)
+        {
+            return Err(Error::invalid("the queue pair has no receive queue of its own"));
+        }
+        let awaited = locked.transport.queue_receive(request).map_err(Error::post)?;
+        drop(locked);
+        if awaited {
+            self.qp.act(self.device.engine(), |qp, now, host| qp.use_receives(now, host));
+        }
+        Ok(())
     }
 
     /// Commits nothing more, and sends the answers that are owed.

@@ -120,6 +120,11 @@ impl Responder {
         self.closed.is_some()
     }
 
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
     pub fn on_request(&mut self, cx: &mut Context<impl Host>, packet: &Packet) {
         let seq = self.expected.nearest(packet.headers.bth.psn);
         if self.closed.is_some_and(|closed| seq >= closed.from) {
