@@ -39,6 +39,8 @@ fn ud_and_uc_are_refused() {
         let ends = Ends::new(&a, &b);
         let output = qperf(&ends, &[test]);
         assert!(!output.status.success() && output.stderr.contains("only a LID"), "{output}");
-        assert_eq!(ends.counters.map(|file| file.totals()["xdp_tx_frames"]), [0, 0]);
+        // The server's process does not always get to leave its counters.
+        let [_, client] = ends.counters.map(|file| file.totals());
+        assert_eq!([client["xdp_tx_frames"], client["xdp_rx_frames"]], [0, 0]);
     }
 }
