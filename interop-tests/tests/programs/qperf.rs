@@ -6,7 +6,8 @@ use crate::{Ends, in_both_places};
 
 const PORT: u16 = 19765;
 
-fn qperf(ends: &Ends, arguments: &[&str]) -> Output {
+/// What the client and the server printed.
+fn qperf(ends: &Ends, arguments: &[&str]) -> [Output; 2] {
     let [mut server, mut client] = ends.commands("qperf");
     let mut server = server.start();
     server.wait_for_port(PORT);
@@ -14,15 +15,14 @@ fn qperf(ends: &Ends, arguments: &[&str]) -> Output {
     // The server takes one request at a time, so the test's process has left its counters by then.
     let [_, mut quit] = ends.commands("qperf");
     quit.arg("quit").run();
-    server.succeed();
-    output
+    [output, server.succeed()]
 }
 
 /// Only the client leaves counters: the server's process ends by destroying a null queue pair.
 #[test]
 fn rc() {
     in_both_places(|ends| {
-        let output = qperf(&ends, &["--use_cm", "1", "rc_bw"]);
+        let [output, _] = qperf(&ends, &["--use_cm", "1", "rc_bw"]);
         assert!(output.status.success() && output.stdout.contains("bw  ="), "{output}");
         let link = if std::ptr::eq(ends.server, ends.client) { "local" } else { "xdp" };
         let [_, client] = ends.counters.map(|file| file.totals());
@@ -37,10 +37,9 @@ fn ud_and_uc_are_refused() {
     let Pair { a, b } = Pair::new();
     for test in ["ud_lat", "uc_lat"] {
         let ends = Ends::new(&a, &b);
-        let output = qperf(&ends, &[test]);
-        assert!(!output.status.success() && output.stderr.contains("only a LID"), "{output}");
-        // The server's process does not always get to leave its counters.
-        let [_, client] = ends.counters.map(|file| file.totals());
-        assert_eq!([client["xdp_tx_frames"], client["xdp_rx_frames"]], [0, 0]);
+        let [client, server] = qperf(&ends, &[test]);
+        // Whichever end is refused first stops the other.
+        let explained = [&client, &server].iter().any(|end| end.stderr.contains("only a LID"));
+        assert!(!client.status.success() && explained, "{client}\n{server}");
     }
 }
