@@ -8,7 +8,7 @@ use std::ops::Deref;
 use std::sync::{Arc, Weak};
 
 use rfx_link::sync::Mutex;
-use rfx_rnic::{Event, QueuePair};
+use rfx_rnic::{Attributes, Event, QueuePair, State};
 
 use crate::abi::driver::verbs_qp;
 use crate::abi::verbs::*;
@@ -104,6 +104,13 @@ pub unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
             let read = Qp::at(qp).events.retire();
             let acknowledged = &raw const (*qp).events_completed;
             await_acks(&raw mut (*qp).mutex, &raw mut (*qp).cond, acknowledged, read);
+            // A reset drops unpolled completions, as hardware does here: their `wr_id`s may point
+            // at what the program frees next. Other handles may share an XRC target.
+            if (*qp).qp_type != IBV_QPT_XRC_RECV {
+                let mut reset = Attributes::default();
+                reset.state = Some(State::Reset);
+                let _ = Qp::at(qp).pair.modify(&reset);
+            }
             context.qps.remove(qp);
             Ok(())
         })
