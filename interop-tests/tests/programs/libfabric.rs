@@ -25,5 +25,5 @@ fn msg() {
 
 #[test]
 fn rdm() {
-    pingpong("rdm", 4 << 10);
+    pingpong("rdm", 512 << 10);
 }
