@@ -1,49 +1,16 @@
-//! A whole frame: Ethernet, an optional VLAN tag, IP and UDP around a packet and its ICRC.
-
-use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+//! A whole frame: Ethernet, an optional VLAN tag, IP and UDP or a GRH, a packet and its ICRC.
 
 use smoltcp::wire::{
     ETHERNET_HEADER_LEN, EthernetFrame, EthernetProtocol, IPV4_HEADER_LEN, IPV6_HEADER_LEN,
     IpProtocol, Ipv4Packet, Ipv6Packet, UDP_HEADER_LEN, UdpPacket,
 };
 
-use crate::{Bth, Error, Packet, Qpn, UDP_PORT, icrc};
+use crate::ip::{Datagram, NEXT_IS_BTH};
+use crate::{Bth, Error, Ip, Packet, Qpn, UDP_PORT, icrc};
 
 const VLAN_ETHERTYPE: u16 = 0x8100;
+const ROCE_V1: EthernetProtocol = EthernetProtocol::Unknown(0x8915);
 const VLAN_TAG_LEN: usize = 4;
-
-/// The fields that differ between the IP versions.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ip {
-    V4 { source: Ipv4Addr, destination: Ipv4Addr, id: u16, dont_fragment: bool },
-    V6 { source: Ipv6Addr, destination: Ipv6Addr, flow_label: u32 },
-}
-
-impl Ip {
-    #[inline]
-    pub fn source(&self) -> IpAddr {
-        match *self {
-            Self::V4 { source, .. } => source.into(),
-            Self::V6 { source, .. } => source.into(),
-        }
-    }
-
-    #[inline]
-    pub fn destination(&self) -> IpAddr {
-        match *self {
-            Self::V4 { destination, .. } => destination.into(),
-            Self::V6 { destination, .. } => destination.into(),
-        }
-    }
-
-    #[inline]
-    fn header_len(&self) -> usize {
-        match self {
-            Self::V4 { .. } => IPV4_HEADER_LEN,
-            Self::V6 { .. } => IPV6_HEADER_LEN,
-        }
-    }
-}
 
 /// Everything before the BTH.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -56,6 +23,7 @@ pub struct Envelope {
     /// DSCP and ECN.
     pub traffic_class: u8,
     pub hop_limit: u8,
+    /// RoCEv1 has no UDP header. It ignores this field and the next, and parses them as 0.
     pub source_port: u16,
     /// Sent as 0 and never checked: the ICRC covers more, and offloads leave it unfinished.
     pub udp_checksum: u16,
@@ -69,11 +37,12 @@ impl Envelope {
     /// Where in the frame the BTH starts.
     #[inline]
     pub fn packet_offset(&self) -> usize {
-        self.ip_offset() + self.ip.header_len() + UDP_HEADER_LEN
+        self.ip_offset() + self.ip.header_len() + self.ip.udp_len()
     }
 
+    /// Where in the frame the part starts that an MTU limits.
     #[inline]
-    fn ip_offset(&self) -> usize {
+    pub fn ip_offset(&self) -> usize {
         ETHERNET_HEADER_LEN + self.vlan.map_or(0, |_| VLAN_TAG_LEN)
     }
 
@@ -81,28 +50,30 @@ impl Envelope {
     /// before them and the ICRC after. Returns the frame's length.
     pub fn seal(&self, frame: &mut [u8], packet_len: usize) -> usize {
         let (ethernet, datagram) = frame.split_at_mut(self.ip_offset());
-        let udp_len = UDP_HEADER_LEN + packet_len + icrc::LEN;
+        let carried = self.ip.udp_len() + packet_len + icrc::LEN;
         let ip_len = self.ip.header_len();
         self.emit_ethernet(ethernet);
-        self.emit_ip(datagram, udp_len as u16);
+        self.emit_ip(datagram, carried as u16);
 
-        let mut udp = UdpPacket::new_unchecked(&mut datagram[ip_len..]);
-        udp.set_src_port(self.source_port);
-        udp.set_dst_port(UDP_PORT);
-        udp.set_len(udp_len as u16);
-        udp.set_checksum(self.udp_checksum);
+        if !self.ip.is_roce_v1() {
+            let mut udp = UdpPacket::new_unchecked(&mut datagram[ip_len..]);
+            udp.set_src_port(self.source_port);
+            udp.set_dst_port(UDP_PORT);
+            udp.set_len(carried as u16);
+            udp.set_checksum(self.udp_checksum);
+        }
 
-        let (covered, trailer) = datagram.split_at_mut(ip_len + udp_len - icrc::LEN);
-        trailer[..icrc::LEN].copy_from_slice(&icrc::compute(covered, ip_len));
-        ethernet.len() + ip_len + udp_len
+        let (covered, trailer) = datagram.split_at_mut(ip_len + carried - icrc::LEN);
+        trailer[..icrc::LEN].copy_from_slice(&icrc::compute(covered, &self.ip));
+        ethernet.len() + ip_len + carried
     }
 
-    /// The 40 bytes that start a datagram's receive: the IPv6 header, or the IPv4 header at the
-    /// end. `packet_len` runs from the BTH through the pad.
+    /// The 40 bytes that start a datagram's receive: the GRH, the IPv6 header, or the IPv4 header
+    /// at the end. `packet_len` runs from the BTH through the pad.
     pub fn grh(&self, packet_len: usize) -> [u8; IPV6_HEADER_LEN] {
         let mut grh = [0; IPV6_HEADER_LEN];
         let header = &mut grh[IPV6_HEADER_LEN - self.ip.header_len()..];
-        self.emit_ip(header, (UDP_HEADER_LEN + packet_len + icrc::LEN) as u16);
+        self.emit_ip(header, (self.ip.udp_len() + packet_len + icrc::LEN) as u16);
         grh
     }
 
@@ -110,6 +81,7 @@ impl Envelope {
         let ethertype = u16::from(match self.ip {
             Ip::V4 { .. } => EthernetProtocol::Ipv4,
             Ip::V6 { .. } => EthernetProtocol::Ipv6,
+            Ip::Grh { .. } => ROCE_V1,
         });
         header[..6].copy_from_slice(&self.destination_mac);
         header[6..12].copy_from_slice(&self.source_mac);
@@ -120,7 +92,7 @@ impl Envelope {
         header[self.ip_offset() - 2..].copy_from_slice(&ethertype.to_be_bytes());
     }
 
-    fn emit_ip(&self, datagram: &mut [u8], udp_len: u16) {
+    fn emit_ip(&self, datagram: &mut [u8], carried: u16) {
         match self.ip {
             Ip::V4 { source, destination, id, dont_fragment } => {
                 let mut ip = Ipv4Packet::new_unchecked([0; IPV4_HEADER_LEN]);
@@ -128,7 +100,7 @@ impl Envelope {
                 ip.set_header_len(IPV4_HEADER_LEN as u8);
                 ip.set_dscp(self.traffic_class >> 2);
                 ip.set_ecn(self.traffic_class & 3);
-                ip.set_total_len(IPV4_HEADER_LEN as u16 + udp_len);
+                ip.set_total_len(IPV4_HEADER_LEN as u16 + carried);
                 ip.set_ident(id);
                 ip.set_dont_frag(dont_fragment);
                 ip.set_hop_limit(self.hop_limit);
@@ -138,13 +110,18 @@ impl Envelope {
                 ip.fill_checksum();
                 datagram[..IPV4_HEADER_LEN].copy_from_slice(&ip.into_inner());
             }
-            Ip::V6 { source, destination, flow_label } => {
+            Ip::V6 { source, destination, flow_label }
+            | Ip::Grh { source, destination, flow_label } => {
                 let mut ip = Ipv6Packet::new_unchecked([0; IPV6_HEADER_LEN]);
                 ip.set_version(6);
                 ip.set_traffic_class(self.traffic_class);
                 ip.set_flow_label(flow_label);
-                ip.set_payload_len(udp_len);
-                ip.set_next_header(IpProtocol::Udp);
+                ip.set_payload_len(carried);
+                ip.set_next_header(if self.ip.is_roce_v1() {
+                    NEXT_IS_BTH
+                } else {
+                    IpProtocol::Udp
+                });
                 ip.set_hop_limit(self.hop_limit);
                 ip.set_src_addr(source);
                 ip.set_dst_addr(destination);
@@ -174,23 +151,20 @@ impl<'a> Frame<'a> {
         };
         let Datagram { ip, traffic_class, hop_limit, bytes } = match ethertype.into() {
             EthernetProtocol::Ipv4 => Datagram::v4(rest)?,
-            EthernetProtocol::Ipv6 => Datagram::v6(rest)?,
+            EthernetProtocol::Ipv6 => Datagram::v6(rest, IpProtocol::Udp)?,
+            ROCE_V1 => Datagram::v6(rest, NEXT_IS_BTH)?,
             _ => return Err(Error::NotRoce),
         };
 
         let ip_len = ip.header_len();
-        let udp = UdpPacket::new_checked(&bytes[ip_len..])?;
-        if udp.dst_port() != UDP_PORT {
-            return Err(Error::NotRoce);
-        }
-        if usize::from(udp.len()) != bytes.len() - ip_len {
-            return Err(Error::Malformed);
-        }
-        if udp.payload().len() < Bth::LEN + icrc::LEN {
+        let (source_port, udp_checksum) =
+            if ip.is_roce_v1() { (0, 0) } else { parse_udp(&bytes[ip_len..])? };
+        let packet_offset = ip_len + ip.udp_len();
+        if bytes.len() < packet_offset + Bth::LEN + icrc::LEN {
             return Err(Error::Truncated);
         }
         let (covered, trailer) = bytes.split_at(bytes.len() - icrc::LEN);
-        if icrc::compute(covered, ip_len) != trailer {
+        if icrc::compute(covered, &ip) != trailer {
             return Err(Error::Icrc);
         }
 
@@ -201,10 +175,10 @@ impl<'a> Frame<'a> {
             ip,
             traffic_class,
             hop_limit,
-            source_port: udp.src_port(),
-            udp_checksum: udp.checksum(),
+            source_port,
+            udp_checksum,
         };
-        Ok(Self { envelope, packet: Packet::parse(&covered[ip_len + UDP_HEADER_LEN..])? })
+        Ok(Self { envelope, packet: Packet::parse(&covered[packet_offset..])? })
     }
 
     /// Writes the frame at the start of `buffer`, and returns its length.
@@ -214,56 +188,17 @@ impl<'a> Frame<'a> {
     }
 }
 
-/// An unfragmented IP datagram that carries UDP, with no options or extension headers.
-struct Datagram<'a> {
-    ip: Ip,
-    traffic_class: u8,
-    hop_limit: u8,
-    bytes: &'a [u8],
-}
-
-impl<'a> Datagram<'a> {
-    #[inline]
-    fn v4(bytes: &'a [u8]) -> Result<Self, Error> {
-        let header = Ipv4Packet::new_checked(bytes)?;
-        if header.version() != 4 || header.next_header() != IpProtocol::Udp {
-            return Err(Error::NotRoce);
-        }
-        let fragment = header.more_frags() || header.frag_offset() != 0;
-        let options = usize::from(header.header_len()) != IPV4_HEADER_LEN;
-        if fragment || options || !header.verify_checksum() {
-            return Err(Error::Malformed);
-        }
-        Ok(Self {
-            ip: Ip::V4 {
-                source: header.src_addr(),
-                destination: header.dst_addr(),
-                id: header.ident(),
-                dont_fragment: header.dont_frag(),
-            },
-            traffic_class: header.dscp() << 2 | header.ecn(),
-            hop_limit: header.hop_limit(),
-            bytes: &bytes[..header.total_len().into()],
-        })
+/// The source port and the checksum.
+#[inline]
+fn parse_udp(bytes: &[u8]) -> Result<(u16, u16), Error> {
+    let udp = UdpPacket::new_checked(bytes)?;
+    if udp.dst_port() != UDP_PORT {
+        return Err(Error::NotRoce);
     }
-
-    #[inline]
-    fn v6(bytes: &'a [u8]) -> Result<Self, Error> {
-        let header = Ipv6Packet::new_checked(bytes)?;
-        if header.version() != 6 || header.next_header() != IpProtocol::Udp {
-            return Err(Error::NotRoce);
-        }
-        Ok(Self {
-            ip: Ip::V6 {
-                source: header.src_addr(),
-                destination: header.dst_addr(),
-                flow_label: header.flow_label(),
-            },
-            traffic_class: header.traffic_class(),
-            hop_limit: header.hop_limit(),
-            bytes: &bytes[..header.total_len()],
-        })
+    if usize::from(udp.len()) != bytes.len() {
+        return Err(Error::Malformed);
     }
+    Ok((udp.src_port(), udp.checksum()))
 }
 
 /// The UDP source port of a connection, as Linux chooses it: the same in both directions, and

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use crate::{Msn, Opcode, Psn, Qpn};
+use crate::{Marks, Msn, Opcode, Psn, Qpn};
 
 /// A header, or a field of one, of `N` bytes in network order.
 pub(crate) trait Field<const N: usize>: Sized {
@@ -29,12 +29,12 @@ macro_rules! integer_fields {
 integer_fields!(u16, u32, u64);
 
 #[inline]
-fn get<T: Field<N>, const N: usize>(bytes: &[u8], at: usize) -> T {
+pub(crate) fn get<T: Field<N>, const N: usize>(bytes: &[u8], at: usize) -> T {
     T::decode(core::array::from_fn(|i| bytes[at + i]))
 }
 
 #[inline]
-fn put<T: Field<N>, const N: usize>(bytes: &mut [u8], at: usize, value: T) {
+pub(crate) fn put<T: Field<N>, const N: usize>(bytes: &mut [u8], at: usize, value: T) {
     bytes[at..at + N].copy_from_slice(&value.encode());
 }
 
@@ -49,6 +49,8 @@ pub struct Bth {
     pub becn: bool,
     pub dest_qp: Qpn,
     pub ack_req: bool,
+    /// With any, the opcode on the wire is a vendor's.
+    pub marks: Marks,
     pub psn: Psn,
 }
 
@@ -73,8 +75,10 @@ impl Bth {
 impl Field<12> for Bth {
     #[inline]
     fn decode(bytes: [u8; 12]) -> Self {
+        let (opcode, marks) = Marks::unwrap(bytes[0], bytes[8]);
         Self {
-            opcode: Opcode(bytes[0]),
+            opcode,
+            marks,
             solicited: bytes[1] & 0x80 != 0,
             mig_req: bytes[1] & 0x40 != 0,
             pkey: get(&bytes, 2),
@@ -93,10 +97,10 @@ impl Field<12> for Bth {
         put(&mut bytes, 2, self.pkey);
         put(&mut bytes, 4, self.dest_qp.get());
         put(&mut bytes, 8, self.psn.get());
-        bytes[0] = self.opcode.0;
+        (bytes[0], bytes[8]) = self.marks.wrap(self.opcode);
         bytes[1] = flags(self.solicited, self.mig_req);
         bytes[4] = flags(self.fecn, self.becn);
-        bytes[8] = flags(self.ack_req, false);
+        bytes[8] |= flags(self.ack_req, false);
         bytes
     }
 }

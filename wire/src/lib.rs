@@ -1,4 +1,4 @@
-//! RoCEv2 headers, the ICRC, and the datagrams of connection management.
+//! RoCE headers, the ICRC, and the datagrams of connection management.
 //!
 //! A [`Frame`] is an [`Envelope`] (Ethernet, IP and UDP) around one transport [`Packet`].
 //! Parsing borrows the payload and never panics. Emitting writes in place, and panics only if
@@ -8,18 +8,28 @@
 #![forbid(unsafe_code)]
 
 pub mod cm;
+pub mod delivery;
+mod ecn;
 mod frame;
 mod header;
+mod hello;
 mod icrc;
+mod ip;
 mod number;
 mod opcode;
 mod packet;
+mod pause;
+mod reflection;
 
-pub use frame::{Envelope, Frame, Ip, source_port};
+pub use frame::{Envelope, Frame, source_port};
 pub use header::{Aeth, AtomicEth, Bth, Deth, Nak, Reth, RnrTimer, Syndrome, feth};
+pub use hello::{Features, Hello, HelloKind};
+pub use ip::Ip;
 pub use number::{Msn, Mtu, Psn, Qpn};
 pub use opcode::{Opcode, Operation, Position, Service};
 pub use packet::{Headers, Packet};
+pub use pause::Pause;
+pub use reflection::{Marks, Rejection, Report, Times};
 
 /// The UDP destination port of RoCEv2.
 pub const UDP_PORT: u16 = 4791;
@@ -28,7 +38,7 @@ pub const UDP_PORT: u16 = 4791;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    #[error("not RoCEv2")]
+    #[error("not RoCE")]
     NotRoce,
     #[error("shorter than its headers say")]
     Truncated,

@@ -188,11 +188,32 @@ pub(crate) struct Layout {
     pub atomic_ack: bool,
     pub immediate: bool,
     pub ieth: bool,
+    pub digest: bool,
 }
 
 impl Opcode {
     /// A congestion notification. Its 16 reserved bytes parse as payload.
     pub const CNP: Self = Self(0x81);
+
+    /// The vendor's opcodes from here on mirror those of RC, and add a digest to their headers.
+    const DIGESTED: u8 = 0xc0;
+
+    /// The mirror of an RC opcode. An ACK has none.
+    #[inline]
+    pub const fn with_digest(self) -> Self {
+        Self(self.0 | Self::DIGESTED)
+    }
+
+    #[inline]
+    pub const fn has_digest(self) -> bool {
+        self.0 & 0xe0 == Self::DIGESTED
+    }
+
+    /// The opcode that this one mirrors, or else itself.
+    #[inline]
+    pub const fn without_digest(self) -> Self {
+        if self.has_digest() { Self(self.0 & 0x1f) } else { self }
+    }
 
     #[inline]
     pub const fn new(service: Service, operation: Operation) -> Self {
@@ -207,6 +228,10 @@ impl Opcode {
             0x40 => Some(Service::Rd),
             0x60 => Some(Service::Ud),
             0xa0 => Some(Service::Xrc),
+            Self::DIGESTED => match Operation::from_code(self.0 & 0x1f) {
+                None | Some(Ack | Resync) => None,
+                Some(_) => Some(Service::Rc),
+            },
             _ => None,
         }
     }
@@ -238,6 +263,7 @@ impl Opcode {
             atomic_ack: op == AtomicAck,
             immediate: matches!(op, SendLastImm | SendOnlyImm | WriteLastImm | WriteOnlyImm),
             ieth: matches!(op, SendLastInvalidate | SendOnlyInvalidate),
+            digest: self.has_digest(),
         }
     }
 }

@@ -25,6 +25,8 @@ pub struct Headers {
     pub immediate: Option<u32>,
     /// The key that a SEND invalidates.
     pub ieth: Option<u32>,
+    /// Covers the other headers and the payload, from memory to memory.
+    pub digest: Option<u64>,
 }
 
 impl From<Bth> for Headers {
@@ -35,16 +37,16 @@ impl From<Bth> for Headers {
 }
 
 impl Headers {
-    /// The most header bytes that come before a full RC payload: BTH, RETH and immediate.
-    pub const MAX_RC_LEN: usize = 32;
+    /// The most header bytes that come before a full RC payload: BTH, RETH, immediate and digest.
+    pub const MAX_RC_LEN: usize = 40;
 
-    /// The most header bytes that come before a full payload: XRC adds its own.
-    pub const MAX_LEN: usize = Self::MAX_RC_LEN + 4;
+    /// The most header bytes that come before a full payload. XRC adds its own, but has no digest.
+    pub const MAX_LEN: usize = Self::MAX_RC_LEN;
 
     /// Writes the headers and the pad around `payload_len` bytes at the start of `buffer`.
     ///
     /// Returns the packet's length, and the gap that the caller fills with the payload.
-    #[inline]
+    #[inline(always)]
     pub fn emit<'a>(&self, payload_len: usize, buffer: &'a mut [u8]) -> (usize, &'a mut [u8]) {
         let mut writer = Writer { buffer, at: 0 };
         writer.put(Some(self.bth));
@@ -58,6 +60,7 @@ impl Headers {
         writer.put(self.atomic_ack);
         writer.put(self.immediate);
         writer.put(self.ieth);
+        writer.put(self.digest);
 
         let Writer { buffer, at } = writer;
         let pad = payload_len.wrapping_neg() % 4;
@@ -81,7 +84,7 @@ impl<'a> Packet<'a> {
     /// Parses the bytes between the UDP header and the ICRC.
     ///
     /// All that follows the BTH of a reserved opcode is payload.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
         let mut reader = Reader(bytes);
         let bth: Bth = reader.take()?;
@@ -102,6 +105,7 @@ impl<'a> Packet<'a> {
             atomic_ack: reader.take_if(layout.atomic_ack)?,
             immediate: reader.take_if(layout.immediate)?,
             ieth: reader.take_if(layout.ieth)?,
+            digest: reader.take_if(layout.digest)?,
         };
         let len = reader.0.len().checked_sub(pad).ok_or(Error::Truncated)?;
         Ok(Self { headers, payload: &reader.0[..len] })

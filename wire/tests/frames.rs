@@ -16,7 +16,12 @@ fn envelopes() -> impl Strategy<Value = Envelope> {
         destination: to.into(),
         flow_label,
     });
-    (prop_oneof![v4, v6], any::<([u8; 6], [u8; 6], Option<u16>, u8, u8, u16)>()).prop_map(
+    let grh = (any::<(u128, u128)>(), 0..1u32 << 20).prop_map(|((from, to), flow_label)| Ip::Grh {
+        source: from.into(),
+        destination: to.into(),
+        flow_label,
+    });
+    (prop_oneof![v4, v6, grh], any::<([u8; 6], [u8; 6], Option<u16>, u8, u8, u16)>()).prop_map(
         |(ip, (source_mac, destination_mac, vlan, traffic_class, hop_limit, source_port))| {
             Envelope {
                 source_mac,
@@ -25,7 +30,7 @@ fn envelopes() -> impl Strategy<Value = Envelope> {
                 ip,
                 traffic_class,
                 hop_limit,
-                source_port,
+                source_port: if ip.is_roce_v1() { 0 } else { source_port },
                 udp_checksum: 0,
             }
         },

@@ -14,13 +14,17 @@ use crate::layout::*;
 
 const SOURCE_MAC: i16 = 6;
 const IP: i16 = MAC_ADDRESSES_LEN + ETHERTYPE_LEN;
+/// In the first byte of a MAC address.
+const GROUP_BIT: u8 = 1;
 const MANAGEMENT_QP: u32 = 1;
 
 impl Filter {
     /// A packet socket's filter. Besides what the steering program takes, it keeps what every
-    /// device on the interface must see: frames for QP1, and multicast from other hosts.
+    /// device on the interface must see: frames for QP1, multicast from other hosts, and pause
+    /// frames.
     pub fn for_packet_socket(&self) -> Vec<sock_filter> {
         let mut code = Code::default();
+        code.load(BPF_H, MAC_ADDRESSES_LEN).if_equal(ETHERTYPE_MAC_CONTROL, Code::keep);
         code.load(BPF_W, SKF_AD_OFF + SKF_AD_VLAN_TAG_PRESENT);
         code.unless_equal(0, |code| {
             code.load(BPF_W, SKF_AD_OFF + SKF_AD_VLAN_TAG).and(VLAN_ID_MASK);
@@ -29,6 +33,7 @@ impl Filter {
 
         code.load(BPF_H, MAC_ADDRESSES_LEN);
         code.if_equal(ETHERTYPE_IPV4, |code| self.ipv4(code));
+        code.if_equal(ETHERTYPE_ROCE_V1, |code| self.grh(code));
         code.require(ETHERTYPE_IPV6);
         self.ipv6(&mut code);
         code.0
@@ -61,6 +66,16 @@ impl Filter {
             if let IpAddr::V6(address) = address {
                 code.if_bytes(IP + IPV6_DESTINATION, &address.octets(), Code::keep);
             }
+        }
+        code.refuse();
+    }
+
+    fn grh(&self, code: &mut Code) {
+        code.load(BPF_B, IP + IPV6_NEXT_HEADER).require(PROTOCOL_BTH);
+        code.load(BPF_B, 0).and(GROUP_BIT).if_equal(GROUP_BIT, |code| self.multicast(code));
+        self.unicast(code, IP + IPV6_LEN);
+        for gid in self.gids() {
+            code.if_bytes(IP + IPV6_DESTINATION, &gid.octets(), Code::keep);
         }
         code.refuse();
     }

@@ -1,4 +1,4 @@
-//! Where the fields that identify a RoCEv2 frame lie. Offsets count from their own header.
+//! Where the fields that identify a RoCE frame lie. Offsets count from their own header.
 
 /// RoCEv2's UDP destination port.
 pub const ROCE_PORT: u16 = 4791;
@@ -8,6 +8,9 @@ pub const ETHERTYPE_LEN: i16 = 2;
 pub const ETHERTYPE_VLAN: u16 = 0x8100;
 pub const ETHERTYPE_IPV4: u16 = 0x0800;
 pub const ETHERTYPE_IPV6: u16 = 0x86dd;
+pub const ETHERTYPE_ROCE_V1: u16 = 0x8915;
+/// That of pause frames.
+pub const ETHERTYPE_MAC_CONTROL: u16 = 0x8808;
 pub const VLAN_TAG_LEN: i16 = 4;
 pub const VLAN_ID_MASK: u16 = 0x0fff;
 
@@ -23,6 +26,8 @@ pub const IPV6_LEN: i16 = 40;
 pub const IPV6_NEXT_HEADER: i16 = 6;
 pub const IPV6_DESTINATION: i16 = 24;
 
+/// In RoCEv1's GRH, which is laid out as an IPv6 header.
+pub const PROTOCOL_BTH: u8 = 0x1b;
 pub const PROTOCOL_UDP: u8 = 17;
 pub const UDP_LEN: i16 = 8;
 pub const UDP_DESTINATION: i16 = 2;

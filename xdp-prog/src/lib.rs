@@ -1,4 +1,4 @@
-//! The XDP program that steers RoCEv2 to rfx, and its loader.
+//! The XDP program that steers RoCE to rfx, and its loader.
 //!
 //! Stable Rust has no BPF target, so the program is assembled at run time, with the device's
 //! addresses as constants. Load a [`Program`] for a [`Filter`], attach it, and put one AF_XDP
@@ -15,7 +15,7 @@ mod steer;
 #[allow(unsafe_code)]
 mod sys;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
 
 pub use layout::ROCE_PORT;
@@ -30,4 +30,14 @@ pub struct Filter {
     pub vlan: u16,
     /// The destination queue pairs. Other devices on the interface have the rest.
     pub qpns: RangeInclusive<u32>,
+}
+
+impl Filter {
+    /// The addresses as RoCEv1 carries them.
+    fn gids(&self) -> impl Iterator<Item = Ipv6Addr> {
+        self.addresses.iter().map(|address| match *address {
+            IpAddr::V4(address) => address.to_ipv6_mapped(),
+            IpAddr::V6(address) => address,
+        })
+    }
 }

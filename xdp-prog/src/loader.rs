@@ -29,6 +29,12 @@ impl SocketMap {
     }
 }
 
+impl AsFd for SocketMap {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 /// The steering program, accepted by the kernel's verifier.
 #[derive(Debug)]
 pub struct Program {
@@ -114,6 +120,11 @@ pub struct Attachment {
 impl Attachment {
     pub fn mode(&self) -> Mode {
         self.mode
+    }
+
+    /// Puts `program` in the attached one's place. No frame falls between the two.
+    pub fn replace(&self, program: &Program) -> io::Result<()> {
+        sys::update_link(self.link.as_fd(), program.fd.as_fd())
     }
 }
 

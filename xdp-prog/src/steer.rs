@@ -1,4 +1,4 @@
-//! The steering program: RoCEv2 for this device goes to its sockets, all else to the kernel.
+//! The steering program: RoCE for this device goes to its sockets, all else to the kernel.
 
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
@@ -24,7 +24,7 @@ const LIMIT: Reg = Reg::R5;
 /// Assembles the program for `filter`, redirecting into the XSKMAP `sockets`.
 pub fn assemble(filter: &Filter, sockets: BorrowedFd<'_>) -> Result<Vec<Insn>, TooLong> {
     let mut asm = Assembler::default();
-    let [pass, ipv6, udp] = [(); 3].map(|()| asm.label());
+    let [pass, ipv6, grh, udp, bth] = [(); 5].map(|()| asm.label());
     let mut program = Steering { asm, pass };
 
     program.ethernet(filter);
@@ -33,11 +33,18 @@ pub fn assemble(filter: &Filter, sockets: BorrowedFd<'_>) -> Result<Vec<Insn>, T
     program.asm.jump(udp);
 
     program.asm.place(ipv6);
-    program.asm.jump_if(FIELD, Cond::Ne, network(ETHERTYPE_IPV6), pass);
+    program.asm.jump_if(FIELD, Cond::Ne, network(ETHERTYPE_IPV6), grh);
     program.ipv6(filter);
+    program.asm.jump(udp);
+
+    program.asm.place(grh);
+    program.asm.jump_if(FIELD, Cond::Ne, network(ETHERTYPE_ROCE_V1), pass);
+    program.ipv6_layout(PROTOCOL_BTH, filter.gids().map(|gid| gid.octets()));
+    program.asm.jump(bth);
 
     program.asm.place(udp);
     program.udp();
+    program.asm.place(bth);
     program.bth(filter);
     program.redirect(sockets);
     program.finish()
@@ -92,13 +99,17 @@ impl Steering {
     }
 
     fn ipv6(&mut self, filter: &Filter) {
-        self.require_len(IPV6_LEN);
-        self.require_u8(0, 0xf0, 6 << 4);
-        self.require_u8(IPV6_NEXT_HEADER, u8::MAX, PROTOCOL_UDP);
         let addresses = filter.addresses.iter().filter_map(|address| match address {
             IpAddr::V4(_) => None,
             IpAddr::V6(address) => Some(address.octets()),
         });
+        self.ipv6_layout(PROTOCOL_UDP, addresses);
+    }
+
+    fn ipv6_layout(&mut self, next_header: u8, addresses: impl Iterator<Item = [u8; 16]>) {
+        self.require_len(IPV6_LEN);
+        self.require_u8(0, 0xf0, 6 << 4);
+        self.require_u8(IPV6_NEXT_HEADER, u8::MAX, next_header);
         self.require_one_of(IPV6_DESTINATION, addresses);
         self.advance(IPV6_LEN);
     }

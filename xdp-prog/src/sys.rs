@@ -15,6 +15,7 @@ const PROG_TEST_RUN: u32 = 10;
 const PROG_GET_FD_BY_ID: u32 = 13;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
 const LINK_CREATE: u32 = 28;
+const LINK_UPDATE: u32 = 29;
 
 const MAP_TYPE_XSKMAP: u32 = 17;
 const PROG_TYPE_XDP: u32 = 6;
@@ -111,6 +112,11 @@ pub fn create_link(program: BorrowedFd<'_>, interface: u32, flags: u32) -> io::R
     let attr = Attr { program: program.as_raw_fd(), interface, kind: ATTACH_TYPE_XDP, flags };
     // SAFETY: the layout is this command's, and holds no address.
     unsafe { open(LINK_CREATE, attr) }
+}
+
+pub fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: the layout is this command's, and holds no address.
+    unsafe { bpf(LINK_UPDATE, &mut [link.as_raw_fd(), program.as_raw_fd()]) }.map(drop)
 }
 
 /// Runs `program` once on `frame` and returns its verdict.

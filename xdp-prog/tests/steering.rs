@@ -98,6 +98,20 @@ fn exactly_the_identifying_bits_matter() {
 }
 
 #[test]
+fn roce_v1_is_taken_by_its_gid() {
+    let steering = Steering::new(&[IPV4, IPV6], 0);
+    let macs = [[0xff; 6], [0; 6]].concat();
+    let grh = [&[0xff, 0xff, 0xf0, 0, 0, 0, 0, 0, 0xff, 0][..], &[0; 16], &[0xff; 16]].concat();
+    let significant = [macs, grh, vec![0, 0, 0, 0, 0, 0xfe, 0, 0]].concat();
+    for gid in [IPV6, "::ffff:192.0.2.200".parse().unwrap()] {
+        let mut frame = frame(gid, &[]);
+        frame.drain(54..62);
+        (frame[12], frame[13], frame[20]) = (0x89, 0x15, 0x1b);
+        assert_eq!(steering.significant_bits(&frame), significant);
+    }
+}
+
+#[test]
 fn only_the_devices_queue_pairs_are_taken() {
     let (steering, (first, last)) = (Steering::new(&[IPV4], 0), QPNS.into_inner());
     for qpn in [0, 1, first - 1, first, last, last + 1, 0xff_ffff] {

@@ -1,0 +1,161 @@
+//! The datagram by which two queue pairs find out which extensions they share.
+
+use core::fmt;
+
+use crate::cm::{QKEY, QPN};
+use crate::header::{get, put};
+use crate::{Bth, Deth, Headers, Opcode, Operation, Packet, Psn, Qpn, Service};
+
+const OPCODE: Opcode = Opcode::new(Service::Ud, Operation::SendOnly);
+const LEN: usize = 256;
+/// Base version 1, a vendor class of the range that has OUIs, and the class's version.
+const PREFIX: [u8; 3] = [1, 0x4e, 1];
+/// Locally administered, so it is no vendor's.
+const OUI: [u8; 3] = [0x02, 0x72, 0x66];
+const ATTRIBUTE: u16 = 0x0010;
+const GET: u8 = 0x01;
+const GET_RESPONSE: u8 = 0x81;
+/// The status with which Linux returns a Get that no agent takes.
+const UNSUPPORTED: u16 = 0x000c;
+
+bitflags::bitflags! {
+    /// Extensions to RoCEv2. A connection uses those that both of its ends offer.
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    pub struct Features: u32 {
+        /// "Placed" and "committed" are reported apart, and a reject carries its reason.
+        const REFLECTION = 1;
+        /// Messages are digested from the sender's memory to the receiver's.
+        const DIGEST = 2;
+        /// Packets travel as a stream of full frames, of which only the lost are sent again.
+        const DELIVERY = 4;
+    }
+}
+
+impl Default for Features {
+    /// All that a device offers unless told otherwise.
+    fn default() -> Self {
+        Self::all()
+    }
+}
+
+impl Features {
+    const NAMES: [(&str, Self); 3] =
+        [("reflection", Self::REFLECTION), ("digest", Self::DIGEST), ("delivery", Self::DELIVERY)];
+
+    /// What [`Self::parse`] takes, for an error message.
+    pub const SYNTAX: &str = "on, off, or a comma list of reflection, digest and delivery";
+
+    /// Reads `on`, `off`, or names with commas between them.
+    pub fn parse(text: &str) -> Option<Self> {
+        let named = |word: &str| Self::NAMES.iter().find(|(name, _)| *name == word.trim());
+        match text {
+            "on" => Some(Self::default()),
+            "off" => Some(Self::empty()),
+            _ => text.split(',').map(|word| named(word).map(|&(_, feature)| feature)).collect(),
+        }
+    }
+}
+
+impl fmt::Display for Features {
+    /// As [`Self::parse`] reads it.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut names = Self::NAMES.iter().filter(|(_, feature)| self.contains(*feature));
+        f.write_str(names.next().map_or("off", |(name, _)| name))?;
+        names.try_for_each(|(name, _)| write!(f, ",{name}"))
+    }
+}
+
+/// What a hello wants.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum HelloKind {
+    /// The sender wants a hello in return.
+    Ask,
+    Answer,
+    /// An ask, returned to its sender with every field as it was, by a peer with no extensions.
+    Refusal,
+}
+
+/// A management datagram to QP1, about one connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Hello {
+    pub kind: HelloKind,
+    pub from: Qpn,
+    pub to: Qpn,
+    pub features: Features,
+    /// The longest Ethernet frame that the sender's link takes, not counting a VLAN tag.
+    pub max_frame: u32,
+    /// It grows with each reset of the sender's queue pair, and is never 0.
+    pub epoch: u32,
+    /// The receiver's epoch as the sender last heard it, or 0.
+    pub echo: u32,
+    /// The sender's commit mode: 0 for off, 1 for polled and 2 for explicit.
+    pub mode: u8,
+}
+
+impl Hello {
+    /// The queue pair that it is for.
+    pub fn addressee(&self) -> Qpn {
+        if self.kind == HelloKind::Refusal { self.from } else { self.to }
+    }
+
+    /// The queue pair at the other end.
+    pub fn correspondent(&self) -> Qpn {
+        if self.kind == HelloKind::Refusal { self.to } else { self.from }
+    }
+
+    /// Reserved bytes and unknown features are ignored.
+    pub fn from_packet(Packet { headers, payload }: &Packet) -> Option<Self> {
+        let bytes = payload.first_chunk::<LEN>()?;
+        let is_hello = (headers.bth.opcode, headers.bth.dest_qp) == (OPCODE, QPN)
+            && headers.deth?.qkey == QKEY
+            && bytes.starts_with(&PREFIX)
+            && bytes[16..18] == ATTRIBUTE.to_be_bytes()
+            && bytes[37..40] == OUI;
+        let kind = match (bytes[3], get::<u16, 2>(bytes, 4)) {
+            (GET, _) => HelloKind::Ask,
+            (GET_RESPONSE, 0) => HelloKind::Answer,
+            (GET_RESPONSE, _) => HelloKind::Refusal,
+            _ => return None,
+        };
+        let hello = Self {
+            kind,
+            from: Qpn::new(get(bytes, 40)),
+            to: Qpn::new(get(bytes, 44)),
+            features: Features::from_bits_truncate(get(bytes, 48)),
+            max_frame: get(bytes, 52),
+            epoch: get(bytes, 56),
+            echo: get(bytes, 60),
+            mode: bytes[64],
+        };
+        (is_hello && hello.epoch != 0).then_some(hello)
+    }
+
+    /// Writes a packet for QP1 at the start of `buffer`, and returns its length.
+    pub fn emit(&self, buffer: &mut [u8]) -> usize {
+        let deth = Some(Deth { qkey: QKEY, source_qp: QPN });
+        let headers = Headers { deth, ..Bth::new(OPCODE, QPN, Psn::default()).into() };
+        let (len, bytes) = headers.emit(LEN, buffer);
+        // A response has the transaction ID of its request.
+        let (method, status, asker, transaction) = match self.kind {
+            HelloKind::Ask => (GET, 0, self.from, self.epoch),
+            HelloKind::Answer => (GET_RESPONSE, 0, self.to, self.echo),
+            HelloKind::Refusal => (GET_RESPONSE, UNSUPPORTED, self.from, self.epoch),
+        };
+        bytes.fill(0);
+        bytes[..3].copy_from_slice(&PREFIX);
+        bytes[3] = method;
+        put(bytes, 4, status);
+        put(bytes, 8, asker.get());
+        put(bytes, 12, transaction);
+        put(bytes, 16, ATTRIBUTE);
+        bytes[37..40].copy_from_slice(&OUI);
+        put(bytes, 40, self.from.get());
+        put(bytes, 44, self.to.get());
+        put(bytes, 48, self.features.bits());
+        put(bytes, 52, self.max_frame);
+        put(bytes, 56, self.epoch);
+        put(bytes, 60, self.echo);
+        bytes[64] = self.mode;
+        len
+    }
+}
