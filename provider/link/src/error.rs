@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use crate::Slot;
 
@@ -27,6 +28,15 @@ pub enum Error {
 
     #[error("{interface:?} is not Ethernet, which RoCE needs; choose an Ethernet interface")]
     NotEthernet { interface: String },
+
+    #[error("{interface:?} is a member of the bond {bond:?}; choose the bond itself")]
+    BondMember { interface: String, bond: String },
+
+    #[error(
+        "AF_XDP cannot receive from a bond, which carries {interface:?}; use `--link auto` or \
+         `--link packet`"
+    )]
+    Bond { interface: String },
 
     #[error("interface {interface:?} is down; bring it up with `ip link set {interface:?} up`")]
     Down { interface: String },
@@ -94,6 +104,9 @@ pub enum Error {
     )]
     NoAnswer { interface: String, neighbour: IpAddr },
 
+    #[error("cannot capture to {path:?}: {cause}; name another file with --capture or RFX_CAPTURE")]
+    Capture { path: PathBuf, cause: io::Error },
+
     /// A system call failed for none of the reasons above.
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: io::Error },
@@ -104,10 +117,12 @@ impl Error {
     pub fn errno(&self) -> i32 {
         match self {
             Self::NoSuchInterface { .. } | Self::NoDefaultRoute { .. } => libc::ENODEV,
-            Self::Loopback { .. } | Self::NotEthernet { .. } => libc::EINVAL,
+            Self::Loopback { .. } | Self::NotEthernet { .. } | Self::BondMember { .. } => {
+                libc::EINVAL
+            }
             Self::Down { .. } => libc::ENETDOWN,
             Self::NotPermitted { .. } | Self::NoRawFrames { .. } => libc::EPERM,
-            Self::KernelTooOld => libc::EOPNOTSUPP,
+            Self::KernelTooOld | Self::Bond { .. } => libc::EOPNOTSUPP,
             Self::NoSlot { .. }
             | Self::AnotherRfx { .. }
             | Self::AnotherProgram { .. }
@@ -115,6 +130,7 @@ impl Error {
             Self::LockedMemory { .. } => libc::ENOMEM,
             Self::NoRoute { .. } => libc::ENETUNREACH,
             Self::NoAnswer { .. } => libc::EHOSTUNREACH,
+            Self::Capture { cause, .. } => cause.raw_os_error().unwrap_or(libc::EINVAL),
             Self::System { cause, .. } => cause.raw_os_error().unwrap_or(libc::EIO),
         }
     }

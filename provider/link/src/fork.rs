@@ -18,7 +18,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use crate::Link;
+use crate::{Backlog, Error, Interface, Link};
 
 /// How long the parent waits for the child to let go. A debugger may be holding the child.
 const HANDOVER: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
@@ -166,7 +166,7 @@ impl Drop for Change {
 
 /// A value whose descriptors a forked child does not get.
 #[derive(Debug)]
-pub(crate) struct Private<T> {
+pub struct Private<T> {
     value: ManuallyDrop<T>,
     descriptors: Vec<RawFd>,
     origin: Origin,
@@ -274,7 +274,23 @@ impl<T: Link> Link for Private<T> {
         }
     }
 
+    fn steer(&self, interface: &Interface) -> Result<(), Error> {
+        self.own().map_or(Ok(()), |link| link.steer(interface))
+    }
+
+    fn backlog(&self) -> Option<Backlog> {
+        self.own()?.backlog()
+    }
+
     fn dropped(&self) -> u64 {
         self.own().map_or(0, T::dropped)
+    }
+
+    fn max_frame(&self) -> usize {
+        self.value.max_frame()
+    }
+
+    fn capacity(&self, frame_len: usize) -> usize {
+        self.value.capacity(frame_len)
     }
 }

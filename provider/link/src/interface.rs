@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use rfx_xdp_prog::Filter;
 
 use crate::netlink::{Device, Netlink};
-use crate::{Error, sys};
+use crate::{Error, Vlan, sys};
 
 /// An Ethernet interface as it was when it was found.
 ///
@@ -23,9 +23,15 @@ pub struct Interface {
     pub addresses: Vec<IpAddr>,
     /// In Mbit/s, if the driver tells.
     pub speed: Option<u32>,
+    pub vlan: Option<Vlan>,
+    /// It is a bond or a team, or a VLAN on one.
+    pub bonded: bool,
 }
 
 impl Interface {
+    /// How many addresses a device serves, its link-local one included.
+    pub const MAX_GIDS: usize = 32;
+
     /// Finds the interface called `name` in the calling thread's network namespace.
     ///
     /// Without a name it is the one with the default route or, failing that, the only one that is
@@ -48,6 +54,27 @@ impl Interface {
             .ok_or_else(|| Error::NoDefaultRoute { existing: ethernet_names(&devices) })?,
         };
 
+        let bond = devices.iter().find(|bond| bond.bond && device.controller == Some(bond.index));
+        if let Some(bond) = bond {
+            return Err(Error::BondMember {
+                interface: device.name.clone(),
+                bond: bond.name.clone(),
+            });
+        }
+        let carrier = device.vlan.as_ref().map_or(device.index, |vlan| vlan.parent);
+        let bonded = devices.iter().any(|device| device.bond && device.index == carrier);
+        Self::describe(device, &addresses, bonded)
+    }
+
+    /// The same interface as it is now, or `None` if it is gone.
+    pub fn now(&self) -> Result<Option<Self>, Error> {
+        let failed = Error::system("look at the network interface");
+        let netlink = Netlink::open().map_err(failed)?;
+        let Some(device) = netlink.device(self.index).map_err(failed)? else { return Ok(None) };
+        Self::describe(&device, &netlink.addresses().map_err(failed)?, self.bonded).map(Some)
+    }
+
+    fn describe(device: &Device, addresses: &[(u32, IpAddr)], bonded: bool) -> Result<Self, Error> {
         let name = device.name.clone();
         let mac = match device.mac {
             Some(mac) => mac,
@@ -63,6 +90,8 @@ impl Interface {
             addresses: own.map(|(_, address)| *address).collect(),
             speed: sys::speed(&name),
             name,
+            vlan: device.vlan.clone(),
+            bonded,
         })
     }
 
@@ -80,6 +109,7 @@ impl Interface {
                 gids.push(other);
             }
         }
+        gids.truncate(Self::MAX_GIDS);
         gids
     }
 
@@ -90,17 +120,24 @@ impl Interface {
 
     /// Matches the frames for `qpns` at this interface's GIDs.
     pub(crate) fn filter(&self, qpns: RangeInclusive<u32>) -> Filter {
-        Filter { mac: self.mac, addresses: self.gid_addresses().collect(), vlan: 0, qpns }
+        let vlan = self.vlan.as_ref().map_or(0, |vlan| vlan.id);
+        Filter { mac: self.mac, addresses: self.gid_addresses().collect(), vlan, qpns }
     }
 
-    /// What the kernel says of this interface now.
+    /// What the kernel says now of the device that carries the frames, which must be enabled. For a
+    /// VLAN that is its parent.
     pub(crate) fn device(&self) -> Result<Device, Error> {
-        let mut devices = Netlink::open()
-            .and_then(|netlink| netlink.devices())
-            .map_err(Error::system("list the network interfaces"))?;
-        match devices.iter().position(|device| device.index == self.index) {
-            Some(position) => Ok(devices.swap_remove(position)),
-            None => Err(no_such_interface(&self.name, &devices)),
+        let own = self.enabled_device(self.index)?;
+        self.vlan.as_ref().map_or(Ok(own), |vlan| self.enabled_device(vlan.parent))
+    }
+
+    fn enabled_device(&self, index: u32) -> Result<Device, Error> {
+        let failed = Error::system("list the network interfaces");
+        let netlink = Netlink::open().map_err(failed)?;
+        match netlink.device(index).map_err(failed)? {
+            Some(device) if device.enabled => Ok(device),
+            Some(device) => Err(Error::Down { interface: device.name }),
+            None => Err(no_such_interface(&self.name, &netlink.devices().map_err(failed)?)),
         }
     }
 }

@@ -2,9 +2,14 @@
 
 #![deny(unsafe_code)]
 
+mod capture;
+mod changes;
+mod driver;
 mod error;
+mod file_limit;
 #[allow(unsafe_code)]
 mod fork;
+mod icmp;
 mod interface;
 mod links;
 mod local;
@@ -14,28 +19,58 @@ mod memory;
 mod multicast;
 mod netlink;
 mod next_hop;
+#[allow(unsafe_code)]
+mod numa;
 mod packet;
 mod port;
 mod slot;
+mod survey;
 pub mod sync;
 #[allow(unsafe_code)]
 mod sys;
+mod vlan;
 mod xdp;
 
 use std::os::fd::BorrowedFd;
 
+pub use capture::Capture;
+pub use changes::{Changed, Changes};
+pub use driver::Driver;
 pub use error::Error;
-pub use fork::{Origin, PerProcess, between_forks};
+pub use file_limit::check_file_limit;
+pub use fork::{Origin, PerProcess, Private, between_forks};
+pub use icmp::{Icmp, Report};
 pub use interface::Interface;
 pub use links::{Links, XdpUse};
 pub use memory::MemoryLink;
 pub use multicast::{Membership, Tee};
+pub use next_hop::{Effort, Way};
+pub use numa::Node;
 pub use packet::PacketLink;
 pub use slot::{Claim, Slot};
+pub use survey::{Channels, LockedMemory, Survey, XdpSupport};
+pub use vlan::Vlan;
 pub use xdp::XdpLink;
 
 /// The longest frame of any path MTU: 4096 bytes of payload behind every header.
 pub const MAX_FRAME: usize = 4224;
+/// The longest frame of any link: an MTU of 9216, behind an Ethernet header with a VLAN tag.
+pub const MAX_JUMBO_FRAME: usize = 9216 + ETHERNET_HEADER + VLAN_TAG;
+
+const ETHERNET_HEADER: usize = 14;
+const VLAN_TAG: usize = 4;
+
+/// The longest untagged frame within `mtu` that still fits `room` bytes once it has a tag.
+fn longest_frame(mtu: u32, room: usize) -> usize {
+    (mtu as usize + ETHERNET_HEADER).min(room - VLAN_TAG)
+}
+
+/// The frames that a link has taken and the kernel has not finished with, and how many there can be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Backlog {
+    pub frames: usize,
+    pub room: usize,
+}
 
 /// Carries whole Ethernet frames. Every method may be called from any thread and none blocks.
 pub trait Link: Send + Sync + std::fmt::Debug {
@@ -49,6 +84,8 @@ pub trait Link: Send + Sync + std::fmt::Debug {
     ///
     /// Returns how many were queued. `build` runs outside the link's locks, and a frame that was
     /// built is always queued, ahead of those of any later call.
+    ///
+    /// `max_len` may be up to [`MAX_FRAME`], or [`max_frame`](Self::max_frame) and a VLAN tag.
     fn transmit(
         &self,
         max_len: usize,
@@ -70,6 +107,8 @@ pub trait Link: Send + Sync + std::fmt::Debug {
     }
 
     /// Starts the queued frames on their way. Returns false if some still need another call.
+    ///
+    /// An interface that is down loses frames, or keeps a few for the first call once it is up.
     fn flush(&self) -> bool;
 
     /// Descriptors that poll readable while frames wait.
@@ -91,6 +130,25 @@ pub trait Link: Send + Sync + std::fmt::Debug {
     /// Only the thread that arms the link may call it.
     fn attend(&self) {}
 
+    /// Takes the frames for the MAC and addresses that `interface` has now.
+    fn steer(&self, interface: &Interface) -> Result<(), Error> {
+        let _ = interface;
+        Ok(())
+    }
+
     /// Frames that reached this link and were lost before `receive`, as for want of room.
     fn dropped(&self) -> u64;
+
+    /// How full its TX ring is, if it has one.
+    fn backlog(&self) -> Option<Backlog> {
+        None
+    }
+
+    /// The longest frame that crosses in either direction, from its Ethernet header on. A VLAN tag
+    /// may come on top.
+    fn max_frame(&self) -> usize;
+
+    /// How many frames of `frame_len` bytes can always wait for `receive` without loss: even if all
+    /// come at once, on one queue, after a lull.
+    fn capacity(&self, frame_len: usize) -> usize;
 }

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use crate::fork::Private;
 use crate::local::LocalLink;
-use crate::{Claim, Error, Interface, Link, MAX_FRAME, PacketLink, Slot, XdpLink};
+use crate::{
+    Claim, Error, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, Node, PacketLink, Slot, XdpLink,
+};
 
 /// How long to wait for a busy queue, with and without the packet link to fall back on. A
 /// predecessor's is free within tens of milliseconds, unless the machine is overloaded.
@@ -36,12 +38,20 @@ pub struct Links {
     pub reason: String,
     /// Another XDP program has the interface, and may drop frames before the packet link.
     pub obstructed: bool,
-    /// The longest frame that can be sent.
+    /// The longest frame that the buffers hold, whatever the MTU.
     pub max_frame: usize,
+    /// Where the NIC is, and so the links' memory.
+    pub node: Option<Node>,
 }
 
 impl Links {
     pub fn open(interface: &Interface, xdp: XdpUse) -> Result<Self, Error> {
+        let Some(node) = Node::of(interface) else { return Self::open_anywhere(interface, xdp) };
+        let links = node.prefer(|| Self::open_anywhere(interface, xdp))?;
+        Ok(Self { node: Some(node), ..links })
+    }
+
+    fn open_anywhere(interface: &Interface, xdp: XdpUse) -> Result<Self, Error> {
         let slot = Arc::new(Slot::take(interface)?);
         let mut obstructed = false;
         let xdp = match xdp {
@@ -51,7 +61,9 @@ impl Links {
             XdpUse::Required => Ok(open_xdp(interface, &slot, OWNER_INSISTENCE, QUEUE_INSISTENCE)?),
             XdpUse::Never => Err("the packet link was asked for".into()),
         };
-        let capacity = if xdp.is_ok() { 512 } else { 2048 };
+        // Cells for the largest frames are twice the size, so there are half as many.
+        let cells = if interface.mtu as usize > MAX_FRAME { 1024 } else { 2048 };
+        let capacity = if xdp.is_ok() { cells / 4 } else { cells };
         let packet = Private::open_with(
             || PacketLink::open(interface, slot.qpns(), capacity),
             PacketLink::raw_descriptors,
@@ -61,13 +73,13 @@ impl Links {
 
         let (xdp, reason, max_frame) = match xdp {
             Ok(link) => {
-                let (mode, max_frame) = (describe(&link), link.max_frame());
+                let (mode, max_frame) = (describe(&link), link.frame_limit());
                 (Some(Arc::new(link) as _), mode, max_frame)
             }
-            Err(why) => (None, why, MAX_FRAME),
+            Err(why) => (None, why, MAX_JUMBO_FRAME),
         };
         let (packet, local) = (Arc::new(packet), Arc::new(local));
-        Ok(Self { xdp, packet, local, slot, reason, obstructed, max_frame })
+        Ok(Self { xdp, packet, local, slot, reason, obstructed, max_frame, node: None })
     }
 }
 
@@ -78,6 +90,10 @@ fn open_xdp(
     owner_patience: Duration,
     queue_patience: Duration,
 ) -> Result<Private<XdpLink>, Error> {
+    // The program would run on the members, and a socket takes frames from its own device alone.
+    if interface.bonded {
+        return Err(Error::Bond { interface: interface.name.clone() });
+    }
     let claim = claim_queues(interface, slot, owner_patience)?;
     let open = || Ok(XdpLink::open(interface, slot.qpns(), queue_patience)?.holding(claim));
     Private::open_with(open, XdpLink::raw_descriptors)

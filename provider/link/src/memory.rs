@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, mem};
 
 use crate::sync::Mutex;
-use crate::{Error, Link, MAX_FRAME, sys};
+use crate::{Error, Link, MAX_FRAME, MAX_JUMBO_FRAME, VLAN_TAG, sys};
 
 /// Frames in flight in one direction.
 const CAPACITY: usize = 1024;
@@ -63,7 +63,7 @@ impl Link for MemoryLink {
         let channel = &*self.outgoing;
         for queued in 0..limit {
             let Some(mut buffer) = channel.take_buffer() else { return queued };
-            buffer.resize(max_len.max(MAX_FRAME), 0);
+            buffer.resize(max_len.max(MAX_FRAME).max(buffer.len()), 0);
             match build(&mut buffer) {
                 Some(len) => channel.push(Frame { buffer, len }),
                 None => {
@@ -85,6 +85,14 @@ impl Link for MemoryLink {
 
     fn dropped(&self) -> u64 {
         0
+    }
+
+    fn max_frame(&self) -> usize {
+        MAX_JUMBO_FRAME - VLAN_TAG
+    }
+
+    fn capacity(&self, _: usize) -> usize {
+        CAPACITY
     }
 }
 

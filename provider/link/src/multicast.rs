@@ -78,4 +78,12 @@ impl Link for Tee {
     fn dropped(&self) -> u64 {
         0
     }
+
+    fn max_frame(&self) -> usize {
+        self.wire.max_frame().min(self.local.max_frame())
+    }
+
+    fn capacity(&self, _: usize) -> usize {
+        0
+    }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use socket2::{Domain, Socket, Type};
 
 use crate::interface::embedded_mac;
-use crate::netlink::Netlink;
+use crate::netlink::{Netlink, Route};
 use crate::{Error, Interface};
 
 /// As long as the kernel itself tries: three solicitations, a second apart.
@@ -18,56 +18,90 @@ const FIRST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 const DISCARD_PORT: u16 = 9;
 
+/// How far a search for a neighbour goes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Effort {
+    /// Only to what the kernel knows.
+    Look,
+    /// The kernel also starts to resolve or to confirm it.
+    Ask,
+    /// And that is waited for, up to three seconds.
+    Wait,
+}
+
+/// The first step towards a destination.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Way {
+    /// A gateway, or the destination itself.
+    pub neighbour: IpAddr,
+    pub mac: Option<[u8; 6]>,
+    /// The route's own MTU, if it has one.
+    pub mtu: Option<u32>,
+}
+
 impl Interface {
-    /// The destination MAC for packets from `source` to `destination`, by the kernel's routes and
-    /// neighbours. IPv4 addresses may be mapped.
-    ///
-    /// Blocks for up to three seconds while the kernel resolves an unknown neighbour. Needs no
-    /// privilege.
+    /// The destination MAC for packets from `source` to `destination`. It waits for a neighbour.
     pub fn next_hop(&self, source: IpAddr, destination: IpAddr) -> Result<[u8; 6], Error> {
+        let way = self.way(source, destination, Effort::Wait)?;
+        Ok(way.mac.expect("a wait ends with a MAC or an error"))
+    }
+
+    /// The way from `source` to `destination`, by the kernel's routes and neighbours. IPv4
+    /// addresses may be mapped. Needs no privilege.
+    pub fn way(&self, source: IpAddr, destination: IpAddr, effort: Effort) -> Result<Way, Error> {
         let (source, destination) = (source.to_canonical(), destination.to_canonical());
         let no_route =
             || Error::NoRoute { interface: self.name.clone(), from: source, destination };
         if source.is_ipv4() != destination.is_ipv4() || destination.is_unspecified() {
             return Err(no_route());
         }
+        let direct = |mac| Way { neighbour: destination, mac: Some(mac), mtu: None };
         if self.gid_addresses().any(|own| own == destination) {
-            return Ok(self.mac);
+            return Ok(direct(self.mac));
         }
         if destination.is_multicast() {
-            return Ok(multicast_mac(destination));
+            return Ok(direct(multicast_mac(destination)));
         }
 
         let failed = Error::system("read the kernel's routes and neighbours");
         let netlink = Netlink::open().map_err(failed)?;
-        let neighbour = self.route(&netlink, source, destination).map_err(failed)?;
-        let neighbour = neighbour.ok_or_else(no_route)?;
-        let mac = self.resolve(&netlink, neighbour).map_err(failed)?;
-        mac.ok_or_else(|| Error::NoAnswer { interface: self.name.clone(), neighbour })
+        let route = self.route(&netlink, source, destination).map_err(failed)?;
+        let Route { gateway, mtu, .. } = route.ok_or_else(no_route)?;
+        let neighbour = gateway.unwrap_or(destination);
+        match self.resolve(&netlink, neighbour, effort).map_err(failed)? {
+            None if effort == Effort::Wait => {
+                Err(Error::NoAnswer { interface: self.name.clone(), neighbour })
+            }
+            mac => Ok(Way { neighbour, mac, mtu }),
+        }
     }
 
-    /// The gateway, or `destination` itself if it is on the link.
     fn route(
         &self,
         netlink: &Netlink,
         source: IpAddr,
         destination: IpAddr,
-    ) -> io::Result<Option<IpAddr>> {
+    ) -> io::Result<Option<Route>> {
         if matches!(destination, IpAddr::V6(address) if address.is_unicast_link_local()) {
-            return Ok(Some(destination));
+            return Ok(Some(Route::default()));
         }
         let mut route = netlink.route(self.index, Some(source), destination)?;
         if route.is_none() && destination.is_ipv6() {
             // Given a source, IPv6 takes the interface as a mere hint.
             route = netlink.route(self.index, None, destination)?;
         }
-        Ok(route.map(|route| route.gateway.unwrap_or(destination)))
+        Ok(route)
     }
 
-    fn resolve(&self, netlink: &Netlink, address: IpAddr) -> io::Result<Option<[u8; 6]>> {
+    fn resolve(
+        &self,
+        netlink: &Netlink,
+        address: IpAddr,
+        effort: Effort,
+    ) -> io::Result<Option<[u8; 6]>> {
         if let Some(known) = netlink.neighbour(self.index, address)? {
             // Our frames bypass the kernel, which would otherwise never check the entry again.
-            if known.stale {
+            if known.stale && effort != Effort::Look {
                 self.solicit(netlink, address);
             }
             return Ok(Some(known.mac));
@@ -80,10 +114,15 @@ impl Interface {
             return Ok(Some(mac));
         }
 
+        if effort == Effort::Look {
+            return Ok(None);
+        }
+        self.solicit(netlink, address);
+
         let start = Instant::now();
-        let mut next_solicitation = Duration::ZERO;
+        let mut next_solicitation = SOLICIT_EVERY;
         let mut pause = FIRST_PAUSE;
-        while start.elapsed() < PATIENCE {
+        while effort == Effort::Wait && start.elapsed() < PATIENCE {
             if start.elapsed() >= next_solicitation {
                 self.solicit(netlink, address);
                 next_solicitation += SOLICIT_EVERY;

@@ -111,6 +111,12 @@ impl Slot {
         }
     }
 
+    /// How many devices the interface with this index has, and whether one has its AF_XDP queues.
+    pub(crate) fn census(index: u32) -> (usize, bool) {
+        let live = (0..Self::COUNT).filter(|&number| any_is_bound(slot_address(index, number)));
+        (live.count(), any_is_bound(name_address(index, "xdp")))
+    }
+
     /// Whether a device on the interface has slot `number`, this one included.
     pub fn is_live(&self, number: u8) -> bool {
         match &self.scope {

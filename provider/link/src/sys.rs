@@ -7,6 +7,7 @@ use std::os::unix::net::UnixDatagram;
 use std::ptr;
 
 const ETHTOOL_GSET: u32 = 0x01;
+const ETHTOOL_GDRVINFO: u32 = 0x03;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
 const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
 const CAP_IPC_LOCK: u32 = 14;
@@ -154,6 +155,16 @@ pub fn rx_queues(interface: &str) -> Option<u32> {
     // SAFETY: `struct ethtool_channels` is nine words.
     let [.., rx, _, _, combined] = unsafe { ethtool::<9>(interface, ETHTOOL_GCHANNELS) }.ok()?;
     Some(rx + combined).filter(|&queues| queues > 0)
+}
+
+/// The driver's name, its version and the firmware's.
+pub fn driver_strings(interface: &str) -> Option<[String; 3]> {
+    // SAFETY: `struct ethtool_drvinfo` is 49 words.
+    let words = unsafe { ethtool::<49>(interface, ETHTOOL_GDRVINFO) }.ok()?;
+    Some([1, 9, 17].map(|start| {
+        let bytes = words[start..start + 8].iter().flat_map(|word| word.to_ne_bytes());
+        String::from_utf8_lossy(&bytes.take_while(|&byte| byte != 0).collect::<Vec<_>>()).into()
+    }))
 }
 
 /// The link's speed in Mbit/s, if the driver tells.

@@ -9,6 +9,7 @@ mod peers;
 #[allow(unsafe_code)]
 mod ring;
 
+use std::net::Ipv6Addr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -20,7 +21,7 @@ use parking_lot::Mutex;
 
 use self::channel::Channel;
 use self::peers::Peers;
-use crate::{Link, MAX_FRAME, Slot};
+use crate::{Link, MAX_FRAME, MAX_JUMBO_FRAME, Slot, VLAN_TAG};
 
 const RECEIVE_BATCH: usize = 64;
 /// A ring that stays full for this long loses frames as a wire would, so that senders time out.
@@ -39,12 +40,12 @@ pub struct LocalLink {
 
 struct Inbox {
     channels: Vec<Arc<Channel>>,
-    frame: [u8; MAX_FRAME],
+    frame: [u8; MAX_JUMBO_FRAME],
 }
 
 impl LocalLink {
     pub fn open(slot: Arc<Slot>) -> io::Result<Self> {
-        let inbox = Mutex::new(Inbox { channels: Vec::new(), frame: [0; MAX_FRAME] });
+        let inbox = Mutex::new(Inbox { channels: Vec::new(), frame: [0; _] });
         Ok(Self { peers: Peers::open(slot)?, inbox, unused: true.into(), dropped: 0.into() })
     }
 
@@ -135,10 +136,11 @@ impl Link for LocalLink {
         limit: usize,
         build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
     ) -> usize {
-        assert!(max_len <= MAX_FRAME, "no buffer holds {max_len} bytes");
-        let mut buffer = [0; MAX_FRAME];
+        assert!(max_len <= MAX_JUMBO_FRAME, "no buffer holds {max_len} bytes");
+        let buffer: &mut [u8] =
+            if max_len <= MAX_FRAME { &mut [0; MAX_FRAME] } else { &mut [0; MAX_JUMBO_FRAME] };
         for queued in 0..limit {
-            let Some(len) = build(&mut buffer) else { return queued };
+            let Some(len) = build(buffer) else { return queued };
             let frame = &buffer[..len];
             match destination(frame) {
                 Some(MANAGEMENT_QP | MULTICAST_QP) => {
@@ -162,9 +164,9 @@ impl Link for LocalLink {
         if matches!(qpn, MANAGEMENT_QP | MULTICAST_QP) {
             return self.transmit(max_len, limit, build);
         }
-        assert!(max_len <= MAX_FRAME, "no buffer holds {max_len} bytes");
+        assert!(max_len <= MAX_JUMBO_FRAME, "no buffer holds {max_len} bytes");
         self.write(Slot::of(qpn), limit, build).unwrap_or_else(|| {
-            let mut nowhere = [0; MAX_FRAME];
+            let mut nowhere = [0; MAX_JUMBO_FRAME];
             let lost = (0..limit).map_while(|_| build(&mut nowhere)).count();
             self.count_loss(Slot::of(qpn), lost);
             lost
@@ -197,6 +199,15 @@ impl Link for LocalLink {
     fn dropped(&self) -> u64 {
         self.dropped.load(Relaxed)
     }
+
+    /// No wire is involved, so the interface's MTU does not matter.
+    fn max_frame(&self) -> usize {
+        MAX_JUMBO_FRAME - VLAN_TAG
+    }
+
+    fn capacity(&self, frame_len: usize) -> usize {
+        ring::capacity(frame_len)
+    }
 }
 
 impl fmt::Debug for LocalLink {
@@ -214,6 +225,10 @@ fn destination(frame: &[u8]) -> Option<u32> {
         }
         [0x86, 0xdd, ip @ ..] | [0x81, 0x00, _, _, 0x86, 0xdd, ip @ ..] => {
             (*ip.get(24)? == 0xff, ip.get(40 + UDP_LEN..)?)
+        }
+        [0x89, 0x15, grh @ ..] | [0x81, 0x00, _, _, 0x89, 0x15, grh @ ..] => {
+            let gid = Ipv6Addr::from(*grh.get(24..)?.first_chunk::<16>()?);
+            (gid.to_canonical().is_multicast(), grh.get(40..)?)
         }
         _ => return None,
     };

@@ -57,6 +57,8 @@ struct Directory {
 
 impl Peers {
     pub fn open(slot: Arc<Slot>) -> io::Result<Self> {
+        // A call that fails is only tried again, so this is the place to say why all would.
+        crate::check_file_limit(super::ring::FILE_LEN as u64)?;
         let peers = Self {
             outlets: std::array::from_fn(|_| Mutex::default()),
             changed: false.into(),

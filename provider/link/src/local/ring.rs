@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU32, fence};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-use crate::MAX_FRAME;
+use crate::MAX_JUMBO_FRAME;
 use crate::mapping::Mapping;
 
 /// Bytes in flight in one direction. A power of two, so that positions can wrap.
@@ -19,7 +19,7 @@ pub const CAPACITY: u32 = 1 << 20;
 /// A record is a length and a frame, and starts on a cache line.
 pub const RECORD_ALIGN: u32 = 64;
 const RECORD_HEADER: usize = 8;
-const MAX_RECORD: u32 = record_len(MAX_FRAME);
+const MAX_RECORD: u32 = record_len(MAX_JUMBO_FRAME);
 
 // A ring's control words have a pair of cache lines each.
 const WRITTEN: usize = 0;
@@ -28,14 +28,20 @@ const AWAKE: usize = 256;
 const RECORDS: usize = 384;
 /// A record that starts near the end runs on past it, rather than wrapping.
 const RING_LEN: usize = RECORDS + CAPACITY as usize + MAX_RECORD as usize;
-const FILE_LEN: usize = 2 * RING_LEN;
+pub const FILE_LEN: usize = 2 * RING_LEN;
 
 const fn record_len(frame_len: usize) -> u32 {
     ((RECORD_HEADER + frame_len) as u32).next_multiple_of(RECORD_ALIGN)
 }
 
+/// How many frames of `frame_len` bytes a ring holds.
+pub fn capacity(frame_len: usize) -> usize {
+    ((CAPACITY - MAX_RECORD) / record_len(frame_len)) as usize
+}
+
 /// Makes the memory, and returns the file to hand to the peer with this side's ends.
 pub fn create() -> io::Result<(OwnedFd, Writer, Reader)> {
+    crate::check_file_limit(FILE_LEN as u64)?;
     let file = fs::memfd_create("rfx-local", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&file, FILE_LEN as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
@@ -96,7 +102,7 @@ impl Writer {
         let start = self.ring.record(self.written) + RECORD_HEADER;
         // SAFETY: the ring has one writer, and the reader is done with these bytes. A peer that
         // writes here regardless spoils only a frame for itself.
-        Some(unsafe { self.ring.mapping.bytes(start, MAX_FRAME) })
+        Some(unsafe { self.ring.mapping.bytes(start, MAX_JUMBO_FRAME) })
     }
 
     /// Hands over the first `len` bytes of the last [`buffer`](Self::buffer).
@@ -130,13 +136,13 @@ impl Reader {
     }
 
     #[inline]
-    pub fn pop<'a>(&self, buffer: &'a mut [u8; MAX_FRAME]) -> Option<&'a [u8]> {
+    pub fn pop<'a>(&self, buffer: &'a mut [u8; MAX_JUMBO_FRAME]) -> Option<&'a [u8]> {
         if self.is_empty() {
             return None;
         }
         let read = self.read.load(Relaxed);
         let record = self.ring.record(read);
-        let len = MAX_FRAME.min(self.ring.mapping.word(record).load(Relaxed) as usize);
+        let len = MAX_JUMBO_FRAME.min(self.ring.mapping.word(record).load(Relaxed) as usize);
         self.ring.mapping.read(record + RECORD_HEADER, &mut buffer[..len]);
         let read = read.wrapping_add(record_len(len));
         self.read.store(read, Relaxed);
@@ -165,16 +171,16 @@ mod tests {
     #[test]
     fn a_full_ring_gives_back_every_frame_across_the_wrap() {
         let (_, mut writer, reader) = joined();
-        let frame = |number: usize| vec![number as u8; number * 37 % (MAX_FRAME + 1)];
+        let frame = |number: usize| vec![number as u8; number * 37 % (MAX_JUMBO_FRAME + 1)];
         let (mut pushed, mut popped) = (0, 0);
-        for _ in 0..5 {
+        for _ in 0..10 {
             while let Some(buffer) = writer.buffer() {
                 let frame = frame(pushed);
                 buffer[..frame.len()].copy_from_slice(&frame);
                 writer.push(frame.len());
                 pushed += 1;
             }
-            while let Some(got) = reader.pop(&mut [0; MAX_FRAME]) {
+            while let Some(got) = reader.pop(&mut [0; MAX_JUMBO_FRAME]) {
                 assert!(got == frame(popped), "frame {popped}");
                 popped += 1;
             }
@@ -188,7 +194,7 @@ mod tests {
         writer.push(60);
         assert_eq!([writer.must_wake(), writer.must_wake()], [true, false]);
         assert!(!reader.arm());
-        reader.pop(&mut [0; MAX_FRAME]).unwrap();
+        reader.pop(&mut [0; MAX_JUMBO_FRAME]).unwrap();
         assert!(reader.arm() && writer.must_wake());
     }
 
@@ -198,9 +204,13 @@ mod tests {
         rustix::io::pwrite(&file, &vec![0xff; FILE_LEN], 0).unwrap();
         for _ in 0..1000 {
             if writer.buffer().is_some() {
-                writer.push(MAX_FRAME);
+                writer.push(MAX_JUMBO_FRAME);
             }
-            assert!(reader.pop(&mut [0; MAX_FRAME]).is_none_or(|frame| frame.len() == MAX_FRAME));
+            assert!(
+                reader
+                    .pop(&mut [0; MAX_JUMBO_FRAME])
+                    .is_none_or(|frame| frame.len() == MAX_JUMBO_FRAME)
+            );
         }
     }
 

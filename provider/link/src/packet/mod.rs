@@ -15,20 +15,22 @@ use libc::{PACKET_IGNORE_OUTGOING, PACKET_STATISTICS, SOL_PACKET};
 use socket2::{Domain, SockFilter, Socket, Type};
 
 use crate::port::PortGuard;
-use crate::{Error, Interface, Link, MAX_FRAME, sys};
+use crate::{Backlog, Error, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, longest_frame, sys};
 
-/// Carries RoCEv2 frames through the kernel's network stack, with only `CAP_NET_RAW`.
+/// Carries RoCE frames through the kernel's network stack, with only `CAP_NET_RAW`.
 pub struct PacketLink {
     ring: rx::Ring,
     queue: tx::Queue,
     socket: Socket,
+    qpns: RangeInclusive<u32>,
+    max_frame: usize,
     /// The kernel's count starts again whenever it is read.
     dropped: AtomicU64,
     _port: PortGuard,
 }
 
 impl PacketLink {
-    /// Receives the frames for `qpns` and QP1 at `interface`'s GIDs, and all RoCEv2 multicast. Its
+    /// Receives the frames for `qpns` and QP1 at `interface`'s GIDs, and all RoCE multicast. Its
     /// ring holds at least `capacity` of them.
     pub fn open(
         interface: &Interface,
@@ -36,28 +38,40 @@ impl PacketLink {
         capacity: usize,
     ) -> Result<Self, Error> {
         let device = interface.device()?;
-        if !device.enabled {
-            return Err(Error::Down { interface: device.name });
-        }
-        Self::bind(interface, qpns, capacity).map_err(|cause| match cause.raw_os_error() {
-            Some(libc::EPERM) => Error::NoRawFrames { interface: device.name },
-            _ => Error::System { action: "open a packet socket", cause },
+        Self::bind(interface, device.index, qpns, capacity).map_err(|cause| {
+            match cause.raw_os_error() {
+                Some(libc::EPERM) => Error::NoRawFrames { interface: device.name },
+                _ => Error::System { action: "open a packet socket", cause },
+            }
         })
     }
 
-    fn bind(interface: &Interface, qpns: RangeInclusive<u32>, capacity: usize) -> io::Result<Self> {
+    fn bind(
+        interface: &Interface,
+        device: u32,
+        qpns: RangeInclusive<u32>,
+        capacity: usize,
+    ) -> io::Result<Self> {
         // With no protocol, it receives nothing until it is bound, and by then it has its filter.
         let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
-        let filter = interface.filter(qpns).for_packet_socket();
-        let filter = filter.iter().map(|step| SockFilter::new(step.code, step.jt, step.jf, step.k));
-        socket.attach_filter(&filter.collect::<Vec<_>>())?;
+        attach_filter(&socket, interface, qpns.clone())?;
         sys::set_option(socket.as_fd(), SOL_PACKET, PACKET_IGNORE_OUTGOING, 1)?;
+        let max_frame = longest_frame(interface.mtu, MAX_JUMBO_FRAME);
         // The kernel caps it at `net.core.wmem_max`. With less, frames wait in our queue.
-        socket.set_send_buffer_size(tx::CAPACITY * MAX_FRAME)?;
-        let ring = rx::Ring::new(socket.as_fd(), interface.mtu, capacity)?;
+        socket.set_send_buffer_size(tx::CAPACITY * MAX_FRAME.max(max_frame))?;
+        socket.set_recv_buffer_size(tx::CAPACITY * MAX_JUMBO_FRAME)?;
+        let ring = rx::Ring::new(socket.as_fd(), max_frame, capacity)?;
         let port = PortGuard::hold(&interface.name);
-        sys::bind_to_interface(socket.as_fd(), interface.index)?;
-        Ok(Self { ring, queue: tx::Queue::default(), socket, dropped: 0.into(), _port: port })
+        sys::bind_to_interface(socket.as_fd(), device)?;
+        Ok(Self {
+            ring,
+            queue: tx::Queue::default(),
+            socket,
+            qpns,
+            max_frame,
+            dropped: 0.into(),
+            _port: port,
+        })
     }
 
     pub(crate) fn raw_descriptors(&self) -> Vec<RawFd> {
@@ -65,10 +79,20 @@ impl PacketLink {
     }
 }
 
+fn attach_filter(
+    socket: &Socket,
+    interface: &Interface,
+    qpns: RangeInclusive<u32>,
+) -> io::Result<()> {
+    let filter = interface.filter(qpns).for_packet_socket();
+    let filter = filter.iter().map(|step| SockFilter::new(step.code, step.jt, step.jf, step.k));
+    socket.attach_filter(&filter.collect::<Vec<_>>())
+}
+
 impl Link for PacketLink {
     #[inline]
     fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
-        self.ring.receive(deliver)
+        self.ring.receive(self.socket.as_fd(), deliver)
     }
 
     fn transmit(
@@ -93,10 +117,27 @@ impl Link for PacketLink {
         let _ = self.socket.take_error();
     }
 
+    fn steer(&self, interface: &Interface) -> Result<(), Error> {
+        attach_filter(&self.socket, interface, self.qpns.clone())
+            .map_err(Error::system("change the packet socket's filter"))
+    }
+
+    fn backlog(&self) -> Option<Backlog> {
+        Some(self.queue.backlog())
+    }
+
     fn dropped(&self) -> u64 {
         let [_, lately] =
             sys::option(self.socket.as_fd(), SOL_PACKET, PACKET_STATISTICS).unwrap_or_default();
         self.dropped.fetch_add(lately.into(), Relaxed) + u64::from(lately)
+    }
+
+    fn max_frame(&self) -> usize {
+        self.max_frame
+    }
+
+    fn capacity(&self, _: usize) -> usize {
+        self.ring.cells()
     }
 }
 

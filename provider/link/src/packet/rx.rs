@@ -1,6 +1,7 @@
 //! A packet socket's RX ring, in version 2: version 3 holds frames back until a timer fires.
 //!
-//! A cell is ours from when its status says so until we hand it back.
+//! A cell is ours from when its status says so until we hand it back. Cells suit the MTU that the
+//! interface had at first. If that grows, the kernel queues the longer frames on the socket.
 
 use std::io;
 use std::mem::offset_of;
@@ -9,18 +10,19 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use libc::{
-    PACKET_RX_RING, PACKET_VERSION, SOL_PACKET, TP_STATUS_KERNEL, TP_STATUS_USER, tpacket_req,
-    tpacket_versions, tpacket2_hdr,
+    PACKET_COPY_THRESH, PACKET_RX_RING, PACKET_VERSION, SOL_PACKET, TP_STATUS_COPY,
+    TP_STATUS_KERNEL, TP_STATUS_USER, tpacket_req, tpacket_versions, tpacket2_hdr,
 };
 use parking_lot::Mutex;
+use rustix::net::{RecvFlags, recv};
 
 use crate::mapping::Mapping;
-use crate::{MAX_FRAME, sys};
+use crate::{MAX_JUMBO_FRAME, sys};
 
 /// The kernel allocates the ring in blocks: a multiple of any page size. No cell spans two.
 const BLOCK: usize = 64 << 10;
-/// Enough for the kernel's header, and for the Ethernet header, which the MTU does not count.
-const CELL_OVERHEAD: usize = 128;
+/// Enough for the kernel's header, and for a VLAN tag.
+const CELL_OVERHEAD: usize = 112;
 const BATCH: usize = 64;
 
 pub struct Ring {
@@ -33,8 +35,8 @@ pub struct Ring {
 }
 
 impl Ring {
-    pub fn new(socket: BorrowedFd<'_>, mtu: u32, capacity: usize) -> io::Result<Self> {
-        let cell_len = (MAX_FRAME.min(mtu as usize) + CELL_OVERHEAD).next_multiple_of(64);
+    pub fn new(socket: BorrowedFd<'_>, max_frame: usize, capacity: usize) -> io::Result<Self> {
+        let cell_len = (max_frame + CELL_OVERHEAD).next_multiple_of(64);
         let blocks = capacity.div_ceil(BLOCK / cell_len);
         let layout = tpacket_req {
             tp_block_size: BLOCK as u32,
@@ -43,18 +45,24 @@ impl Ring {
             tp_frame_nr: (blocks * (BLOCK / cell_len)) as u32,
         };
         sys::set_option(socket, SOL_PACKET, PACKET_VERSION, tpacket_versions::TPACKET_V2 as i32)?;
+        sys::set_option(socket, SOL_PACKET, PACKET_COPY_THRESH, 1)?;
         sys::set_option(socket, SOL_PACKET, PACKET_RX_RING, layout)?;
         let len = blocks * BLOCK;
         let mapping = Mapping::new(socket, len)?;
         Ok(Self { mapping, cell_len, len, next: 0.into(), draining: Mutex::new(()) })
     }
 
-    #[inline]
-    pub fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
-        if self.is_ours(self.next.load(Relaxed)) { self.drain(deliver) } else { 0 }
+    /// How many frames the ring holds.
+    pub fn cells(&self) -> usize {
+        self.len / BLOCK * (BLOCK / self.cell_len)
     }
 
-    fn drain(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    #[inline]
+    pub fn receive(&self, socket: BorrowedFd<'_>, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        if self.is_ours(self.next.load(Relaxed)) { self.drain(socket, deliver) } else { 0 }
+    }
+
+    fn drain(&self, socket: BorrowedFd<'_>, deliver: &mut dyn FnMut(&[u8])) -> usize {
         let Some(_draining) = self.draining.try_lock() else { return 0 };
         for count in 0..BATCH {
             let cell = self.next.load(Relaxed);
@@ -65,8 +73,12 @@ impl Ring {
             let mut start = [0; 2];
             self.mapping.read(cell + offset_of!(tpacket2_hdr, tp_mac), &mut start);
             let start = cell + usize::from(u16::from_ne_bytes(start));
-            // SAFETY: the frame lies in a cell that is ours, and we hold the lock.
-            deliver(unsafe { self.mapping.bytes(start, len as usize) });
+            if self.status(cell).load(Relaxed) & TP_STATUS_COPY == 0 {
+                // SAFETY: the frame lies in a cell that is ours, and we hold the lock.
+                deliver(unsafe { self.mapping.bytes(start, len as usize) });
+            } else {
+                receive_long(socket, deliver);
+            }
             self.status(cell).store(TP_STATUS_KERNEL, Release);
             self.next.store(self.after(cell), Relaxed);
         }
@@ -87,5 +99,16 @@ impl Ring {
     #[inline]
     fn status(&self, cell: usize) -> &AtomicU32 {
         self.mapping.word(cell + offset_of!(tpacket2_hdr, tp_status))
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn receive_long(socket: BorrowedFd<'_>, deliver: &mut dyn FnMut(&[u8])) {
+    let mut frame = [0; MAX_JUMBO_FRAME];
+    let mut take = || recv(socket, &mut frame, RecvFlags::DONTWAIT);
+    // An error that the interface left when it went down comes first.
+    if let Ok((len, _)) = take().or_else(|_| take()) {
+        deliver(&frame[..len]);
     }
 }

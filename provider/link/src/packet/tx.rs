@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::sync::Mutex;
-use crate::{MAX_FRAME, sys};
+use crate::{Backlog, MAX_FRAME, sys};
 
 /// Frames that can wait.
 pub const CAPACITY: usize = 256;
@@ -43,7 +43,7 @@ impl Queue {
         for queued in 0..limit {
             let Some(mut buffer) = state.take_buffer() else { return queued };
             drop(state);
-            buffer.resize(max_len.max(MAX_FRAME), 0);
+            buffer.resize(max_len.max(MAX_FRAME).max(buffer.len()), 0);
             let built = build(&mut buffer);
             state = self.state.lock();
             let Some(len) = built else {
@@ -54,6 +54,11 @@ impl Queue {
             self.pending.store(true, Ordering::Release);
         }
         limit
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        let state = self.state.lock();
+        Backlog { frames: state.buffers - state.spare.len(), room: CAPACITY }
     }
 
     #[inline]
@@ -70,8 +75,8 @@ impl Queue {
             let frames = sending.range(done..).map(|frame| &frame.buffer[..frame.len]);
             match sys::send_frames(socket, frames).map_err(|error| error.raw_os_error()) {
                 Ok(sent) => done += sent,
-                Err(Some(libc::EAGAIN | libc::EINTR | libc::ENETDOWN)) => break,
-                // Lost as on a wire: it is too long, or the device or its queue dropped it.
+                Err(Some(libc::EAGAIN | libc::EINTR)) => break,
+                // Lost as on a wire: it is too long, the interface is down, or a queue dropped it.
                 Err(_) => done += 1,
             }
         }

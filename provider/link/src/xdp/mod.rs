@@ -2,6 +2,7 @@
 //!
 //! A single TX ring keeps frames in order. Lock order: an RX queue, then the TX ring.
 
+mod huge;
 mod open;
 mod plan;
 mod refill;
@@ -13,11 +14,13 @@ mod socket;
 mod tx;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
-use rfx_xdp_prog::{Attachment, Mode};
+use rfx_xdp_prog::{Attachment, Mode, Program, SocketMap};
 
-use crate::{Claim, Link, sys};
+pub(crate) use self::plan::Plan;
+use crate::{Backlog, Claim, Error, Interface, Link, between_forks, longest_frame, sys};
 
 /// Carries an interface's RoCEv2 frames past the kernel's network stack.
 ///
@@ -25,17 +28,22 @@ use crate::{Claim, Link, sys};
 pub struct XdpLink {
     // First, so that frames stop being redirected before the sockets close.
     attachment: Attachment,
+    sockets: SocketMap,
+    qpns: RangeInclusive<u32>,
     receivers: Vec<rx::Receiver>,
     transmitter: tx::Transmitter,
+    mtu: u32,
+    /// How many chunks each RX queue can count on.
+    sure_chunks: usize,
     claim: Option<Claim>,
 }
 
 impl XdpLink {
-    /// The longest frame that the link carries; `transmit` loses longer ones, as a wire would.
+    /// The longest frame that the buffers hold; `transmit` loses longer ones, as a wire would.
     ///
-    /// It is [`MAX_FRAME`](crate::MAX_FRAME) if the interface's MTU calls for multi-buffer frames
-    /// and the kernel has them (Linux 6.6), and otherwise what one buffer holds.
-    pub fn max_frame(&self) -> usize {
+    /// It is what one buffer holds, unless the interface's MTU calls for multi-buffer frames and
+    /// the kernel has them (Linux 6.6).
+    pub(crate) fn frame_limit(&self) -> usize {
         self.transmitter.max_frame()
     }
 
@@ -64,7 +72,7 @@ impl XdpLink {
     pub(crate) fn raw_descriptors(&self) -> Vec<RawFd> {
         self.descriptors()
             .iter()
-            .chain([&self.attachment.as_fd()])
+            .chain([&self.attachment.as_fd(), &self.sockets.as_fd()])
             .map(AsRawFd::as_raw_fd)
             .collect()
     }
@@ -97,8 +105,29 @@ impl Link for XdpLink {
         true
     }
 
+    fn steer(&self, interface: &Interface) -> Result<(), Error> {
+        // A forked child must not keep the program's descriptor.
+        between_forks(|| {
+            Program::load(&interface.filter(self.qpns.clone()), &self.sockets)
+                .and_then(|program| self.attachment.replace(&program))
+        })
+        .map_err(Error::system("replace the XDP program"))
+    }
+
+    fn backlog(&self) -> Option<Backlog> {
+        Some(self.transmitter.backlog())
+    }
+
     fn dropped(&self) -> u64 {
         self.receivers.iter().filter_map(|receiver| sys::rx_drops(receiver.as_fd()).ok()).sum()
+    }
+
+    fn max_frame(&self) -> usize {
+        longest_frame(self.mtu, self.frame_limit())
+    }
+
+    fn capacity(&self, frame_len: usize) -> usize {
+        self.sure_chunks / frame_len.div_ceil(plan::CHUNK_DATA).max(1)
     }
 }
 

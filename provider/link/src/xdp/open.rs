@@ -14,16 +14,13 @@ use super::rx::Receiver;
 use super::socket::{RxHalf, TxHalf, Unbound};
 use super::tx::Transmitter;
 use crate::netlink::Device;
-use crate::{Error, Interface, Link, MAX_FRAME, mapping, sys};
+use crate::{Error, Interface, Link, mapping, sys};
 
 /// A predecessor's program stays while that process exits.
 const PROGRAM_PATIENCE: Duration = Duration::from_millis(200);
 /// The kernel frees a closed socket's locked memory in the background.
 const MEMORY_PATIENCE: Duration = Duration::from_millis(100);
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
-
-/// An Ethernet header with one VLAN tag, which the MTU does not count.
-const FRAME_OVERHEAD: usize = 18;
 
 impl XdpLink {
     /// Diverts the RoCEv2 frames for `qpns` at `interface`'s GIDs to a new link. It waits as long
@@ -37,10 +34,7 @@ impl XdpLink {
         patience: Duration,
     ) -> Result<Self, Error> {
         let device = interface.device()?;
-        if !device.enabled {
-            return Err(Error::Down { interface: device.name });
-        }
-        let filter = interface.filter(qpns);
+        let filter = interface.filter(qpns.clone());
         let sockets = SocketMap::new(device.max_rx_queues.max(1))
             .map_err(explain(&device, "create the map of AF_XDP sockets"))?;
         let program =
@@ -48,8 +42,9 @@ impl XdpLink {
         let attachment = attach(&program, interface, &device)?;
 
         // Only when needed: many drivers have zero-copy for single buffers alone.
-        let multi_buffer =
-            program.is_multi_buffer() && device.mtu as usize + FRAME_OVERHEAD > CHUNK_DATA;
+        let max_frame =
+            if program.is_multi_buffer() { Plan::frame_room(device.mtu) } else { CHUNK_DATA };
+        let multi_buffer = max_frame > CHUNK_DATA;
         let mut flags = BindFlags::XDP_USE_NEED_WAKEUP;
         flags.set(BindFlags::XDP_USE_SG, multi_buffer);
         // Left to itself, the kernel tries zero-copy first, which a generic program cannot feed.
@@ -58,7 +53,7 @@ impl XdpLink {
         // Counted after attaching, which makes some drivers change their queues.
         let counted = sys::rx_queues(&device.name);
         let queues = counted.unwrap_or(device.max_rx_queues).max(1);
-        let plan = Plan::new(queues, multi_buffer, sys::locked_memory_limit());
+        let plan = Plan::new(queues, max_frame, sys::locked_memory_limit());
 
         let (mut receivers, mut transmitter) = (Vec::new(), None);
         for (queue, socket) in (0..).zip(allocate(plan, &device)?) {
@@ -71,18 +66,32 @@ impl XdpLink {
                 }
                 Err(error) => return Err(explain(&device, "bind an AF_XDP socket")(error)),
             };
-            let receiver = Receiver::new(rx);
+            let receiver = Receiver::new(rx, plan.slot_chunks);
             sockets
                 .insert(queue, receiver.as_fd())
                 .map_err(explain(&device, "steer a queue to its AF_XDP socket"))?;
             receivers.push(receiver);
             transmitter.get_or_insert_with(|| {
                 let multi_buffer = flags.contains(BindFlags::XDP_USE_SG);
-                Transmitter::new(tx, if multi_buffer { MAX_FRAME } else { CHUNK_DATA })
+                Transmitter::new(
+                    tx,
+                    plan.slot_chunks,
+                    if multi_buffer { max_frame } else { CHUNK_DATA },
+                )
             });
         }
         let transmitter = transmitter.expect("queue 0 is bound");
-        let link = Self { attachment, receivers, transmitter, claim: None };
+        let (mtu, sure_chunks) = (device.mtu, receivers[0].sure_chunks());
+        let link = Self {
+            attachment,
+            sockets,
+            qpns,
+            receivers,
+            transmitter,
+            mtu,
+            sure_chunks,
+            claim: None,
+        };
         mapping::withhold_mappings_of(&link.descriptors());
         Ok(link)
     }
@@ -117,8 +126,8 @@ fn occupant(interface: &Interface) -> Error {
 fn allocate(mut plan: Plan, device: &Device) -> Result<Vec<Unbound>, Error> {
     loop {
         let sockets = (0..plan.queues).map(|queue| {
-            let tx_slots = if queue == 0 { plan.tx_slots } else { 0 };
-            retry(libc::ENOBUFS, MEMORY_PATIENCE, || Unbound::new(plan.rx_chunks, tx_slots))
+            let tx_chunks = if queue == 0 { plan.tx_slots * plan.slot_chunks } else { 0 };
+            retry(libc::ENOBUFS, MEMORY_PATIENCE, || Unbound::new(plan.rx_chunks, tx_chunks))
         });
         match sockets.collect() {
             Err(error) if is(&error, libc::ENOBUFS) => {

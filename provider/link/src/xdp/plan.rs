@@ -1,16 +1,16 @@
 //! How packet memory is laid out, and how much of it each queue gets.
 
-use crate::MAX_FRAME;
+use crate::{ETHERNET_HEADER, MAX_FRAME, MAX_JUMBO_FRAME, VLAN_TAG};
 
 /// The kernel's unit of packet memory. No descriptor crosses from one chunk into the next.
 pub const CHUNK: usize = 4096;
 /// Data starts this far into its chunk: the kernel insists on that for RX, and xsk-rs for TX.
 pub const HEADROOM: usize = 256;
 pub const CHUNK_DATA: usize = CHUNK - HEADROOM;
-/// Adjacent chunks that together hold one outgoing frame.
-pub const SLOT_CHUNKS: usize = MAX_FRAME.div_ceil(CHUNK_DATA);
+pub const MAX_SLOT_CHUNKS: usize = MAX_JUMBO_FRAME.div_ceil(CHUNK_DATA);
 
-const RX_FRAMES: usize = 2048;
+/// Twice as many if frames can take several.
+const RX_CHUNKS: usize = 2048;
 const TX_SLOTS: usize = 256;
 const MIN_RX_CHUNKS: usize = 64;
 const MIN_TX_SLOTS: usize = 32;
@@ -19,21 +19,32 @@ const MIN_TX_SLOTS: usize = 32;
 const SENSIBLE_BYTES: usize = 64 << 20;
 const AMPLE_RX_CHUNKS: usize = 512;
 
-/// The size of a link. Both counts are powers of two, as rings must be.
+/// The size of a link. The counts of RX chunks and TX slots are powers of two, as rings must be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Plan {
     pub queues: u32,
     /// For each queue.
     pub rx_chunks: usize,
     pub tx_slots: usize,
+    /// Adjacent chunks that together hold one outgoing frame.
+    pub slot_chunks: usize,
 }
 
 impl Plan {
+    /// The longest frame to make room for at this MTU, if frames can span several chunks.
+    pub fn frame_room(mtu: u32) -> usize {
+        match mtu as usize + ETHERNET_HEADER + VLAN_TAG {
+            ..=CHUNK_DATA => CHUNK_DATA,
+            longest => longest.clamp(MAX_FRAME, MAX_JUMBO_FRAME),
+        }
+    }
+
     /// `limit` is the locked-memory limit. All of a user's processes share it, and a predecessor's
     /// memory is released late, so the plan takes half if it can.
-    pub fn new(queues: u32, multi_buffer: bool, limit: Option<usize>) -> Self {
-        let rx_chunks = RX_FRAMES * if multi_buffer { SLOT_CHUNKS } else { 1 };
-        let mut plan = Self { queues, rx_chunks, tx_slots: TX_SLOTS };
+    pub fn new(queues: u32, max_frame: usize, limit: Option<usize>) -> Self {
+        let rx_chunks = RX_CHUNKS * if max_frame > CHUNK_DATA { 2 } else { 1 };
+        let slot_chunks = max_frame.max(MAX_FRAME).div_ceil(CHUNK_DATA);
+        let mut plan = Self { queues, rx_chunks, tx_slots: TX_SLOTS, slot_chunks };
         while plan.bytes() > SENSIBLE_BYTES && plan.rx_chunks > AMPLE_RX_CHUNKS {
             plan.rx_chunks /= 2;
         }
@@ -56,7 +67,7 @@ impl Plan {
 
     /// How much memory the kernel locks.
     pub fn bytes(&self) -> usize {
-        (self.queues as usize * self.rx_chunks + self.tx_slots * SLOT_CHUNKS) * CHUNK
+        (self.queues as usize * self.rx_chunks + self.tx_slots * self.slot_chunks) * CHUNK
     }
 }
 
@@ -65,28 +76,37 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_queue_holds_2048_frames_of_any_size() {
-        assert_eq!(Plan::new(1, false, None).rx_chunks, 2048);
-        assert_eq!(Plan::new(1, true, None).rx_chunks, 4096);
+    fn one_queue_holds_2048_frames_of_any_path_mtu() {
+        assert_eq!(Plan::new(1, CHUNK_DATA, None).rx_chunks, 2048);
+        assert_eq!(Plan::new(1, MAX_FRAME, None).rx_chunks, 4096);
+    }
+
+    #[test]
+    fn only_a_jumbo_mtu_pays_for_jumbo_frames() {
+        let mebibytes = |max_frame| Plan::new(1, max_frame, None).bytes() >> 20;
+        assert_eq!([CHUNK_DATA, MAX_FRAME, MAX_JUMBO_FRAME].map(mebibytes), [10, 18, 19]);
     }
 
     #[test]
     fn many_queues_get_less_each() {
-        assert!(Plan::new(16, true, None).bytes() <= SENSIBLE_BYTES);
-        assert_eq!(Plan::new(128, true, None).rx_chunks, AMPLE_RX_CHUNKS);
+        assert!(Plan::new(16, MAX_FRAME, None).bytes() <= SENSIBLE_BYTES);
+        assert_eq!(Plan::new(128, MAX_FRAME, None).rx_chunks, AMPLE_RX_CHUNKS);
     }
 
     #[test]
     fn two_links_fit_the_usual_limit() {
         for queues in [1, 4, 8] {
-            assert!(Plan::new(queues, true, Some(8 << 20)).bytes() <= 4 << 20);
+            assert!(Plan::new(queues, MAX_FRAME, Some(8 << 20)).bytes() <= 4 << 20);
         }
     }
 
     #[test]
     fn shrinking_has_a_floor() {
-        let least = Plan::new(1, true, Some(0));
-        assert_eq!(least, Plan { queues: 1, rx_chunks: MIN_RX_CHUNKS, tx_slots: MIN_TX_SLOTS });
+        let least = Plan::new(1, MAX_FRAME, Some(0));
+        assert_eq!(
+            least,
+            Plan { queues: 1, rx_chunks: MIN_RX_CHUNKS, tx_slots: MIN_TX_SLOTS, slot_chunks: 2 }
+        );
         assert_eq!(least.shrunk(), None);
     }
 }

@@ -12,7 +12,7 @@ use xsk_rs::FrameDesc;
 use super::plan::CHUNK;
 use super::refill::Refill;
 use super::socket::{Descriptor, Memory, RxHalf};
-use crate::{MAX_FRAME, sys};
+use crate::sys;
 
 /// Chunks taken at a time. It exceeds the most fragments that the kernel allows a frame.
 const BATCH: usize = 64;
@@ -34,7 +34,7 @@ struct Queue {
 }
 
 impl Receiver {
-    pub fn new(mut half: RxHalf) -> Self {
+    pub fn new(mut half: RxHalf, frame_chunks: usize) -> Self {
         let chunks = mem::take(&mut half.chunks);
         // SAFETY: the chunks are this socket's and unused.
         unsafe { half.fill.produce(&chunks) };
@@ -43,11 +43,16 @@ impl Receiver {
             half,
             batch: [FrameDesc::default(); BATCH],
             carried: 0,
-            refill: Refill::new(chunks.len()),
-            bounce: Vec::with_capacity(MAX_FRAME),
+            refill: Refill::new(chunks.len(), frame_chunks),
+            bounce: Vec::with_capacity(frame_chunks * CHUNK),
         };
         queue.wake_driver();
         Self { queue: Mutex::new(queue), socket }
+    }
+
+    /// How many chunks can always be filled before the next [`receive`](Self::receive).
+    pub fn sure_chunks(&self) -> usize {
+        self.queue.lock().refill.least()
     }
 
     #[inline]
@@ -131,14 +136,20 @@ unsafe fn join<'a>(memory: &'a Memory, parts: &[FrameDesc], bounce: &'a mut Vec<
     match parts {
         // SAFETY: the caller has the chunk.
         [only] => unsafe { memory.bytes(span(only)) },
-        // Chunks circulate in order, so a frame's two are nearly always neighbours. Closing the gap
-        // between them moves only the short tail.
-        [head, tail] if tail.addr() / CHUNK == head.addr() / CHUNK + 1 => {
-            let (head, tail) = (span(head), span(tail));
-            // SAFETY: the caller has both chunks, and the range lies within them.
-            let bytes = unsafe { memory.bytes(head.start..tail.end) };
-            bytes.copy_within(tail.start - head.start.., head.len());
-            &bytes[..head.len() + tail.len()]
+        // Chunks circulate in order, so a frame's are nearly always neighbours. Closing the gaps
+        // between them leaves the first in place.
+        [head, rest @ ..]
+            if parts.is_sorted_by(|a, b| a.addr() / CHUNK + 1 == b.addr() / CHUNK) =>
+        {
+            let (head, end) = (span(head), span(&parts[rest.len()]).end);
+            // SAFETY: the caller has the chunks, and the range lies within them.
+            let bytes = unsafe { memory.bytes(head.start..end) };
+            let mut len = head.len();
+            for part in rest.iter().map(span) {
+                bytes.copy_within(part.start - head.start..part.end - head.start, len);
+                len += part.len();
+            }
+            &bytes[..len]
         }
         _ => {
             bounce.clear();

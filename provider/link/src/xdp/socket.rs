@@ -8,7 +8,8 @@ use std::{io, ptr};
 use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue, Umem};
 
-use super::plan::{CHUNK, HEADROOM, SLOT_CHUNKS};
+use super::huge;
+use super::plan::{CHUNK, HEADROOM};
 use crate::{mapping, sys};
 
 /// Packet memory that the kernel has locked, on a socket that is not yet bound.
@@ -40,8 +41,7 @@ pub struct TxHalf {
 
 impl Unbound {
     /// Fails with `ENOBUFS` at the locked-memory limit.
-    pub fn new(rx_chunks: usize, tx_slots: usize) -> io::Result<Self> {
-        let tx_chunks = tx_slots * SLOT_CHUNKS;
+    pub fn new(rx_chunks: usize, tx_chunks: usize) -> io::Result<Self> {
         // Twice the chunks, because the kernel may complete a batch before it frees the batch's
         // entries in the TX ring. Some drivers refuse tiny rings, even unused ones.
         let tx_ring = (2 * tx_chunks).next_power_of_two().max(64);
@@ -51,14 +51,20 @@ impl Unbound {
             .comp_queue_size(ring_size(tx_ring)?)
             .build()
             .map_err(io::Error::other)?;
-        let count = ((tx_chunks + rx_chunks) as u32).try_into().map_err(io::Error::other)?;
-        let (umem, chunks) = Umem::new(config, count, false).map_err(os_error)?;
+        let map = |chunks: usize, huge| {
+            let count = (chunks as u32).try_into().map_err(io::Error::other)?;
+            Umem::new(config, count, huge).map_err(os_error)
+        };
+        let needed = tx_chunks + rx_chunks;
+        let on_huge_pages = huge::rounded(needed).and_then(|chunks| map(chunks, true).ok());
+        let (umem, mut chunks) = on_huge_pages.map_or_else(|| map(needed, false), Ok)?;
 
         // SAFETY: the descriptor is this memory's, and nothing else uses the memory yet.
         let first = unsafe { umem.data(&chunks[0]) }.as_ptr().addr();
         assert_eq!(chunks[0].addr(), HEADROOM);
         let memory = Memory { umem, base: first - HEADROOM, len: chunks.len() * CHUNK };
         mapping::withhold(memory.base..memory.base + memory.len)?;
+        chunks.truncate(needed);
         Ok(Self { memory, chunks, rx_chunks, tx_ring })
     }
 

@@ -8,15 +8,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use xsk_rs::{CompQueue, FrameDesc, TxQueue};
 
-use super::plan::{CHUNK, CHUNK_DATA, HEADROOM, SLOT_CHUNKS};
+use super::plan::{CHUNK, CHUNK_DATA, HEADROOM, MAX_SLOT_CHUNKS};
 use super::socket::{Descriptor, Memory, TxHalf};
 use crate::sync::Mutex;
-use crate::sys;
+use crate::{Backlog, sys};
 
 /// Slots taken in one visit to the lock.
 const BATCH: usize = 16;
-const SLOT_BYTES: usize = SLOT_CHUNKS * CHUNK;
-const SLOT_DATA: usize = SLOT_CHUNKS * CHUNK_DATA;
 /// The kernel would discard an empty descriptor without completing it.
 const MIN_FRAME: usize = 14;
 const XDP_PKT_CONTD: u32 = 1;
@@ -28,51 +26,72 @@ pub struct Transmitter {
     ring: Mutex<Ring>,
     /// Frames may be waiting for a kick. It changes under the lock.
     pending: AtomicBool,
+    /// The last kick found the interface down or gone.
+    down: AtomicBool,
     memory: Memory,
     socket: Descriptor,
+    slot_chunks: usize,
     max_frame: usize,
     zero_copy: bool,
+}
+
+#[derive(PartialEq, Eq)]
+enum Kick {
+    Taken,
+    Refused,
+    Down,
 }
 
 struct Ring {
     queue: TxQueue,
     size: usize,
     completions: CompQueue,
-    chunks: Vec<[FrameDesc; SLOT_CHUNKS]>,
+    /// Each slot's chunks, and the slot that each chunk is in.
+    slots: Vec<[FrameDesc; MAX_SLOT_CHUNKS]>,
+    slot_of: Vec<Slot>,
     /// A stack, so that a few slots stay in the cache.
     free: Vec<Slot>,
     /// For each slot, how many of its descriptors the kernel has.
     in_flight: Vec<u8>,
     /// How many descriptors were ever queued.
     produced: u64,
-    scratch: [FrameDesc; BATCH * SLOT_CHUNKS],
+    scratch: [FrameDesc; BATCH * MAX_SLOT_CHUNKS],
 }
 
 impl Transmitter {
-    pub fn new(half: TxHalf, max_frame: usize) -> Self {
+    pub fn new(half: TxHalf, slot_chunks: usize, max_frame: usize) -> Self {
         let TxHalf { ring: queue, ring_size: size, completions, chunks, memory, zero_copy } = half;
         let socket = Descriptor::of(queue.fd(), &memory);
         // Copy mode charges frames in flight to the send buffer, whose default holds a few dozen.
         // Without more it is only slower.
         let _ = sys::force_send_buffer(socket.as_fd(), (chunks.len() * CHUNK) as libc::c_int);
 
-        let chunks = chunks.as_chunks().0.to_vec();
+        let padded = |slot: &[FrameDesc]| std::array::from_fn(|part| slot[part % slot_chunks]);
+        let slots: Vec<_> = chunks.chunks(slot_chunks).map(padded).collect();
         let ring = Ring {
             queue,
             size,
             completions,
-            free: (0..chunks.len() as Slot).rev().collect(),
-            in_flight: vec![0; chunks.len()],
-            chunks,
+            free: (0..slots.len() as Slot).rev().collect(),
+            in_flight: vec![0; slots.len()],
+            slot_of: (0..chunks.len()).map(|chunk| (chunk / slot_chunks) as Slot).collect(),
+            slots,
             produced: 0,
             scratch: [FrameDesc::default(); _],
         };
-        let (ring, pending) = (Mutex::new(ring), AtomicBool::new(false));
-        Self { ring, pending, memory, socket, max_frame, zero_copy }
+        let (ring, (pending, down)) = (Mutex::new(ring), Default::default());
+        Self { ring, pending, down, memory, socket, slot_chunks, max_frame, zero_copy }
     }
 
     pub fn max_frame(&self) -> usize {
         self.max_frame
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        let mut ring = self.ring.lock();
+        ring.reclaim();
+        let room = ring.in_flight.len();
+        Backlog { frames: room - ring.free.len(), room }
     }
 
     pub fn is_zero_copy(&self) -> bool {
@@ -85,12 +104,15 @@ impl Transmitter {
         limit: usize,
         build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
     ) -> usize {
-        assert!(max_len <= SLOT_DATA, "no buffer holds {max_len} bytes");
+        assert!(max_len <= self.slot_chunks * CHUNK_DATA, "no buffer holds {max_len} bytes");
         let mut queued = 0;
         while queued < limit {
             let (mut slots, mut lens) = ([0; BATCH], [0; BATCH]);
             let taken = self.ring.lock().take(&mut slots[..BATCH.min(limit - queued)]);
             if taken == 0 {
+                if self.down.load(Ordering::Relaxed) {
+                    return queued + self.lose(limit - queued, build);
+                }
                 // Some zero-copy drivers report completions only when they are kicked.
                 if self.zero_copy {
                     self.request_kick();
@@ -120,8 +142,15 @@ impl Transmitter {
         queued
     }
 
+    /// The ring cannot be emptied while the interface is down, and nobody is to wait for that.
+    #[cold]
+    fn lose(&self, limit: usize, build: &mut dyn FnMut(&mut [u8]) -> Option<usize>) -> usize {
+        let mut buffer = vec![0; self.slot_chunks * CHUNK_DATA];
+        (0..limit).map_while(|_| build(&mut buffer)).count()
+    }
+
     /// Has `build` write a frame in one piece, then moves what overflows each chunk behind the next
-    /// chunk's headroom. That copies a short tail rather than the frame.
+    /// chunk's headroom. The first chunk's share is never copied.
     ///
     /// # Safety
     ///
@@ -132,11 +161,12 @@ impl Transmitter {
         slot: Slot,
         build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
     ) -> Option<usize> {
-        let start = usize::from(slot) * SLOT_BYTES;
+        let start = usize::from(slot) * self.slot_chunks * CHUNK;
         // SAFETY: the range is within the caller's slot.
-        let bytes = unsafe { self.memory.bytes(start + HEADROOM..start + SLOT_BYTES) };
-        let len = build(&mut bytes[..SLOT_DATA])?;
-        for part in (1..len.div_ceil(CHUNK_DATA).min(SLOT_CHUNKS)).rev() {
+        let bytes =
+            unsafe { self.memory.bytes(start + HEADROOM..start + self.slot_chunks * CHUNK) };
+        let len = build(&mut bytes[..self.slot_chunks * CHUNK_DATA])?;
+        for part in (1..len.div_ceil(CHUNK_DATA).min(self.slot_chunks)).rev() {
             let from = part * CHUNK_DATA;
             bytes.copy_within(from..len.min(from + CHUNK_DATA), part * CHUNK);
         }
@@ -158,11 +188,21 @@ impl Transmitter {
             self.pending.store(false, Ordering::Release);
             ring.queue.needs_wakeup()
         };
-        if asleep && sys::kick(self.socket.as_fd()).is_err() {
+        if (asleep || self.down.load(Ordering::Relaxed)) && self.kick() != Kick::Taken {
             self.request_kick();
-            return false;
+            return self.down.load(Ordering::Relaxed);
         }
         true
+    }
+
+    fn kick(&self) -> Kick {
+        let kick = match sys::kick(self.socket.as_fd()).map_err(|error| error.raw_os_error()) {
+            Ok(()) => Kick::Taken,
+            Err(Some(libc::ENETDOWN | libc::ENXIO)) => Kick::Down,
+            Err(_) => Kick::Refused,
+        };
+        self.down.store(kick == Kick::Down, Ordering::Relaxed);
+        kick
     }
 
     fn request_kick(&self) {
@@ -176,7 +216,9 @@ impl Transmitter {
         let (mut goal, mut last_sent) = (None, None);
         loop {
             // Outside the lock, since the kernel does all the work of sending in this call.
-            let _ = sys::kick(self.socket.as_fd());
+            if self.kick() == Kick::Down {
+                return true;
+            }
 
             let mut ring = self.ring.lock();
             ring.reclaim();
@@ -225,7 +267,7 @@ impl Ring {
             }
             let parts = len.div_ceil(CHUNK_DATA);
             self.in_flight[usize::from(slot)] = parts as u8;
-            for (part, chunk) in self.chunks[usize::from(slot)][..parts].iter().enumerate() {
+            for (part, chunk) in self.slots[usize::from(slot)][..parts].iter().enumerate() {
                 let descriptor = &mut self.scratch[count];
                 *descriptor = *chunk;
                 descriptor.set_options(if part + 1 < parts { XDP_PKT_CONTD } else { 0 });
@@ -250,7 +292,7 @@ impl Ring {
                 return;
             }
             for chunk in &self.scratch[..count] {
-                let slot = chunk.addr() / SLOT_BYTES;
+                let slot = usize::from(self.slot_of[chunk.addr() / CHUNK]);
                 self.in_flight[slot] -= 1;
                 if self.in_flight[slot] == 0 {
                     self.free.push(slot as Slot);

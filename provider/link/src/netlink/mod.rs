@@ -2,56 +2,26 @@
 //!
 //! `/sys/class/net` would show the namespace of whoever mounted it instead.
 
+mod reply;
+
 use std::io;
 use std::net::IpAddr;
 
 use netlink_packet_core::{
-    DecodeError, Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST,
-    NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, NlasIterator, Parseable,
-    ParseableParametrized,
+    DecodeError, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE,
+    NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, Parseable,
 };
-use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
-use netlink_packet_route::link::{
-    LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkLayerType, LinkMessage, LinkXdp,
-};
+use netlink_packet_route::address::AddressMessage;
+use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkMessage};
 use netlink_packet_route::neighbour::{
-    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
+    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage,
 };
-use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteType, RouteVia,
-};
+use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteHeader, RouteMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Request};
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
-/// A network device of any kind.
-#[derive(Debug, Default)]
-pub struct Device {
-    pub name: String,
-    pub index: u32,
-    /// Present on Ethernet only.
-    pub mac: Option<[u8; 6]>,
-    pub mtu: u32,
-    pub loopback: bool,
-    pub enabled: bool,
-    pub carrier: bool,
-    /// As many as the driver could ever use.
-    pub max_rx_queues: u32,
-    pub xdp_program: Option<u32>,
-}
-
-#[derive(Debug, Default)]
-pub struct Route {
-    pub interface: u32,
-    pub gateway: Option<IpAddr>,
-    pub metric: u32,
-}
-
-#[derive(Debug)]
-pub struct Neighbour {
-    pub mac: [u8; 6],
-    /// Nothing has confirmed the address lately.
-    pub stale: bool,
-}
+pub use self::reply::{Device, Neighbour, Route};
+use self::reply::{parse_device, resolved_neighbour, unicast_route, usable_address};
 
 #[derive(Debug)]
 pub struct Netlink(Socket);
@@ -66,6 +36,16 @@ impl Netlink {
         // Any mask also makes the kernel size its buffers for the largest device.
         request.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
         self.ask(Request::GetLink(request), NLM_F_DUMP, parse_device)
+    }
+
+    pub fn device(&self, index: u32) -> io::Result<Option<Device>> {
+        let mut request = LinkMessage::default();
+        request.header.index = index;
+        request.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+        match self.ask(Request::GetLink(request), NLM_F_ACK, parse_device) {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
+            found => Ok(found?.pop()),
+        }
     }
 
     /// Every usable address with its interface's index, primary addresses first.
@@ -205,69 +185,6 @@ fn family(address: IpAddr) -> AddressFamily {
     if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
-/// Goes attribute by attribute, so that one which a newer kernel has changed cannot hide a device.
-fn parse_device(payload: &[u8]) -> Result<Device, DecodeError> {
-    let header = LinkHeader::parse(payload)?;
-    let mut device = Device {
-        index: header.index,
-        loopback: header.flags.contains(LinkFlags::Loopback),
-        enabled: header.flags.contains(LinkFlags::Up),
-        carrier: header.flags.contains(LinkFlags::LowerUp),
-        ..Device::default()
-    };
-    for attribute in NlasIterator::new(&payload[header.buffer_len()..]) {
-        match LinkAttribute::parse_with_param(&attribute?, header.interface_family) {
-            Ok(LinkAttribute::IfName(name)) => device.name = name,
-            Ok(LinkAttribute::Mtu(mtu)) => device.mtu = mtu,
-            Ok(LinkAttribute::NumRxQueues(queues)) => device.max_rx_queues = queues,
-            Ok(LinkAttribute::Address(mac)) if header.link_layer_type == LinkLayerType::Ether => {
-                device.mac = mac.try_into().ok();
-            }
-            Ok(LinkAttribute::Xdp(xdp)) => {
-                device.xdp_program = xdp.iter().find_map(|attribute| match attribute {
-                    LinkXdp::ProgId(id) => Some(*id),
-                    _ => None,
-                });
-            }
-            _ => {}
-        }
-    }
-    Ok(device)
-}
-
-fn usable_address(message: &AddressMessage) -> Option<(u32, IpAddr)> {
-    if message.header.flags.contains(AddressHeaderFlags::Dadfailed) {
-        return None;
-    }
-    // Where both are given, `Address` is the far end of a point-to-point link.
-    let (mut local, mut address) = (None, None);
-    for attribute in &message.attributes {
-        match attribute {
-            AddressAttribute::Local(ip) => local = Some(*ip),
-            AddressAttribute::Address(ip) => address = Some(*ip),
-            _ => {}
-        }
-    }
-    Some((message.header.index, local.or(address)?))
-}
-
-fn unicast_route(message: &RouteMessage) -> Option<Route> {
-    let mut route = Route::default();
-    for attribute in &message.attributes {
-        match attribute {
-            RouteAttribute::Oif(index) => route.interface = *index,
-            RouteAttribute::MultiPath(hops) => route.interface = hops.first()?.interface_index,
-            RouteAttribute::Priority(metric) => route.metric = *metric,
-            RouteAttribute::Gateway(RouteAddress::Inet(ip))
-            | RouteAttribute::Via(RouteVia::Inet(ip)) => route.gateway = Some((*ip).into()),
-            RouteAttribute::Gateway(RouteAddress::Inet6(ip))
-            | RouteAttribute::Via(RouteVia::Inet6(ip)) => route.gateway = Some((*ip).into()),
-            _ => {}
-        }
-    }
-    (message.header.kind == RouteType::Unicast).then_some(route)
-}
-
 fn neighbour_message(interface: u32, address: IpAddr) -> NeighbourMessage {
     let mut message = NeighbourMessage::default();
     message.header.family = family(address);
@@ -277,13 +194,4 @@ fn neighbour_message(interface: u32, address: IpAddr) -> NeighbourMessage {
         IpAddr::V6(address) => NeighbourAddress::Inet6(address),
     }));
     message
-}
-
-/// The kernel includes the link-layer address only while it is valid.
-fn resolved_neighbour(message: &NeighbourMessage) -> Option<Neighbour> {
-    let mac = message.attributes.iter().find_map(|attribute| match attribute {
-        NeighbourAttribute::LinkLayerAddress(mac) => mac.as_slice().try_into().ok(),
-        _ => None,
-    })?;
-    Some(Neighbour { mac, stale: message.header.state == NeighbourState::Stale })
 }

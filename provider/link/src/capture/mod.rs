@@ -1,0 +1,270 @@
+//! Records a device's frames in a pcapng file, which other processes may be writing too.
+//!
+//! Nothing is buffered: each frame is appended under the file's lock before it is sent or acted on.
+//! So cause precedes effect across processes, and no way of exiting loses a frame.
+
+mod pcapng;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use rustix::process::geteuid;
+
+use self::pcapng::Direction;
+use crate::file_limit::{check_file_limit, file_limit};
+use crate::fork::Private;
+use crate::sync::Mutex;
+use crate::{Backlog, Error, Interface, Link, Links};
+
+/// More than any frame and the closing note take. Writers stop this far from the limit.
+const MARGIN: u64 = 1 << 17;
+/// A fatal signal ends a write only between pages.
+const PAGE: u64 = 4096;
+
+#[derive(Debug)]
+pub struct Capture {
+    path: PathBuf,
+    writer: Mutex<Writer>,
+    stopped: OnceLock<String>,
+}
+
+#[derive(Debug)]
+struct Writer {
+    file: Private<File>,
+    limit: u64,
+    buffer: Vec<u8>,
+}
+
+impl Capture {
+    pub const DEFAULT_LIMIT: u64 = 1 << 30;
+
+    /// Goes on with the capture at `path`, or begins one. It never grows past `limit` bytes.
+    pub fn open(path: &Path, limit: u64) -> Result<Arc<Self>, Error> {
+        let limit = limit.min(file_limit());
+        let file = Private::open(|| prepare(path, false)).map_err(refusal(path))?;
+        let writer = Mutex::new(Writer { file, limit, buffer: Vec::new() });
+        Ok(Arc::new(Self { path: path.into(), writer, stopped: OnceLock::new() }))
+    }
+
+    /// Makes `path` a capture with no frames. Whoever is writing to it goes on from there.
+    pub fn restart(path: &Path) -> Result<(), Error> {
+        prepare(path, true).map(drop).map_err(refusal(path))
+    }
+
+    /// Has every frame of `links` recorded.
+    pub fn tap(self: &Arc<Self>, links: &mut Links) {
+        let links = [links.xdp.as_mut(), Some(&mut links.packet), Some(&mut links.local)];
+        for (interface, link) in (0..).zip(links) {
+            let Some(link) = link else { continue };
+            *link = Arc::new(Tap { link: link.clone(), capture: self.clone(), interface });
+        }
+    }
+
+    /// Why frames are no longer recorded, with the remedy.
+    pub fn stopped(&self) -> Option<&str> {
+        self.stopped.get().map(String::as_str)
+    }
+
+    fn record(&self, interface: u32, direction: Direction, frame: &[u8]) {
+        if self.stopped.get().is_none()
+            && let Err(cause) = self.writer.lock().record(interface, direction, frame)
+        {
+            let remedy = match cause.kind() {
+                io::ErrorKind::FileTooLarge => "raise it with --capture-limit",
+                _ => "choose another file",
+            };
+            let path = &self.path;
+            let _ = self.stopped.set(format!("the capture {path:?} ends early: {cause}; {remedy}"));
+        }
+    }
+}
+
+fn refusal(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::Capture { path: path.into(), cause }
+}
+
+/// Opens the file, and sees to it that it starts with our header and that only we can read it.
+fn prepare(path: &Path, afresh: bool) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).append(true).create(true).mode(0o600);
+    let opened = options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
+    let file = opened.map_err(|error| match error.raw_os_error() {
+        Some(libc::ELOOP) => io::Error::other("it is a symbolic link"),
+        _ => error,
+    })?;
+    let metadata = file.metadata()?;
+    if !metadata.is_file() || metadata.uid() != geteuid().as_raw() {
+        return Err(io::Error::other("it is not a regular file of this user's"));
+    }
+    locked(&file, |mut file| {
+        let header = pcapng::header();
+        let mut found = vec![0; header.len()];
+        let len = file.read_at(&mut found, 0)?;
+        if len > 0 && found != header {
+            return Err(io::Error::other("it holds something other than a capture by rfx"));
+        }
+        // A new mode would not shut out whoever has it open already.
+        if metadata.mode() & 0o077 != 0 {
+            return Err(io::Error::other("its mode lets other users open it"));
+        }
+        check_file_limit(header.len() as u64)?;
+        if len == 0 {
+            file.write_all(&header)?;
+        } else if afresh {
+            file.set_len(header.len() as u64)?;
+        }
+        Ok(())
+    })?;
+    Ok(file)
+}
+
+fn locked(file: &File, work: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+    while let Err(error) = file.lock() {
+        if error.kind() != io::ErrorKind::Interrupted {
+            return Err(error);
+        }
+    }
+    work(file).and(file.unlock())
+}
+
+impl Writer {
+    fn record(&mut self, interface: u32, direction: Direction, frame: &[u8]) -> io::Result<()> {
+        let Self { file, limit, buffer } = self;
+        locked(file, |mut file| {
+            let end = mend(file)?;
+            buffer.clear();
+            if end + MARGIN > *limit {
+                close(file, end, *limit)?;
+                let why = format!("it reached its limit of {} MiB", *limit >> 20);
+                return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
+            }
+            if end == 0 {
+                // Someone has emptied the file.
+                buffer.extend(pcapng::header());
+            }
+            pcapng::packet(buffer, interface, direction, frame);
+            file.write_all(buffer).inspect_err(|_| _ = file.set_len(end))
+        })
+    }
+}
+
+/// Removes what a killed writer left of its last block, and returns the file's length.
+fn mend(file: &File) -> io::Result<u64> {
+    let word = |at: u64| {
+        let mut bytes = [0; 4];
+        file.read_exact_at(&mut bytes, at).ok().map(|()| u64::from(u32::from_le_bytes(bytes)))
+    };
+    // A block has its length in its second word and in its last.
+    let block_at =
+        |at: u64| word(at + 4).filter(|&len| len >= 12 && word(at + len - 4) == Some(len));
+    let len = file.metadata()?.len();
+    let last = || {
+        word(len.checked_sub(4)?)
+            .filter(|&last| len.checked_sub(last).and_then(block_at) == Some(last))
+    };
+    if !len.is_multiple_of(PAGE) || last().is_some() {
+        return Ok(len);
+    }
+    let mut end = 0;
+    while let Some(block) = block_at(end) {
+        end += block;
+    }
+    file.set_len(end)?;
+    Ok(end)
+}
+
+/// Ends a full file with a note that says so, unless another writer has or there is no room.
+fn close(mut file: &File, end: u64, limit: u64) -> io::Result<()> {
+    let note = pcapng::note("rfx stopped capturing here, at the size limit");
+    let mut tail = note.clone();
+    let read = file.read_exact_at(&mut tail, end.saturating_sub(note.len() as u64));
+    let is_closed = read.is_ok() && tail == note;
+    if is_closed || end + note.len() as u64 > limit { Ok(()) } else { file.write_all(&note) }
+}
+
+#[derive(Debug)]
+struct Tap {
+    link: Arc<dyn Link>,
+    capture: Arc<Capture>,
+    interface: u32,
+}
+
+impl Tap {
+    fn sent(&self, len: Option<usize>, buffer: &[u8]) -> Option<usize> {
+        len.inspect(|&len| self.capture.record(self.interface, Direction::Out, &buffer[..len]))
+    }
+}
+
+// A method that is added to `Link` with a default must still reach the link inside.
+#[deny(clippy::missing_trait_methods)]
+impl Link for Tap {
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        self.link.receive(&mut |frame| {
+            self.capture.record(self.interface, Direction::In, frame);
+            deliver(frame);
+        })
+    }
+
+    fn transmit(
+        &self,
+        max_len: usize,
+        limit: usize,
+        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+    ) -> usize {
+        self.link.transmit(max_len, limit, &mut |buffer| self.sent(build(buffer), buffer))
+    }
+
+    fn transmit_to(
+        &self,
+        qpn: u32,
+        max_len: usize,
+        limit: usize,
+        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+    ) -> usize {
+        self.link.transmit_to(qpn, max_len, limit, &mut |buffer| self.sent(build(buffer), buffer))
+    }
+
+    fn flush(&self) -> bool {
+        self.link.flush()
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.link.descriptors()
+    }
+
+    fn bell(&self) -> Option<BorrowedFd<'_>> {
+        self.link.bell()
+    }
+
+    fn arm(&self) -> bool {
+        self.link.arm()
+    }
+
+    fn attend(&self) {
+        self.link.attend();
+    }
+
+    fn steer(&self, interface: &Interface) -> Result<(), Error> {
+        self.link.steer(interface)
+    }
+
+    fn backlog(&self) -> Option<Backlog> {
+        self.link.backlog()
+    }
+
+    fn dropped(&self) -> u64 {
+        self.link.dropped()
+    }
+
+    fn max_frame(&self) -> usize {
+        self.link.max_frame()
+    }
+
+    fn capacity(&self, frame_len: usize) -> usize {
+        self.link.capacity(frame_len)
+    }
+}

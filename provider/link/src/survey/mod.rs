@@ -1,0 +1,78 @@
+//! What a device would find on an interface, learnt without attaching, binding or claiming anything.
+
+mod queries;
+
+use std::io;
+
+use rfx_xdp_prog::{Program, SocketMap};
+use socket2::{Domain, Socket, Type};
+
+pub use self::queries::{Channels, XdpSupport};
+use crate::xdp::Plan;
+use crate::{Error, Interface, Slot, sys};
+
+#[derive(Debug)]
+pub struct Survey {
+    /// The interface that carries the frames: a VLAN's parent, or else this one.
+    pub carrier: String,
+    /// Whether this process can make a packet socket.
+    pub raw_frames: io::Result<()>,
+    /// Whether it can load the steering program and make an AF_XDP socket.
+    pub af_xdp: io::Result<()>,
+    /// `None` before Linux 6.3.
+    pub xdp_support: Option<XdpSupport>,
+    /// The id of the attached program, and its name if we may read it.
+    pub xdp_program: Option<(u32, Option<String>)>,
+    /// How many rfx devices are open, and whether one of them has AF_XDP.
+    pub devices: usize,
+    pub rfx_has_xdp: bool,
+    pub queues: u32,
+    pub channels: Option<Channels>,
+    /// Those that are on, by the kernel's names.
+    pub offloads: Vec<String>,
+    pub locked: LockedMemory,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct LockedMemory {
+    pub limit: Option<usize>,
+    /// What AF_XDP takes without a limit, under this one, and at the least.
+    pub wanted: usize,
+    pub planned: usize,
+    pub least: usize,
+}
+
+impl Interface {
+    pub fn survey(&self) -> Result<Survey, Error> {
+        let device = self.device()?;
+        let queues = sys::rx_queues(&device.name).unwrap_or(device.max_rx_queues).max(1);
+        let limit = sys::locked_memory_limit();
+        let bytes = |limit| Plan::new(queues, Plan::frame_room(device.mtu), limit).bytes();
+        let (devices, rfx_has_xdp) = Slot::census(self.index);
+        Ok(Survey {
+            carrier: device.name.clone(),
+            // With protocol 0 it receives nothing.
+            raw_frames: Socket::new(Domain::PACKET, Type::RAW, None).map(drop),
+            af_xdp: self.try_af_xdp(),
+            xdp_support: queries::xdp_support(device.index),
+            xdp_program: device.xdp_program.map(|id| (id, rfx_xdp_prog::program_name(id).ok())),
+            devices,
+            rfx_has_xdp,
+            queues,
+            channels: queries::channels(device.index),
+            offloads: queries::offloads(device.index),
+            locked: LockedMemory {
+                limit,
+                wanted: bytes(None),
+                planned: bytes(limit),
+                least: bytes(Some(0)),
+            },
+        })
+    }
+
+    fn try_af_xdp(&self) -> io::Result<()> {
+        Program::load(&self.filter(0..=0), &SocketMap::new(1)?)?;
+        Socket::new(libc::AF_XDP.into(), Type::RAW, None).map(drop)
+    }
+}
