@@ -3,7 +3,7 @@
 //! A mutation almost always breaks a checksum, so each input is tried again with those repaired.
 //! The repair shares no code with `rfx-wire`, which makes it a second opinion on the ICRC.
 
-use rfx_wire::{Bth, Error, Frame, Ip, Packet};
+use rfx_wire::{Bth, Error, Frame, Ip, Packet, Pause};
 
 const UDP_LEN: usize = 8;
 const ICRC_LEN: usize = 4;
@@ -30,10 +30,12 @@ bitflags::bitflags! {
         const IMMEDIATE = 1 << 15;
         const IETH = 1 << 16;
         const PAD = 1 << 17;
+        const ROCE_V1 = 1 << 18;
     }
 }
 
 pub fn run(input: &[u8]) -> Depth {
+    let _ = Pause::parse(input);
     let mut depth = check(input);
     if let Some(layout) = Layout::of(input) {
         let mut frame = input.to_vec();
@@ -73,6 +75,7 @@ fn depth_of(Frame { envelope, packet: Packet { headers, payload } }: &Frame) -> 
     let parts = [
         (Depth::IPV4, matches!(envelope.ip, Ip::V4 { .. })),
         (Depth::IPV6, matches!(envelope.ip, Ip::V6 { .. })),
+        (Depth::ROCE_V1, envelope.ip.is_roce_v1()),
         (Depth::VLAN, envelope.vlan.is_some()),
         (Depth::RDETH, headers.rdeth.is_some()),
         (Depth::DETH, headers.deth.is_some()),
@@ -93,20 +96,22 @@ fn depth_of(Frame { envelope, packet: Packet { headers, payload } }: &Frame) -> 
 struct Layout {
     v4: bool,
     ip: usize,
+    /// The same as `bth` in RoCEv1.
     udp: usize,
     bth: usize,
 }
 
 impl Layout {
-    /// `None` unless the frame is IP, and long enough for a BTH and an ICRC.
+    /// `None` unless the frame is IP or RoCEv1, and long enough for a BTH and an ICRC.
     fn of(frame: &[u8]) -> Option<Self> {
         let ip = if frame.get(12..14)? == [0x81, 0] { 18 } else { 14 };
-        let (v4, udp) = match frame.get(ip - 2..ip)? {
-            [0x08, 0x00] => (true, ip + 20),
-            [0x86, 0xdd] => (false, ip + 40),
+        let (v4, udp, udp_len) = match frame.get(ip - 2..ip)? {
+            [0x08, 0x00] => (true, ip + 20, UDP_LEN),
+            [0x86, 0xdd] => (false, ip + 40, UDP_LEN),
+            [0x89, 0x15] => (false, ip + 40, 0),
             _ => return None,
         };
-        let bth = udp + UDP_LEN;
+        let bth = udp + udp_len;
         (bth + Bth::LEN + ICRC_LEN..=0xffff).contains(&frame.len()).then_some(Self {
             v4,
             ip,
@@ -117,7 +122,8 @@ impl Layout {
 
     fn repair_lengths(&self, frame: &mut [u8]) {
         let ip_length = if self.v4 { (self.ip + 2, self.ip) } else { (self.ip + 4, self.udp) };
-        for (field, counted_from) in [ip_length, (self.udp + 4, self.udp)] {
+        let udp_length = (self.udp < self.bth).then_some((self.udp + 4, self.udp));
+        for (field, counted_from) in [ip_length].into_iter().chain(udp_length) {
             let len = (frame.len() - counted_from) as u16;
             frame[field..][..2].copy_from_slice(&len.to_be_bytes());
         }
@@ -142,7 +148,7 @@ impl Layout {
         let mut masked = frame[..frame.len() - ICRC_LEN].to_vec();
         let variant: &[usize] = if self.v4 { &[1, 8, 10, 11] } else { &[1, 2, 3, 7] };
         let variant = variant.iter().map(|at| self.ip + at);
-        for at in variant.chain([self.udp + 6, self.udp + 7, self.bth + 4]) {
+        for at in variant.chain(self.udp + 6..self.bth).chain([self.bth + 4]) {
             masked[at] = 0xff;
         }
         if !self.v4 {
@@ -159,7 +165,10 @@ impl Layout {
             frame[self.ip + 6] &= 0x7f;
         }
         frame[self.bth + 4] &= 0xc0;
-        frame[self.bth + 8] &= 0x80;
+        // A marked request keeps its own opcode there.
+        if packet.headers.bth.marks.is_empty() {
+            frame[self.bth + 8] &= 0x80;
+        }
         if packet.headers.deth.is_some() {
             let deth = self.bth + Bth::LEN + packet.headers.rdeth.map_or(0, |_| 4);
             frame[deth + 4] = 0;

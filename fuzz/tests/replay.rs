@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use bitflags::Flags;
-use rfx_fuzz::{cm, connection, frame};
+use rfx_fuzz::{cm, connection, delivery, frame, reflection, staging};
 
 #[test]
 fn frame_inputs_pass_and_reach_everything() {
@@ -19,6 +19,34 @@ fn connection_inputs_pass_and_reach_everything() {
 #[test]
 fn cm_inputs_pass_and_reach_everything() {
     replay("cm", cm::run);
+}
+
+#[test]
+fn reflection_inputs_pass_and_reach_everything() {
+    replay("reflection", reflection::run);
+}
+
+/// Any bytes make a plausible run, so this needs no fuzzer.
+#[test]
+fn random_reflection_and_delivery_inputs_pass() {
+    for seed in 0..5000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut input = vec![0; rng.usize(..400)];
+        rng.fill(&mut input);
+        println!("seed {seed}");
+        reflection::run(&input);
+        delivery::run(&input);
+    }
+}
+
+#[test]
+fn staging_inputs_pass_and_reach_everything() {
+    replay("staging", staging::run);
+}
+
+#[test]
+fn delivery_inputs_pass_and_reach_everything() {
+    replay("delivery", delivery::run);
 }
 
 fn replay<Depth: Flags + std::fmt::Debug>(target: &str, run: fn(&[u8]) -> Depth) {

@@ -30,7 +30,7 @@ impl Posted {
     fn holds(&self, touch: &Touch) -> bool {
         let sges: &[Sge] = match &self.request.data {
             Data::Registered(list) => list.entries(),
-            Data::Inline(_) => &[],
+            Data::Inline(_) | Data::Chunks(_) => &[],
         };
         sges.iter().any(|sge| touch.is_within(sge))
     }

@@ -1,8 +1,8 @@
 //! The program's steps: verbs calls and verdicts.
 
 use rfx_transport::{
-    Access, Atomic, CommitMode, CommitSettings, Data, ReceiveRequest, Remote, SendFlags, SendOp,
-    SendRequest, Sge, State,
+    Access, Atomic, CommitMode, CommitSettings, Data, Reason, ReceiveRequest, Remote, SendFlags,
+    SendOp, SendRequest, Sge, State,
 };
 
 use super::device::Device;
@@ -182,7 +182,11 @@ impl World {
     pub(super) fn refuse(&mut self, which: Which, in_its_turn: bool) {
         let seq = self.choose(which);
         let result = self.call(|qp, now, device| {
-            if in_its_turn { qp.abandon(now, device, seq) } else { qp.reject(now, device, seq) }
+            if in_its_turn {
+                qp.abandon(now, device, seq, Reason::Dropped)
+            } else {
+                qp.reject(now, device, seq, Reason::Rejected(1))
+            }
         });
         if result.is_ok() {
             self.inbound.refuse(seq);

@@ -1,9 +1,15 @@
 //! What a queue pair needs from the device around it.
 
+use std::time::Duration;
+
 use rfx_wire::{Bth, Opcode, Operation, Service};
 
+use crate::negotiation::Negotiation;
 use crate::seq::Seq;
-use crate::{Arrival, Binding, Completion, Params, ReceiveRequest, Time};
+use crate::{
+    Arrival, Binding, Completion, DigestMode, Params, ReceiveRequest, Remote, Snapshot,
+    SnapshotError, Time,
+};
 
 bitflags::bitflags! {
     /// What may be done to memory besides reading it locally. The values are those of
@@ -67,6 +73,8 @@ pub enum Event {
     InvalidRequest,
     /// The queue pair failed because the peer used a wrong key, range or access right.
     AccessViolation,
+    /// The queue pair failed because the peer required a commit that its mode does not give.
+    CommitRequired,
     /// The queue pair failed because a message had no verdict within the hold limit.
     #[non_exhaustive]
     HoldExpired {
@@ -75,6 +83,13 @@ pub enum Event {
         /// The program had sends of its own outstanding, and may have been waiting for them.
         sending: bool,
     },
+    /// The queue pair failed because bytes changed on their way from memory to memory.
+    DigestMismatch,
+    /// The queue pair failed because it requires digests, and the peer does not use them.
+    DigestMissing,
+    /// The queue pair failed because a WRITE to a staged region was larger than its shadow limit,
+    /// or than the memory that could be had.
+    ShadowExhausted,
 }
 
 /// Things worth counting.
@@ -93,7 +108,24 @@ pub enum Counter {
     Expired,
     /// An unreliable message had no receive, or a wrong key or length.
     Unwanted,
+    DigestMismatch,
+    /// A staged WRITE reached its region.
+    Published,
+    /// A READ went unanswered, because the bytes that it began with were no longer kept.
+    SnapshotLost,
+    /// Of the delivery layer: a frame was lost, sent again, asked about, or made no sense.
+    FrameLost,
+    FrameRepeated,
+    Probe,
+    Garbled,
+    /// A frame came marked "congestion experienced".
+    Marked,
+    CnpSent,
+    CnpReceived,
 }
+
+/// Is shown bytes where they lie.
+pub type Inspector<'a> = &'a mut dyn FnMut(&[u8]);
 
 /// Registered memory, completion queues and counters.
 ///
@@ -129,6 +161,45 @@ pub trait Host {
 
     fn count(&mut self, _counter: Counter) {}
 
+    /// A message is committed, this long after it was placed.
+    fn committed_after(&mut self, _waited: Duration) {}
+
+    /// The time, read afresh. Only stage times use it.
+    fn clock(&self) -> Time {
+        Time(0)
+    }
+
+    /// Whether UC WRITEs with this key are to be reported, packet by packet, to [`Self::placed`].
+    fn tracks(&mut self, _key: u32) -> bool {
+        false
+    }
+
+    fn placed(&mut self, _at: Remote, _len: u32) {}
+
+    /// Whether the way to the peer gains from the delivery layer. Shared memory does not.
+    fn wants_delivery(&self) -> bool {
+        true
+    }
+
+    /// The longest packet that our link takes, and a link whose longest frame is `peers`.
+    fn longest_packet(&self, peers: usize) -> usize {
+        peers.saturating_sub(rfx_wire::Envelope::MAX_OVERHEAD)
+    }
+
+    /// How many frames the peer's device may have on their way to our ring.
+    fn credit(&mut self) -> u16 {
+        u16::MAX
+    }
+
+    /// Whether the credit that the peer gave this device leaves room for another frame of this
+    /// queue pair, which has `in_flight`. If not, the host has it transmit again when it does.
+    fn has_room(&mut self, _in_flight: u32) -> bool {
+        true
+    }
+
+    /// The delivery layer has taken in, or is handing on, this packet.
+    fn carried(&mut self, _sent: bool, _packet: &[u8]) {}
+
     /// Whether the queue pair's receives come from a shared queue.
     fn shares_receives(&self) -> bool {
         false
@@ -143,6 +214,46 @@ pub trait Host {
     fn select(&mut self, _srq: u32) -> Result<(), Fault> {
         Err(Fault)
     }
+
+    /// Whether a WRITE to this place must go through [`Self::publish`].
+    fn is_staged(&mut self, _key: u32, _addr: u64) -> bool {
+        false
+    }
+
+    /// Copies a peer's WRITE in, so that a reader sees all of it or none. Before anything else can
+    /// change the range, `inspect` is shown what it now holds, in multiples of 4096 bytes.
+    fn publish(
+        &mut self,
+        _key: u32,
+        _addr: u64,
+        _bytes: &[u8],
+        _inspect: Option<Inspector>,
+    ) -> Result<(), Fault> {
+        Err(Fault)
+    }
+
+    /// Holds a range still for a peer's READ, if it is staged.
+    fn snapshot(&mut self, _key: u32, _addr: u64, _len: u32) -> Option<Snapshot> {
+        None
+    }
+
+    /// Needs [`Access::REMOTE_READ`].
+    fn read_snapshot(
+        &mut self,
+        _snapshot: &Snapshot,
+        _key: u32,
+        _addr: u64,
+        _into: &mut [u8],
+    ) -> Result<(), SnapshotError> {
+        Err(SnapshotError::Lost)
+    }
+
+    /// An empty buffer, perhaps a recycled one that has room for `len` bytes.
+    fn spare_buffer(&mut self, _len: usize) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn recycle(&mut self, _buffer: Vec<u8>) {}
 
     fn bind(&mut self, _binding: &Binding) -> Result<(), Fault> {
         Err(Fault)
@@ -159,6 +270,8 @@ pub(crate) struct Context<'a, H> {
     pub now: Time,
     pub service: Service,
     pub params: &'a Params,
+    pub negotiation: &'a Negotiation,
+    pub digest: DigestMode,
     pub host: &'a mut H,
 }
 

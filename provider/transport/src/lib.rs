@@ -7,20 +7,39 @@
 
 #![forbid(unsafe_code)]
 
+mod chunks;
 pub mod cm;
+mod congestion;
+mod delivery;
+mod digest;
+mod gauge;
 mod host;
+mod negotiation;
 mod params;
 mod queue_pair;
+mod reason;
 mod requester;
 mod responder;
 mod seq;
+mod snapshots;
+mod stages;
 mod time;
 mod work;
 
-pub use host::{Access, Atomic, Counter, Event, Fault, Host, Overrun};
+pub use chunks::{Selection, Tally};
+pub use congestion::CongestionSettings;
+pub use delivery::DeliveryState;
+pub use digest::{DigestMode, DigestState};
+pub use gauge::{Gauge, Gauges, Progress, Stall};
+pub use host::{Access, Atomic, Counter, Event, Fault, Host, Inspector, Overrun};
+pub use negotiation::{Agreement, Offer};
 pub use params::{Capacity, CommitMode, CommitSettings, Params, limits};
 pub use queue_pair::{Pending, PostError, QueuePair, State};
+pub use reason::Reason;
+pub use responder::Shadow;
 pub use responder::{GRH_LEN, SettingsError, VerdictError};
+pub use snapshots::{Snapshot, SnapshotError, Snapshots};
+pub use stages::StageTimes;
 pub use time::Time;
 pub use work::{
     Arrival, Binding, Completion, Data, Kind, ReceiveRequest, Remote, SendFlags, SendOp,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rfx_wire::{Mtu, Psn, Qpn, RnrTimer};
+use rfx_wire::{Marks, Mtu, Psn, Qpn, RnrTimer};
 
 use crate::Access;
 
@@ -16,11 +16,19 @@ pub mod limits {
     pub const MAX_INIT_RD_ATOMIC: u8 = 128;
     /// The most messages that can be undecided on a queue pair.
     pub const MAX_COMMIT_WINDOW: u32 = 1 << 16;
+    /// The most stage times that a queue pair keeps in each direction. The oldest makes room.
+    pub const MAX_STAGE_TIMES: usize = 4096;
     /// The most packets that a requester leaves unacknowledged.
     pub const SEND_WINDOW: u32 = 128;
+    /// The same through the delivery layer, whose own window protects the network.
+    pub const DELIVERY_WINDOW: u32 = 512;
     /// The most packets that a responder keeps while they wait their turn. It drops the rest,
     /// and asks for them again later.
-    pub const MAX_BACKLOG: usize = 256;
+    pub const MAX_BACKLOG: usize = DELIVERY_WINDOW as usize;
+    /// The most old bytes that a staged region keeps for its readers.
+    pub const SNAPSHOT_BYTES: usize = 64 << 20;
+    /// How long it keeps them for a READ that is not being answered.
+    pub const SNAPSHOT_TIME: std::time::Duration = std::time::Duration::from_secs(10);
 }
 
 /// The `rnr_retry` that means "for ever".
@@ -115,10 +123,20 @@ pub struct CommitSettings {
     pub keep_alive: Option<Duration>,
     /// How many messages may be undecided at once. 256 by default.
     pub window: u32,
+    /// How many bytes of staged WRITEs may be undecided at once. Later ones wait, and one that is
+    /// larger by itself fails. 64 MiB by default.
+    pub shadow_limit: u32,
     /// The peer's `retry_cnt`. `None` assumes that it equals this queue pair's.
     pub peer_retry_cnt: Option<u8>,
     /// The peer's `rnr_retry`, if known. At 7, RNR NAKs help to keep it waiting.
     pub peer_rnr_retry: Option<u8>,
+    /// Each SEND and WRITE that is posted from now on fails unless the peer's program commits it.
+    /// Only an rfx peer can promise that.
+    pub require_commit: bool,
+    /// Where both ends set this, a reject fails only its own message and the connection stays up.
+    pub lone_rejects: bool,
+    /// Keep the [`StageTimes`](crate::StageTimes) of each SEND and WRITE that is posted or held.
+    pub stage_times: bool,
 }
 
 impl Default for CommitSettings {
@@ -128,14 +146,28 @@ impl Default for CommitSettings {
             hold_limit: Duration::from_secs(30),
             keep_alive: None,
             window: 256,
+            shadow_limit: 64 << 20,
             peer_retry_cnt: None,
             peer_rnr_retry: None,
+            require_commit: false,
+            lone_rejects: false,
+            stage_times: false,
         }
     }
 }
 
 impl CommitSettings {
     pub(crate) const MIN_KEEP_ALIVE: Duration = Duration::from_micros(100);
+
+    /// What the SENDs and WRITEs that are posted under these settings ask of the peer.
+    #[inline]
+    pub(crate) fn marks(&self) -> Marks {
+        let mut marks = Marks::empty();
+        marks.set(Marks::REQUIRE_COMMIT, self.require_commit);
+        marks.set(Marks::LONE_REJECT, self.lone_rejects);
+        marks.set(Marks::TIMED, self.stage_times);
+        marks
+    }
 
     pub(crate) fn keep_alive_interval(&self, params: &Params) -> Duration {
         const USUAL: Duration = Duration::from_millis(16);

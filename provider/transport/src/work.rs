@@ -5,7 +5,7 @@ use std::ops::Range;
 use rfx_wire::{Qpn, Service};
 use smallvec::SmallVec;
 
-use crate::{Access, Atomic, Fault, Host};
+use crate::{Access, Atomic, Fault, Host, Selection};
 
 /// A range of local registered memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -219,6 +219,8 @@ pub enum Data {
     Registered(SgList),
     /// Bytes that were copied when the request was posted.
     Inline(SmallVec<[u8; 64]>),
+    /// For a UC WRITE whose packets each stand alone.
+    Chunks(Box<Selection>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -271,6 +273,8 @@ pub enum Status {
     Success = 0,
     /// The message did not fit the receive.
     LocalLength = 1,
+    /// The connection lacks something that the queue pair requires. Nothing was sent.
+    LocalOperation = 2,
     /// A local buffer is not registered, or not for this use.
     LocalProtection = 4,
     /// The queue pair failed first. The work may or may not have reached the peer.
@@ -306,6 +310,8 @@ pub struct Completion {
     /// The number of the undecided message that this receive holds. Such a completion must pass
     /// [`QueuePair::hand_over_receive`](crate::QueuePair::hand_over_receive) on its way out.
     pub held: Option<u64>,
+    /// The [`Reason::code`](crate::Reason::code) of a send that failed, or 0.
+    pub reason: u32,
 }
 
 impl Completion {
@@ -321,6 +327,7 @@ impl Completion {
             invalidated: None,
             source: None,
             held: None,
+            reason: 0,
         }
     }
 

@@ -1,17 +1,29 @@
 //! The requester: the send queue, its window, and going back to resend.
 
+mod digests;
+mod gauge;
+mod losses;
+mod reflection;
 mod response;
+mod stopwatch;
 mod wqe;
 
 use std::collections::VecDeque;
 
-use rfx_wire::Psn;
+use rfx_wire::{Features, Psn};
 
+use self::reflection::Probe;
+use self::stopwatch::Stopwatch;
 use self::wqe::Wqe;
+use crate::congestion::Backoff;
 use crate::host::Context;
 use crate::limits::SEND_WINDOW;
+use crate::negotiation::Negotiation;
 use crate::seq::Seq;
-use crate::{Completion, Counter, Event, Host, Params, SendRequest, Status, Target, Time};
+use crate::time::sooner;
+use crate::{
+    Completion, Counter, Event, Host, Params, Progress, SendRequest, Status, Target, Time,
+};
 
 /// Half of the PSN space: with more in flight, a new packet would look like a duplicate.
 const MAX_IN_FLIGHT: u64 = 1 << 23;
@@ -40,6 +52,12 @@ pub(crate) struct Requester {
     sent: Seq,
     /// How many READs and atomics lie before `cursor`.
     fetches: u8,
+    /// The responder has reported that all before this is placed.
+    placed: Seq,
+    probe: Option<Probe>,
+    /// How often the ACK timer is yet to end in a probe, which costs no retry, before it times out.
+    probes_left: u8,
+    stopwatch: Option<Box<Stopwatch>>,
     timer: Option<Timer>,
     retries: u8,
     rnr_retries: u8,
@@ -47,6 +65,14 @@ pub(crate) struct Requester {
     recovering: bool,
     /// Work that has not started stays in the queue.
     pub draining: bool,
+    /// The most packets to leave unacknowledged.
+    pub window: u32,
+    backoff: Option<Box<Backoff>>,
+    /// The peer has repeated its last ACK, and acknowledged nothing since.
+    kept_waiting: bool,
+    /// The work that has completed, and how much of it was READs and atomics.
+    done: Progress,
+    fetched: u64,
 }
 
 impl Requester {
@@ -59,11 +85,20 @@ impl Requester {
             cursor: 0,
             sent: start,
             fetches: 0,
+            placed: start,
+            probe: None,
+            probes_left: 0,
+            stopwatch: None,
             timer: None,
             retries: 0,
             rnr_retries: 0,
             recovering: false,
             draining: false,
+            window: SEND_WINDOW,
+            backoff: None,
+            kept_waiting: false,
+            done: Progress::default(),
+            fetched: 0,
         }
     }
 
@@ -76,25 +111,49 @@ impl Requester {
         self.queue.back().map_or(self.unacked, |wqe| wqe.end)
     }
 
+    /// The next packet to send. It moves with each one that is.
+    #[inline]
+    pub fn next(&self) -> Seq {
+        self.next
+    }
+
     /// Whether all work that has started has completed.
     pub fn is_drained(&self) -> bool {
         self.queue.front().is_none_or(|wqe| wqe.first >= self.sent)
     }
 
+    /// How many requests have left and not completed, and how many have not left, if each of
+    /// those is one packet.
     #[inline]
+    pub fn small_backlog(&self) -> Option<(usize, usize)> {
+        let unsent = self.queue.len() - self.cursor;
+        (self.posted() - self.next == unsent as u64).then_some((self.cursor, unsent))
+    }
+
+    #[inline(always)]
     pub fn post(&mut self, params: &Params, request: SendRequest, target: Target, len: u32) {
+        if self.queue.capacity() == 0 {
+            // Many queue pairs never have a second request outstanding.
+            self.queue.reserve_exact(1);
+        }
         self.queue.push_back(Wqe::new(request, target, len, self.posted(), params.mtu));
     }
 
     #[inline]
-    pub fn can_transmit(&self, params: &Params) -> bool {
+    pub fn owes_probe(&self) -> bool {
+        self.probe.is_some()
+    }
+
+    #[inline]
+    pub fn can_transmit(&self, params: &Params, negotiation: &Negotiation) -> bool {
         let Some(wqe) = self.queue.get(self.cursor) else { return false };
         let fetch_must_wait = || {
             self.fetches >= params.max_rd_atomic.max(1) || wqe.end - self.unacked > MAX_IN_FLIGHT
         };
-        let blocked = self.next - self.unacked >= SEND_WINDOW.into()
+        let blocked = self.next - self.unacked >= self.window.into()
             || matches!(self.timer, Some(Timer::Rnr(_)))
             || wqe.faulted
+            || (!wqe.marks.is_empty() && self.awaits_reflection(wqe, negotiation))
             // Run in its turn, it cannot change a key under work that may yet be sent again.
             || (wqe.is_local() && self.cursor > 0)
             || (self.draining && wqe.first >= self.sent)
@@ -109,8 +168,13 @@ impl Requester {
         cx: &mut Context<impl Host>,
         buffer: &mut [u8],
     ) -> Result<Option<usize>, Failed> {
+        if self.probe.is_some() {
+            return Ok(Some(self.transmit_probe(cx, buffer)));
+        }
         loop {
-            if !self.can_transmit(cx.params) {
+            if !self.can_transmit(cx.params, cx.negotiation)
+                || self.awaits_digests(cx.digest, cx.negotiation)
+            {
                 return Ok(None);
             }
             let wqe = &self.queue[self.cursor];
@@ -121,6 +185,10 @@ impl Requester {
                 return Err(self.fail(cx, Status::Bind));
             }
             self.advance(cx, self.unacked)?;
+        }
+        self.require_digests(cx)?;
+        if !self.queue[self.cursor].marks.is_empty() {
+            self.start_marked(cx)?;
         }
         let wqe = &mut self.queue[self.cursor];
         let Ok(len) = wqe.emit(cx, self.next, buffer) else {
@@ -142,45 +210,69 @@ impl Requester {
         } else if self.timer.is_none() {
             self.restart_timer(cx);
         }
+        self.note_sent(cx.now, buffer);
         Ok(Some(len))
     }
 
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
-        self.timer.map(|(Timer::Ack(at) | Timer::Rnr(at))| at)
+        let timer = self.timer.map(|(Timer::Ack(at) | Timer::Rnr(at))| at);
+        sooner(timer, self.backoff.as_ref().and_then(|backoff| backoff.deadline()))
     }
 
     pub fn on_timeout(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
         match self.timer {
+            Some(Timer::Ack(at)) if at <= cx.now && self.probes_left > 0 => self.on_silence(cx),
             Some(Timer::Ack(at)) if at <= cx.now => {
                 cx.host.count(Counter::Timeout);
-                self.retry(cx)?;
+                if self.is_placed() {
+                    self.spend_retry(cx)?;
+                    self.ask(cx);
+                } else {
+                    self.back_off(true);
+                    self.retry(cx)?;
+                }
             }
             Some(Timer::Rnr(at)) if at <= cx.now => self.restart_timer(cx),
             _ => {}
         }
+        self.resend_early(cx.now, self.can_transmit(cx.params, cx.negotiation));
         Ok(())
+    }
+
+    /// Starts the wait for an ACK anew. It gives no retry back: a peer that has failed may still
+    /// take in every resend.
+    pub fn postpone(&mut self, cx: &Context<impl Host>) {
+        if matches!(self.timer, Some(Timer::Ack(_))) {
+            self.restart_timer(cx);
+        }
     }
 
     /// Empties the queue, and returns what each request's completion would be.
     pub fn flush(&mut self) -> impl Iterator<Item = Completion> {
-        self.timer = None;
+        (self.timer, self.backoff, self.probe) = (None, None, None);
         self.queue.drain(..).map(|wqe| wqe.completion(Status::Flushed))
     }
 
     #[inline]
     fn restart_timer(&mut self, cx: &Context<impl Host>) {
         let timeout = cx.params.ack_timeout().filter(|_| self.unacked < self.sent);
-        self.timer = timeout.map(|timeout| Timer::Ack(cx.now + timeout));
+        let may_probe = cx.negotiation.has(Features::REFLECTION) || cx.negotiation.is_asking();
+        self.probes_left = if may_probe { 2 } else { 0 };
+        let wait = timeout.map(|timeout| if may_probe { timeout / 2 } else { timeout });
+        self.timer = wait.map(|wait| Timer::Ack(cx.now + wait));
     }
 
     /// Goes back to the oldest unacknowledged packet, at the cost of a retry.
     fn retry(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
+        self.spend_retry(cx).map(|()| self.go_back())
+    }
+
+    fn spend_retry(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
         if self.retries >= cx.params.retry_cnt {
             return Err(self.fail(cx, Status::RetryExceeded));
         }
         self.retries += 1;
-        self.go_back();
         self.restart_timer(cx);
         Ok(())
     }
@@ -194,17 +286,37 @@ impl Requester {
 
     /// Takes every packet of the oldest request that lies before `end` as acknowledged.
     fn advance(&mut self, cx: &mut Context<impl Host>, end: Seq) -> Result<(), Failed> {
-        self.unacked = end;
+        self.retire(cx, end, Status::Success, 0)
+    }
+
+    /// As [`Self::advance`]. If that ends the request, it ends with `status`.
+    fn retire(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        end: Seq,
+        status: Status,
+        reason: u32,
+    ) -> Result<(), Failed> {
+        let packets = (end - std::mem::replace(&mut self.unacked, end)) as u32;
         self.next = self.next.max(end);
         (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
+        self.kept_waiting = false;
         self.restart_timer(cx);
+        self.tell_backoff(cx.now, |backoff| backoff.on_acknowledged(packets));
 
-        let Some(wqe) = self.queue.pop_front_if(|wqe| wqe.end == end) else { return Ok(()) };
+        // It is read where it lies: moving it out would cost more than all the rest.
+        let Some(wqe) = self.queue.front().filter(|wqe| wqe.end == end) else { return Ok(()) };
+        self.done += Progress { bytes: wqe.len.into(), messages: 1 };
+        self.fetched += u64::from(wqe.fetches());
         if self.cursor > 0 {
             self.cursor -= 1;
             self.fetches -= u8::from(wqe.fetches());
         }
-        if wqe.is_signaled() && cx.host.complete(wqe.completion(Status::Success)).is_err() {
+        let reported = wqe.is_signaled() || status != Status::Success;
+        let completion = reported.then(|| Completion { reason, ..wqe.completion(status) });
+        self.queue.pop_front();
+        self.stop_watch(cx.host, end);
+        if completion.is_some_and(|completion| cx.host.complete(completion).is_err()) {
             cx.host.raise(Event::Fatal);
             return Err(Failed);
         }
@@ -222,9 +334,14 @@ impl Requester {
 
     /// Completes the oldest request with an error.
     fn fail(&mut self, cx: &mut Context<impl Host>, status: Status) -> Failed {
+        self.fail_because(cx, status, 0)
+    }
+
+    fn fail_because(&mut self, cx: &mut Context<impl Host>, status: Status, reason: u32) -> Failed {
         if let Some(wqe) = self.queue.pop_front() {
             // The queue pair is failing anyway, and the completion queue reports its own overrun.
-            let _ = cx.host.complete(wqe.completion(status));
+            let _ = cx.host.complete(Completion { reason, ..wqe.completion(status) });
+            self.stop_watch(cx.host, wqe.end);
         }
         Failed
     }

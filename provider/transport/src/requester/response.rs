@@ -3,17 +3,30 @@
 use rfx_wire::{Nak, Operation, Packet, RnrTimer, Syndrome};
 
 use super::{Failed, Requester, Timer};
+use crate::congestion::Backoff;
 use crate::host::Context;
 use crate::params::RNR_RETRY_FOREVER;
 use crate::seq::Seq;
 use crate::{Counter, Host, Status};
 
 impl Requester {
+    #[inline]
     pub fn on_response(
         &mut self,
         cx: &mut Context<impl Host>,
         operation: Operation,
         packet: &Packet,
+    ) -> Result<(), Failed> {
+        self.on_answer(cx, operation, packet, 0)
+    }
+
+    /// `reason` is what a report adds to a fatal NAK.
+    pub(super) fn on_answer(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        operation: Operation,
+        packet: &Packet,
+        reason: u32,
     ) -> Result<(), Failed> {
         let syndrome = packet.headers.aeth.map_or(Syndrome::ACK, |aeth| aeth.syndrome);
         let positive = matches!(syndrome, Syndrome::Ack { .. });
@@ -27,13 +40,17 @@ impl Requester {
             return Ok(());
         }
 
+        if packet.headers.digest.is_some() {
+            self.admit_result(cx, packet)?;
+        }
+
         // Every response acknowledges what came before it, and an ACK its own packet too.
         let end = if positive && operation == Operation::Ack { seq + 1 } else { seq };
         if !self.acknowledge(cx, end)? {
             return self.on_loss(cx);
         }
         match syndrome {
-            Syndrome::Nak(nak) => self.on_nak(cx, nak)?,
+            Syndrome::Nak(nak) => self.on_nak(cx, nak, reason)?,
             Syndrome::Rnr(timer) => self.on_rnr(cx, timer)?,
             _ if operation != Operation::Ack => self.on_result(cx, operation, packet)?,
             _ => {}
@@ -42,16 +59,21 @@ impl Requester {
     }
 
     /// The last ACK again: the responder is alive, and may be waiting for its program's verdict.
-    fn on_keep_alive(&mut self, cx: &mut Context<impl Host>) {
+    pub fn on_keep_alive(&mut self, cx: &mut Context<impl Host>) {
         if matches!(self.timer, Some(Timer::Ack(_))) {
-            self.retries = 0;
+            (self.retries, self.kept_waiting) = (0, true);
             self.restart_timer(cx);
+            self.tell_backoff(cx.now, Backoff::be_patient);
         }
     }
 
     /// Acknowledges all before `end`. Stops, and returns false, at a READ or atomic: the
     /// responder is past it, so its result was lost.
-    fn acknowledge(&mut self, cx: &mut Context<impl Host>, end: Seq) -> Result<bool, Failed> {
+    pub(super) fn acknowledge(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        end: Seq,
+    ) -> Result<bool, Failed> {
         while let Some(wqe) = self.queue.front().filter(|_| self.unacked < end) {
             if wqe.fetches() {
                 return Ok(false);
@@ -61,12 +83,18 @@ impl Requester {
         Ok(true)
     }
 
-    fn on_loss(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
+    pub(super) fn on_loss(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
         self.check_front(cx)?;
-        if self.recovering { Ok(()) } else { self.retry(cx) }
+        if self.recovering {
+            // What was sent before we went back is still arriving.
+            self.tell_backoff(cx.now, |_| {});
+            return Ok(());
+        }
+        self.back_off(false);
+        self.retry(cx)
     }
 
-    fn on_nak(&mut self, cx: &mut Context<impl Host>, nak: Nak) -> Result<(), Failed> {
+    fn on_nak(&mut self, cx: &mut Context<impl Host>, nak: Nak, reason: u32) -> Result<(), Failed> {
         cx.host.count(Counter::NakReceived);
         let status = match nak {
             Nak::Sequence => return self.on_loss(cx),
@@ -74,7 +102,7 @@ impl Requester {
             Nak::RemoteAccess => Status::RemoteAccess,
             Nak::RemoteOperation => Status::RemoteOperation,
         };
-        Err(self.fail(cx, status))
+        Err(self.fail_because(cx, status, reason))
     }
 
     fn on_rnr(&mut self, cx: &mut Context<impl Host>, timer: RnrTimer) -> Result<(), Failed> {
@@ -116,6 +144,9 @@ impl Requester {
         }
         if wqe.place(cx.host, offset, bytes).is_err() {
             return Err(self.fail(cx, Status::LocalProtection));
+        }
+        if cx.digest.checks(packet) {
+            self.read_back(cx, offset, bytes, packet)?;
         }
         self.advance(cx, end)
     }

@@ -1,11 +1,15 @@
 //! One entry of the send queue, and its packets.
 
-use rfx_wire::{AtomicEth, Bth, Deth, Headers, Mtu, Operation, Position, Reth, feth};
+use rfx_wire::{
+    AtomicEth, Bth, Deth, Features, Headers, Marks, Mtu, Operation, Position, Reth, feth,
+};
 
+use crate::digest::Sum;
 use crate::host::Context;
 use crate::seq::Seq;
 use crate::{
-    Access, Atomic, Completion, Data, Fault, Host, SendFlags, SendOp, SendRequest, Status, Target,
+    Access, Atomic, Completion, Data, DigestState, Fault, Host, SendFlags, SendOp, SendRequest,
+    Status, Target,
 };
 
 /// Within a message, every so many packets ask for an ACK, to keep the window moving.
@@ -15,24 +19,42 @@ const ACK_REQUEST_INTERVAL: u32 = 32;
 pub(super) struct Wqe {
     request: SendRequest,
     target: Target,
-    len: u32,
+    pub len: u32,
     /// Its packets. For a READ, those of the response.
     pub first: Seq,
     pub end: Seq,
     /// Its local memory could not be reached.
     pub faulted: bool,
+    pub marks: Marks,
 }
 
 impl Wqe {
     #[inline]
     pub fn new(request: SendRequest, target: Target, len: u32, first: Seq, mtu: Mtu) -> Self {
         let packets = if request.op.is_local() { 0 } else { mtu.packets(len) };
-        Self { request, target, len, first, end: first + packets, faulted: false }
+        Self {
+            request,
+            target,
+            len,
+            first,
+            end: first + packets,
+            faulted: false,
+            marks: Marks::empty(),
+        }
+    }
+
+    pub fn id(&self) -> u64 {
+        self.request.id
     }
 
     #[inline]
     pub fn is_local(&self) -> bool {
         self.first == self.end
+    }
+
+    /// Whether it is a SEND or WRITE, which a responder may hold.
+    pub fn is_message(&self) -> bool {
+        !self.fetches() && !self.is_local()
     }
 
     /// Carries out work that sends no packet.
@@ -87,7 +109,7 @@ impl Wqe {
         match &self.request.data {
             Data::Registered(list) => list.scatter(host, offset, bytes),
             Data::Inline(_) if bytes.is_empty() => Ok(()),
-            Data::Inline(_) => Err(Fault),
+            Data::Inline(_) | Data::Chunks(_) => Err(Fault),
         }
     }
 
@@ -99,6 +121,11 @@ impl Wqe {
         buffer: &mut [u8],
     ) -> Result<usize, Fault> {
         let (offset, len) = self.span(seq, cx.params.mtu);
+        if let (Data::Chunks(chunks), SendOp::Write { to, .. }) =
+            (&self.request.data, &self.request.op)
+        {
+            return chunks.emit(cx, *to, seq, (offset, len), buffer);
+        }
         let position = Position::new(offset == 0, seq + 1 == self.end);
         // The peer must not act on a request that is bound to fail here.
         if let Data::Registered(list) = &self.request.data {
@@ -120,6 +147,9 @@ impl Wqe {
                     || (seq + 1 - self.first).is_multiple_of(ACK_REQUEST_INTERVAL.into())),
             ..cx.bth(operation, seq)
         };
+        if !self.marks.is_empty() && cx.negotiation.has(Features::REFLECTION) {
+            headers.bth.marks = self.marks;
+        }
         match self.target {
             Target::Peer => {}
             Target::Srq(number) => headers.xrceth = Some(number),
@@ -131,12 +161,25 @@ impl Wqe {
         }
 
         let len = if self.request.op.has_result() { 0 } else { len as usize };
+        if cx.digest.state(cx.negotiation) == DigestState::EndToEnd {
+            self.sum(cx.host, offset, len)?.attach(&mut headers);
+        }
         let (packet_len, payload) = headers.emit(len, buffer);
         match &self.request.data {
             Data::Registered(list) => list.gather(cx.host, offset, payload)?,
             Data::Inline(bytes) => payload.copy_from_slice(&bytes[offset as usize..][..len]),
+            Data::Chunks(_) => return Err(Fault),
         }
         Ok(packet_len)
+    }
+
+    /// Digests part of its local buffers, by a reading of them that no frame has a part in.
+    pub fn sum(&self, host: &mut impl Host, offset: u32, len: usize) -> Result<Sum, Fault> {
+        match &self.request.data {
+            Data::Registered(list) => Sum::of_memory(len, |into| list.gather(host, offset, into)),
+            Data::Inline(bytes) => Ok(Sum::of(&bytes[offset as usize..][..len])),
+            Data::Chunks(_) => Err(Fault),
+        }
     }
 
     /// Fills in the operation's own headers. Local work has none.

@@ -5,12 +5,13 @@ use rfx_wire::{Headers, Nak, Operation, Packet, Reth, feth};
 
 use super::Responder;
 use super::fetches::Request;
+use crate::digest::Sum;
 use crate::host::Context;
 use crate::limits::MAX_MESSAGE;
 use crate::seq::Seq;
 use crate::{
-    Access, Arrival, Atomic, CommitMode, Completion, Event, Host, Kind, ReceiveRequest, Remote,
-    Status,
+    Access, Arrival, Atomic, CommitMode, Completion, Event, Fault, Host, Kind, Reason,
+    ReceiveRequest, Remote, Status,
 };
 
 /// Hardware may ask for no ACK within a message, so one is sent unasked this often.
@@ -23,16 +24,26 @@ pub(super) enum Refusal {
     /// No receive is posted.
     NotReady,
     Fatal(Nak, Event),
+    /// Fatal, and an rfx requester learns why its message was not committed.
+    Reject(Reason, Event),
     /// Fatal, and told to the program by the completion of the receive that it was for.
     BadReceive(Nak, Status),
 }
 
 impl Refusal {
     pub const OVERRUN: Self = Self::Fatal(Nak::RemoteOperation, Event::Fatal);
+
+    /// The packet's digest is wrong or missing.
+    fn unsound(event: Event) -> Self {
+        match event {
+            Event::DigestMismatch => Self::Reject(Reason::DigestMismatch, event),
+            _ => Self::Fatal(Nak::RemoteOperation, event),
+        }
+    }
 }
 
 const INVALID: Refusal = Refusal::Fatal(Nak::InvalidRequest, Event::InvalidRequest);
-const DENIED: Refusal = Refusal::Fatal(Nak::RemoteAccess, Event::AccessViolation);
+pub(super) const DENIED: Refusal = Refusal::Fatal(Nak::RemoteAccess, Event::AccessViolation);
 
 /// A SEND or WRITE, as far as it has come. A SEND fills the oldest receive.
 #[derive(Debug, Clone, Copy)]
@@ -41,6 +52,8 @@ pub(super) struct Message {
     placed: u32,
     write: Option<Reth>,
     srq: Option<u32>,
+    /// It is a WRITE that fills a shadow buffer.
+    staged: bool,
 }
 
 impl Responder {
@@ -53,6 +66,12 @@ impl Responder {
         // Not even a WRITE overtakes a READ, so a READ sees nothing that was posted after it.
         if self.fetches.is_busy(operation == Operation::ReadRequest) || self.gate.is_full() {
             return Err(Refusal::Wait);
+        }
+        // A shadow takes no harm from bad bytes, so those are checked only once they lie there.
+        if cx.digest.checks(packet)
+            && !(packet.headers.digest.is_some() && self.message.is_some_and(|it| it.staged))
+        {
+            cx.digest.admit(cx.host, packet).map_err(Refusal::unsound)?;
         }
         if operation.position().is_first() == self.message.is_some() {
             return Err(INVALID);
@@ -76,8 +95,8 @@ impl Responder {
         }
         let request = execute_fetch(cx, operation, packet)?;
         self.msn = self.msn.next();
-        self.fetches.push(request, self.next, self.msn, cx.params.mtu);
-        self.owed.cancel_ack(); // the result acknowledges all before it
+        self.fetches.push(cx, request, self.next, self.msn, packet.headers.digest.is_some());
+        self.leave_ack_to_result();
         Ok(())
     }
 
@@ -101,7 +120,7 @@ impl Responder {
     ) -> Result<(), Refusal> {
         let position = operation.position();
         let Headers { reth: write, xrceth: srq, ieth, .. } = packet.headers;
-        let fresh = Message { first: self.next, placed: 0, write, srq };
+        let fresh = Message { first: self.next, placed: 0, write, srq, staged: false };
         let mut message = self.message.unwrap_or(fresh);
         let mtu = cx.params.mtu.bytes() as usize;
         let least = if position.is_last() { usize::from(!position.is_first()) } else { mtu };
@@ -120,9 +139,12 @@ impl Responder {
                 if if position.is_last() { end != reth.len } else { end >= reth.len } {
                     return Err(INVALID);
                 }
-                self.place_write(cx, reth, message.placed, packet)?;
+                self.place_write(cx, reth, &mut message, packet)?;
             }
             None => self.place_send(cx, message.placed, packet.payload)?,
+        }
+        if cx.digest.checks(packet) && !message.staged {
+            self.read_back(cx, &message, packet)?;
         }
         message.placed = end;
         if let Some(key) = ieth {
@@ -144,9 +166,10 @@ impl Responder {
         &mut self,
         cx: &mut Context<impl Host>,
         reth: Reth,
-        offset: u32,
+        message: &mut Message,
         packet: &Packet,
     ) -> Result<(), Refusal> {
+        let offset = message.placed;
         // The whole range is checked first, so that a WRITE that runs out of it touches nothing.
         if offset == 0 {
             check_range(cx, reth, Access::REMOTE_WRITE)?;
@@ -157,8 +180,35 @@ impl Responder {
         if packet.payload.is_empty() {
             return Ok(());
         }
+        // A transfer counts each packet as it comes, so none of them may wait in a shadow.
+        if offset == 0 && cx.host.is_staged(reth.rkey, reth.addr) && !cx.host.tracks(reth.rkey) {
+            self.open_shadow(cx, reth.len)?;
+            message.staged = true;
+        }
+        if let Some(shadows) = self.shadows.as_mut().filter(|_| message.staged) {
+            return shadows.append(cx, packet).map_err(Refusal::unsound);
+        }
         let addr = reth.addr.wrapping_add(offset.into());
         cx.host.write(reth.rkey, addr, packet.payload, Access::REMOTE_WRITE).map_err(|_| DENIED)
+    }
+
+    /// Checks the bytes of `packet`, the next of `message`, where they now lie.
+    fn read_back(
+        &self,
+        cx: &mut Context<impl Host>,
+        message: &Message,
+        packet: &Packet,
+    ) -> Result<(), Refusal> {
+        let sum = Sum::of_memory(packet.payload.len(), |into| match message.write {
+            Some(reth) => {
+                let addr = reth.addr.wrapping_add(message.placed.into());
+                cx.host.read(reth.rkey, addr, into, Access::REMOTE_WRITE)
+            }
+            None => {
+                self.receives.front().ok_or(Fault)?.buffers.gather(cx.host, message.placed, into)
+            }
+        });
+        sum.or(Err(DENIED))?.verify(cx.host, packet).map_err(Refusal::unsound)
     }
 
     pub(super) fn place_send(
@@ -190,6 +240,13 @@ impl Responder {
         let holds = mode == CommitMode::Explicit || mode == CommitMode::Polled && consumes;
         let held = holds.then(|| self.gate.next_seq());
 
+        if let (true, Some(to), Some(shadows)) = (message.staged, message.write, &mut self.shadows)
+        {
+            match (held, mode) {
+                (Some(seq), CommitMode::Explicit) => shadows.hold(seq, to),
+                _ => shadows.publish_now(cx, to)?,
+            }
+        }
         if let Some(id) = receive {
             let kind = if message.write.is_some() { Kind::ReceiveWrite } else { Kind::Receive };
             let completion = Completion::new(id, kind, Status::Success, message.placed);
@@ -205,7 +262,9 @@ impl Responder {
             self.receives.pop_front();
         }
         match held {
-            Some(_) => self.gate.hold(cx, message.first, self.next, self.msn),
+            Some(_) => {
+                self.gate.hold(cx, message.first, self.next, self.msn, packet.headers.bth.marks)
+            }
             None => self.ack_placed(),
         }
         if let (Some(seq), CommitMode::Explicit) = (held, mode) {

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 
 use rfx_wire::{Aeth, AtomicEth, Headers, Msn, Mtu, Operation, Packet, Position, Reth, Syndrome};
 
+use crate::digest::{Scratch, Sum};
 use crate::host::Context;
 use crate::limits::{MAX_RD_ATOMIC, SEND_WINDOW};
 use crate::seq::Seq;
-use crate::{Access, Fault, Host};
+use crate::{Access, Counter, Host, Snapshot, SnapshotError};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Request {
@@ -41,6 +42,37 @@ struct Fetch {
     stream: Option<Stream>,
     /// Its result has not been sent whole even once.
     fresh: bool,
+    /// The request had a digest, so the result gets one.
+    digested: bool,
+    source: Source,
+}
+
+/// Where a READ's bytes come from.
+#[derive(Debug)]
+enum Source {
+    Memory,
+    /// A staged region, as it was when the READ began.
+    Snapshot(Snapshot),
+    /// That snapshot is gone: the peer has sent more READs since than it may have in flight.
+    Released,
+}
+
+impl Fetch {
+    fn read(
+        &self,
+        host: &mut impl Host,
+        offset: u64,
+        into: &mut [u8],
+    ) -> Result<(), SnapshotError> {
+        let Request::Read(reth, srq) = self.request else { return Ok(()) };
+        srq.map_or(Ok(()), |srq| host.select(srq))?;
+        let addr = reth.addr.wrapping_add(offset);
+        match &self.source {
+            Source::Memory => Ok(host.read(reth.rkey, addr, into, Access::REMOTE_READ)?),
+            Source::Snapshot(snapshot) => host.read_snapshot(snapshot, reth.rkey, addr, into),
+            Source::Released => Err(SnapshotError::Lost),
+        }
+    }
 }
 
 /// What became of a duplicate.
@@ -85,15 +117,49 @@ impl Fetches {
         if read { fresh.count() >= MAX_RD_ATOMIC.into() } else { fresh.next().is_some() }
     }
 
-    pub fn push(&mut self, request: Request, first: Seq, msn: Msn, mtu: Mtu) {
+    pub fn push(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        request: Request,
+        first: Seq,
+        msn: Msn,
+        digested: bool,
+    ) {
         let left = if let Request::Read(reth, _) = request { reth.len } else { 0 };
-        let last = (first + mtu.packets(left)).previous();
+        let last = (first + cx.params.mtu.packets(left)).previous();
+        let snapshot = match request {
+            // One packet is read in one step, so it is whole each time that it is sent.
+            Request::Read(reth, _) if first != last => {
+                cx.host.snapshot(reth.rkey, reth.addr, reth.len)
+            }
+            _ => None,
+        };
+        let source = snapshot.map_or(Source::Memory, Source::Snapshot);
         if self.recent.len() >= MAX_RD_ATOMIC.into() {
             self.recent.pop_front();
         }
         let stream = Some(Stream { seq: first, left, opens: true });
-        self.recent.push_back(Fetch { request, first, last, msn, stream, fresh: true });
+        self.recent.push_back(Fetch {
+            request,
+            first,
+            last,
+            msn,
+            stream,
+            fresh: true,
+            digested,
+            source,
+        });
+        let answered = self.recent.iter_mut().nth_back(cx.params.max_dest_rd_atomic.into());
+        if let Some(Fetch { source: source @ Source::Snapshot(_), fresh: false, .. }) = answered {
+            *source = Source::Released;
+        }
         self.streaming = true;
+    }
+
+    /// Whether the result that starts at `first` is waiting to send its very first packet.
+    pub fn is_unstarted(&self, first: Seq) -> bool {
+        let mut fresh = self.recent.iter().rev().take_while(|fetch| fetch.fresh);
+        fresh.any(|fetch| fetch.first == first && fetch.stream.is_some_and(|it| it.seq == first))
     }
 
     fn find(&mut self, seq: Seq) -> Option<&mut Fetch> {
@@ -121,6 +187,7 @@ impl Fetches {
             _ => None,
         };
         let Some(left) = left else { return Replay::Differs };
+        fetch.digested |= packet.headers.digest.is_some();
         fetch.stream = Some(Stream { seq, left, opens: true });
         self.streaming = true;
         Replay::Started
@@ -193,35 +260,40 @@ impl Fetches {
             Request::Atomic { original, .. } => (Operation::AtomicAck, Some(original)),
             _ => (Operation::read_response(Position::new(opens, closes)), None),
         };
-        let headers = Headers {
+        let mut headers = Headers {
             aeth: (opens || closes).then_some(Aeth { syndrome: Syndrome::ACK, msn: fetch.msn }),
             atomic_ack,
             ..cx.bth(operation, seq).into()
         };
-        let (packet_len, payload) = headers.emit(len as usize, buffer);
-
-        let read = match fetch.request {
+        let mut fill = |payload: &mut [u8]| match fetch.request {
             Request::Read(..) if len == 0 => Ok(()),
             Request::Read(..) if self.saved == Some(seq) => {
                 // A duplicate may ask for less than the original, never for more.
                 payload.copy_from_slice(&self.saved_payload[..payload.len()]);
                 Ok(())
             }
-            Request::Read(..) if self.revoked => Err(Fault),
-            Request::Read(reth, srq) => {
+            Request::Read(..) if self.revoked => Err(SnapshotError::Fault),
+            Request::Read(reth, _) => {
                 let offset = (seq - fetch.first) * u64::from(cx.params.mtu.bytes());
-                let addr = reth.addr.wrapping_add(offset);
-                let read = srq
-                    .map_or(Ok(()), |srq| cx.host.select(srq))
-                    .and_then(|()| cx.host.read(reth.rkey, addr, payload, Access::REMOTE_READ));
-                if save && fetch.fresh && read.is_ok() && offset + u64::from(len) == reth.len.into()
-                {
+                fetch.read(cx.host, offset, payload)?;
+                if save && fetch.fresh && offset + u64::from(len) == reth.len.into() {
                     self.saved = Some(seq);
                     payload[..].clone_into(&mut self.saved_payload);
                 }
-                read
+                Ok(())
             }
             _ => Ok(()),
+        };
+        let (packet_len, read) = if fetch.digested {
+            // The memory may change at any moment, so it is read only once, and not into the frame.
+            let mut scratch: Scratch = [0; _];
+            let payload = &mut scratch[..len as usize];
+            let read = fill(payload);
+            Sum::of(payload).attach(&mut headers);
+            (Packet { headers, payload }.emit(buffer), read)
+        } else {
+            let (packet_len, payload) = headers.emit(len as usize, buffer);
+            (packet_len, fill(payload))
         };
 
         if read.is_ok() && !closes {
@@ -233,9 +305,14 @@ impl Fetches {
         self.update_streaming();
         match read {
             Ok(()) => Ok(Some(packet_len)),
-            Err(Fault) if fresh && !self.revoked => Err(Vanished { seq }),
+            Err(SnapshotError::Fault) if fresh && !self.revoked => Err(Vanished { seq }),
             // The duplicate may be a stale one, so it is no reason to end the connection.
-            Err(Fault) => Ok(None),
+            Err(SnapshotError::Fault) => Ok(None),
+            // To the peer this is loss, and it runs out of retries.
+            Err(SnapshotError::Lost) => {
+                cx.host.count(Counter::SnapshotLost);
+                Ok(None)
+            }
         }
     }
 

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use rfx_wire::{Msn, Nak, RnrTimer, Syndrome};
+use rfx_wire::{Marks, Msn, Nak, RnrTimer, Syndrome};
 
 use crate::host::Context;
 use crate::limits::MAX_COMMIT_WINDOW;
 use crate::seq::Seq;
-use crate::{CommitSettings, Host, Params, Time};
+use crate::{CommitSettings, Host, Params, Reason, Time};
 
 /// 0.64 ms: asks for a resend.
 const RNR_RESEND: RnrTimer = RnrTimer::new(12);
@@ -17,6 +17,8 @@ const RNR_PARK: RnrTimer = RnrTimer::new(24);
 /// A lost tail shows no gap, so a resend is asked for after this long, then ever more rarely.
 const FIRST_PROBE: Duration = Duration::from_millis(64);
 const LAST_PROBE: Duration = Duration::from_secs(2);
+/// How many lone rejects are remembered. Arrivals before those count as void.
+const MAX_HOLES: usize = 1 << 16;
 
 /// Why a verdict was refused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -52,13 +54,16 @@ pub(crate) struct Held {
     /// The held PSN, while this message is the oldest.
     pub last: Seq,
     pub msn_before: Msn,
-    since: Time,
+    pub since: Time,
     /// The program was handed its receive completion or its arrival, and may have acted on it.
     pub seen: bool,
     /// The program was handed its arrival, so it may give a verdict.
     pub reported: bool,
     /// It will be rejected in its turn.
-    pub abandoned: bool,
+    pub abandoned: Option<Reason>,
+    pub marks: Marks,
+    /// When it was placed and seen, if anyone wants to know.
+    pub stages: [Option<Time>; 2],
     /// Its one sequence NAK is spent.
     naked: bool,
 }
@@ -105,6 +110,8 @@ pub(crate) struct Gate {
     committed: std::ops::Range<u64>,
     /// Those of the connection before, whose completions another thread may still be holding.
     committed_before: std::ops::Range<u64>,
+    /// The arrivals within those two that were rejected alone, in order.
+    holes: VecDeque<u64>,
     next_seq: u64,
     spell: Spell,
 }
@@ -123,6 +130,7 @@ impl Gate {
             held: VecDeque::new(),
             committed,
             committed_before: 0..0,
+            holes: VecDeque::new(),
             next_seq,
             spell: Spell::default(),
         }
@@ -130,7 +138,11 @@ impl Gate {
 
     /// The gate of the next connection. Numbers go on, so a stale verdict finds nothing.
     pub fn renewed(&self) -> Self {
-        Self { committed_before: self.committed.clone(), ..Self::new(self.settings, self.next_seq) }
+        Self {
+            committed_before: self.committed.clone(),
+            holes: self.holes.clone(),
+            ..Self::new(self.settings, self.next_seq)
+        }
     }
 
     #[inline]
@@ -178,6 +190,10 @@ impl Gate {
         self.held.front()
     }
 
+    pub fn newest(&self) -> Option<&Held> {
+        self.held.back()
+    }
+
     pub fn oldest_seq(&self) -> u64 {
         self.committed.end
     }
@@ -187,7 +203,14 @@ impl Gate {
         self.next_seq
     }
 
-    pub fn hold(&mut self, cx: &Context<impl Host>, first: Seq, last: Seq, msn_before: Msn) {
+    pub fn hold(
+        &mut self,
+        cx: &Context<impl Host>,
+        first: Seq,
+        last: Seq,
+        msn_before: Msn,
+        marks: Marks,
+    ) {
         if self.is_open() {
             self.spell = Spell {
                 keep_alive_at: cx.now + self.settings.keep_alive_interval(cx.params),
@@ -196,6 +219,7 @@ impl Gate {
             self.restart_probes(cx.now);
         }
         self.next_seq += 1;
+        let is_timed = self.settings.stage_times || marks.contains(Marks::TIMED);
         self.held.push_back(Held {
             first,
             last,
@@ -203,7 +227,9 @@ impl Gate {
             since: cx.now,
             seen: false,
             reported: false,
-            abandoned: false,
+            abandoned: None,
+            marks,
+            stages: [is_timed.then(|| cx.host.clock()), None],
             naked: false,
         });
     }
@@ -211,7 +237,8 @@ impl Gate {
     /// The undecided message with this number, or why there is none.
     pub fn find(&mut self, seq: u64) -> Result<&mut Held, VerdictError> {
         if self.committed.contains(&seq) || self.committed_before.contains(&seq) {
-            return Err(VerdictError::Committed);
+            let rejected = self.holes.binary_search(&seq).is_ok();
+            return Err(if rejected { VerdictError::Void } else { VerdictError::Committed });
         }
         if !(1..self.next_seq).contains(&seq) {
             return Err(VerdictError::Unknown);
@@ -227,6 +254,18 @@ impl Gate {
         self.spell.prod = None;
         self.restart_probes(now);
         self.spell.resending
+    }
+
+    /// Rejects the oldest message, and no other.
+    pub fn reject_oldest(&mut self, now: Time) {
+        if self.holes.len() >= MAX_HOLES
+            && let Some(forgotten) = self.holes.pop_front()
+        {
+            self.committed.start = self.committed.start.max(forgotten + 1);
+            self.committed_before.start = self.committed_before.start.max(forgotten + 1);
+        }
+        self.holes.push_back(self.oldest_seq());
+        self.commit_oldest(now);
     }
 
     /// No undecided message can be committed any more.
@@ -249,7 +288,14 @@ impl Gate {
     ///
     /// `gap` says that a packet behind the held message is missing. The NAK waits for this tick
     /// because a prompt verdict lets ordinary recovery fetch that packet for less.
-    pub fn keep_alive(&mut self, now: Time, params: &Params, gap: bool) -> Option<KeepAlive> {
+    /// A peer that `reflects` needs no NAK: it probes, and what it lost can wait for the verdict.
+    pub fn keep_alive(
+        &mut self,
+        now: Time,
+        params: &Params,
+        gap: bool,
+        reflects: bool,
+    ) -> Option<KeepAlive> {
         let Self { settings, held, spell, .. } = self;
         let oldest = held.front_mut().filter(|_| spell.keep_alive_at <= now)?;
         spell.keep_alive_at = now + settings.keep_alive_interval(params);
@@ -257,7 +303,7 @@ impl Gate {
         spell.resending = true;
 
         // A NAK would send a slow peer back to the start, every time, before it reaches the gap.
-        if std::mem::take(&mut spell.heard_duplicate) {
+        if std::mem::take(&mut spell.heard_duplicate) || reflects {
             return Some(KeepAlive::Ack);
         }
         if settings.peer_outlasts_rnr() {

@@ -4,53 +4,50 @@ use rfx_wire::{Msn, Opcode, Packet};
 
 use crate::seq::Seq;
 
-/// Twice the packets that rxe or rfx can have in flight.
-const DEPTH: usize = 256;
+/// More packets than rxe, or rfx with standard frames, can have in flight.
+const DEPTH: usize = 144;
 
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Shape {
-    opcode: Opcode,
-    len: u16,
-}
+/// An entry is one word: from the top, a tag for its place, a shape and an MSN.
+const MSN_BITS: u32 = 24;
+const LEN_BITS: u32 = 13;
+const TAG_SHIFT: u32 = MSN_BITS + LEN_BITS + u8::BITS;
+
+/// A packet's opcode and length.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Shape(u32);
 
 impl Shape {
     #[inline]
     pub fn of(packet: &Packet) -> Self {
-        let len = packet.payload.len().try_into().unwrap_or(u16::MAX);
-        Self { opcode: packet.headers.bth.opcode, len }
+        let Opcode(opcode) = packet.headers.bth.opcode.without_digest();
+        let len = packet.payload.len().min((1 << LEN_BITS) - 1) as u32;
+        Self(u32::from(opcode) << LEN_BITS | len)
     }
-}
-
-#[derive(Debug, Default, Clone, Copy)]
-struct Entry {
-    /// 0 if the entry is empty.
-    tag: u32,
-    shape: Shape,
-    /// The MSN once this packet was executed.
-    msn: Msn,
 }
 
 /// Allocated on first use, since many queue pairs never receive.
 #[derive(Debug, Default)]
-pub(super) struct History(Option<Box<[Entry; DEPTH]>>);
+pub(super) struct History(Option<Box<[u64; DEPTH]>>);
 
 impl History {
+    /// `msn` is the MSN once the packet was executed.
     #[inline]
     pub fn record(&mut self, seq: Seq, shape: Shape, msn: Msn) {
-        let entries = self.0.get_or_insert_with(|| Box::new([Entry::default(); DEPTH]));
+        let entries = self.0.get_or_insert_with(|| Box::new([0; DEPTH]));
         let (slot, tag) = locate(seq);
-        entries[slot] = Entry { tag, shape, msn };
+        entries[slot] = tag | u64::from(shape.0) << MSN_BITS | u64::from(msn.get());
     }
 
     pub fn find(&self, seq: Seq) -> Option<(Shape, Msn)> {
         let (slot, tag) = locate(seq);
-        let entry = self.0.as_ref()?[slot];
-        (entry.tag == tag).then_some((entry.shape, entry.msn))
+        let rest = self.0.as_ref()?[slot] ^ tag;
+        (rest >> TAG_SHIFT == 0).then(|| (Shape((rest >> MSN_BITS) as u32), Msn::new(rest as u32)))
     }
 }
 
+/// No tag is 0, as an empty entry's is. Tags repeat only after two turns of the PSN.
 #[inline]
-fn locate(seq: Seq) -> (usize, u32) {
+fn locate(seq: Seq) -> (usize, u64) {
     let place = seq.get();
-    (place as usize % DEPTH, (place / DEPTH as u64) as u32 | 1 << 31)
+    ((place % DEPTH as u64) as usize, (place / DEPTH as u64) << TAG_SHIFT | 1 << 63)
 }

@@ -7,7 +7,10 @@ mod execute;
 mod fetches;
 mod gate;
 mod history;
+mod reflection;
 mod reply;
+mod shadow;
+mod tracked;
 mod unreliable;
 mod verdict;
 
@@ -21,12 +24,16 @@ use self::fetches::{Fetches, Replay};
 use self::gate::Gate;
 pub use self::gate::{SettingsError, VerdictError};
 use self::history::{History, Shape};
+use self::reflection::Reflection;
 use self::reply::Owed;
+pub use self::shadow::Shadow;
+use self::shadow::Shadows;
+use self::tracked::Tracked;
 pub use self::unreliable::GRH_LEN;
 use crate::host::Context;
 use crate::limits::MAX_BACKLOG;
 use crate::seq::Seq;
-use crate::{CommitMode, Completion, Counter, Event, Host, Kind, ReceiveRequest, Status};
+use crate::{CommitMode, Completion, Counter, Event, Host, Kind, Progress, ReceiveRequest, Status};
 
 /// A request that waits its turn.
 #[derive(Debug)]
@@ -65,6 +72,8 @@ struct Closed {
 pub(crate) struct Responder {
     pub receives: VecDeque<ReceiveRequest>,
     pub gate: Gate,
+    /// What the requests that were executed have brought.
+    pub taken: Progress,
     /// The next packet to take from the wire, and the next to execute. The backlog lies between.
     expected: Seq,
     next: Seq,
@@ -75,10 +84,13 @@ pub(crate) struct Responder {
     msn: Msn,
     /// The SEND or WRITE whose last packet has not come yet.
     message: Option<Message>,
+    tracked: Tracked,
     history: History,
     fetches: Fetches,
+    shadows: Option<Box<Shadows>>,
     owed: Owed,
     closed: Option<Closed>,
+    reflection: Reflection,
 }
 
 impl Responder {
@@ -87,6 +99,7 @@ impl Responder {
         Self {
             receives: VecDeque::new(),
             gate,
+            taken: Progress::default(),
             expected: start,
             next: start,
             backlog: VecDeque::new(),
@@ -94,10 +107,13 @@ impl Responder {
             gap: Gap::None,
             msn: Msn::default(),
             message: None,
+            tracked: Tracked::default(),
             history: History::default(),
             fetches: Fetches::default(),
+            shadows: None,
             owed: Owed::default(),
             closed: None,
+            reflection: Reflection::default(),
         }
     }
 
@@ -109,6 +125,11 @@ impl Responder {
     pub fn start(&mut self, psn: Psn) {
         self.expected = Seq::start(psn);
         self.next = self.expected;
+    }
+
+    /// Frees the record of past packets, for a peer that never loses its place.
+    pub fn forget_history(&mut self) {
+        self.history = History::default();
     }
 
     pub fn expected(&self) -> Psn {
@@ -127,8 +148,8 @@ impl Responder {
 
     pub fn on_request(&mut self, cx: &mut Context<impl Host>, packet: &Packet) {
         let seq = self.expected.nearest(packet.headers.bth.psn);
-        if self.closed.is_some_and(|closed| seq >= closed.from) {
-            self.owed.fatal = true;
+        if let Some(closed) = self.closed.filter(|closed| seq >= closed.from) {
+            self.owed.fatal = closed.nak.is_some();
         } else if seq < self.expected {
             cx.host.count(Counter::Duplicate);
             self.on_duplicate(cx, seq, packet);
@@ -160,8 +181,15 @@ impl Responder {
 
     /// Deals with packet `next`, or returns false if it has to wait.
     fn take_turn(&mut self, cx: &mut Context<impl Host>, packet: &Packet) -> bool {
-        match self.failure.take().map_or_else(|| self.execute(cx, packet), Err) {
+        let is_plain = packet.headers.bth.marks.is_empty() && !self.reflection.has_rejections();
+        let outcome = match self.failure.take() {
+            Some(failure) => Err(failure),
+            None if is_plain => self.execute(cx, packet),
+            None => self.execute_reflected(cx, packet),
+        };
+        match outcome {
             Ok(()) => {
+                self.count(packet);
                 self.history.record(self.next, Shape::of(packet), self.msn);
                 self.next += psns(packet, cx.params.mtu);
             }
@@ -179,6 +207,10 @@ impl Responder {
                 self.owed.rnr = true;
             }
             Err(Refusal::Fatal(nak, event)) => self.fail(cx, nak, event),
+            Err(Refusal::Reject(reason, event)) => {
+                self.fail(cx, Nak::RemoteOperation, event);
+                self.explain(reason);
+            }
             Err(Refusal::BadReceive(nak, status)) => {
                 self.fail_receive(cx.host, status);
                 self.close_at_next(Some(nak));
@@ -187,7 +219,18 @@ impl Responder {
         true
     }
 
+    /// `packet` has just been executed.
+    #[inline]
+    fn count(&mut self, packet: &Packet) {
+        let messages = self.message.is_none().into();
+        self.taken += Progress { bytes: packet.payload.len() as u64, messages };
+    }
+
     fn on_duplicate(&mut self, cx: &mut Context<impl Host>, seq: Seq, packet: &Packet) {
+        // It may be a READ that waits for a confirmation which was lost.
+        if self.reflection.has_rejections() {
+            self.owed.ack(false);
+        }
         let shape = Shape::of(packet);
         let (original, msn) = if seq >= self.next {
             let parked = self.backlog.iter().find(|parked| parked.seq == seq);
@@ -254,6 +297,7 @@ impl Responder {
 
     fn close(&mut self, closed: Closed) {
         self.closed = Some(closed);
+        self.reflection.reason = 0;
         self.gate.void();
         self.backlog = VecDeque::new();
         self.message = None;

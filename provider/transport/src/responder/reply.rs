@@ -14,6 +14,8 @@ pub(super) struct Owed {
     acks: u8,
     /// Where the ACKs stop, if short of the frontier.
     only: Option<(Seq, Msn)>,
+    /// A result that has not started stands in for an ACK with a verdict, and is as urgent.
+    verdict_in: Option<Seq>,
     pub rnr: bool,
     pub fatal: bool,
 }
@@ -65,7 +67,35 @@ impl Responder {
 
     /// Whether an ACK or a fatal NAK has yet to be sent.
     pub fn owes_answer(&self) -> bool {
-        self.owed.acks > 0 || self.owed.fatal
+        self.owed.acks > 0 || self.owed.fatal || self.result_has_verdict()
+    }
+
+    /// Whether the next response is one that no window or pacer should hold back.
+    #[inline]
+    pub fn answer_is_next(&self) -> bool {
+        match self.fetches.is_streaming() {
+            true => self.result_has_verdict(),
+            false => self.pending() != Pending::Nothing,
+        }
+    }
+
+    /// The result of packet `next` will acknowledge all before it.
+    pub(super) fn leave_ack_to_result(&mut self) {
+        if self.owed.acks > 0 && self.gate.settings().mode != CommitMode::Off {
+            self.owed.verdict_in = Some(self.next);
+        }
+        self.owed.cancel_ack();
+    }
+
+    #[inline]
+    fn result_has_verdict(&self) -> bool {
+        self.owed.verdict_in.is_some_and(|first| self.fetches.is_unstarted(first))
+    }
+
+    /// Has the latest ACK sent again, and the NAK that ended the connection.
+    pub fn repeat_answer(&mut self) {
+        self.owed.ack(false);
+        self.owed.fatal = self.closed.is_some_and(|closed| closed.nak.is_some());
     }
 
     /// Writes the next response, if one is due.
@@ -78,13 +108,19 @@ impl Responder {
                     None => continue,
                 }
             }
+            // Times go ahead of the ACK that completes their message.
+            if self.owes_answer()
+                && let Some(times) = self.reflection.outgoing.pop_front()
+            {
+                return Some(times.emit(cx.params.dest_qp, buffer));
+            }
             if self.owed.acks == 0 {
                 let (seq, aeth) = self.next_nak(cx)?;
                 return Some(self.emit(cx, seq, aeth, buffer));
             }
             self.owed.acks -= 1;
             let (seq, msn) = self.owed.only.unwrap_or_else(|| self.frontier());
-            if !self.fetches.repeat_instead_of_ack(seq, cx.params.mtu) {
+            if self.must_report(cx) || !self.fetches.repeat_instead_of_ack(seq, cx.params.mtu) {
                 return Some(self.emit(cx, seq, Aeth { syndrome: Syndrome::ACK, msn }, buffer));
             }
         }
@@ -134,9 +170,12 @@ impl Responder {
         Some((seq, Aeth { syndrome, msn }))
     }
 
-    fn emit(&self, cx: &Context<impl Host>, seq: Seq, aeth: Aeth, buffer: &mut [u8]) -> usize {
+    fn emit(&mut self, cx: &Context<impl Host>, seq: Seq, aeth: Aeth, buffer: &mut [u8]) -> usize {
         let acknowledged = if aeth.syndrome == Syndrome::ACK { seq } else { seq.previous() };
         debug_assert!(self.gate.oldest().is_none_or(|held| acknowledged < held.last));
+        if self.must_report(cx) {
+            return self.emit_report(cx, seq, aeth, buffer);
+        }
         let bth = cx.bth(Operation::Ack, seq);
         Headers { aeth: Some(aeth), ..bth.into() }.emit(0, buffer).0
     }

@@ -1,5 +1,5 @@
 //! Receiving on UC and UD queue pairs, which never answer: a message that is damaged, unwanted
-//! or unexpected is dropped whole.
+//! or unexpected is dropped whole, unless it is a WRITE to a tracked range.
 
 use rfx_wire::Packet;
 
@@ -7,15 +7,27 @@ use super::Responder;
 use super::execute::Refusal;
 use crate::host::Context;
 use crate::seq::Seq;
-use crate::{Completion, Counter, Event, Host, Kind, Status};
+use crate::{Access, Completion, Counter, Event, Host, Kind, Status};
 
 /// The network header that takes the first bytes of a datagram's receive.
 pub const GRH_LEN: usize = 40;
 
 impl Responder {
     pub fn on_unreliable(&mut self, cx: &mut Context<impl Host>, packet: &Packet) {
+        let tracked = self.tracked.locate(cx, packet);
+        let executed = self.take_in_sequence(cx, packet);
+        if let Some(at) = tracked
+            && (executed
+                || cx.host.write(at.key, at.addr, packet.payload, Access::REMOTE_WRITE).is_ok())
+        {
+            cx.host.placed(at, packet.payload.len() as u32);
+        }
+    }
+
+    /// Plain UC. Returns whether the packet was executed.
+    fn take_in_sequence(&mut self, cx: &mut Context<impl Host>, packet: &Packet) -> bool {
         let bth = packet.headers.bth;
-        let Some(operation) = bth.opcode.operation() else { return };
+        let Some(operation) = bth.opcode.operation() else { return false };
         if operation.position().is_first() {
             // A message that was cut short leaves its receive to this one.
             self.message = None;
@@ -23,14 +35,20 @@ impl Responder {
         }
         if bth.psn != self.next.psn() {
             self.message = None;
-            return cx.host.count(Counter::OutOfSequence);
+            cx.host.count(Counter::OutOfSequence);
+            return false;
         }
-        match self.execute(cx, packet) {
-            Ok(()) => self.next += 1,
+        let outcome = self.execute(cx, packet);
+        match outcome {
+            Ok(()) => {
+                self.count(packet);
+                self.next += 1;
+            }
             Err(refusal) => self.drop_message(cx, refusal),
         }
         self.expected = self.next;
         self.owed.cancel_ack();
+        outcome.is_ok()
     }
 
     pub fn on_datagram(
@@ -39,8 +57,9 @@ impl Responder {
         packet: &Packet,
         grh: &[u8; GRH_LEN],
     ) {
-        if let Err(refusal) = self.place_datagram(cx, packet, grh) {
-            self.drop_message(cx, refusal);
+        match self.place_datagram(cx, packet, grh) {
+            Ok(()) => self.count(packet),
+            Err(refusal) => self.drop_message(cx, refusal),
         }
     }
 

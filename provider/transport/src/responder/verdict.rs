@@ -2,17 +2,20 @@
 
 use rfx_wire::Nak;
 
-use super::gate::KeepAlive;
+use super::gate::{Held, KeepAlive};
 use super::{Closed, Gap, Responder, VerdictError};
 use crate::host::Context;
 use crate::limits::MAX_BACKLOG;
-use crate::{CommitMode, Counter, Event, Host};
+use crate::{CommitMode, Counter, Event, Host, Reason};
 
 impl Responder {
     /// Notes that the program is being shown message `seq`. False if the message is void.
     pub fn hand_over(&mut self, cx: &mut Context<impl Host>, seq: u64, as_arrival: bool) -> bool {
         match self.gate.find(seq) {
             Ok(held) => {
+                if let [Some(_), seen @ None] = &mut held.stages {
+                    *seen = Some(cx.host.clock());
+                }
                 held.seen = true;
                 held.reported |= as_arrival;
             }
@@ -29,18 +32,29 @@ impl Responder {
         }
     }
 
-    pub fn reject(&mut self, cx: &mut Context<impl Host>, seq: u64) -> Result<(), VerdictError> {
+    pub fn reject(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        seq: u64,
+        reason: Reason,
+    ) -> Result<(), VerdictError> {
         self.check_reported(seq)?;
         if seq != self.gate.oldest_seq() {
             return Err(VerdictError::OutOfTurn);
         }
-        self.abandon(cx, seq)
+        self.abandon(cx, seq, reason)
     }
 
     /// Rejects message `seq` once all before it are committed.
-    pub fn abandon(&mut self, cx: &mut Context<impl Host>, seq: u64) -> Result<(), VerdictError> {
-        self.gate.find(seq)?.abandoned = true;
+    pub fn abandon(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        seq: u64,
+        reason: Reason,
+    ) -> Result<(), VerdictError> {
+        self.gate.find(seq)?.abandoned.get_or_insert(reason);
         self.reject_if_abandoned(cx);
+        self.resume(cx);
         Ok(())
     }
 
@@ -50,11 +64,15 @@ impl Responder {
             let seen = self.gate.oldest().is_some_and(|held| held.seen);
             cx.host.count(Counter::Expired);
             cx.host.raise(Event::HoldExpired { seen, sending });
-            return self.give_up();
+            self.give_up();
+            return self.explain(Reason::Expired);
         }
         // A resend is of no use while there is no room for it.
         let gap = self.gap == Gap::Seen && self.backlog.len() < MAX_BACKLOG;
-        let Some(keep_alive) = self.gate.keep_alive(cx.now, cx.params, gap) else { return };
+        let reflects = self.reflection.is_agreed(cx);
+        let Some(keep_alive) = self.gate.keep_alive(cx.now, cx.params, gap, reflects) else {
+            return;
+        };
         if keep_alive == KeepAlive::ResultAndAck {
             self.fetches.repeat_read_ending_at(self.frontier().0, cx.params.mtu);
         }
@@ -98,19 +116,38 @@ impl Responder {
             if self.is_closed() {
                 return Err(VerdictError::Void);
             }
+            if let Err(nak) = self.publish_oldest(cx) {
+                self.close_at_held(nak);
+                return Err(VerdictError::Void);
+            }
+            self.time_verdict(cx.host);
+            if let Some(held) = self.gate.oldest() {
+                cx.host.committed_after(cx.now - held.since);
+            }
             let twice = self.gate.commit_oldest(cx.now);
             self.owed.ack(twice);
             cx.host.count(Counter::Committed);
             self.reject_if_abandoned(cx);
         }
         self.resume(cx);
-        Ok(())
+        // It may itself have been abandoned, and rejected alone.
+        match self.gate.find(seq) {
+            Err(VerdictError::Committed) => Ok(()),
+            _ => Err(VerdictError::Void),
+        }
     }
 
     fn reject_if_abandoned(&mut self, cx: &mut Context<impl Host>) {
-        if self.gate.oldest().is_some_and(|held| held.abandoned) {
+        while let Some(&Held { abandoned: Some(reason), last, marks, .. }) = self.gate.oldest() {
             cx.host.count(Counter::Rejected);
-            self.close_at_held(Nak::RemoteOperation);
+            self.time_verdict(cx.host);
+            if self.fails_alone(marks) {
+                self.gate.reject_oldest(cx.now);
+                self.reject_alone(last, reason);
+            } else {
+                self.close_at_held(Nak::RemoteOperation);
+                self.explain(reason);
+            }
         }
     }
 

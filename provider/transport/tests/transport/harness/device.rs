@@ -3,7 +3,10 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use rfx_transport::{Access, Arrival, Atomic, Completion, Counter, Event, Fault, Host, Overrun};
+use rfx_transport::{
+    Access, Arrival, Atomic, Completion, Counter, Event, Fault, Host, Overrun, Snapshot,
+    SnapshotError, Snapshots, Time,
+};
 
 /// All of [`Device::memory`], with every right. An address is an index.
 pub const KEY: u32 = 0x11;
@@ -17,6 +20,7 @@ pub const NO_KEY: u32 = 0x44;
 #[derive(Debug, Default)]
 pub struct Device {
     pub memory: Vec<u8>,
+    pub now: Time,
     pub deregistered: bool,
     pub queues_are_full: bool,
     pub sends: VecDeque<Completion>,
@@ -27,10 +31,30 @@ pub struct Device {
     pub atomics: Vec<Atomic>,
     /// How much of [`VAST`] was written, from address 0 on and with no gap.
     pub vast_written: u64,
+    /// Some if all of the memory is staged.
+    pub stage: Option<Snapshots>,
+    pub published: Vec<Range<usize>>,
+    /// The ranges that READs have taken snapshots of.
+    pub snapshots: Vec<Range<usize>>,
     counts: [u64; 32],
 }
 
+fn reader(memory: &[u8]) -> impl FnMut(usize, &mut [u8]) -> Result<(), Fault> {
+    |offset, into| {
+        into.copy_from_slice(&memory[offset..][..into.len()]);
+        Ok(())
+    }
+}
+
 impl Device {
+    /// The bytes of `range`, for a change that no snapshot may show.
+    pub fn change(&mut self, range: Range<usize>) -> &mut [u8] {
+        if let Some(stage) = &mut self.stage {
+            stage.preserve(self.now, range.clone(), reader(&self.memory));
+        }
+        &mut self.memory[range]
+    }
+
     pub fn counted(&self, counter: Counter) -> u64 {
         self.counts[counter as usize]
     }
@@ -73,7 +97,11 @@ impl Host for Device {
             assert_eq!((addr, bytes.first_chunk()), (self.vast_written, Some(&addr.to_ne_bytes())));
             self.vast_written = range.end as u64;
         } else {
-            self.memory[range.clone()].copy_from_slice(bytes);
+            assert!(
+                self.stage.is_none() || access != Access::REMOTE_WRITE,
+                "a WRITE has no shadow"
+            );
+            self.change(range.clone()).copy_from_slice(bytes);
             self.writes.push(range);
         }
         Ok(())
@@ -85,6 +113,43 @@ impl Host for Device {
         self.memory[range].copy_from_slice(&op.apply(original).to_ne_bytes());
         self.atomics.push(op);
         Ok(original)
+    }
+
+    fn is_staged(&mut self, _: u32, _: u64) -> bool {
+        self.stage.is_some()
+    }
+
+    fn publish(
+        &mut self,
+        key: u32,
+        addr: u64,
+        bytes: &[u8],
+        inspect: Option<rfx_transport::Inspector>,
+    ) -> Result<(), Fault> {
+        let range = self.find(key, addr, bytes.len(), Access::REMOTE_WRITE)?;
+        self.change(range.clone()).copy_from_slice(bytes);
+        inspect.into_iter().for_each(|inspect| inspect(&self.memory[range.clone()]));
+        self.writes.push(range.clone());
+        self.published.push(range);
+        Ok(())
+    }
+
+    fn snapshot(&mut self, _: u32, addr: u64, len: u32) -> Option<Snapshot> {
+        let range = addr as usize..addr as usize + len as usize;
+        let snapshot = self.stage.as_mut()?.open(self.now, range.clone(), true);
+        self.snapshots.push(range);
+        Some(snapshot)
+    }
+
+    fn read_snapshot(
+        &mut self,
+        snapshot: &Snapshot,
+        key: u32,
+        addr: u64,
+        into: &mut [u8],
+    ) -> Result<(), SnapshotError> {
+        let offset = self.find(key, addr, into.len(), Access::REMOTE_READ)?.start;
+        self.stage.as_mut().unwrap().read(self.now, snapshot, offset, into, reader(&self.memory))
     }
 
     fn complete(&mut self, completion: Completion) -> Result<(), Overrun> {
@@ -102,6 +167,10 @@ impl Host for Device {
 
     fn raise(&mut self, event: Event) {
         self.events.push(event);
+    }
+
+    fn clock(&self) -> Time {
+        self.now
     }
 
     fn count(&mut self, counter: Counter) {

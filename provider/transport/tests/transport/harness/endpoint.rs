@@ -1,16 +1,21 @@
 //! A queue pair with its host and its clock.
 
 use rfx_transport::{
-    Access, Atomic, Capacity, CommitSettings, Completion, Data, Params, PostError, QueuePair,
-    ReceiveRequest, Remote, SendFlags, SendOp, SendRequest, Sge, State, Status, Time, VerdictError,
+    Access, Atomic, Capacity, CommitSettings, Completion, Data, Offer, Params, PostError,
+    QueuePair, Reason, ReceiveRequest, Remote, SendFlags, SendOp, SendRequest, Sge, State, Status,
+    Time, VerdictError,
 };
-use rfx_wire::{Mtu, Packet, Psn, RnrTimer};
+use rfx_wire::{Features, Mtu, Packet, Psn, Qpn, RnrTimer};
 
 use super::{Device, KEY};
 
 /// Every connection starts here, so every test with three packets crosses the PSN wrap.
 pub const START: Psn = Psn::new(0xff_fffe);
 pub const MTU: u32 = 256;
+/// What each end says that its link takes.
+const MAX_FRAME: usize = 1514;
+/// What [`Endpoint::reject`] gives.
+pub const REASON: u32 = 0xbad;
 
 const CAPACITY: Capacity =
     Capacity { sends: 512, receives: 512, send_sges: 4, receive_sges: 4, inline_bytes: 512 };
@@ -53,6 +58,11 @@ impl Endpoint {
         let mut device = Device::default();
         device.memory = memory;
         Self { qp: QueuePair::new(CAPACITY), device, now: Time(0) }
+    }
+
+    /// Has it negotiate. Both ends of a harness have queue pair number 0.
+    pub fn offer(&mut self, features: Features, epoch: u32) {
+        self.qp.offer(Offer { qpn: Qpn::default(), features, max_frame: MAX_FRAME as u32, epoch });
     }
 
     pub fn connect(&mut self, params: Params) {
@@ -121,7 +131,7 @@ impl Endpoint {
     }
 
     pub fn advance(&mut self, now: Time) {
-        self.now = now;
+        (self.now, self.device.now) = (now, now);
         if self.qp.deadline().is_some_and(|deadline| deadline <= now) {
             self.qp.on_timeout(now, &mut self.device);
         }
@@ -159,10 +169,10 @@ impl Endpoint {
     }
 
     pub fn reject(&mut self, seq: u64) -> Result<(), VerdictError> {
-        self.qp.reject(self.now, &mut self.device, seq)
+        self.qp.reject(self.now, &mut self.device, seq, Reason::Rejected(REASON))
     }
 
     pub fn abandon(&mut self, seq: u64) -> Result<(), VerdictError> {
-        self.qp.abandon(self.now, &mut self.device, seq)
+        self.qp.abandon(self.now, &mut self.device, seq, Reason::Dropped)
     }
 }

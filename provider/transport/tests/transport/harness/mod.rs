@@ -8,7 +8,7 @@ mod wire;
 use std::time::Duration;
 
 pub use device::{Device, KEY, NO_KEY, READ_ONLY, VAST};
-pub use endpoint::{Endpoint, MTU, START, params, remote, sge};
+pub use endpoint::{Endpoint, MTU, REASON, START, params, remote, sge};
 pub use pair::{MEMORY, Pair};
 pub use wire::{Answer, Owned, ack_packet};
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rfx_transport::{CommitMode, Params, Pending};
-use rfx_wire::{Headers, Operation};
+use rfx_wire::{Features, Headers, Operation};
 
 use super::{Answer, Endpoint, Owned, params};
 
@@ -26,9 +26,17 @@ impl Pair {
     }
 
     pub fn with(params: Params) -> Self {
-        let [a, b] = [1, 2].map(|seed| {
+        Self::offering([None; 2], params)
+    }
+
+    /// `None` is an end that ignores hellos, and no features one that refuses them.
+    pub fn offering(features: [Option<Features>; 2], params: Params) -> Self {
+        let [a, b] = [(1, features[0]), (2, features[1])].map(|(seed, features)| {
             let mut endpoint = Endpoint::new(vec![0; MEMORY]);
             fastrand::Rng::with_seed(seed).fill(&mut endpoint.device.memory);
+            if let Some(features) = features {
+                endpoint.offer(features, fastrand::Rng::with_seed(seed).u32(..));
+            }
             endpoint.connect(params);
             endpoint
         });
@@ -40,6 +48,16 @@ impl Pair {
         let mut pair = Self::new();
         pair.b.configure(|settings| settings.mode = mode);
         pair.b.expect(8, MEMORY as u32);
+        pair
+    }
+
+    /// As [`Self::holding`], and both ends have agreed to reflection.
+    pub fn reflecting(mode: CommitMode) -> Self {
+        let mut pair = Self::offering([Some(Features::REFLECTION); 2], params());
+        pair.b.configure(|settings| settings.mode = mode);
+        pair.b.expect(8, MEMORY as u32);
+        pair.run();
+        pair.log = Some(Vec::new());
         pair
     }
 

@@ -3,7 +3,8 @@
 use std::fmt;
 
 use rfx_wire::{
-    Aeth, Bth, Headers, Msn, Nak, Opcode, Operation, Packet, Psn, Qpn, Service, Syndrome,
+    Aeth, Bth, Headers, Hello, Msn, Nak, Opcode, Operation, Packet, Psn, Qpn, Report, Service,
+    Syndrome,
 };
 
 use super::START;
@@ -38,12 +39,25 @@ impl Owned {
     }
 
     pub fn syndrome(&self) -> Option<Syndrome> {
-        self.headers.aeth.map(|aeth| aeth.syndrome)
+        let reported = Report::parse(&self.packet()).map(|(report, _)| report.aeth);
+        self.headers.aeth.or(reported).map(|aeth| aeth.syndrome)
+    }
+
+    pub fn hello(&self) -> Option<Hello> {
+        Hello::from_packet(&self.packet())
+    }
+
+    /// Whether a stock device would not know its opcode.
+    pub fn is_vendors(&self) -> bool {
+        self.headers.bth.opcode.0 >= 0xc0 || !self.headers.bth.marks.is_empty()
     }
 
     pub fn answer(&self) -> Option<Answer> {
         let number = self.number();
-        Some(match (self.operation(), self.syndrome()) {
+        let opcode = self.headers.bth.opcode;
+        let operation =
+            if opcode == Opcode::REPORT { Operation::Ack } else { opcode.operation()? };
+        Some(match (operation, self.syndrome()) {
             (Operation::Ack, Some(Syndrome::Nak(nak))) => Answer::Nak(nak, number),
             (Operation::Ack, Some(Syndrome::Rnr(_))) => Answer::Rnr(number),
             (Operation::Ack, _) => Answer::Ack(number),
@@ -61,7 +75,15 @@ impl From<Packet<'_>> for Owned {
 
 impl fmt::Display for Owned {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (opcode, number) = (self.headers.bth.opcode, self.number());
+        if let Some(hello) = self.hello() {
+            return write!(f, "{hello:?}");
+        }
+        if let Some((report, rejections)) = Report::parse(&self.packet()) {
+            return write!(f, "{report:?}({number}) {:?}", rejections.collect::<Vec<_>>());
+        }
         match self.answer() {
+            _ if opcode.operation().is_none() => write!(f, "{:#x}({number})", opcode.0),
             Some(Answer::Result(_)) | None => {
                 write!(f, "{:?}({}), {} B", self.operation(), self.number(), self.payload.len())
             }

@@ -315,12 +315,15 @@ fn the_window_bounds_the_undecided() {
 fn the_backlog_is_bounded_and_what_it_dropped_is_asked_for() {
     let mut p = Pair::holding(CommitMode::Explicit);
     p.b.configure(|settings| settings.window = 1);
-    p.b.expect(500, 0);
-    for i in 0..400 {
+    p.b.expect(2, 0);
+    for i in 0..limits::MAX_BACKLOG as u32 + 144 {
         assert_eq!(p.ask(&Owned::new(Operation::SendOnly, START + i, &[])), []);
     }
     let kept = 1 + limits::MAX_BACKLOG as i32;
-    (0..kept).for_each(|_| p.commit_one());
+    for _ in 0..kept {
+        p.b.expect(1, 0);
+        p.commit_one();
+    }
     p.burst(false);
     assert_eq!(p.answers(), [Ack(kept - 1), Answer::Nak(Nak::Sequence, kept)]);
 }

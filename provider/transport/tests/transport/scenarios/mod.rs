@@ -1,9 +1,14 @@
 //! Scripted exchanges between two rfx queue pairs.
 
+mod congestion;
+mod delivery;
+mod digests;
 mod errors;
 mod hold;
+mod negotiation;
 mod operations;
 mod recovery;
+mod reflection;
 mod services;
 mod states;
 mod verdicts;

@@ -15,7 +15,9 @@ impl World<'_> {
         let given_up = ledger.expired || self.receiver_is_down(flow);
         match status {
             Status::RemoteAccess => message.flaw == Some(Flaw::WrongKey),
-            Status::RemoteOperation => ledger.rejected == Some(i) || given_up,
+            Status::RemoteOperation => {
+                ledger.rejected == Some(i) || given_up || self.cannot_have_its_commit(flow, i)
+            }
             Status::RemoteInvalidRequest => {
                 message.flaw == Some(Flaw::ShortReceive) || given_up && ledger.seen[i]
             }
@@ -39,7 +41,11 @@ impl World<'_> {
             Status::Flushed => {
                 let other = &self.ledgers[1 - flow];
                 let flawed = other.has_flaw(Flaw::WrongKey) || other.has_flaw(Flaw::ShortReceive);
-                other.rejected.is_some() || other.expired || flawed
+                // Or a reject that was to be lone was not, for want of a hello.
+                let is_fatal = !self.plan.has_lone_rejects() || !self.surely_reflects();
+                let rejected =
+                    other.rejected.is_some() || ledger.lone_rejects && ledger.rejected.is_some();
+                rejected && is_fatal || other.expired || other.denied_a_commit || flawed
             }
             _ => false,
         }

@@ -2,9 +2,13 @@
 //!
 //! It knows nothing of packets: a broken wire rule is caught only by the harm that it does.
 
-use rfx_transport::{Arrival, CommitMode, CommitSettings, Completion, Event, SendOp, Status};
+use std::ops::Range;
 
-use super::plan::{Flaw, Flow, Message};
+use rfx_transport::{
+    Arrival, CommitMode, CommitSettings, Completion, Event, SendOp, Shadow, Status,
+};
+
+use super::plan::{Flaw, Flow, Message, Plan};
 use crate::harness::Device;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,6 +53,16 @@ pub struct Ledger<'a> {
     pub committed: Vec<bool>,
     /// The first message that the program rejected or abandoned.
     pub rejected: Option<usize>,
+    /// All that it did.
+    pub refused: Vec<bool>,
+    /// A reject voids no other message, if the hellos get through.
+    pub lone_rejects: bool,
+    /// A message has succeeded after one was rejected.
+    pub survived: bool,
+    requires_commits: bool,
+    staged: bool,
+    /// The responder failed over a message that required a commit.
+    pub denied_a_commit: bool,
     pub expired: bool,
     /// How many messages have completed at the sender.
     completed: usize,
@@ -63,13 +77,20 @@ pub struct Ledger<'a> {
 }
 
 impl<'a> Ledger<'a> {
-    pub fn new(flow: &'a Flow, initial: [&'a [u8]; 2]) -> Self {
+    pub fn new(plan: &'a Plan, index: usize, initial: [&'a [u8]; 2]) -> Self {
+        let flow = &plan.flows[index];
         let none = vec![false; flow.messages.len()];
         Self {
             flow,
             initial,
             seen: none.clone(),
+            refused: none.clone(),
             committed: none,
+            lone_rejects: plan.has_lone_rejects(),
+            survived: false,
+            requires_commits: plan.requires_commits(index),
+            denied_a_commit: false,
+            staged: plan.staged,
             rejected: None,
             expired: false,
             completed: 0,
@@ -97,6 +118,10 @@ impl<'a> Ledger<'a> {
         self.committed[i] || !self.flow.messages[i].is_held_in(self.flow.settings.mode)
     }
 
+    fn is_rejected_alone(&self, i: usize) -> bool {
+        self.lone_rejects && self.refused[i]
+    }
+
     fn check_placed(&self, i: usize, receiver: &Device) -> Checked {
         let range = self.flow.messages[i].range();
         let exact = receiver.memory[range.clone()] == self.initial[0][range];
@@ -112,7 +137,28 @@ impl<'a> Ledger<'a> {
         let denied = self.failure == Some((i, Status::RemoteOperation));
         ensure!(!denied, FalseRejection, "message {i} was handed over after REM_OP_ERR");
         self.seen[i] = true;
-        self.check_placed(i, receiver)
+        if self.has_shadow(i) { Ok(()) } else { self.check_placed(i, receiver) }
+    }
+
+    fn has_shadow(&self, i: usize) -> bool {
+        let message = &self.flow.messages[i];
+        let explicit = self.flow.settings.mode == CommitMode::Explicit;
+        self.staged && explicit && message.writes() && message.len > 0
+    }
+
+    pub fn check_shadow(&self, i: usize, shadow: Option<Shadow>) -> Checked {
+        let expected = self.has_shadow(i).then(|| &self.initial[0][self.flow.messages[i].range()]);
+        let exact = shadow.as_ref().map(|shadow| &shadow[..]) == expected;
+        ensure!(exact, WrongBytes, "message {i} has the wrong shadow");
+        Ok(())
+    }
+
+    /// Checks that `range` is a whole WRITE in its turn, and says whether a commit published it.
+    pub fn on_published(&self, range: Range<usize>) -> Checked<bool> {
+        let i = self.next(0, |message| message.writes() && message.range() == range);
+        let is_due = i.is_some_and(|i| self.committed[i] || !self.has_shadow(i));
+        ensure!(is_due, WrongBytes, "{range:?} was published in part, or without a commit");
+        Ok(i.is_some_and(|i| self.has_shadow(i)))
     }
 
     pub fn on_receive(&mut self, completion: &Completion, receiver: &Device) -> Checked {
@@ -121,7 +167,7 @@ impl<'a> Ledger<'a> {
         ensure!(due == Some(i), Disorder, "receive {i} completed where {due:?} was due");
         self.received = i + 1;
         if completion.status != Status::Success {
-            self.receives_failed = true;
+            self.receives_failed |= !self.is_rejected_alone(i);
             return Ok(());
         }
         ensure!(!self.receives_failed, Disorder, "receive {i} succeeded after one had failed");
@@ -145,7 +191,8 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn on_commit(&mut self, i: usize) -> Checked {
-        let void = self.rejected.is_some_and(|rejected| rejected <= i);
+        let void = self.refused[i]
+            || !self.lone_rejects && self.rejected.is_some_and(|rejected| rejected <= i);
         ensure!(!void, FalseSuccess, "a commit covered message {i}, which is void");
         let denied = self.failure == Some((i, Status::RemoteOperation));
         ensure!(!denied, FalseRejection, "message {i} was committed after REM_OP_ERR");
@@ -155,6 +202,7 @@ impl<'a> Ledger<'a> {
 
     pub fn on_reject(&mut self, i: usize) {
         self.rejected.get_or_insert(i);
+        self.refused[i] = true;
     }
 
     /// Checks what the responder has done since the last call.
@@ -165,7 +213,8 @@ impl<'a> Ledger<'a> {
             let i = due.filter(planned);
             ensure!(i.is_some(), Disorder, "{op:?} ran where message {due:?} was due");
             self.executed = i.unwrap() + 1;
-            let in_turn = (0..self.executed).all(|earlier| self.is_settled(earlier));
+            let in_turn =
+                (0..self.executed).all(|i| self.is_settled(i) || self.is_rejected_alone(i));
             ensure!(in_turn, Disorder, "atomic {i:?} ran ahead of a verdict");
         }
         for event in receiver.events.drain(..) {
@@ -175,6 +224,10 @@ impl<'a> Ledger<'a> {
                     self.flow.settings.hold_limit < CommitSettings::default().hold_limit
                 }
                 Event::AccessViolation => self.has_flaw(Flaw::WrongKey),
+                Event::CommitRequired => {
+                    self.denied_a_commit = true;
+                    self.requires_commits
+                }
                 _ => false,
             };
             ensure!(justified, NeedlessFailure, "the responder raised {event:?}");
@@ -196,11 +249,15 @@ impl<'a> Ledger<'a> {
         // Unsignalled work has succeeded once anything later completes.
         unreported.into_iter().try_for_each(|earlier| self.check_success(earlier, ends))?;
         if status == Status::Success {
+            self.survived |= self.rejected.is_some_and(|rejected| rejected < i);
             return self.check_success(i, ends).map(|()| false);
         }
         if status == Status::RemoteOperation {
-            let may_act = self.committed[i] || self.seen[i] && self.rejected != Some(i);
+            let may_act = self.committed[i] || self.seen[i] && !self.refused[i];
             ensure!(!may_act, FalseRejection, "REM_OP_ERR for message {i}, which the program has");
+            if self.is_rejected_alone(i) {
+                return Ok(false);
+            }
         }
         self.failure = Some((i, status));
         Ok(true)
@@ -209,13 +266,18 @@ impl<'a> Ledger<'a> {
     fn check_success(&self, i: usize, [sender, receiver]: [&Device; 2]) -> Checked {
         let message = &self.flow.messages[i];
         ensure!(self.is_settled(i), FalseSuccess, "message {i} succeeded before its commit");
+        let weaker = self.requires_commits && !message.fetches() && !self.committed[i];
+        ensure!(!weaker, FalseSuccess, "message {i} required a commit, and succeeded without");
         ensure!(message.flaw.is_none(), FalseSuccess, "message {i} succeeded despite its flaw");
         let original = message.original.to_ne_bytes();
         let expected = match message.op {
             SendOp::Atomic { .. } => &original,
             SendOp::Read { from } if from.addr == message.addr => &self.initial[1][message.range()],
-            // It reads back the message before it.
-            SendOp::Read { .. } => &self.initial[0][self.flow.messages[i - 1].range()],
+            // It reads back the message before it, which if staged and rejected changed nothing.
+            SendOp::Read { .. } => {
+                let unpublished = self.has_shadow(i - 1) && !self.committed[i - 1];
+                &self.initial[usize::from(unpublished)][self.flow.messages[i - 1].range()]
+            }
             _ => {
                 let waiting = |r: &Completion| r.id == i as u64 && r.status == Status::Success;
                 let reported = self.seen[i] || receiver.receives.iter().any(waiting);

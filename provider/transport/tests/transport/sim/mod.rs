@@ -4,6 +4,7 @@
 //! its plan and every packet.
 
 mod excuses;
+mod extensions;
 mod ledger;
 mod net;
 mod node;
@@ -37,6 +38,8 @@ const FLOORS: &[(&str, u64)] = &[
     ("result while holding", 150),
     ("frame refused: Icrc", 150),
     ("Committed", 450),
+    ("published on commit", 50),
+    ("changed under a READ", 30),
     ("Duplicate", 200),
     ("OutOfSequence", 250),
     ("Expired", 30),
@@ -51,10 +54,40 @@ const FLOORS: &[(&str, u64)] = &[
     ("RnrRetryExceeded", 15),
 ];
 
+/// The same, between nodes that negotiate.
+const EXTENDED_FLOORS: &[(&str, u64)] = &[
+    ("all succeeded", 350),
+    ("all succeeded in a storm", 15),
+    ("all succeeded after a second", 10),
+    ("nothing resent", 40),
+    ("hello harmed", 250),
+    ("sent: reflection", 150),
+    ("sent: digest", 80),
+    ("sent: delivery", 250),
+    ("rejected alone", 8),
+    ("Rejected(2989)", 8),
+    ("Dropped", 3),
+    ("Expired", 20),
+    ("NotHeld", 20),
+    ("NoReflection", 20),
+];
+
 /// Returns the paths that the run took. `tail` is how many lines of its trace to print.
-fn run(peer: Peer, seed: u64, breach: Option<Breach>, tail: usize) -> Checked<BTreeSet<String>> {
+fn run(
+    peer: Peer,
+    extended: bool,
+    seed: u64,
+    breach: Option<Breach>,
+    tail: usize,
+) -> Checked<BTreeSet<String>> {
     let mut rng = Rng::with_seed(seed);
-    let plan = Plan::draw(&mut rng, peer);
+    let mut plan = Plan::draw(&mut rng, peer);
+    if extended {
+        plan.extend(&mut rng);
+    }
+    if seed % 3 == 2 {
+        plan.stage();
+    }
     let memory = [(); 2].map(|()| {
         let mut memory = vec![0; plan.memory];
         rng.fill(&mut memory[16..]);
@@ -75,24 +108,28 @@ fn setting(name: &str) -> Option<u64> {
 }
 
 fn simulate(peer: Peer) {
+    simulate_with(peer, false, FLOORS);
+}
+
+fn simulate_with(peer: Peer, extended: bool, floors: &[(&str, u64)]) {
     if let Some(seed) = setting("RFX_SIM_SEED") {
-        println!("{:?}", run(peer, seed, None, usize::MAX).unwrap());
+        println!("{:?}", run(peer, extended, seed, None, usize::MAX).unwrap());
         return;
     }
     let runs = setting("RFX_SIM_RUNS").unwrap_or(RUNS);
     let mut tally = BTreeMap::<String, u64>::new();
     for seed in 0..runs {
-        let Ok(Ok(paths)) = catch_unwind(|| run(peer, seed, None, 0)) else {
+        let Ok(Ok(paths)) = catch_unwind(|| run(peer, extended, seed, None, 0)) else {
             let test = std::thread::current().name().unwrap_or("sim").to_owned();
             println!(
                 "replay: RFX_SIM_SEED={seed} cargo test -p rfx-transport -- --nocapture {test}"
             );
-            panic!("seed {seed}: {}", run(peer, seed, None, 100).unwrap_err().what);
+            panic!("seed {seed}: {}", run(peer, extended, seed, None, 100).unwrap_err().what);
         };
         paths.into_iter().for_each(|path| *tally.entry(path).or_default() += 1);
     }
     println!("of {runs} runs against {peer:?}: {tally:?}");
-    for &(path, floor) in FLOORS {
+    for &(path, floor) in floors {
         let count = tally.get(path).copied().unwrap_or(0);
         assert!(count >= runs / 1000 * floor, "only {count} of {runs} runs reached: {path}");
     }
@@ -105,6 +142,16 @@ fn connectx(repeated_ack_resets_timer: bool, accepts_rnr_for_write: bool) -> Pee
 #[test]
 fn against_rfx() {
     simulate(Peer::Rfx);
+}
+
+#[test]
+fn against_rfx_with_any_extensions() {
+    simulate_with(Peer::Rfx, true, EXTENDED_FLOORS);
+}
+
+#[test]
+fn against_rxe_that_is_offered_extensions() {
+    simulate_with(Peer::Rxe, true, FLOORS);
 }
 
 #[test]
@@ -135,14 +182,19 @@ fn against_connectx_at_its_worst() {
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..20 {
-        assert_eq!(run(Peer::Rxe, seed, None, 0).unwrap(), run(Peer::Rxe, seed, None, 0).unwrap());
+        assert_eq!(
+            run(Peer::Rxe, false, seed, None, 0).unwrap(),
+            run(Peer::Rxe, false, seed, None, 0).unwrap()
+        );
     }
 }
 
 /// Some seed that passes with the honest responder must come to this harm with the breach.
 fn assert_caught(breach: Breach, harm: Harm) {
-    let harms = |seed| run(Peer::Rxe, seed, Some(breach), 0).is_err_and(|it| it.harm == harm);
-    let seed = (0..10 * RUNS).find(|&seed| harms(seed) && run(Peer::Rxe, seed, None, 0).is_ok());
+    let harms =
+        |seed| run(Peer::Rxe, false, seed, Some(breach), 0).is_err_and(|it| it.harm == harm);
+    let seed =
+        (0..10 * RUNS).find(|&seed| harms(seed) && run(Peer::Rxe, false, seed, None, 0).is_ok());
     assert!(seed.is_some(), "no run noticed a responder that {breach:?}");
 }
 

@@ -43,11 +43,21 @@ pub struct Net {
     pub mishaps: u32,
     /// How many of them befell an answer to node 0.
     pub answers_harmed: u32,
+    /// These are not among `mishaps`: they excuse no failure of standard work.
+    pub hellos_harmed: u32,
 }
 
 impl Net {
     pub fn new(weather: Weather, rng: Rng) -> Self {
-        Self { weather, rng, in_flight: BTreeMap::new(), frames: 0, mishaps: 0, answers_harmed: 0 }
+        Self {
+            weather,
+            rng,
+            in_flight: BTreeMap::new(),
+            frames: 0,
+            mishaps: 0,
+            answers_harmed: 0,
+            hellos_harmed: 0,
+        }
     }
 
     /// `holding` says that the sender still has undecided messages.
@@ -66,13 +76,20 @@ impl Net {
         frame.truncate(len);
 
         let rng = &mut self.rng;
-        let spared =
-            self.weather.aims_at_verdicts && (holding || packet.operation() != Operation::Ack);
-        let unlucky = !spared
-            && self.mishaps < self.weather.mishaps
-            && rng.u32(..self.weather.odds[from]) == 0;
+        // Any vendor's packet may carry a verdict, or ask for one.
+        let operation = packet.headers.bth.opcode.operation();
+        let spared = self.weather.aims_at_verdicts
+            && operation.is_some_and(|operation| holding || operation != Operation::Ack);
+        let is_hello = packet.hello().is_some();
+        let unlucky = if is_hello {
+            self.weather.hello_odds.is_some_and(|odds| rng.u32(..odds) == 0)
+        } else {
+            !spared
+                && self.mishaps < self.weather.mishaps
+                && rng.u32(..self.weather.odds[from]) == 0
+        };
         let mishap = unlucky.then(|| pick(rng, &[Lost, Lost, Repeated, Delayed, Corrupted]));
-        self.mishaps += u32::from(unlucky);
+        *if is_hello { &mut self.hellos_harmed } else { &mut self.mishaps } += u32::from(unlucky);
         self.answers_harmed += u32::from(unlucky && from == 1 && packet.answer().is_some());
 
         let on_time = now + self.weather.latency;

@@ -1,9 +1,9 @@
 //! One host: an rfx queue pair, whose requester a model may replace.
 
 use fastrand::Rng;
-use rfx_transport::{Data, Params, Pending, SendFlags, SendRequest, Sge, State, Time};
+use rfx_transport::{Data, Pending, SendFlags, SendRequest, Sge, State, Time};
 
-use super::plan::{Flaw, Message, Peer, one_in};
+use super::plan::{Flaw, Message, Peer, Plan, one_in};
 use crate::harness::{Endpoint, Owned, sge};
 use crate::peers::{Bug, ConnectX, Model, Rxe, Work};
 
@@ -18,8 +18,16 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn new(peer: Peer, params: Params, memory: Vec<u8>) -> Self {
+    pub fn new(plan: &Plan, index: usize, memory: Vec<u8>) -> Self {
+        let (peer, params) = ([plan.peer, Peer::Rfx][index], plan.params);
+        // Any number will do for an epoch, and the memory is random.
+        let epoch = u32::from_ne_bytes(*memory.last_chunk().unwrap());
         let mut end = Endpoint::new(memory);
+        end.device.stage = plan.staged.then(Default::default);
+        if let Some(features) = plan.extensions.offers[index] {
+            end.offer(features, epoch);
+        }
+        end.qp.set_digest_mode(plan.extensions.digests[index]).unwrap();
         end.connect(params);
         let model: Option<Box<dyn Model>> = match peer {
             Peer::Rfx => None,

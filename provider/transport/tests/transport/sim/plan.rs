@@ -7,6 +7,7 @@ use fastrand::Rng;
 use rfx_transport::{Atomic, CommitMode, CommitSettings, Params, Remote, SendOp, Time};
 use rfx_wire::{Mtu, RnrTimer};
 
+use super::extensions::Extensions;
 use crate::harness::{KEY, NO_KEY, ms, params, remote};
 use crate::peers::Unknowns;
 
@@ -38,6 +39,9 @@ pub struct Plan {
     /// Node `i` sends flow `i`. The second is often empty.
     pub flows: [Flow; 2],
     pub memory: usize,
+    pub extensions: Extensions,
+    /// The memory of both nodes is staged.
+    pub staged: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -50,6 +54,8 @@ pub struct Weather {
     pub mishaps: u32,
     /// Only the ACKs and NAKs that end a hold have mishaps: they are few, and matter most.
     pub aims_at_verdicts: bool,
+    /// One in so many hellos has a mishap, however many there have been.
+    pub hello_odds: Option<u32>,
 }
 
 #[derive(Debug)]
@@ -105,6 +111,10 @@ impl Message {
         matches!(self.op, SendOp::Read { .. } | SendOp::Atomic { .. })
     }
 
+    pub fn writes(&self) -> bool {
+        matches!(self.op, SendOp::Write { .. })
+    }
+
     pub fn immediate(&self) -> Option<u32> {
         match self.op {
             SendOp::Send { immediate } | SendOp::Write { immediate, .. } => immediate,
@@ -146,12 +156,30 @@ impl Plan {
             odds: [(); 2].map(|()| pick(rng, odds)),
             mishaps: pick(rng, &[0, 0, 1, 2, 3, 6, 20, 200]),
             aims_at_verdicts,
+            hello_odds: None,
         };
         // The first two words are the atomics' counters.
         let mut memory = 16;
         let counts = [rng.usize(1..=12), if one_in(rng, 3) { rng.usize(1..=8) } else { 0 }];
         let flows = [0, 1].map(|i| Flow::draw(rng, &params, counts[i], 8 * i as u64, &mut memory));
-        Self { peer, params, weather, flows, memory: memory as usize }
+        Self {
+            peer,
+            params,
+            weather,
+            flows,
+            memory: memory as usize,
+            extensions: Extensions::default(),
+            staged: false,
+        }
+    }
+
+    /// Gives each receiver only as much shadow memory as its longest WRITE needs.
+    pub fn stage(&mut self) {
+        self.staged = true;
+        for flow in &mut self.flows {
+            let writes = flow.messages.iter().filter(|message| message.writes());
+            flow.settings.shadow_limit = writes.map(|message| message.len).max().unwrap_or(0);
+        }
     }
 
     /// A slow sender is made to resend long messages, and their commits come in the middle.

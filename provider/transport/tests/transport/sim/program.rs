@@ -60,7 +60,9 @@ impl<'a> Program<'a> {
                 ledger.on_receive(&completion, &end.device)?;
             }
             if let Some(arrival) = end.poll_arrival() {
-                self.undecided.push_back((arrival.seq, ledger.on_arrival(&arrival, &end.device)?));
+                let message = ledger.on_arrival(&arrival, &end.device)?;
+                ledger.check_shadow(message, end.qp.shadow(arrival.seq))?;
+                self.undecided.push_back((arrival.seq, message));
             }
         }
         if self.rng.bool() {
@@ -73,11 +75,11 @@ impl<'a> Program<'a> {
 
     fn decide(&mut self, end: &mut Endpoint, ledger: &mut Ledger) -> Checked {
         let Some(&(oldest, message)) = self.undecided.front() else { return Ok(()) };
-        if self.fate() == Some(Fate::Reject) {
+        if self.fate() == Some(Fate::Reject) && (!ledger.lone_rejects || self.rng.bool()) {
             if end.reject(oldest).is_ok() {
                 ledger.on_reject(message);
             }
-            self.undecided.clear();
+            self.undecided.drain(..if ledger.lone_rejects { 1 } else { self.undecided.len() });
             return Ok(());
         }
         if self.fate() == Some(Fate::Abandon) && !std::mem::replace(&mut self.abandoned, true) {
@@ -92,7 +94,9 @@ impl<'a> Program<'a> {
         assert!(matches!(result, Ok(()) | Err(VerdictError::Void)), "{result:?}");
         for (seq, message) in self.undecided.drain(..count) {
             // A commit that runs into an abandoned arrival still covers those before it.
-            if result.is_ok() || end.qp.is_committed(seq) {
+            if result.is_ok() && !(ledger.lone_rejects && ledger.refused[message])
+                || end.qp.is_committed(seq)
+            {
                 ledger.on_commit(message)?;
             }
         }

@@ -9,7 +9,7 @@ use rfx_transport::{Counter, Time};
 use super::ledger::{Checked, Harm, Ledger, Violation, ensure};
 use super::net::Net;
 use super::node::Node;
-use super::plan::{Fate, Flaw, Peer, Plan};
+use super::plan::{Fate, Flaw, Plan};
 use super::program::Program;
 use super::saboteur::{Breach, Saboteur};
 use crate::harness::{Answer, Owned, ms};
@@ -50,8 +50,7 @@ impl<'a> World<'a> {
         breach: Option<Breach>,
         mut rng: Rng,
     ) -> Self {
-        let peers = [plan.peer, Peer::Rfx];
-        let mut nodes = [0, 1].map(|i| Node::new(peers[i], plan.params, memory[i].clone()));
+        let mut nodes = [0, 1].map(|i| Node::new(plan, i, memory[i].clone()));
         let mut writable = [0, 1].map(|_| vec![false; plan.memory]);
         for (i, flow) in plan.flows.iter().enumerate() {
             nodes[1 - i].end.configure(|settings| *settings = flow.settings);
@@ -63,7 +62,7 @@ impl<'a> World<'a> {
             plan,
             saboteur: breach.map(|breach| Saboteur::new(breach, &mut nodes[1].end)),
             nodes,
-            ledgers: [0, 1].map(|i| Ledger::new(&plan.flows[i], [&memory[i], &memory[1 - i]])),
+            ledgers: [0, 1].map(|i| Ledger::new(plan, i, [&memory[i], &memory[1 - i]])),
             net: Net::new(plan.weather, rng.fork()),
             programs: [0, 1].map(|i| Program::new(&plan.flows[i], rng.fork())),
             old_mishaps: [0; 2],
@@ -109,7 +108,7 @@ impl<'a> World<'a> {
                 None => {
                     ensure!(finished, Stuck, "work is outstanding for ever");
                     self.note_outcome();
-                    return Ok(());
+                    return self.check_nothing_was_resent();
                 }
             }
         }
@@ -149,7 +148,7 @@ impl<'a> World<'a> {
         for i in 0..2 {
             if self.nodes[i].free_at <= now && self.nodes[i].can_transmit() {
                 self.nodes[i].free_at = now + self.plan.weather.pace[i];
-                self.transmit(i);
+                self.transmit(i)?;
             }
         }
         self.audit()?;
@@ -187,7 +186,7 @@ impl<'a> World<'a> {
                 saboteur.hung_up = true;
             }
             self.nodes[node].share_failure();
-            while self.transmit(node) {}
+            while self.transmit(node)? {}
         }
         if let Some(fate @ (Fate::Destroy | Fate::Kill)) = fate {
             self.nodes[node].gone = true;
@@ -203,8 +202,9 @@ impl<'a> World<'a> {
         self.nodes[to].receive(packet);
     }
 
-    fn transmit(&mut self, from: usize) -> bool {
-        let Some(packet) = self.nodes[from].transmit() else { return false };
+    fn transmit(&mut self, from: usize) -> Checked<bool> {
+        let Some(packet) = self.nodes[from].transmit() else { return Ok(false) };
+        self.check_understood(from, &packet)?;
         let holding = self.nodes[from].end.qp.undecided() > 0;
         if let Some(answer) = packet.answer().filter(|_| holding) {
             self.note_answer(answer);
@@ -218,12 +218,13 @@ impl<'a> World<'a> {
             let fate = || mishap.map(|mishap| format!("{mishap:?}")).unwrap_or_default();
             self.log(|| format!("node {from} sends {packet} {}", fate()));
         }
-        true
+        Ok(true)
     }
 
     /// Checks all that has happened since the last call.
     fn audit(&mut self) -> Checked {
         for i in 0..2 {
+            self.audit_stage(i)?;
             let device = &mut self.nodes[i].end.device;
             for range in device.writes.drain(..) {
                 let bytes = &mut self.writable[i][range.clone()];
@@ -242,6 +243,7 @@ impl<'a> World<'a> {
                 self.log(|| {
                     format!("node {i} completes {}: {:?}", completion.id, completion.status)
                 });
+                self.check_reason(i, &completion)?;
                 let ends = [&self.nodes[i].end.device, &self.nodes[1 - i].end.device];
                 if self.ledgers[i].on_completion(&completion, ends)? {
                     let (id, status) = (completion.id as usize, completion.status);
@@ -255,13 +257,31 @@ impl<'a> World<'a> {
         Ok(())
     }
 
+    /// Checks what node `i` has published. It also changes the bytes under each READ that has
+    /// begun there, as a commit on another queue pair would.
+    fn audit_stage(&mut self, i: usize) -> Checked {
+        while let Some(range) = self.nodes[i].end.device.published.pop() {
+            if self.ledgers[1 - i].on_published(range)? {
+                self.reach("published on commit");
+            }
+        }
+        while let Some(range) = self.nodes[i].end.device.snapshots.pop() {
+            // One that reads an earlier message back leaves that to be checked.
+            if self.plan.flows[1 - i].messages.iter().any(|m| m.fetches() && m.range() == range) {
+                self.nodes[i].end.device.change(range).fill(0);
+                self.reach("changed under a READ");
+            }
+        }
+        Ok(())
+    }
+
     fn log(&mut self, line: impl FnOnce() -> String) {
         if let Some(trace) = &mut self.trace {
             trace.push(format!("{:12.3} ms  {}", self.now.0 as f64 / 1e6, line()));
         }
     }
 
-    fn reach(&mut self, path: impl AsRef<str>) {
+    pub(super) fn reach(&mut self, path: impl AsRef<str>) {
         if !self.reached.contains(path.as_ref()) {
             self.reached.insert(path.as_ref().into());
         }
@@ -286,6 +306,12 @@ impl<'a> World<'a> {
     }
 
     fn note_outcome(&mut self) {
+        if self.net.hellos_harmed > 0 {
+            self.reach("hello harmed");
+        }
+        if self.ledgers.iter().any(|ledger| ledger.survived) {
+            self.reach("rejected alone");
+        }
         if self.ledgers.iter().all(|ledger| ledger.is_complete() && ledger.failure.is_none()) {
             self.reach("all succeeded");
             if self.net.mishaps > 6 {

@@ -1,17 +1,26 @@
 //! A queue pair: a requester and a responder that share a state.
 
-use std::time::Duration;
+mod carrier;
+mod extensions;
+mod flow;
+mod gauges;
+mod hold;
+mod integrity;
+mod pacing;
 
-use rfx_wire::{Packet, Psn, Service};
+use rfx_wire::{Marks, Psn, Service};
 
+use self::carrier::Carrier;
+pub use self::flow::Pending;
+use crate::congestion::Congestion;
 use crate::host::Context;
 use crate::limits::MAX_MESSAGE;
+use crate::negotiation::Negotiation;
 use crate::requester::{Failed, Requester};
 use crate::responder::Responder;
-use crate::time::sooner;
 use crate::{
-    Capacity, CommitMode, CommitSettings, Completion, Data, Event, GRH_LEN, Host, Kind, Params,
-    ReceiveRequest, SendOp, SendRequest, SettingsError, Status, Target, Time, VerdictError,
+    Capacity, Completion, Data, DigestMode, Event, Host, Kind, Params, ReceiveRequest, SendOp,
+    SendRequest, Status, Target, Time,
 };
 
 /// A queue pair's state. The values are those of `enum ibv_qp_state`.
@@ -30,15 +39,6 @@ pub enum State {
     Sqd = 4,
     /// All work is flushed.
     Error = 6,
-}
-
-/// What a queue pair has to send.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Pending {
-    Nothing,
-    /// Only an ACK that carries no verdict. It may wait a moment for a reply to go ahead of it.
-    Ack,
-    Packets,
 }
 
 /// Why work was not posted.
@@ -60,6 +60,10 @@ pub struct QueuePair {
     capacity: Capacity,
     requester: Requester,
     responder: Responder,
+    negotiation: Negotiation,
+    congestion: Congestion,
+    digest: DigestMode,
+    carrier: Option<Box<Carrier>>,
     /// It reached RTR, so it has a peer to answer even in the error state.
     connected: bool,
     established: bool,
@@ -83,6 +87,10 @@ impl QueuePair {
             capacity,
             requester: Requester::new(Psn::default()),
             responder: Responder::new(Default::default()),
+            negotiation: Negotiation::default(),
+            congestion: Congestion::default(),
+            digest: DigestMode::Off,
+            carrier: None,
             connected: false,
             established: false,
             draining: false,
@@ -115,6 +123,9 @@ impl QueuePair {
         match (self.state, state) {
             (_, State::Reset) => {
                 self.responder.reset();
+                self.negotiation.reset();
+                self.congestion = Congestion::new(*self.congestion.settings());
+                self.carrier = None;
                 self.requester = Requester::new(Psn::default());
                 self.params = Params::default();
                 (self.connected, self.established, self.draining) = (false, false, false);
@@ -123,6 +134,7 @@ impl QueuePair {
             (State::Init, State::Rtr) => {
                 self.responder.start(self.params.rq_psn);
                 self.connected = true;
+                self.negotiation.start();
             }
             (State::Rtr, State::Rts) => self.requester = Requester::new(self.params.sq_psn),
             (State::Rts, State::Sqd) => self.draining = true,
@@ -141,8 +153,11 @@ impl QueuePair {
     pub fn hang_up(&mut self) {
         self.state = State::Error;
         self.requester.flush().for_each(drop);
+        self.negotiation.stop_asking();
         self.responder.receives.clear();
         self.responder.revoke();
+        self.part();
+        self.abandon_stream_if_failed();
     }
 
     pub fn post_send(
@@ -153,7 +168,7 @@ impl QueuePair {
         self.post_send_to(host, request, Target::Peer)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_send_to(
         &mut self,
         host: &mut impl Host,
@@ -178,7 +193,15 @@ impl QueuePair {
         } else if self.requester.outstanding() >= self.capacity.sends as usize {
             return Err(PostError::Full);
         } else {
+            let marks = self.responder.gate.settings().marks();
+            // The peer may have connected long after our last ask.
+            if marks.contains(Marks::REQUIRE_COMMIT) && self.agreement().is_none() {
+                self.negotiation.start();
+            }
             self.requester.post(&self.params, request, target, len);
+            if !marks.is_empty() {
+                self.requester.mark_newest(host, marks);
+            }
         }
         Ok(())
     }
@@ -220,6 +243,10 @@ impl QueuePair {
             Data::Registered(list) if list.entries().len() > self.capacity.send_sges as usize => {
                 return Err("more buffers in a send than the queue pair was created for");
             }
+            Data::Chunks(_) if self.service != Service::Uc => {
+                return Err("only a UC queue pair can write in chunks");
+            }
+            Data::Chunks(chunks) => chunks.bytes(),
             Data::Inline(bytes) => bytes.len() as u64,
             Data::Registered(list) => list.bytes(),
         };
@@ -270,89 +297,6 @@ impl QueuePair {
         self.respond(now, host, |responder, cx| responder.resume(cx));
     }
 
-    /// Takes a packet whose ICRC, source address and P_Key have been checked.
-    pub fn receive(&mut self, now: Time, host: &mut impl Host, packet: &Packet) {
-        let opcode = packet.headers.bth.opcode;
-        if !self.connected || opcode.service() != Some(self.service) || self.service == Service::Ud
-        {
-            return;
-        }
-        if self.state == State::Rtr && !std::mem::replace(&mut self.established, true) {
-            host.raise(Event::Established);
-        }
-        match opcode.operation().filter(|operation| operation.is_response()) {
-            _ if self.service == Service::Uc && self.state == State::Error => {}
-            _ if self.service == Service::Uc => {
-                self.respond(now, host, |responder, cx| responder.on_unreliable(cx, packet))
-            }
-            Some(op) => {
-                self.request(now, host, |requester, cx| requester.on_response(cx, op, packet))
-            }
-            None => self.respond(now, host, |responder, cx| responder.on_request(cx, packet)),
-        }
-    }
-
-    /// Takes a UD packet, whose receive is to start with `grh`.
-    pub fn receive_datagram(
-        &mut self,
-        now: Time,
-        host: &mut impl Host,
-        packet: &Packet,
-        grh: &[u8; GRH_LEN],
-    ) {
-        let listening = self.service == Service::Ud && self.connected && self.state != State::Error;
-        if listening && packet.headers.bth.opcode.service() == Some(Service::Ud) {
-            self.respond(now, host, |responder, cx| responder.on_datagram(cx, packet, grh));
-        }
-    }
-
-    #[inline]
-    pub fn pending(&self) -> Pending {
-        if self.is_sending() && self.requester.can_transmit(&self.params) {
-            Pending::Packets
-        } else {
-            self.responder.pending()
-        }
-    }
-
-    /// Whether the peer has yet to be told how a message ended.
-    pub fn owes_answer(&self) -> bool {
-        self.responder.owes_answer()
-    }
-
-    /// Writes the next packet, from its BTH through its pad, and returns its length.
-    ///
-    /// `buffer` must hold the path MTU and [`rfx_wire::Headers::MAX_LEN`], or for RC
-    /// [`rfx_wire::Headers::MAX_RC_LEN`].
-    pub fn transmit(
-        &mut self,
-        now: Time,
-        host: &mut impl Host,
-        buffer: &mut [u8],
-    ) -> Option<usize> {
-        // A reply goes ahead of an ACK, so each burst starts with the requester.
-        if !std::mem::take(&mut self.responders_turn)
-            && let Some(len) = self.request(now, host, |half, cx| half.transmit(cx, buffer))
-        {
-            self.responders_turn = self.responder.pending() != Pending::Nothing;
-            return Some(len);
-        }
-        self.respond(now, host, |responder, cx| responder.transmit(cx, buffer))
-            .or_else(|| self.request(now, host, |requester, cx| requester.transmit(cx, buffer)))
-    }
-
-    /// When [`Self::on_timeout`] is next needed.
-    #[inline]
-    pub fn deadline(&self) -> Option<Time> {
-        sooner(self.requester.deadline(), self.responder.gate.deadline())
-    }
-
-    pub fn on_timeout(&mut self, now: Time, host: &mut impl Host) {
-        let sending = self.requester.outstanding() > 0;
-        self.respond(now, host, |responder, cx| responder.on_timeout(cx, sending));
-        self.request(now, host, |requester, cx| requester.on_timeout(cx));
-    }
-
     #[inline]
     fn is_sending(&self) -> bool {
         matches!(self.state, State::Rts | State::Sqd)
@@ -381,7 +325,14 @@ impl QueuePair {
         }
         let result = step(
             &mut self.requester,
-            &mut Context { now, service: self.service, params: &self.params, host },
+            &mut Context {
+                now,
+                service: self.service,
+                params: &self.params,
+                negotiation: &self.negotiation,
+                digest: self.digest,
+                host,
+            },
         );
         if result.is_err() {
             self.responder.give_up();
@@ -399,7 +350,14 @@ impl QueuePair {
     ) -> T {
         let result = step(
             &mut self.responder,
-            &mut Context { now, service: self.service, params: &self.params, host },
+            &mut Context {
+                now,
+                service: self.service,
+                params: &self.params,
+                negotiation: &self.negotiation,
+                digest: self.digest,
+                host,
+            },
         );
         self.settle(host);
         result
@@ -409,6 +367,8 @@ impl QueuePair {
     fn flush(&mut self, host: &mut impl Host) {
         let newly = std::mem::replace(&mut self.state, State::Error) != State::Error;
         self.draining = false;
+        self.negotiation.stop_asking();
+        self.abandon_stream_if_failed();
         let receives = self.responder.receives.drain(..);
         let receives = receives.map(|r| Completion::new(r.id, Kind::Receive, Status::Flushed, 0));
         for completion in self.requester.flush().chain(receives) {
@@ -417,81 +377,5 @@ impl QueuePair {
         if newly && host.shares_receives() {
             host.raise(Event::LastReceiveTaken);
         }
-    }
-}
-
-/// The held ACK.
-impl QueuePair {
-    pub fn commit_settings(&self) -> CommitSettings {
-        *self.responder.gate.settings()
-    }
-
-    pub fn set_commit_settings(
-        &mut self,
-        now: Time,
-        host: &mut impl Host,
-        settings: CommitSettings,
-    ) -> Result<(), SettingsError> {
-        if self.service != Service::Rc && settings.mode != CommitMode::Off {
-            return Err(SettingsError::OutOfRange("only an RC queue pair can hold its ACKs"));
-        }
-        self.respond(now, host, |responder, cx| {
-            responder.gate.configure(settings).map(|()| responder.resume(cx))
-        })
-    }
-
-    pub fn undecided(&self) -> usize {
-        self.responder.gate.undecided()
-    }
-
-    /// How long a hold can last, whichever kind of device the peer is.
-    pub fn peer_wait(&self) -> Duration {
-        self.responder.gate.settings().peer_wait(&self.params)
-    }
-
-    /// Call this as the program is handed the receive completion of held message `seq`. In polled
-    /// mode, that commits it. If this returns false, hand over a flushed completion instead.
-    pub fn hand_over_receive(&mut self, now: Time, host: &mut impl Host, seq: u64) -> bool {
-        self.respond(now, host, |responder, cx| responder.hand_over(cx, seq, false))
-    }
-
-    /// Call this as the program is handed arrival `seq`. If it returns false, drop the arrival.
-    pub fn hand_over_arrival(&mut self, now: Time, host: &mut impl Host, seq: u64) -> bool {
-        self.respond(now, host, |responder, cx| responder.hand_over(cx, seq, true))
-    }
-
-    /// Whether message `seq` of this connection is committed.
-    pub fn is_committed(&mut self, seq: u64) -> bool {
-        self.responder.gate.find(seq).is_err_and(|error| error == VerdictError::Committed)
-    }
-
-    /// Commits arrival `seq` and all before it.
-    pub fn commit(
-        &mut self,
-        now: Time,
-        host: &mut impl Host,
-        seq: u64,
-    ) -> Result<(), VerdictError> {
-        self.respond(now, host, |responder, cx| responder.commit(cx, seq))
-    }
-
-    /// Rejects the oldest undecided arrival, which ends the connection.
-    pub fn reject(
-        &mut self,
-        now: Time,
-        host: &mut impl Host,
-        seq: u64,
-    ) -> Result<(), VerdictError> {
-        self.respond(now, host, |responder, cx| responder.reject(cx, seq))
-    }
-
-    /// Rejects arrival `seq` in its turn. No later commit covers it.
-    pub fn abandon(
-        &mut self,
-        now: Time,
-        host: &mut impl Host,
-        seq: u64,
-    ) -> Result<(), VerdictError> {
-        self.respond(now, host, |responder, cx| responder.abandon(cx, seq))
     }
 }

@@ -1,0 +1,51 @@
+//! Hellos and packets of reflection that are well-formed, and need not be true.
+
+use rfx_wire::{
+    Aeth, Bth, Features, Headers, Hello, HelloKind, Marks, Msn, Opcode, Psn, Qpn, Rejection,
+    Report, Reth, Times,
+};
+
+use super::{EPOCH, Input};
+
+/// PSNs lie around `near`, and epochs around the true ones.
+pub fn forge(input: &mut Input, near: Psn, buffer: &mut [u8]) -> usize {
+    let psn = |input: &mut Input| near - 8 + u32::from(input.byte() % 16);
+    let epoch = |input: &mut Input| (EPOCH - 1).wrapping_add((input.byte() % 4).into());
+    let qpn = Qpn::default();
+    match input.byte() % 5 {
+        0 => Hello {
+            kind: input.pick([HelloKind::Ask, HelloKind::Answer, HelloKind::Refusal]),
+            from: qpn,
+            to: qpn,
+            features: Features::from_bits_truncate(input.byte().into()),
+            max_frame: input.pick([1514, 0, u32::MAX]),
+            epoch: epoch(input),
+            echo: epoch(input),
+            mode: input.byte() % 4,
+        }
+        .emit(buffer),
+        1 => {
+            let syndrome = input.pick([0x1f, 0x1f, 0x21, 0x60, 0x63, 0x40]).into();
+            let report = Report {
+                psn: psn(input),
+                aeth: Aeth { syndrome, msn: Msn::default() },
+                waiting: input.flag(),
+                placed: psn(input),
+                reason: input.pick([0, 1, u32::MAX]),
+            };
+            let rejections =
+                (0..input.byte() % 4).map(|_| Rejection { psn: psn(input), reason: 1 });
+            report.emit(qpn, rejections, buffer)
+        }
+        2 => {
+            let bth = Bth { ack_req: input.flag(), ..Bth::new(Opcode::PROBE, qpn, psn(input)) };
+            Headers::from(bth).emit(0, buffer).0
+        }
+        3 => Times { psn: psn(input), stages: [Some(0), None, Some(1 << 63)] }.emit(qpn, buffer),
+        _ => {
+            let marks = Marks::from_bits_truncate(input.byte());
+            let bth = Bth { marks, ..Bth::new(Opcode(input.byte() % 32), qpn, psn(input)) };
+            Headers { reth: Some(Reth::default()), ..bth.into() }.emit(0, buffer).0
+        }
+    }
+}

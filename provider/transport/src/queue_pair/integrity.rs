@@ -1,0 +1,44 @@
+//! The program's side of digests and staged WRITEs.
+
+use rfx_wire::{Features, Opcode, Service};
+
+use super::QueuePair;
+use crate::{DigestMode, DigestState, SettingsError, Shadow};
+
+impl QueuePair {
+    pub fn digest_mode(&self) -> DigestMode {
+        self.digest
+    }
+
+    /// It holds from the next packet on, and outlasts a reset.
+    pub fn set_digest_mode(&mut self, mode: DigestMode) -> Result<(), SettingsError> {
+        if self.service != Service::Rc && mode != DigestMode::Off {
+            return Err(SettingsError::OutOfRange("only an RC queue pair can use digests"));
+        }
+        self.digest = mode;
+        Ok(())
+    }
+
+    pub fn digest_state(&self) -> DigestState {
+        match self.digest.state(&self.negotiation) {
+            DigestState::ReadBack if !self.connected => DigestState::Pending,
+            state => state,
+        }
+    }
+
+    /// The bytes of undecided message `seq`, if it is a staged WRITE. The queue pair keeps them
+    /// until a verdict on it takes effect, or else until it is reset.
+    pub fn shadow(&self, seq: u64) -> Option<Shadow> {
+        self.responder.shadow(seq)
+    }
+
+    #[inline]
+    pub(super) fn awaits_digests(&self) -> bool {
+        self.requester.awaits_digests(self.digest, &self.negotiation)
+    }
+
+    #[inline]
+    pub(super) fn refuses_digest(&self, opcode: Opcode) -> bool {
+        opcode.has_digest() && !self.negotiation.offered().contains(Features::DIGEST)
+    }
+}

@@ -1,0 +1,129 @@
+//! A queue pair under congestion control: marks, CNPs, and what the pacer lets out.
+
+use rfx_wire::{Bth, Features, Opcode, Operation, Packet, Service, delivery};
+
+use super::{QueuePair, State};
+use crate::{CongestionSettings, Counter, Host, Time};
+
+/// No packet that is only an answer is longer, nor a frame that carries only answers.
+const SMALL: usize = 128;
+
+impl QueuePair {
+    #[inline]
+    pub fn congestion_settings(&self) -> &CongestionSettings {
+        self.congestion.settings()
+    }
+
+    /// They take effect at once, and outlast a reset. The error says which is out of range.
+    pub fn set_congestion_settings(&mut self, settings: CongestionSettings) -> Result<(), String> {
+        settings.check()?;
+        self.congestion.configure(settings);
+        self.tell_carrier();
+        Ok(())
+    }
+
+    /// Whether its frames should be ECN-capable. Nothing answers marks on datagrams.
+    #[inline]
+    pub fn is_ecn_capable(&self) -> bool {
+        self.congestion.settings().ecn && self.service != Service::Ud
+    }
+
+    /// The rate in kbit/s that a limit or congestion holds it to, or `None` at full rate.
+    pub fn paced_rate_kbps(&mut self, now: Time) -> Option<u32> {
+        self.advance_pacer(now);
+        self.congestion.rate().map(|mbps| (mbps * 1000.0).round() as u32)
+    }
+
+    /// Whether the pacer is holding data back.
+    #[inline]
+    pub fn is_held_by_pacer(&self) -> bool {
+        // A queue pair that has failed sends its last answers at once: it may be about to go.
+        self.congestion.closed_until().is_some() && self.state != State::Error
+    }
+
+    /// `packet` came in a frame marked "congestion experienced". Returns the CNP to send for it,
+    /// if one is due.
+    pub fn on_mark(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        packet: &Packet,
+    ) -> Option<Packet<'static>> {
+        host.count(Counter::Marked);
+        let answerable = self.connected && packet.headers.bth.opcode != Opcode::CNP;
+        (answerable && self.congestion.on_mark(now)).then(|| {
+            host.count(Counter::CnpSent);
+            Packet::cnp(self.params.dest_qp)
+        })
+    }
+
+    #[cold]
+    pub(super) fn on_cnp(&mut self, now: Time, host: &mut impl Host) {
+        if self.connected && self.service != Service::Ud {
+            host.count(Counter::CnpReceived);
+            self.congestion.on_cnp(now);
+            self.tell_carrier();
+        }
+    }
+
+    /// No window governs READ responses, so a READ that has to be answered again lowers the rate.
+    #[cold]
+    pub(super) fn on_duplicate(&mut self, now: Time, opcode: Opcode) {
+        // A READ behind a hold has not been answered at all.
+        if opcode.operation() == Some(Operation::ReadRequest)
+            && self.undecided() == 0
+            && !self.negotiation.has(Features::DELIVERY)
+        {
+            self.congestion.on_loss(now);
+        }
+    }
+
+    #[inline]
+    pub(super) fn advance_pacer(&mut self, now: Time) {
+        if self.congestion.is_paced() {
+            self.congestion.advance(now);
+            self.tell_carrier();
+        }
+    }
+
+    /// The delivery layer treats a closed pacer as a full window.
+    fn tell_carrier(&mut self) {
+        let paused = self.is_held_by_pacer();
+        if let Some(carrier) = &mut self.carrier {
+            carrier.delivery.paused = paused;
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn transmit_paced(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
+        let is_carried = self.is_carried(host);
+        self.advance_pacer(now);
+        let is_held = self.is_held_by_pacer();
+        let len = match (is_carried, is_held) {
+            (true, _) => self.transmit_frame(now, host, buffer),
+            (false, true) => self.transmit_answer(now, host, buffer),
+            (false, false) => self.transmit_packet(now, host, buffer),
+        }?;
+        let opcode = Opcode::of_packet(buffer);
+        let operation = opcode.operation();
+        // Answers are free, or a stream of them could keep the pacer closed to data.
+        let is_answer = operation == Some(Operation::Ack)
+            || [Opcode::REPORT, Opcode::TIMES, delivery::STATUS].contains(&opcode);
+        if !(is_answer || is_held && len <= SMALL) {
+            self.congestion.charge(now, len);
+            self.tell_carrier();
+        }
+        if operation.is_some_and(|operation| operation.is_send() || operation.is_write())
+            && matches!(self.service, Service::Rc | Service::Xrc)
+            && self.congestion.wants_ack(now)
+        {
+            Bth::request_ack(buffer);
+        }
+        Some(len)
+    }
+}

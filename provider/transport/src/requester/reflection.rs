@@ -1,0 +1,141 @@
+//! The requester's half of reflection: reports, probes, and work that asks for more than an ACK.
+
+use rfx_wire::{Bth, Features, Headers, Marks, Opcode, Operation, Packet, Report, Syndrome, Times};
+
+use super::{Failed, Requester, Timer, Wqe};
+use crate::host::Context;
+use crate::negotiation::Negotiation;
+use crate::seq::Seq;
+use crate::{Host, Reason, StageTimes, Status};
+
+/// The probe that is due.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Probe {
+    /// It only tells the responder which of its rejections we have seen.
+    Confirm,
+    Ask,
+}
+
+impl Requester {
+    /// Marks the work that was just posted, if it is a SEND or WRITE.
+    pub fn mark_newest(&mut self, host: &impl Host, marks: Marks) {
+        let Some(wqe) = self.queue.back_mut().filter(|wqe| wqe.is_message()) else { return };
+        wqe.marks = marks;
+        if marks.contains(Marks::TIMED) {
+            self.stopwatch.get_or_insert_default().start(host, wqe.end, wqe.id());
+        }
+    }
+
+    pub fn on_report(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        packet: &Packet,
+    ) -> Result<(), Failed> {
+        let Some((report, rejections)) = Report::parse(packet) else { return Ok(()) };
+        let placed = self.unacked.nearest(report.placed);
+        if placed <= self.sent {
+            self.placed = self.placed.max(placed);
+        }
+        for rejection in rejections {
+            self.probe.get_or_insert(Probe::Confirm);
+            let last = self.unacked.nearest(rejection.psn);
+            if last < self.unacked {
+                continue;
+            }
+            // Nothing else in a report can be trusted once one of these has been passed over.
+            if last >= self.sent {
+                return Ok(());
+            }
+            if !self.acknowledge(cx, last)? {
+                return self.on_loss(cx);
+            }
+            match self.queue.front().filter(|wqe| wqe.end == last + 1) {
+                Some(wqe) if wqe.marks.contains(Marks::LONE_REJECT) => {
+                    self.retire(cx, last + 1, Status::RemoteOperation, rejection.reason)?;
+                }
+                _ => return Err(self.fail(cx, Status::BadResponse)),
+            }
+        }
+        // A responder that answers probes, but lacks our packets, must not stop the timer.
+        let positive = matches!(report.aeth.syndrome, Syndrome::Ack { .. });
+        if !positive || report.waiting || report.psn + 1 != self.unacked.psn() {
+            let bth = Bth { psn: report.psn, ..packet.headers.bth };
+            let headers = Headers { aeth: Some(report.aeth), ..bth.into() };
+            self.on_answer(cx, Operation::Ack, &Packet { headers, payload: &[] }, report.reason)?;
+        }
+        self.check_front(cx)
+    }
+
+    pub fn on_times(&mut self, packet: &Packet) {
+        if let (Some(stopwatch), Some(times)) = (&mut self.stopwatch, Times::parse(packet)) {
+            stopwatch.on_times(self.unacked.nearest(times.psn) + 1, times.stages);
+        }
+    }
+
+    #[inline]
+    pub(super) fn stop_watch(&mut self, host: &impl Host, end: Seq) {
+        if let Some(stopwatch) = &mut self.stopwatch {
+            stopwatch.stop(host, end);
+        }
+    }
+
+    pub fn take_stage_times(&mut self) -> Option<StageTimes> {
+        self.stopwatch.as_mut()?.finished.pop_front()
+    }
+
+    /// How many messages the responder has placed in full and not decided, as far as it has told.
+    pub fn awaiting_verdict(&self) -> usize {
+        let placed = self.queue.iter().take_while(|wqe| wqe.end <= self.placed);
+        placed.filter(|wqe| wqe.is_message()).count()
+    }
+
+    /// Whether marked work, at the cursor, has to wait: for the peer's hello, or for its turn to fail.
+    #[cold]
+    pub(super) fn awaits_reflection(&self, wqe: &Wqe, negotiation: &Negotiation) -> bool {
+        !negotiation.has(Features::REFLECTION)
+            && (negotiation.agreement().is_none() && negotiation.is_asking()
+                || wqe.marks.contains(Marks::REQUIRE_COMMIT) && self.cursor > 0)
+    }
+
+    /// Marked work, at the cursor, is about to send a packet.
+    pub(super) fn start_marked(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
+        let wqe = &self.queue[self.cursor];
+        if wqe.marks.contains(Marks::REQUIRE_COMMIT) && !cx.negotiation.has(Features::REFLECTION) {
+            // What has been sent may yet be committed.
+            let sent = wqe.first < self.sent;
+            let status = if sent { Status::RetryExceeded } else { Status::RemoteOperation };
+            return Err(self.fail_because(cx, status, Reason::NoReflection.code()));
+        }
+        if let Some(stopwatch) = &mut self.stopwatch {
+            stopwatch.on_sent(cx.host, wqe.end);
+        }
+        Ok(())
+    }
+
+    /// Half of the timeout has passed in silence. Two probes share the other half.
+    #[cold]
+    pub(super) fn on_silence(&mut self, cx: &Context<impl Host>) {
+        self.ask(cx);
+        self.probes_left -= 1;
+        self.timer = cx.params.ack_timeout().map(|timeout| Timer::Ack(cx.now + timeout / 4));
+    }
+
+    pub(super) fn ask(&mut self, cx: &Context<impl Host>) {
+        // A peer that sends reports understands probes, even if its hellos were all lost.
+        if cx.negotiation.has(Features::REFLECTION) || self.is_placed() {
+            self.probe = Some(Probe::Ask);
+        }
+    }
+
+    /// Whether the oldest request lacks only its verdict, so that sending it again is of no use.
+    pub(super) fn is_placed(&self) -> bool {
+        self.queue.front().is_some_and(|wqe| wqe.is_message() && wqe.end <= self.placed)
+    }
+
+    #[cold]
+    pub(super) fn transmit_probe(&mut self, cx: &Context<impl Host>, buffer: &mut [u8]) -> usize {
+        let bth = Bth::new(Opcode::PROBE, cx.params.dest_qp, self.unacked.psn());
+        let ack_req = self.probe.take() == Some(Probe::Ask);
+        Headers::from(Bth { ack_req, ..bth }).emit(0, buffer).0
+    }
+}

@@ -1,0 +1,408 @@
+//! The delivery layer, on a cable that takes time and does to each frame what a test tells it to.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use fastrand::Rng;
+use rfx_wire::delivery::{self as wire, Header};
+use rfx_wire::{Envelope, Features, Mtu, Packet, Qpn};
+
+use super::prelude::*;
+
+const US: Duration = Duration::from_micros(1);
+const DELAY: Duration = Duration::from_micros(20);
+/// How long a side takes to send a frame.
+const PACE: Duration = Duration::from_micros(2);
+const ETHERNET: usize = 1500 - 52;
+
+struct Sent<'a> {
+    from: usize,
+    packet: Packet<'a>,
+    len: usize,
+}
+
+impl Sent<'_> {
+    fn is_data(&self) -> bool {
+        self.packet.headers.bth.opcode == wire::DATA
+    }
+}
+
+/// Returns how much longer than usual a frame takes, or `None` to lose it.
+type Fate = Box<dyn FnMut(&Sent) -> Option<Duration>>;
+
+struct Cable {
+    ends: [Endpoint; 2],
+    fate: Fate,
+    on_the_way: BTreeMap<(Time, usize), (usize, Vec<u8>)>,
+    free_at: [Time; 2],
+    /// The length of each frame that each side has sent.
+    lens: [Vec<usize>; 2],
+}
+
+impl Cable {
+    /// Two ends that have agreed on `features`, and whose links take packets of `longest` bytes.
+    fn with(features: Features, longest: usize) -> Self {
+        let ends = [0, 1].map(|i| {
+            let mut end = Endpoint::new(vec![0; MEMORY]);
+            Rng::with_seed(i.into()).fill(&mut end.device.memory);
+            let max_frame = (longest + Envelope::MAX_OVERHEAD) as u32;
+            end.qp.offer(Offer { qpn: Qpn::new(2 + i), features, max_frame, epoch: 77 << i });
+            end.connect(Self::params(i));
+            end
+        });
+        let (on_the_way, lens) = Default::default();
+        let fate = Box::new(|_: &Sent| Some(Duration::ZERO));
+        let mut cable = Self { ends, fate, on_the_way, free_at: [Time(0); 2], lens };
+        cable.wait(ms(1));
+        cable.lens = Default::default();
+        cable
+    }
+
+    fn new() -> Self {
+        Self::with(Features::DELIVERY, ETHERNET)
+    }
+
+    fn params(end: u32) -> Params {
+        Params { dest_qp: Qpn::new(3 - end), mtu: Mtu::B1024, ..params() }
+    }
+
+    fn lose(&mut self, mut which: impl FnMut(&Sent) -> bool + 'static) {
+        self.fate = Box::new(move |sent| (!which(sent)).then_some(Duration::ZERO));
+    }
+
+    /// Loses the data frames of side `from` whose numbers, counting from 0, are listed.
+    fn lose_data(&mut self, from: usize, numbers: &'static [u32]) {
+        let mut counter = 0..;
+        self.lose(move |sent| {
+            sent.from == from && sent.is_data() && numbers.contains(&counter.next().unwrap())
+        });
+    }
+
+    /// Runs until `done` or for `limit`, and returns for how long.
+    fn run(&mut self, limit: Duration, mut done: impl FnMut(&mut Self) -> bool) -> Duration {
+        let start = self.ends[0].now;
+        let mut buffer = vec![0; 9000];
+        loop {
+            let now = self.ends[0].now;
+            while let Some(entry) = self.on_the_way.first_entry().filter(|it| it.key().0 <= now) {
+                let (to, bytes) = entry.remove();
+                self.ends[to].receive(&Packet::parse(&bytes).unwrap());
+            }
+            let mut next = start + limit;
+            for (from, end) in self.ends.iter_mut().enumerate() {
+                if self.free_at[from] <= now && end.qp.pending() != Pending::Nothing {
+                    let len = end.qp.transmit(now, &mut end.device, &mut buffer);
+                    let len = len.expect("what is pending can be sent");
+                    let packet = Packet::parse(&buffer[..len]).unwrap();
+                    self.lens[from].push(len);
+                    if let Some(extra) = (self.fate)(&Sent { from, packet, len }) {
+                        let key = (now + DELAY + extra, 2 * self.lens[from].len() + from);
+                        self.on_the_way.insert(key, (1 - from, buffer[..len].to_vec()));
+                    }
+                    self.free_at[from] = now + PACE;
+                }
+            }
+            if done(self) || now == next {
+                return now - start;
+            }
+            for (end, free_at) in self.ends.iter().zip(self.free_at) {
+                let sends = (end.qp.pending() != Pending::Nothing).then_some(free_at);
+                next = [sends, end.qp.deadline()].into_iter().flatten().fold(next, Ord::min);
+            }
+            next = self.on_the_way.keys().next().map_or(next, |key| key.0.min(next)).max(now);
+            self.ends.iter_mut().for_each(|end| end.advance(next));
+        }
+    }
+
+    fn wait(&mut self, duration: Duration) {
+        self.run(duration, |_| false);
+    }
+
+    /// Runs until `count` sends of side 0 have succeeded, and returns how long that took.
+    fn complete(&mut self, count: usize) -> Duration {
+        let took = self.run(ms(60_000), |cable| cable.ends[0].device.sends.len() >= count);
+        assert_eq!(self.ends[0].sent(), vec![Success; count]);
+        took
+    }
+
+    /// WRITEs all of memory `times` over, and returns how long that took.
+    fn stream(&mut self, times: usize) -> Duration {
+        (0..times).for_each(|_| self.ends[0].write(0, MEMORY as u32));
+        let took = self.complete(times);
+        assert!(self.ends[0].device.memory == self.ends[1].device.memory);
+        took
+    }
+
+    fn counted(&self, counter: Counter) -> u64 {
+        self.ends.iter().map(|end| end.device.counted(counter)).sum()
+    }
+}
+
+fn at_random(share: f64, seed: u64) -> impl FnMut(&Sent) -> bool {
+    let mut rng = Rng::with_seed(seed);
+    move |_| rng.f64() < share
+}
+
+#[test]
+fn small_messages_share_a_frame() {
+    let mut cable = Cable::new();
+    (0..15).for_each(|i| cable.ends[0].write(32 * i, 32));
+    cable.complete(15);
+    assert_eq!(cable.ends[0].device.memory[..480], cable.ends[1].device.memory[..480]);
+    assert_eq!(cable.lens[0].len(), 1);
+}
+
+#[test]
+fn only_small_requests_behind_many_others_are_gathered() {
+    let mut cable = Cable::new();
+    cable.lose(|_| true);
+    let mut gathers_after = |count, len| {
+        cable.wait(20 * PACE);
+        (0..count).for_each(|_| cable.ends[0].write(0, len));
+        cable.ends[0].qp.would_gather()
+    };
+    assert!(!gathers_after(63, 8) && !gathers_after(1, 8));
+    assert!(gathers_after(127, 8));
+    assert!(!gathers_after(128, 8));
+    assert!(!gathers_after(1, 2000));
+}
+
+#[test]
+fn a_reply_and_the_ack_share_a_frame() {
+    let mut cable = Cable::new();
+    cable.ends.iter_mut().for_each(|end| end.expect(1, 64));
+    cable.ends[0].send(64);
+    cable.free_at[1] = Time(u64::MAX);
+    cable.wait(2 * DELAY);
+    cable.ends[1].send(64);
+    cable.free_at[1] = Time(0);
+    cable.complete(1);
+    assert_eq!((cable.ends[0].received(), cable.lens[1].len()), (vec![Success], 1));
+}
+
+#[test]
+fn frames_are_as_long_as_both_links_take() {
+    for longest in [ETHERNET, 8948] {
+        let mut cable = Cable::with(Features::DELIVERY, longest);
+        cable.stream(20);
+        let full = cable.lens[0].iter().filter(|&&len| len == longest).count();
+        assert!(full * 10 >= cable.lens[0].len() * 9 - 320, "{full} of {}", cable.lens[0].len());
+        assert_eq!(cable.lens[0].iter().max(), Some(&longest));
+    }
+}
+
+#[test]
+fn a_narrower_hop_loses_no_data() {
+    let mut cable = Cable::with(Features::DELIVERY, 8948);
+    cable.lose(|sent| sent.len > ETHERNET);
+    cable.stream(40);
+    assert_eq!(cable.counted(Counter::FrameLost), 0);
+    assert_eq!(cable.ends[0].qp.delivery().unwrap().frame_len, ETHERNET);
+}
+
+#[test]
+fn a_path_that_narrows_falls_back_to_the_path_mtu() {
+    let mut cable = Cable::with(Features::DELIVERY, 8948);
+    cable.stream(4);
+    cable.ends[1].device.memory.fill(0);
+    cable.lose(|sent| sent.len > 1024 + rfx_wire::Headers::MAX_RC_LEN);
+    cable.stream(4);
+}
+
+#[test]
+fn a_path_that_is_too_narrow_fails_and_falls_silent() {
+    let mut cable = Cable::new();
+    cable.lose(|sent| sent.len > 500);
+    cable.ends[0].write(0, 5000);
+    cable.wait(ms(5000));
+    assert_eq!(cable.ends[0].sent(), [RetryExceeded]);
+    assert!(cable.lens[0].len() < 300, "{} frames", cable.lens[0].len());
+    assert_eq!(cable.ends.each_ref().map(|end| end.qp.deadline()), [None; 2]);
+}
+
+#[test]
+fn only_the_lost_frame_is_sent_again() {
+    let mut cable = Cable::new();
+    cable.lose_data(0, &[10]);
+    cable.stream(2);
+    assert_eq!((cable.counted(Counter::FrameRepeated), cable.counted(Counter::Retransmit)), (1, 0));
+}
+
+#[test]
+fn a_lost_tail_ack_or_repeat_does_not_wait_for_the_timeout() {
+    for (from, numbers) in [(0, &[0][..]), (1, &[0]), (0, &[0, 1, 2])] {
+        let mut cable = Cable::new();
+        cable.lose_data(from, numbers);
+        cable.ends[0].write(0, 64);
+        assert!(cable.complete(1) < ms(5));
+        assert_eq!(cable.counted(Counter::FrameRepeated), numbers.len() as u64);
+        assert_eq!(cable.counted(Counter::Timeout), 0);
+    }
+}
+
+#[test]
+fn read_responses_are_repeated_selectively_too() {
+    let mut cable = Cable::new();
+    cable.lose_data(1, &[3, 40]);
+    cable.ends[0].read(0, MEMORY as u32);
+    cable.complete(1);
+    assert!(cable.ends[0].device.memory == cable.ends[1].device.memory);
+    assert_eq!((cable.counted(Counter::FrameRepeated), cable.counted(Counter::Retransmit)), (2, 0));
+}
+
+#[test]
+fn reordering_is_learnt() {
+    let (mut cable, mut rng) = (Cable::new(), Rng::with_seed(1));
+    cable.fate = Box::new(move |_| Some(US * if rng.u8(..10) == 0 { rng.u32(..100) } else { 0 }));
+    cable.stream(100);
+    let (repeated, frames) = (cable.counted(Counter::FrameRepeated), cable.lens[0].len() as u64);
+    assert!(repeated * 200 < frames, "{repeated} of {frames} frames were repeats");
+}
+
+#[test]
+fn random_loss_costs_little_more_than_the_lost_frames() {
+    let time = |features, share| {
+        let mut cable = Cable::with(features, ETHERNET);
+        cable.lose(at_random(share, 5));
+        cable.stream(200).as_secs_f64()
+    };
+    let whole = time(Features::DELIVERY, 0.0);
+    let kept = [0.01, 0.05, 0.2].map(|share| whole / time(Features::DELIVERY, share));
+    let going_back = time(Features::empty(), 0.0) / time(Features::empty(), 0.01);
+    println!("rate kept at 1%, 5% and 20%: {kept:.2?}; at 1% by going back: {going_back:.2}");
+    assert!(kept[0] >= 0.9 && kept[1] >= 0.7 && going_back < kept[1]);
+}
+
+#[test]
+fn a_hold_is_neither_a_loss_nor_a_round_trip() {
+    let mut cable = Cable::new();
+    cable.ends[1].configure(|settings| settings.mode = CommitMode::Explicit);
+    cable.ends[0].write(0, 20_000);
+    cable.wait(ms(2000));
+    assert_eq!(cable.ends[0].sent(), []);
+    let seq = cable.ends[1].poll_arrival().unwrap().seq;
+    cable.ends[1].commit(seq).unwrap();
+    cable.complete(1);
+    assert!(cable.ends[0].qp.delivery().unwrap().round_trip < 3 * DELAY);
+    assert_eq!((cable.counted(Counter::FrameLost), cable.counted(Counter::Retransmit)), (0, 0));
+}
+
+#[test]
+fn a_last_commit_is_not_stuck_behind_a_lost_frame() {
+    let mut cable = Cable::new();
+    cable.ends[1].configure(|settings| settings.mode = CommitMode::Explicit);
+    (0..2).for_each(|_| cable.ends[0].write(0, 64));
+    cable.wait(ms(1));
+    cable.lose_data(1, &[0]);
+    for _ in 0..2 {
+        let seq = cable.ends[1].poll_arrival().unwrap().seq;
+        cable.ends[1].commit(seq).unwrap();
+        cable.wait(PACE);
+    }
+    cable.ends[1].qp.hang_up();
+    cable.wait(3 * PACE);
+    cable.lose(|_| true);
+    cable.complete(2);
+}
+
+#[test]
+fn a_flushed_request_never_turns_up_later() {
+    let mut cable = Cable::new();
+    cable.ends[0].expect(1, 64);
+    cable.lose(|_| true);
+    cable.ends[0].write(1000, 64);
+    cable.wait(ms(2000));
+    assert_eq!(cable.ends[0].sent(), [RetryExceeded]);
+    let before = cable.ends[1].device.memory.clone();
+    cable.lose(|_| false);
+    cable.ends[1].send(64);
+    cable.wait(ms(2000));
+    assert!(cable.ends[1].device.memory == before);
+}
+
+#[test]
+fn work_behind_a_window_of_lost_results_still_ends() {
+    for (heals, status) in [(true, Success), (false, RetryExceeded)] {
+        let mut cable = Cable::new();
+        // It waits for ever, and so never speaks again.
+        cable.ends[1].qp.params.timeout = 0;
+        cable.ends[1].read(0, MEMORY as u32);
+        cable.lose(|sent| sent.from == 0);
+        cable.wait(ms(2000));
+        cable.lose(move |_| !heals);
+        cable.ends[0].write(0, 64);
+        cable.wait(ms(2000));
+        assert_eq!(cable.ends[0].sent(), [status]);
+    }
+}
+
+#[test]
+fn a_reject_by_hanging_up_is_not_stuck_behind_a_lost_frame() {
+    let mut cable = Cable::new();
+    cable.ends[1].configure(|settings| settings.mode = CommitMode::Explicit);
+    cable.ends[0].write(0, 64);
+    cable.wait(ms(1));
+    cable.lose_data(1, &[0]);
+    cable.ends[1].write(1000, 64);
+    cable.wait(PACE);
+    cable.ends[1].qp.hang_up();
+    cable.wait(ms(1));
+    assert_eq!(cable.ends[0].sent(), [RemoteOperation]);
+}
+
+#[test]
+fn a_commit_that_a_result_acknowledges_is_not_held_by_the_pacer() {
+    for features in [Features::empty(), Features::DELIVERY] {
+        let mut cable = Cable::with(features, ETHERNET);
+        let b = &mut cable.ends[1];
+        b.configure(|settings| settings.mode = CommitMode::Explicit);
+        let mut settings = *b.qp.congestion_settings();
+        settings.rate_limit_kbps = 1000;
+        b.qp.set_congestion_settings(settings).unwrap();
+        b.write(20_000, 100_000);
+        cable.ends[0].write(0, 64);
+        cable.ends[0].fetch_add(1000, 1);
+        cable.wait(ms(1));
+        assert!(cable.ends[1].qp.is_held_by_pacer());
+
+        let seq = cable.ends[1].poll_arrival().unwrap().seq;
+        cable.ends[1].commit(seq).unwrap();
+        assert!(cable.ends[1].qp.owes_answer());
+        assert!(cable.complete(2) < 2 * DELAY);
+    }
+}
+
+#[test]
+fn a_peer_that_resets_alone_starts_new_streams() {
+    let mut cable = Cable::new();
+    cable.stream(2);
+    let (_, rq_psn) = cable.ends[1].qp.psns();
+    cable.ends[1].enter(State::Reset);
+    cable.ends[1].device.memory.fill(0);
+    cable.ends[1].connect(Params { rq_psn, ..Cable::params(1) });
+    cable.stream(2);
+    assert!(cable.ends.iter().all(|end| end.qp.delivery().is_some()));
+}
+
+#[test]
+fn a_stream_that_has_lost_its_framing_ends_the_connection() {
+    let mut cable = Cable::new();
+    cable.ends[0].write(0, 64);
+    let mut frame = [0; 2048];
+    let [a, b] = &mut cable.ends;
+    let (before, len) = (b.device.memory.clone(), a.qp.transmit(a.now, &mut a.device, &mut frame));
+    frame[wire::OVERHEAD + 1] ^= 8;
+    let packet = Packet::parse(&frame[..len.unwrap()]).unwrap();
+    assert!(Header::parse(&packet).is_ok());
+    b.receive(&packet);
+    assert_eq!((b.qp.state(), &b.device.events[..]), (State::Error, &[Event::InvalidRequest][..]));
+    assert!(b.device.memory == before);
+}
+
+#[test]
+fn an_idle_connection_has_no_timer() {
+    let mut cable = Cable::new();
+    cable.stream(2);
+    cable.wait(ms(300));
+    assert_eq!(cable.ends.each_ref().map(|end| end.qp.deadline()), [None; 2]);
+}
