@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use rfx_transport::Sge;
+use rfx_transport::{Sge, Shadow};
 
 use crate::memory::Place;
-use crate::qp::Qp;
-use crate::{Access, Device, Error, Remote};
+use crate::qp::{Qp, program_reason};
+use crate::{Access, Device, Error, Reason, Remote};
 
 /// A SEND or WRITE that is placed in full, and whose sender is waiting for a verdict.
 ///
@@ -17,13 +17,19 @@ pub struct Arrival {
     device: Device,
     qp: Arc<Qp>,
     message: rfx_transport::Arrival,
+    shadow: Option<Shadow>,
     /// Someone else has given, or will give, the verdict.
     settled: bool,
 }
 
 impl Arrival {
-    pub(crate) fn new(device: Device, qp: Arc<Qp>, message: rfx_transport::Arrival) -> Self {
-        Self { device, qp, message, settled: false }
+    pub(crate) fn new(
+        device: Device,
+        qp: Arc<Qp>,
+        message: rfx_transport::Arrival,
+        shadow: Option<Shadow>,
+    ) -> Self {
+        Self { device, qp, message, shadow, settled: false }
     }
 
     /// The number of the queue pair that received it.
@@ -66,9 +72,18 @@ impl Arrival {
         self.message.immediate
     }
 
-    /// Copies out the bytes that lie where a WRITE went. A later WRITE to the same place can have
-    /// changed them.
+    /// The bytes of a WRITE to a [staged](crate::MemoryRegion::stage) region, which a commit will
+    /// publish. Nothing can change them.
+    pub fn staged(&self) -> Option<&[u8]> {
+        self.shadow.as_ref().map(|shadow| &shadow[..])
+    }
+
+    /// Copies out a WRITE's bytes. Unless they are [staged](Self::staged), a later WRITE to the
+    /// same place can have changed them.
     pub fn to_vec(&self) -> Result<Vec<u8>, Error> {
+        if let Some(bytes) = self.staged() {
+            return Ok(bytes.to_vec());
+        }
         let why = "a SEND's bytes lie in the buffers of its receive";
         let Remote { addr, key } = self.written().ok_or_else(|| Error::invalid(why))?;
         let mut bytes = vec![0; self.len() as usize];
@@ -83,7 +98,13 @@ impl Arrival {
 
     /// Where a WRITE's bytes lie, if they went to a region from
     /// [`register`](crate::ProtectionDomain::register) that is still registered.
+    ///
+    /// For a staged WRITE this is its shadow buffer, which must not be written. It lasts until a
+    /// verdict covers the message, or the queue pair is reset or dropped.
     pub fn as_ptr(&self) -> Option<*mut u8> {
+        if let Some(bytes) = self.staged() {
+            return Some(bytes.as_ptr().cast_mut());
+        }
         let Remote { addr, key } = self.written().filter(|_| !self.is_empty())?;
         let range = Sge { addr, len: self.len(), key };
         self.device.engine().regions.read().pointer(self.qp.user(), range).ok()
@@ -93,19 +114,21 @@ impl Arrival {
     ///
     /// Fails with [`VerdictError::Void`](crate::VerdictError::Void) if it is too late.
     pub fn commit(mut self) -> Result<(), Error> {
-        self.settled = true;
+        // With no other owner, the shadow buffer can be used again.
+        (self.settled, self.shadow) = (true, None);
         self.qp.decide(self.device.engine(), |qp, now, host| qp.commit(now, host, self.seq()))
     }
 
     /// Rejects this arrival, once all before it are committed. Its sender sees
-    /// [`Status::RemoteOperation`](crate::Status::RemoteOperation), later arrivals are void, and
-    /// the queue pair fails.
+    /// [`Status::RemoteOperation`](crate::Status::RemoteOperation). Later arrivals are void and the
+    /// queue pair fails, unless both ends set [`lone_rejects`](crate::CommitSettings::lone_rejects).
     ///
-    /// A standard NAK has no room for `reason`, so the peer does not learn it.
+    /// An rfx sender learns `reason`. One above [`Reason::MAX_PROGRAM_CODE`] is an error, and the
+    /// arrival counts as dropped.
     pub fn reject(mut self, reason: u32) -> Result<(), Error> {
-        let _ = reason;
+        let reason = program_reason(reason)?;
         self.settled = true;
-        self.abandon()
+        self.abandon(reason)
     }
 
     /// Leaves the verdict to [`QueuePair::commit`](crate::QueuePair::commit),
@@ -116,8 +139,9 @@ impl Arrival {
         self.seq()
     }
 
-    fn abandon(&self) -> Result<(), Error> {
-        self.qp.decide(self.device.engine(), |qp, now, host| qp.abandon(now, host, self.seq()))
+    fn abandon(&self, reason: Reason) -> Result<(), Error> {
+        self.qp
+            .decide(self.device.engine(), |qp, now, host| qp.abandon(now, host, self.seq(), reason))
     }
 }
 
@@ -125,7 +149,7 @@ impl Drop for Arrival {
     fn drop(&mut self) {
         if !self.settled {
             // It fails if the message is committed or void already.
-            let _ = self.abandon();
+            let _ = self.abandon(Reason::Dropped);
         }
     }
 }

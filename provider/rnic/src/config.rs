@@ -1,9 +1,13 @@
 //! A device's settings, and the variables that give them.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{CommitMode, CommitSettings, Error};
+use crate::{
+    CommitMode, CommitSettings, CongestionSettings, DigestMode, Error, Features, Prefix, Records,
+};
 
 /// How frames reach the interface.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -26,17 +30,42 @@ pub struct Config {
     pub interface: Option<String>,
     /// How frames reach it.
     pub link: LinkChoice,
+    /// The only hosts whose frames are taken, this one included. Empty allows all.
+    pub allowed_peers: Vec<Prefix>,
+    /// How long timers wait for our own link to come back, before retries are spent again. `None`
+    /// is 10 seconds.
+    pub outage_limit: Option<Duration>,
     /// What each new queue pair starts with.
     pub commit: CommitSettings,
+    /// How each new queue pair answers congestion.
+    pub congestion: CongestionSettings,
+    /// Whether each new RC queue pair uses digests.
+    pub digest: DigestMode,
     /// Reach the program's registered memory through the kernel, so that unmapping it gives an
     /// access error rather than a crash. It costs a system call for each packet.
     pub checked_memory: bool,
+    /// A pcapng file that gets every frame that the device sends or receives, payloads included.
+    /// An earlier capture in it is continued.
+    pub capture: Option<PathBuf>,
+    /// The size in bytes at which the capture stops. `None` is 1 GiB.
+    pub capture_limit: Option<u64>,
+    /// Where the flight recorder writes.
+    pub records: Records,
+    /// What its RC queue pairs offer to other rfx devices. With none, it sends only standard packets.
+    pub extensions: Features,
 }
 
 impl Config {
     /// The default, changed by the `RFX_*` variables that are set and not empty.
+    ///
+    /// If `RFX_IFACE` lists several interfaces, it takes the first.
     pub fn from_env() -> Result<Self, Error> {
         Self::from_variables(&|name| std::env::var_os(name))
+    }
+
+    /// The interfaces that `RFX_IFACE` lists: those of `rfx0`, `rfx1` and so on.
+    pub fn interfaces_from_env() -> Result<Vec<String>, Error> {
+        interfaces(&|name| std::env::var_os(name))
     }
 
     fn from_variables(get: Lookup) -> Result<Self, Error> {
@@ -58,11 +87,45 @@ impl Config {
 
         let links =
             [("auto", LinkChoice::Auto), ("xdp", LinkChoice::Xdp), ("packet", LinkChoice::Packet)];
+        let digests =
+            [("off", DigestMode::Off), ("on", DigestMode::On), ("required", DigestMode::Required)];
         let switch = [("0", false), ("1", true), ("off", false), ("on", true)];
+        commit.require_commit = choice(get, "RFX_REQUIRE_COMMIT", &switch)?.unwrap_or(false);
+        let mut congestion = CongestionSettings::default();
+        congestion.ecn = choice(get, "RFX_ECN", &switch)?.unwrap_or(congestion.ecn);
+        for number in congestion.numbers() {
+            let name = format!("RFX_{}", number.name.to_uppercase());
+            let expected =
+                format!("a number from {} to {}", number.range.start(), number.range.end());
+            let parse = |text: &str| text.parse().ok().filter(|value| number.range.contains(value));
+            *number.value = variable(get, &name, &expected, parse)?.unwrap_or(*number.value);
+        }
+        congestion
+            .check()
+            .map_err(|why| Error::invalid(format!("in the RFX_* variables, {why}")))?;
         Ok(Self {
-            interface: variable(get, "RFX_IFACE", "an interface's name", |name| Some(name.into()))?,
+            interface: interfaces(get)?.into_iter().next(),
+            allowed_peers: list(get, "RFX_ALLOW", "prefixes such as 192.0.2.0/24")?,
+            outage_limit: variable(
+                get,
+                "RFX_OUTAGE_LIMIT_MS",
+                "a number of milliseconds",
+                |text| text.parse().ok().map(|ms: u32| Duration::from_millis(ms.into())),
+            )?,
             link: choice(get, "RFX_LINK", &links)?.unwrap_or_default(),
             commit,
+            congestion,
+            digest: choice(get, "RFX_DIGEST", &digests)?.unwrap_or_default(),
+            records: Records::Auto,
+            extensions: variable(get, "RFX_EXTENSIONS", Features::SYNTAX, Features::parse)?
+                .unwrap_or_default(),
+            // Whoever starts a setuid program must not choose where it writes.
+            capture: get("RFX_CAPTURE")
+                .filter(|path| !path.is_empty() && !crate::sys::is_setuid())
+                .map(PathBuf::from),
+            capture_limit: variable(get, "RFX_CAPTURE_LIMIT", "MiB, at least 1", |text| {
+                text.parse().ok().filter(|&mib: &u32| mib > 0).map(|mib| u64::from(mib) << 20)
+            })?,
             checked_memory: choice(get, "RFX_CHECKED_MEMORY", &switch)?.unwrap_or(false),
         })
     }
@@ -80,6 +143,24 @@ fn variable<T>(
     match value.to_str().and_then(parse) {
         Some(parsed) => Ok(Some(parsed)),
         None => Err(Error::invalid(format!("{name} is {value:?}; set it to {expected}"))),
+    }
+}
+
+fn list<T: FromStr>(get: Lookup, name: &str, of: &str) -> Result<Vec<T>, Error> {
+    let item = |text: &str| Some(text.trim()).filter(|text| !text.is_empty())?.parse().ok();
+    let items = variable(get, name, &format!("{of}, with commas between"), |text| {
+        text.split(',').map(item).collect()
+    });
+    Ok(items?.unwrap_or_default())
+}
+
+fn interfaces(get: Lookup) -> Result<Vec<String>, Error> {
+    let names: Vec<String> = list(get, "RFX_IFACE", "the names of interfaces")?;
+    match (0..names.len()).find(|&number| names[..number].contains(&names[number])) {
+        Some(again) => {
+            Err(Error::invalid(format!("RFX_IFACE has {:?} twice; give each once", names[again])))
+        }
+        None => Ok(names),
     }
 }
 
@@ -106,6 +187,27 @@ mod tests {
         let config = with(&[("RFX_COMMIT", "polled"), ("RFX_HOLD_LIMIT_MS", "250")]).unwrap();
         assert_eq!(config.commit.mode, CommitMode::Polled);
         assert_eq!(config.commit.hold_limit, Duration::from_millis(250));
+    }
+
+    #[test]
+    fn extensions_are_chosen_by_name() {
+        let read =
+            |text: &str| with(&[("RFX_EXTENSIONS", text)]).map(|config| config.extensions).ok();
+        assert_eq!(read("on"), Some(Features::default()));
+        assert_eq!(read("digest,reflection"), Some(Features::REFLECTION | Features::DIGEST));
+        assert_eq!([read("reflection,"), read("off,digest"), read("all")], [None; 3]);
+        for features in (0..=Features::all().bits()).map(Features::from_bits_truncate) {
+            assert_eq!(read(&features.to_string()), Some(features));
+        }
+    }
+
+    #[test]
+    fn each_congestion_setting_has_a_variable() {
+        let set = with(&[("RFX_ECN", "off"), ("RFX_DCQCN_ALPHA_GAIN", "64")]).unwrap().congestion;
+        assert_eq!((set.ecn, set.dcqcn_alpha_gain, set.cnp_dscp), (false, 64, 48));
+        let error = with(&[("RFX_CNP_DSCP", "64")]).unwrap_err().to_string();
+        assert_eq!(error, r#"RFX_CNP_DSCP is "64"; set it to a number from 0 to 63"#);
+        assert!(with(&[("RFX_RATE_LIMIT_KBPS", "999")]).is_err());
     }
 
     #[test]

@@ -4,6 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rfx_transport::Counter;
 
+use crate::sharded::Sharded;
+
 macro_rules! stats {
     ($($stat:ident => $name:literal,)*) => {
         #[derive(Debug, Clone, Copy)]
@@ -28,9 +30,13 @@ stats! {
     BadPkey => "dropped_bad_pkey",
     UnknownQp => "dropped_unknown_qp",
     ForeignSource => "dropped_foreign_source",
+    NotAllowed => "dropped_not_allowed",
     Unwanted => "dropped_unwanted",
     Retransmit => "retransmitted_packets",
     Timeout => "timeouts",
+    FrameLost => "delivery_frames_lost",
+    FrameRepeated => "delivery_frames_repeated",
+    Probe => "delivery_probes",
     Duplicate => "duplicate_requests",
     OutOfSequence => "out_of_sequence_requests",
     NakSent => "naks_sent",
@@ -40,6 +46,17 @@ stats! {
     Committed => "messages_committed",
     Rejected => "messages_rejected",
     Expired => "holds_expired",
+    RecordLost => "records_lost",
+    Published => "staged_writes_published",
+    SnapshotLost => "staged_reads_refused",
+    DigestMismatch => "digest_mismatches",
+    Marked => "ecn_marked_frames",
+    CnpSent => "cnps_sent",
+    CnpReceived => "cnps_received",
+    Pause => "pause_frames",
+    PauseStorm => "pause_storms",
+    LinkDown => "link_downs",
+    NarrowPath => "paths_too_small",
     Wakeup => "background_wakeups",
 }
 
@@ -58,33 +75,48 @@ impl From<Counter> for Stat {
             Counter::Rejected => Self::Rejected,
             Counter::Expired => Self::Expired,
             Counter::Unwanted => Self::Unwanted,
+            Counter::Marked => Self::Marked,
+            Counter::CnpSent => Self::CnpSent,
+            Counter::CnpReceived => Self::CnpReceived,
+            Counter::Published => Self::Published,
+            Counter::SnapshotLost => Self::SnapshotLost,
+            Counter::DigestMismatch => Self::DigestMismatch,
+            Counter::FrameLost => Self::FrameLost,
+            Counter::FrameRepeated => Self::FrameRepeated,
+            Counter::Probe => Self::Probe,
+            Counter::Garbled => Self::Malformed,
         }
     }
 }
 
 #[derive(Debug)]
-pub(crate) struct Stats([AtomicU64; NAMES.len()]);
+pub(crate) struct Stats(Sharded<[AtomicU64; NAMES.len()]>);
 
 impl Stats {
     pub fn new() -> Self {
-        Self([const { AtomicU64::new(0) }; NAMES.len()])
+        Self(Sharded::new(|| [const { AtomicU64::new(0) }; NAMES.len()]))
     }
 
     #[inline]
     pub fn add(&self, stat: Stat, count: usize) {
         if count > 0 {
-            self.0[stat as usize].fetch_add(count as u64, Relaxed);
+            self.0.own()[stat as usize].fetch_add(count as u64, Relaxed);
         }
     }
 
     pub fn get(&self, stat: Stat) -> u64 {
-        self.0[stat as usize].load(Relaxed)
+        self.sum(stat as usize)
     }
 
-    /// The link counts for itself the frames that it had no room for.
-    pub fn snapshot(&self, no_room: u64) -> Counters {
-        let mut values = self.0.each_ref().map(|value| value.load(Relaxed));
+    fn sum(&self, index: usize) -> u64 {
+        self.0.all().map(|shard| shard[index].load(Relaxed)).sum()
+    }
+
+    /// The link counts for itself the frames that it had no room for, and so does the recorder.
+    pub fn snapshot(&self, no_room: u64, records_lost: u64) -> Counters {
+        let mut values = std::array::from_fn(|index| self.sum(index));
         values[Stat::NoRoom as usize] = no_room;
+        values[Stat::RecordLost as usize] = records_lost;
         Counters(values)
     }
 }

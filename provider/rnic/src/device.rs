@@ -1,15 +1,18 @@
-//! An open device, and the life of its background thread.
+//! An open device, and the life of its threads.
 
 use std::net::Ipv4Addr;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use rfx_link::{Interface, Link, Links, MAX_FRAME, MemoryLink, Slot, XdpUse};
+use rfx_link::{Capture, Changes, Interface, Link, Links, MAX_FRAME, MemoryLink, Slot, XdpUse};
 
-use crate::engine::{Engine, Lanes, Network, background};
+use crate::engine::{Engine, Lanes, background};
+use crate::network::Monitor;
+use crate::stat::Server;
 use crate::{
-    CompletionQueue, Config, Counters, Error, LinkChoice, LinkInUse, Port, ProtectionDomain, sys,
+    CompletionQueue, Config, Counters, Error, Features, LinkChoice, LinkInUse, Port, PortEvent,
+    ProtectionDomain, sys,
 };
 
 /// A software RNIC on one Ethernet interface.
@@ -24,23 +27,36 @@ pub struct Device(Arc<Running>);
 #[derive(Debug)]
 struct Running {
     engine: Arc<Engine>,
-    thread: Option<JoinHandle<()>>,
+    threads: Vec<JoinHandle<()>>,
+    capture: Option<Arc<Capture>>,
+    server: Option<Server>,
 }
 
 impl Device {
     /// Opens a device in the calling thread's network namespace, and starts taking the
-    /// interface's RoCEv2 frames. Connect its queue pairs from that same namespace.
+    /// interface's RoCE frames. Connect its queue pairs from that same namespace.
     pub fn open(config: &Config) -> Result<Self, Error> {
+        let changes = Changes::subscribe().map_err(Error::link)?;
         let interface = Interface::find(config.interface.as_deref()).map_err(Error::link)?;
         let xdp = match config.link {
             LinkChoice::Auto => XdpUse::Preferred,
             LinkChoice::Xdp => XdpUse::Required,
             LinkChoice::Packet => XdpUse::Never,
         };
-        let links = Links::open(&interface, xdp).map_err(Error::link)?;
+        let limit = config.capture_limit.unwrap_or(Capture::DEFAULT_LIMIT);
+        let capture = config.capture.as_ref().map(|path| Capture::open(path, limit));
+        let capture = capture.transpose().map_err(Error::link)?;
+        let mut links = Links::open(&interface, xdp).map_err(Error::link)?;
+        if let Some(capture) = &capture {
+            capture.tap(&mut links);
+        }
         let port = Port::new(&interface, links.max_frame)?;
-        let (slot, network) = (links.slot.clone(), Network::Ethernet(interface));
-        Self::start(Engine::new(config, port, network, Lanes::ethernet(links), slot)?)
+        let (slot, monitor) = (links.slot.clone(), Monitor::new(changes, &interface));
+        Self::start_with(
+            Engine::new(config, port, Lanes::ethernet(links), slot)?,
+            capture,
+            Some(monitor),
+        )
     }
 
     /// Two devices that are joined in memory, for tests. They need no interface or privilege.
@@ -49,23 +65,53 @@ impl Device {
         Ok((Self::start(left)?, Self::start(right)?))
     }
 
-    fn start(engine: Engine) -> Result<Self, Error> {
+    pub(crate) fn start(engine: Engine) -> Result<Self, Error> {
+        Self::start_with(engine, None, None)
+    }
+
+    fn start_with(
+        engine: Engine,
+        capture: Option<Arc<Capture>>,
+        monitor: Option<Monitor>,
+    ) -> Result<Self, Error> {
         let engine = Arc::new(engine);
         let shared = engine.clone();
-        let thread = sys::spawn_without_signals("rfx", move || background::run(&shared))
+        let run = move || shared.recorder.watch(|| background::run(&shared));
+        let thread = sys::spawn_without_signals("rfx", run)
             .map_err(Error::system("start the background thread"))?;
-        Ok(Self(Arc::new(Running { engine, thread: Some(thread) })))
+        let mut running =
+            Running { engine: engine.clone(), threads: vec![thread], capture, server: None };
+        if let Some(monitor) = monitor {
+            // A device that cannot be watched still works.
+            running.server = Server::start(engine.clone()).ok();
+            let thread = sys::spawn_without_signals("rfx-network", move || monitor.run(&engine));
+            running.threads.push(thread.map_err(Error::system("start the network thread"))?);
+        }
+        Ok(Self(Arc::new(running)))
     }
 
     /// A device whose background thread the caller plays.
     #[cfg(test)]
     pub(crate) fn without_thread(engine: Engine) -> Self {
-        Self(Arc::new(Running { engine: Arc::new(engine), thread: None }))
+        Self(Arc::new(Running {
+            engine: Arc::new(engine),
+            threads: Vec::new(),
+            capture: None,
+            server: None,
+        }))
     }
 
-    /// The device's port, as it was when the device was opened.
-    pub fn port(&self) -> &Port {
-        &self.engine().port
+    /// The device's port, as it is now.
+    pub fn port(&self) -> Port {
+        Port::clone(&self.engine().port())
+    }
+
+    /// Has `handler` called with each event of the port, on any thread, in place of any other.
+    ///
+    /// It also gets the port as it is now. It must not block or use the device. Nor may it own the
+    /// device or anything made from it, which would keep the device open for ever.
+    pub fn on_event(&self, handler: impl Fn(&Port, PortEvent) + Send + Sync + 'static) {
+        self.engine().network.set_handler(Arc::new(handler));
     }
 
     /// The link that carries the device's frames to other hosts, and why that one.
@@ -76,6 +122,11 @@ impl Device {
     /// What the device has sent, received and dropped so far.
     pub fn counters(&self) -> Counters {
         self.engine().counters()
+    }
+
+    /// Why [`Config::capture`] gets no more frames, if it has stopped: one line with the remedy.
+    pub fn capture_stopped(&self) -> Option<&str> {
+        self.0.capture.as_ref()?.stopped()
     }
 
     /// The time on the clock that stamps completions.
@@ -93,10 +144,11 @@ impl Device {
         CompletionQueue::new(self.clone(), capacity)
     }
 
-    /// Sends every ACK that is still owed. Call it before an exit that runs no destructors.
+    /// Sends every ACK that is still owed, and waits for flight records that are being written.
+    /// Call it before an exit that runs no destructors.
     ///
-    /// In a fast exchange of SENDs and replies, an ACK that carries no verdict can wait up to a
-    /// millisecond for the reply to go first. A commit's ACK never waits.
+    /// In a fast exchange of SENDs and replies, an ACK that carries no verdict can wait a few
+    /// milliseconds for the reply to go first. A commit's ACK never waits.
     pub fn flush(&self) {
         if !self.engine().is_inherited() {
             self.engine().flush_all();
@@ -120,15 +172,22 @@ impl Device {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        let Some(thread) = self.thread.take() else { return };
+        let threads = std::mem::take(&mut self.threads);
+        if threads.is_empty() {
+            return;
+        }
         if self.engine.is_inherited() {
-            // The thread is not in this process. Its share of the engine is never given up.
-            return std::mem::forget(thread);
+            // The threads are not in this process. Their share of the engine is never given up.
+            return std::mem::forget((threads, self.server.take()));
+        }
+        if let Some(server) = self.server.take() {
+            server.stop();
         }
         self.engine.flush_all();
+        self.engine.network.close();
         self.engine.agenda.stop();
-        // The last handle can be dropped by a waker, on the background thread itself.
-        if thread.thread().id() != thread::current().id() {
+        // The last handle can be dropped by a waker, on one of these threads.
+        for thread in threads.into_iter().filter(|it| it.thread().id() != thread::current().id()) {
             let _ = thread.join();
         }
     }
@@ -136,6 +195,15 @@ impl Drop for Running {
 
 pub(crate) fn engine_pair(
     wrap: fn(MemoryLink) -> Box<dyn Link>,
+) -> Result<(Engine, Engine), Error> {
+    // A hello's timer would stand in for the wake-ups that the loom tests look for.
+    let extensions = if cfg!(loom) { Features::empty() } else { Features::default() };
+    engine_pair_with([&Config { extensions, ..Config::default() }; 2], wrap)
+}
+
+pub(crate) fn engine_pair_with(
+    configs: [&Config; 2],
+    wrap: impl Fn(MemoryLink) -> Box<dyn Link>,
 ) -> Result<(Engine, Engine), Error> {
     let engine = |host: u8, link: MemoryLink| {
         let interface = Interface {
@@ -148,7 +216,7 @@ pub(crate) fn engine_pair(
         };
         let port = Port::new(&interface, MAX_FRAME)?;
         let (lanes, slot) = (Lanes::memory(wrap(link).into())?, Arc::new(Slot::alone()));
-        Engine::new(&Config::default(), port, Network::Memory, lanes, slot)
+        Engine::new(configs[usize::from(host) - 1], port, lanes, slot)
     };
     let (left, right) = MemoryLink::pair().map_err(Error::link)?;
     Ok((engine(1, left)?, engine(2, right)?))

@@ -24,6 +24,9 @@ pub enum Error {
     /// The memory to register is not mapped, or not with the rights asked for.
     #[error("the memory is not mapped, or is read-only and was to be written")]
     BadAddress,
+    /// A [`ReadGuard`](crate::ReadGuard) can no longer show its bytes. Take a new one.
+    #[error("too much of the region has changed since the guard was taken; take a new one")]
+    Stale,
     /// A completion was lost. The queue is of no further use.
     #[error("the completion queue overran; make it larger, or poll it sooner")]
     Overrun,
@@ -65,6 +68,7 @@ impl Error {
             Self::QueueFull | Self::Exhausted(_) => libc::ENOMEM,
             Self::Busy(_) => libc::EBUSY,
             Self::BadAddress => libc::EFAULT,
+            Self::Stale => libc::ESTALE,
             Self::Inherited => libc::EBADF,
             Self::Overrun => libc::EOVERFLOW,
             Self::Refused { .. } => libc::ECONNREFUSED,

@@ -41,17 +41,26 @@ mod arrival;
 #[doc(hidden)]
 pub mod cm;
 mod config;
+#[cfg(feature = "corruption")]
+mod corruption;
 mod counters;
 mod cq;
 mod device;
 mod engine;
 mod error;
+mod gids;
 #[cfg(all(test, loom))]
 mod loom_tests;
+mod meddler;
 mod memory;
+mod network;
 mod port;
 mod qp;
+mod recorder;
+mod sharded;
 mod srq;
+#[doc(hidden)]
+pub mod stat;
 mod sync;
 #[allow(unsafe_code)]
 mod sys;
@@ -62,27 +71,34 @@ pub use arrival::Arrival;
 pub use cm::connection::Connection;
 pub use cm::listener::{ConnectRequest, Listener};
 pub use config::{Config, LinkChoice};
+#[cfg(feature = "corruption")]
+pub use corruption::Site;
 pub use counters::Counters;
 pub use cq::{Completion, CompletionQueue, Grh, Notifier};
 pub use device::Device;
 pub use engine::lanes::{LinkInUse, LinkKind};
 pub use error::Error;
-pub use memory::{MemoryRegion, MemoryWindow, ProtectionDomain, WindowType};
-pub use port::Port;
+pub use memory::{MemoryRegion, MemoryWindow, ProtectionDomain, ReadGuard, WindowType};
+pub use network::{PortEvent, Prefix};
+pub use port::{GidType, Port};
 pub use qp::{
-    Address, AddressHandle, Attributes, Endpoint, QpOptions, QpType, QueuePair, SendBatch,
+    Address, AddressHandle, Attributes, Chunks, Endpoint, QpOptions, QpType, QueuePair, SendBatch,
+    Transfer,
 };
+pub use recorder::{Records, record_panic};
 pub use rfx_transport::{
-    Access, CommitMode, CommitSettings, Event, Kind, Remote, State, Status, VerdictError,
+    Access, CommitMode, CommitSettings, CongestionSettings, DigestMode, DigestState, Event, Kind,
+    Reason, Remote, StageTimes, State, Status, VerdictError,
 };
-pub use rfx_wire::Mtu;
+pub use rfx_wire::{Features, Mtu};
 pub use srq::{SharedReceiveQueue, XrcDomain};
 pub use work::{Buffers, Slice, Work};
 
 /// The most of each thing that a device allows. Later releases may raise them.
 pub mod limits {
     pub use rfx_transport::limits::{
-        MAX_COMMIT_WINDOW, MAX_INIT_RD_ATOMIC, MAX_MESSAGE, MAX_RD_ATOMIC,
+        MAX_COMMIT_WINDOW, MAX_INIT_RD_ATOMIC, MAX_MESSAGE, MAX_RD_ATOMIC, MAX_STAGE_TIMES,
+        SNAPSHOT_BYTES, SNAPSHOT_TIME,
     };
 
     /// Queue pairs on a device.
@@ -99,6 +115,8 @@ pub mod limits {
     pub const MAX_GROUPS: u32 = 256;
     /// Queue pairs attached to one group.
     pub const MAX_GROUP_MEMBERS: u32 = 64;
+    /// Transfers that a UC queue pair expects at once.
+    pub const MAX_TRANSFERS: u32 = 64;
     /// Memory regions and windows on a device.
     pub const MAX_REGIONS: u32 = 1 << 20;
 }

@@ -56,6 +56,14 @@ impl Link for Modelled {
     fn dropped(&self) -> u64 {
         self.0.dropped()
     }
+
+    fn max_frame(&self) -> usize {
+        self.0.max_frame()
+    }
+
+    fn capacity(&self, frame_len: usize) -> usize {
+        self.0.capacity(frame_len)
+    }
 }
 
 struct Side {
@@ -104,7 +112,7 @@ impl Side {
 
     fn expire(&self) -> impl FnOnce() + use<> {
         let device = self.device.clone();
-        move || device.engine().run_timers(LATE)
+        move || device.engine().run_timers(LATE, false)
     }
 }
 

@@ -34,6 +34,10 @@ mod modelled {
     pub struct RwLock<T>(loom::sync::RwLock<T>);
 
     impl<T> RwLock<T> {
+        pub fn new(value: T) -> Self {
+            Self(loom::sync::RwLock::new(value))
+        }
+
         pub fn read(&self) -> RwLockReadGuard<'_, T> {
             self.0.read().unwrap()
         }

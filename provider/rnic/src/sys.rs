@@ -13,6 +13,30 @@ pub(crate) fn random() -> u32 {
     getrandom::u32().expect("the kernel gives no random numbers")
 }
 
+/// The core that this thread is on.
+pub(crate) fn current_core() -> Option<u32> {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::sched_getcpu() }.try_into().ok()
+}
+
+/// Whether the process has more privilege than whoever started it.
+pub(crate) fn is_setuid() -> bool {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
+}
+
+/// The process and the user at the other end of a Unix socket. The process is 0 if it is in a PID
+/// namespace that this one cannot see.
+pub fn peer_of(socket: impl AsFd) -> Option<(i32, u32)> {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let (socket, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    let value = (&raw mut peer).cast();
+    // SAFETY: `value` is writable for `len` bytes.
+    let result =
+        unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) };
+    (result == 0).then_some((peer.pid, peer.uid))
+}
+
 /// Wakes a [`Sleeper`].
 #[derive(Debug)]
 pub(crate) struct Bell(File);
@@ -109,6 +133,9 @@ pub(crate) fn spawn_without_signals(
 /// Asks the scheduler to run this thread promptly, in short turns, when it wakes on a busy core.
 /// Kernels before 6.12 ignore the slice.
 pub(crate) fn prefer_prompt_wakeups() {
+    // The usual slack of 50 µs is as long as a pacer's whole wait.
+    // SAFETY: it takes no pointer, and changes only this thread.
+    unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 10_000 as libc::c_ulong) };
     // SAFETY: all zeros is a valid `sched_attr`, and both calls are told its true size.
     unsafe {
         let mut attr: libc::sched_attr = std::mem::zeroed();

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use rfx_link::Slot;
@@ -27,16 +28,17 @@ pub(super) struct Ids {
     pub by_exchange: BTreeMap<u32, Key>,
     pub ports: Ports,
     alarms: BTreeSet<(Time, Key)>,
-    last_key: Key,
     /// QP1's own, which nobody checks.
     psn: Psn,
 }
 
 impl Ids {
     pub fn add(&mut self, record: Record) -> Key {
-        self.last_key += 1;
-        self.records.insert(self.last_key, Box::new(record));
-        self.last_key
+        // The IDs of several devices can share a channel, where only their keys tell them apart.
+        static NEXT_KEY: AtomicU64 = AtomicU64::new(1);
+        let key = NEXT_KEY.fetch_add(1, Relaxed);
+        self.records.insert(key, Box::new(record));
+        key
     }
 
     pub fn next_alarm(&self) -> Option<Time> {
@@ -116,12 +118,16 @@ impl Desk<'_> {
 
     /// Makes an ID for a request, and tells its listener.
     fn admit(&mut self, id: u32, listener: Key, mut route: Route<Hop>, datagram: &Datagram) {
+        let on_vlan = self.engine.port().ethernet.vlan.is_some();
         let parent = self.record(listener);
         let mut record = Record::new(Channel::default(), parent.space, parent.transport);
         let (mut offer, private) = match &datagram.message {
             Message::Req(req) => {
-                let Address { traffic_class, flow_label, .. } = &mut route.via.address;
+                let Address { traffic_class, flow_label, service_level, .. } =
+                    &mut route.via.address;
                 (*traffic_class, *flow_label) = (req.traffic_class, req.flow_label);
+                // Outside a VLAN a peer's service level does not mean that it understands tags.
+                *service_level = if on_vlan { req.service_level } else { 0 };
                 record.terms = Some(Terms::passive(req, record.psn));
                 record.req = Some(Box::new(*req));
                 (Offer::of_req(req), &req.private[..])
@@ -224,7 +230,7 @@ impl Host<Hop> for Desk<'_> {
             return if ours_to_refuse { Addressee::Nobody } else { Addressee::Elsewhere };
         };
         // Only this host can ask for a loopback address.
-        let from_here = self.engine.port.index_of(route.peer).is_some();
+        let from_here = self.engine.port().index_of(route.peer).is_some();
         let asked = IpHeader::parse(private).map(|(header, _)| header.destination);
         let asked = asked.filter(|&asked| asked == route.local || asked.is_loopback() && from_here);
         match asked.and_then(|asked| self.ids.ports.listener(port, asked)) {
@@ -235,7 +241,7 @@ impl Host<Hop> for Desk<'_> {
     }
 
     fn mtu(&self) -> Mtu {
-        self.engine.port.active_mtu
+        self.engine.port().active_mtu
     }
 
     fn has_received(&mut self, qpn: Qpn, first: Psn) -> bool {

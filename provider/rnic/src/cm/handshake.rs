@@ -23,7 +23,8 @@ impl Id {
         let req = self.with(|manager, desk| {
             let record = desk.record(self.key);
             record.expect(&[Stage::Routed])?;
-            let (Some(source), Some(peer), Some(route)) = (record.local, record.peer, record.route)
+            let (Some(source), Some(peer), Some(route)) =
+                (record.local, record.peer, record.marked_route())
             else {
                 return Err(wrong_state());
             };
@@ -35,7 +36,7 @@ impl Id {
             let req = match Req::for_transport(record.transport) {
                 Some(blank) => {
                     let req = Req { service, private: offer.private(&header)?, ..blank };
-                    Some(offer.to_req(req, record, &route, self.device.port()))
+                    Some(offer.to_req(req, record, &route, &self.device.engine().port()))
                 }
                 None => None,
             };
@@ -73,7 +74,7 @@ impl Id {
                 let rep = offer.to_sidr_rep(record, status::FOUND)?;
                 return manager.answer(desk.now, desk, id, rep).map_err(|_| wrong_state());
             };
-            let rep = offer.to_rep(req, record, self.device.port())?;
+            let rep = offer.to_rep(req, record, &self.device.engine().port())?;
             manager.accept(desk.now, desk, id, rep, offer.options).map_err(|_| wrong_state())?;
             desk.record(self.key).qpn = Qpn::new(offer.qpn);
             Ok(())
@@ -179,7 +180,8 @@ impl Offer {
             local_gid: gid_of(route.local),
             remote_gid: gid_of(route.peer),
             rate: RATE,
-            traffic_class: record.options.traffic_class.unwrap_or(0),
+            traffic_class: route.via.address.traffic_class,
+            service_level: route.via.address.service_level,
             hop_limit: route.via.address.hop_limit,
             ack_timeout: record.ack_timeout(),
             ..req

@@ -41,11 +41,17 @@ impl Id {
     }
 
     pub fn info(&self) -> Info {
-        self.with_record(|record| record.info(self.device.port()))
+        self.with_record(|record| record.info(&self.device.engine().port()))
     }
 
     pub fn change_options<T>(&self, change: impl FnOnce(&mut Options) -> T) -> T {
         self.with_record(|record| change(&mut record.options))
+    }
+
+    /// Marks its packets. On a VLAN that also chooses their priority.
+    pub fn set_traffic_class(&self, traffic_class: u8) {
+        let service_level = self.device.engine().port().service_level(traffic_class);
+        self.change_options(|options| options.marks = Some((traffic_class, service_level)));
     }
 
     /// What takes its queue pair to `state`.
@@ -120,7 +126,7 @@ impl Id {
                 return Err(Error::invalid(format!("{local} cannot reach {}", peer.ip())));
             }
             (record.stage, record.peer) = (Stage::Resolving, Some(peer));
-            match route_towards(self.device.port(), local, peer.ip()) {
+            match route_towards(&self.device.engine().port(), local, peer.ip()) {
                 Ok(route) => self.find_next_hop(desk, route, timeout),
                 Err(error) => desk.resolved(self.key, peer, Err(error)),
             }
@@ -131,17 +137,20 @@ impl Id {
     /// The kernel can take seconds over a neighbour, so a thread of its own waits for that.
     fn find_next_hop(&self, desk: &mut Desk, mut route: Route<Hop>, timeout: Duration) {
         let (key, peer) = (self.key, desk.record(self.key).peer.expect("it is resolving"));
-        let at_hand = route.peer.is_multicast() || desk.engine.port.index_of(route.peer).is_some();
-        let Some(interface) = desk.engine.interface().filter(|_| !at_hand).cloned() else {
-            return desk.resolved(key, peer, Ok(route));
-        };
+        let at_hand =
+            route.peer.is_multicast() || desk.engine.port().index_of(route.peer).is_some();
+        let allowed = desk.engine.refuse_unless_allowed(route.peer);
+        if allowed.is_err() || at_hand || !desk.engine.is_on_ethernet() {
+            return desk.resolved(key, peer, allowed.map(|()| route));
+        }
+        let port = desk.engine.port();
         let message = format!("timed out finding the way to {}", route.peer);
         desk.set_alarm(key, timeout, Event::AddressError { errno: libc::ETIMEDOUT, message });
 
         let engine = self.device.weak_engine();
         let spawned = sys::spawn_without_signals("rfx-resolve", move || {
             let found =
-                interface.next_hop(route.local, route.peer).map_err(Error::link).map(|mac| {
+                port.ethernet.next_hop(route.local, route.peer).map_err(Error::link).map(|mac| {
                     route.via.mac = mac;
                     route
                 });
@@ -174,10 +183,13 @@ impl Id {
             let record = desk.record(self.key);
             record.expect(&[Stage::Bound, Stage::Resolved])?;
             let local = record.local.filter(|_| record.transport == Service::Ud);
-            let route =
-                route_towards(self.device.port(), local.ok_or_else(wrong_state)?.ip(), group)?;
-            let traffic_class = record.options.traffic_class.unwrap_or(0);
-            let address = Address { traffic_class, ..route.via.address };
+            let route = route_towards(
+                &self.device.engine().port(),
+                local.ok_or_else(wrong_state)?.ip(),
+                group,
+            )?;
+            let (traffic_class, service_level) = record.options.marks.unwrap_or_default();
+            let address = Address { traffic_class, service_level, ..route.via.address };
             desk.tell(self.key, Event::Joined { tag, address });
             Ok(())
         })
@@ -204,7 +216,7 @@ impl Drop for Id {
 
 impl Desk<'_> {
     fn bind(&mut self, key: Key, mut at: SocketAddr) -> Result<(), Error> {
-        let (port, ip) = (&self.engine.port, at.ip().to_canonical());
+        let (port, ip) = (self.engine.port(), at.ip().to_canonical());
         if !(ip.is_unspecified() || ip.is_loopback() || port.index_of(ip).is_some()) {
             let why = format!("{ip} is not an address of {:?}", port.interface);
             return Err(refusal(libc::EADDRNOTAVAIL, why));
@@ -257,7 +269,11 @@ fn route_towards(port: &Port, local: IpAddr, peer: IpAddr) -> Result<Route<Hop>,
         let why = format!("{:?} has no way from {local} to {peer}", port.interface);
         return Err(refusal(libc::ENETUNREACH, why));
     };
-    let via = Hop { address: Address { hop_limit: 64, ..Address::new(gid, index) }, mac: port.mac };
+    let service_level = port.service_level(0);
+    let via = Hop {
+        address: Address { hop_limit: 64, service_level, ..Address::new(gid, index) },
+        mac: port.mac,
+    };
     let local = port.gids[usize::from(index)].to_canonical();
     Ok(Route { local, peer: gid.to_canonical(), via })
 }

@@ -16,7 +16,7 @@ use crate::Address;
 use crate::counters::Stat;
 use crate::cq::Wakers;
 use crate::engine::Engine;
-use crate::port::gid_of;
+use crate::port::{FIRST_ROCE_V1, gid_of};
 use crate::sync::Mutex;
 
 #[derive(Debug, Default)]
@@ -42,7 +42,8 @@ impl Engine {
     pub(crate) fn receive_cm(&self, Frame { envelope, packet }: &Frame) -> Result<(), Stat> {
         let datagram = Datagram::from_packet(packet).map_err(|_| Stat::Malformed)?;
         let (local, peer) = (envelope.ip.destination(), envelope.ip.source());
-        let index = self.port.index_of(local).ok_or(Stat::UnknownQp)?;
+        let index = self.port().index_of(local).ok_or(Stat::UnknownQp)?;
+        let index = index + if envelope.ip.is_roce_v1() { FIRST_ROCE_V1 } else { 0 };
         if peer.is_unspecified() || peer.is_multicast() || peer != peer.to_canonical() {
             return Err(Stat::ForeignSource);
         }

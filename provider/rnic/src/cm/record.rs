@@ -23,7 +23,8 @@ pub(crate) struct Hop {
 /// Sharing and `v6_only` count from the next bind or listen.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Options {
-    pub traffic_class: Option<u8>,
+    /// The traffic class, and the service level that goes with it.
+    pub marks: Option<(u8, u8)>,
     pub reuse_address: bool,
     pub v6_only: bool,
     pub ack_timeout: Option<u8>,
@@ -120,9 +121,16 @@ impl Record {
     }
 
     pub fn address(&self) -> Option<Address> {
-        let address = self.route?.via.address;
-        let traffic_class = self.options.traffic_class.unwrap_or(address.traffic_class);
-        Some(Address { traffic_class, ..address })
+        Some(self.marked_route()?.via.address)
+    }
+
+    /// Its route, with the traffic class that the program has set.
+    pub fn marked_route(&self) -> Option<Route<Hop>> {
+        let mut route = self.route?;
+        if let Some(marks) = self.options.marks {
+            (route.via.address.traffic_class, route.via.address.service_level) = marks;
+        }
+        Some(route)
     }
 
     pub fn ack_timeout(&self) -> u8 {

@@ -15,7 +15,7 @@ pub use self::ready::Notifier;
 use crate::engine::Caller;
 use crate::error::at_most;
 use crate::limits::MAX_COMPLETIONS;
-use crate::{Arrival, Device, Error, Kind, Status, wait};
+use crate::{Arrival, Device, Error, Kind, Reason, Status, wait};
 
 /// How many completions are handed over, and their commits acknowledged, together.
 const BATCH: usize = 16;
@@ -30,6 +30,8 @@ pub struct Completion {
     pub kind: Kind,
     /// How it ended.
     pub status: Status,
+    /// Why a SEND or WRITE was not committed, if the peer is rfx and gave a reason other than 0.
+    pub reason: Option<Reason>,
     /// The message's length in bytes. 0 unless it succeeded.
     pub len: u32,
     /// The immediate that a receive got.
@@ -52,7 +54,7 @@ pub struct Completion {
 pub enum Grh {
     /// An IPv4 header, in the last 20 bytes.
     Ipv4,
-    /// An IPv6 header.
+    /// An IPv6 header, or RoCEv1's GRH, which has the same layout.
     Ipv6,
 }
 
@@ -109,7 +111,8 @@ impl CompletionQueue {
     }
 
     /// Hands up to `max` completions to `each`, oldest first, and returns how many. If there are
-    /// none, it first takes in the frames that are waiting. It never blocks.
+    /// none, it first takes in the frames that are waiting. It never blocks, except that a failure
+    /// waits for its flight record to be written, and for a second at most.
     ///
     /// In [`CommitMode::Polled`](crate::CommitMode::Polled), this commits the messages.
     #[inline]
@@ -129,15 +132,23 @@ impl CompletionQueue {
 
     fn poll_batch(&self, max: usize, each: &mut dyn FnMut(Completion)) -> Result<usize, Error> {
         let mut batch = SmallVec::<[Entry; BATCH]>::new();
-        self.shared().take(max, &mut batch).map_err(|_| Error::Overrun)?;
+        let engine = self.device().engine();
+        if self.shared().take(max, &mut batch).is_err() {
+            engine.recorder.settle();
+            return Err(Error::Overrun);
+        }
         if batch.iter().any(|entry| entry.holder.is_some()) {
             self.hand_over(&mut batch);
         }
         for &Entry { completion: done, qpn, peer_qpn, grh, at, .. } in &batch {
+            if done.status != Status::Success {
+                engine.await_record(qpn);
+            }
             each(Completion {
                 id: done.id,
                 kind: done.kind,
                 status: done.status,
+                reason: Reason::from_code(done.reason),
                 len: done.len,
                 immediate: done.immediate,
                 qpn: qpn.get(),
@@ -180,11 +191,13 @@ impl CompletionQueue {
         self.progress_unless(self.shared().has_arrivals());
         while self.shared().has_arrivals() {
             let (qp, arrival) = self.shared().take_arrival()?;
-            let stands = qp.with(engine, engine.now(), |session| {
-                session.step(|qp, now, host| qp.hand_over_arrival(now, host, arrival.seq))
+            let (stands, shadow) = qp.with(engine, engine.now(), |session| {
+                session.step(|qp, now, host| {
+                    (qp.hand_over_arrival(now, host, arrival.seq), qp.shadow(arrival.seq))
+                })
             });
             if stands {
-                return Some(Arrival::new(self.device().clone(), qp, arrival));
+                return Some(Arrival::new(self.device().clone(), qp, arrival, shadow));
             }
         }
         None
@@ -195,7 +208,7 @@ impl CompletionQueue {
         // A poll that finds entries takes in no frames, so it does not relieve the other thread.
         if !has_entries {
             let engine = self.device().engine();
-            engine.activity.polled(engine.progress(Caller::Program));
+            engine.activity.polled(engine.recorder.watch(|| engine.progress(Caller::Program)));
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::Waker;
 
-use rfx_transport::{Arrival, Completion, Overrun, Status, Time};
+use rfx_transport::{Arrival, Completion, Gauge, Overrun, Status, Time};
 use rfx_wire::Qpn;
 use smallvec::SmallVec;
 
@@ -33,6 +33,8 @@ struct Contents {
     capacity: u32,
     completions: VecDeque<Entry>,
     arrivals: VecDeque<(Arc<Qp>, Arrival)>,
+    /// How many completions have been polled.
+    taken: u64,
     overrun: bool,
     overrun_waker: Option<Waker>,
     wakers: Wakers,
@@ -58,6 +60,11 @@ impl Cq {
 
     pub fn capacity(&self) -> u32 {
         self.contents.lock().capacity
+    }
+
+    pub fn gauge(&self) -> Gauge {
+        let Contents { capacity, completions, taken, .. } = &*self.contents.lock();
+        Gauge { credits: (*capacity).into(), used: completions.len() as u64, passed: *taken }
     }
 
     /// Returns false, and changes nothing, if the completions that are here would not fit.
@@ -114,6 +121,7 @@ impl Cq {
         }
         let count = contents.completions.len().min(max);
         into.extend(contents.completions.drain(..count));
+        contents.taken += count as u64;
         self.has_completions.store(contents.overrun || !contents.completions.is_empty(), Release);
         Ok(())
     }

@@ -20,6 +20,10 @@ use crate::sys::Bell;
 /// How soon work is tried again when the link had no room for it.
 const STALL_RETRY: Duration = Duration::from_micros(200);
 
+/// A timer that is set nearer than this, as a pacer's is, is run by a program that polls. That
+/// costs polls a look at the clock, which the long timers of every send must not.
+const NEAR: Duration = Duration::from_millis(2);
+
 const NEVER: u64 = u64::MAX;
 
 /// How the background thread sleeps.
@@ -30,13 +34,20 @@ pub(crate) struct Sleep {
     pub until: Option<Time>,
 }
 
+type Timers = BTreeMap<(Time, u32), Arc<Qp>>;
+
+fn first(timers: &Timers) -> Option<Time> {
+    timers.first_key_value().map(|(&(at, _), _)| at)
+}
+
 #[derive(Debug, Default)]
 struct Plan {
     /// Queue pairs with something to send.
     ready: VecDeque<Arc<Qp>>,
     /// The link holds frames that the kernel has not taken.
     unflushed: bool,
-    timers: BTreeMap<(Time, u32), Arc<Qp>>,
+    timers: Timers,
+    near_timers: Timers,
     /// The communication manager's one timer.
     cm_timer: Option<Time>,
     /// The program has armed a queue since the thread last looked, and may now be asleep.
@@ -51,17 +62,29 @@ pub(crate) struct Agenda {
     plan: Mutex<Plan>,
     /// When `ready` or `unflushed` next needs a turn, so that an idle poll takes no lock.
     due: AtomicU64,
+    /// The first of the near timers. It is only a hint: the thread runs them too.
+    near: std::sync::atomic::AtomicU64,
     pub bell: Bell,
 }
 
 impl Agenda {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { plan: Mutex::default(), due: AtomicU64::new(NEVER), bell: Bell::new()? })
+        let (due, near) = (AtomicU64::new(NEVER), NEVER.into());
+        Ok(Self { plan: Mutex::default(), due, near, bell: Bell::new()? })
     }
 
     #[inline]
     pub fn due(&self) -> Option<Time> {
         Some(self.due.load(Relaxed)).filter(|&due| due != NEVER).map(Time)
+    }
+
+    #[inline]
+    pub fn near_timer(&self) -> Option<Time> {
+        Some(self.near.load(Relaxed)).filter(|&at| at != NEVER).map(Time)
+    }
+
+    fn publish_near_timer(&self, plan: &Plan) {
+        self.near.store(first(&plan.near_timers).map_or(NEVER, |at| at.0), Relaxed);
     }
 
     /// Has `qp` send the rest of its packets as soon as any thread makes progress.
@@ -104,22 +127,34 @@ impl Agenda {
     }
 
     /// Moves `qp`'s timer. Each queue pair has at most one.
-    pub fn move_timer(&self, qp: &Arc<Qp>, from: Option<Time>, to: Option<Time>) {
+    pub fn move_timer(&self, qp: &Arc<Qp>, now: Time, from: Option<Time>, to: Option<Time>) {
         let key = |at, qpn: Qpn| (at, qpn.get());
         self.change(|plan| {
-            if let Some(from) = from {
-                plan.timers.remove(&key(from, qp.qpn));
+            if let Some(from) = from.map(|from| key(from, qp.qpn)) {
+                plan.timers.remove(&from).or_else(|| plan.near_timers.remove(&from));
             }
-            let Some(to) = to else { return false };
-            plan.timers.insert(key(to, qp.qpn), qp.clone());
-            plan.sleep.is_some_and(|sleep| sleep.until.is_none_or(|until| to < until))
+            let near = to.is_some_and(|to| to - now < NEAR);
+            if let Some(to) = to {
+                let timers = if near { &mut plan.near_timers } else { &mut plan.timers };
+                timers.insert(key(to, qp.qpn), qp.clone());
+            }
+            self.publish_near_timer(plan);
+            // A thread that stands by leaves near timers to the program, and soon looks again.
+            plan.sleep.zip(to).is_some_and(|(sleep, to)| {
+                (sleep.watching || !near) && sleep.until.is_none_or(|until| to < until)
+            })
         });
     }
 
-    pub fn pop_due(&self, now: Time) -> Option<Arc<Qp>> {
-        let mut plan = self.plan.lock();
-        let due = plan.timers.first_entry().filter(|timer| timer.key().0 <= now);
-        due.map(|timer| timer.remove())
+    pub fn pop_due(&self, now: Time, only_far: bool) -> Option<Arc<Qp>> {
+        let plan = &mut *self.plan.lock();
+        let due = [&mut plan.timers, &mut plan.near_timers]
+            .into_iter()
+            .take(if only_far { 1 } else { 2 })
+            .find_map(|timers| timers.first_entry().filter(|timer| timer.key().0 <= now))?
+            .remove();
+        self.publish_near_timer(plan);
+        Some(due)
     }
 
     pub fn call_cm_at(&self, at: Option<Time>) {
@@ -181,8 +216,9 @@ impl Agenda {
             }
             stand_by => stand_by,
         };
-        let timer = plan.timers.first_key_value().map(|(&(at, _), _)| at);
-        let until = nap.map(|nap| now + nap).into_iter().chain(timer).chain(plan.cm_timer).min();
+        let near_timer = first(&plan.near_timers).filter(|_| stand_by.is_none());
+        let deadlines = [nap.map(|nap| now + nap), first(&plan.timers), near_timer, plan.cm_timer];
+        let until = deadlines.into_iter().flatten().min();
         *plan.sleep.insert(Sleep { watching: stand_by.is_none(), until })
     }
 }

@@ -19,6 +19,9 @@ const INATTENTION: Duration = Duration::from_millis(1);
 
 pub(crate) fn run(engine: &Engine) {
     sys::prefer_prompt_wakeups();
+    if let Some(node) = &engine.lanes.node {
+        node.attract_thread();
+    }
     let links = || engine.lanes.all().map(|lane| &*lane.link);
     let (bells, watched) = (links().filter_map(Link::bell), links().flat_map(Link::descriptors));
     let mut sleeper = Sleeper::new(&engine.agenda.bell, bells, watched);
@@ -57,15 +60,16 @@ impl Background {
         let sent = engine.frames_sent();
         // Frames come before timers: after a stall, the ACK that is overdue may be in the ring.
         let program = engine.activity.look();
-        let leave_alone = program.busy && self.watch.trusts(engine.now());
+        let leave_alone = self.watch.leaves_alone(engine.now(), program);
         let frames = if leave_alone { 0 } else { engine.progress(Caller::Background) };
         let now = engine.now();
-        engine.run_timers(now);
+        engine.run_timers(now, leave_alone);
         if frames > 0 {
             self.last_frame = now;
         }
-        let stand_by = self.watch.stand_by(now, program, frames);
-        Some(engine.agenda.plan_sleep(now, stand_by, engine.frames_sent() == sent))
+        let sent = engine.frames_sent() - sent;
+        let stand_by = self.watch.stand_by(now, program, frames, sent);
+        Some(engine.agenda.plan_sleep(now, stand_by, sent == 0))
     }
 
     fn lingers(&self, now: Time) -> bool {

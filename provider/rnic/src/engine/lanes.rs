@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use rfx_link::{Link, Links, MemoryLink, Tee};
+use rfx_link::{Link, Links, MemoryLink, Node, Tee};
 
 use crate::Error;
 use crate::counters::Stat;
@@ -67,10 +67,11 @@ pub(crate) struct Lanes {
     /// The way to our own address.
     pub local: Lane,
     pub in_use: LinkInUse,
+    pub node: Option<Node>,
 }
 
 impl Lanes {
-    pub fn ethernet(Links { xdp, packet, local, reason, obstructed, .. }: Links) -> Self {
+    pub fn ethernet(Links { xdp, packet, local, reason, obstructed, node, .. }: Links) -> Self {
         let packet = Lane { link: packet, received: Stat::PacketRx, sent: Stat::PacketTx };
         let (kind, wire, shared) = match xdp {
             Some(link) => {
@@ -79,7 +80,7 @@ impl Lanes {
             }
             None => (LinkKind::Packet, packet, None),
         };
-        Self::new(wire, shared, local, LinkInUse { kind, reason, obstructed })
+        Self { node, ..Self::new(wire, shared, local, LinkInUse { kind, reason, obstructed }) }
     }
 
     pub fn memory(cable: Arc<dyn Link>) -> Result<Self, Error> {
@@ -95,7 +96,7 @@ impl Lanes {
     fn new(wire: Lane, shared: Option<Lane>, local: Arc<dyn Link>, in_use: LinkInUse) -> Self {
         let both = Arc::new(Tee { wire: wire.link.clone(), local: local.clone() });
         let multicast = Lane { link: both, ..wire };
-        Self { multicast, wire, shared, local: Lane::local(local), in_use }
+        Self { multicast, wire, shared, local: Lane::local(local), in_use, node: None }
     }
 
     /// The lanes that frames arrive on. Connection management comes after data, so that a

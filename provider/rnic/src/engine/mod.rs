@@ -3,18 +3,21 @@
 mod agenda;
 pub(crate) mod background;
 mod groups;
+mod hello;
 pub(crate) mod lanes;
 mod path;
+mod rings;
 mod watch;
 
+use std::cell::Cell;
 use std::collections::hash_map::Entry;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rfx_link::{Interface, Membership, Origin, Slot};
+use rfx_link::{Membership, Origin, Slot};
 use rfx_transport::Time;
-use rfx_wire::{Frame, Qpn};
+use rfx_wire::{Frame, Hello, Qpn};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -24,23 +27,19 @@ pub(crate) use self::agenda::Sleep;
 use self::groups::Groups;
 pub(crate) use self::lanes::{Lane, Lanes};
 pub(crate) use self::path::Path;
+pub(crate) use self::rings::Loan;
+use self::rings::Rings;
 use self::watch::Activity;
 use crate::cm::Qp1;
 use crate::counters::{Stat, Stats};
 use crate::limits::MAX_QUEUE_PAIRS;
 use crate::memory::Regions;
-use crate::port::gid_of;
+use crate::network::Network;
 use crate::qp::Qp;
-use crate::sync::RwLock;
-use crate::{Config, Counters, Error, Port, sys};
-
-/// What lies beyond the link.
-#[derive(Debug)]
-pub(crate) enum Network {
-    Ethernet(Interface),
-    /// One other device.
-    Memory,
-}
+use crate::recorder::Recorder;
+use crate::sharded::ReadMostly;
+use crate::stat::CommitTimes;
+use crate::{Config, Counters, Error, LinkKind, Port, sys};
 
 /// Who is making progress.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,43 +63,43 @@ pub(crate) type Touched = SmallVec<[Arc<Qp>; 16]>;
 #[derive(Debug)]
 pub(crate) struct Engine {
     pub config: Config,
-    pub port: Port,
-    network: Network,
+    pub network: Network,
     pub lanes: Lanes,
     /// Our share of the interface. It follows the lanes, so that it is the last to be given up.
     pub slot: Arc<Slot>,
-    qps: RwLock<FxHashMap<Qpn, Arc<Qp>>>,
+    qps: ReadMostly<FxHashMap<Qpn, Arc<Qp>>>,
     pub groups: Groups,
-    pub regions: RwLock<Regions>,
+    pub regions: ReadMostly<Regions>,
     pub qp1: Qp1,
     pub agenda: Agenda,
+    rings: Rings,
     pub activity: Activity,
     pub stats: Stats,
+    pub commit_times: CommitTimes,
+    pub recorder: Arc<Recorder>,
     epoch: Instant,
     origin: Origin,
 }
 
 impl Engine {
-    pub fn new(
-        config: &Config,
-        port: Port,
-        network: Network,
-        lanes: Lanes,
-        slot: Arc<Slot>,
-    ) -> Result<Self, Error> {
+    pub fn new(config: &Config, port: Port, lanes: Lanes, slot: Arc<Slot>) -> Result<Self, Error> {
+        let driver =
+            (lanes.in_use.kind != LinkKind::Memory).then(|| port.ethernet.driver()).flatten();
         Ok(Self {
+            recorder: Recorder::new(&config.records, &port.interface, lanes.in_use.kind, driver),
             config: config.clone(),
-            port,
-            network,
+            network: Network::new(port).map_err(Error::system("create an eventfd"))?,
             lanes,
             slot,
-            qps: RwLock::default(),
+            qps: ReadMostly::default(),
             groups: Groups::default(),
-            regions: RwLock::default(),
+            regions: ReadMostly::default(),
             qp1: Qp1::default(),
             agenda: Agenda::new().map_err(Error::system("create an eventfd"))?,
+            rings: Rings::default(),
             activity: Activity::default(),
             stats: Stats::new(),
+            commit_times: CommitTimes::default(),
             epoch: Instant::now(),
             origin: Origin::here(),
         })
@@ -110,6 +109,13 @@ impl Engine {
     pub fn now(&self) -> Time {
         // Loom replays each execution, so it cannot have a clock.
         if cfg!(loom) { Time(0) } else { Time(0) + self.epoch.elapsed() }
+    }
+
+    /// The time, on every eighth call of a thread. Reading the clock would double an empty poll.
+    #[inline]
+    fn now_and_then(&self) -> Option<Time> {
+        thread_local!(static CALLS: Cell<u8> = const { Cell::new(0) });
+        CALLS.replace(CALLS.get().wrapping_add(1)).is_multiple_of(8).then(|| self.now())
     }
 
     /// Whether this is a forked child's copy. Dropping anything made from it must do nothing.
@@ -123,8 +129,19 @@ impl Engine {
         if self.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
     }
 
+    /// The port as it is now.
+    pub fn port(&self) -> Arc<Port> {
+        self.network.port()
+    }
+
+    /// Otherwise one other device lies beyond the link, in memory.
+    pub fn is_on_ethernet(&self) -> bool {
+        self.lanes.in_use.kind != LinkKind::Memory
+    }
+
     pub fn counters(&self) -> Counters {
-        self.stats.snapshot(self.lanes.all().map(|lane| lane.link.dropped()).sum())
+        let no_room = self.lanes.all().map(|lane| lane.link.dropped()).sum();
+        self.stats.snapshot(no_room, self.recorder.lost())
     }
 
     fn frames_sent(&self) -> u64 {
@@ -144,10 +161,10 @@ impl Engine {
 
     /// Has the network and the interface pass on the frames for `group`, until the result drops.
     pub fn join(&self, group: IpAddr) -> Result<Membership, Error> {
-        match &self.network {
-            Network::Ethernet(interface) => interface.join(group).map_err(Error::link),
-            Network::Memory => Ok(Membership::default()),
+        if !self.is_on_ethernet() {
+            return Ok(Membership::default());
         }
+        self.port().ethernet.join(group).map_err(Error::link)
     }
 
     /// Gives a new queue pair its number: a random one in our slot, so that packets meant for an
@@ -169,6 +186,10 @@ impl Engine {
 
     pub fn find_qp(&self, qpn: Qpn) -> Option<Arc<Qp>> {
         self.qps.read().get(&qpn).cloned()
+    }
+
+    pub fn all_qps(&self) -> Vec<Arc<Qp>> {
+        self.qps.read().values().cloned().collect()
     }
 
     pub fn remove_qp(&self, qpn: Qpn) {
@@ -197,9 +218,18 @@ impl Engine {
         }
         if let Some(now) = now {
             for qp in &touched {
-                qp.with(self, now, |session| session.answer(caller));
+                let sent = qp.with(self, now, |session| session.answer(caller));
+                if caller == Caller::Program {
+                    self.activity.moved(sent);
+                }
             }
             self.flush();
+        }
+        if let Some(at) = self.agenda.near_timer().filter(|_| caller == Caller::Program)
+            && let Some(now) = now.or_else(|| self.now_and_then())
+            && at <= now
+        {
+            self.run_qp_timers(now, false);
         }
         frames
     }
@@ -212,25 +242,33 @@ impl Engine {
         frame: &[u8],
         touched: &mut Touched,
     ) -> Result<(), Stat> {
-        let frame = Frame::parse(frame).map_err(|error| match error {
-            rfx_wire::Error::Icrc => Stat::BadIcrc,
-            _ => Stat::Malformed,
-        })?;
+        let frame = match Frame::parse(frame) {
+            Ok(frame) => frame,
+            Err(rfx_wire::Error::NotRoce) => return self.receive_pause(now, frame),
+            Err(rfx_wire::Error::Icrc) => return Err(Stat::BadIcrc),
+            Err(_) => return Err(Stat::Malformed),
+        };
+        let source = frame.envelope.ip.source();
+        if !self.allows(source) {
+            return Err(Stat::NotAllowed);
+        }
         let bth = frame.packet.headers.bth;
         if !bth.in_default_partition() {
             return Err(Stat::BadPkey);
         }
         // This host's own frames come only over the local link.
-        if !std::ptr::eq(lane, &self.lanes.local)
-            && self.port.gids.contains(&gid_of(frame.envelope.ip.source()))
-        {
+        if !std::ptr::eq(lane, &self.lanes.local) && self.network.is_own(source) {
             return Err(Stat::ForeignSource);
         }
         if frame.envelope.ip.destination().is_multicast() {
             return self.deliver_to_group(now, &frame);
         }
         if bth.dest_qp == rfx_wire::cm::QPN {
-            return self.receive_cm(&frame);
+            let Some(hello) = Hello::from_packet(&frame.packet) else {
+                return self.receive_cm(&frame);
+            };
+            self.deliver_hello(now, &frame, &hello, touched);
+            return Ok(());
         }
         if touched.last().is_none_or(|qp| qp.qpn != bth.dest_qp) {
             touched.push(self.qps.read().get(&bth.dest_qp).ok_or(Stat::UnknownQp)?.clone());
@@ -258,23 +296,30 @@ impl Engine {
     }
 
     pub fn flush_all(&self) {
-        let qps: Vec<_> = self.qps.read().values().cloned().collect();
-        for qp in qps {
-            qp.pay_answers(self);
-        }
-        persist(|| self.lanes.wire.link.flush());
+        let mut owing = self.all_qps();
+        owing.iter().for_each(|qp| qp.locked.lock().transport.part());
+        persist(|| {
+            owing.retain(|qp| !qp.try_to_pay(self));
+            owing.is_empty() && (self.lanes.wire.link.flush() || !self.port().up)
+        });
+        self.recorder.settle();
     }
 
-    pub fn run_timers(&self, now: Time) {
+    /// With `only_far`, the near timers are left to a program that is about to poll.
+    pub fn run_timers(&self, now: Time, only_far: bool) {
+        self.run_qp_timers(now, only_far);
+        self.run_cm_timers(now);
+    }
+
+    fn run_qp_timers(&self, now: Time, only_far: bool) {
         let mut fired = false;
-        while let Some(qp) = self.agenda.pop_due(now) {
-            qp.with(self, now, |session| session.on_timeout());
+        while let Some(qp) = self.agenda.pop_due(now, only_far) {
+            qp.with(self, now, |session| self.on_timer(session));
             fired = true;
         }
         // An idle flush would only contend with the program's.
         if fired {
             self.flush();
         }
-        self.run_cm_timers(now);
     }
 }

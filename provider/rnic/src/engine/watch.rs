@@ -9,10 +9,14 @@ use std::time::Duration;
 
 use rfx_transport::Time;
 
-use crate::sync::{AtomicU32, AtomicUsize};
+use crate::sync::{AtomicBool, AtomicU32, AtomicUsize};
 
 const FIRST_TICK: Duration = Duration::from_micros(50);
 const LAST_TICK: Duration = Duration::from_micros(500);
+/// Each look can take a busy program's core for 15 µs. So after this many in a row that found it
+/// busy, they come more rarely.
+const BUSY_LOOKS: u32 = 8;
+const BUSY_TICK: Duration = Duration::from_millis(2);
 const LONGEST_DISTRUST: Duration = Duration::from_millis(50);
 /// After this long without a poll, the thread may spin between frames: the core is its own.
 const ABSENCE: Duration = Duration::from_millis(2);
@@ -26,6 +30,7 @@ const BUSY_FRAMES: u32 = 8;
 pub(crate) struct Activity {
     polls: AtomicU32,
     frames: AtomicU32,
+    burst: AtomicBool,
     armed_queues: AtomicUsize,
 }
 
@@ -34,8 +39,10 @@ pub(crate) struct Activity {
 pub(super) struct Look {
     polling: bool,
     absent: bool,
-    /// The thread would only get in its way.
-    pub busy: bool,
+    /// It has polled, and moved many frames.
+    busy: bool,
+    /// It has moved many frames in one call.
+    bursts: bool,
 }
 
 impl Activity {
@@ -56,6 +63,9 @@ impl Activity {
         if frames > 0 && before < BUSY_FRAMES {
             self.frames.store(before + frames as u32, Relaxed);
         }
+        if frames >= BUSY_FRAMES as usize && !self.burst.load(Relaxed) {
+            self.burst.store(true, Relaxed);
+        }
     }
 
     pub fn armed(&self) {
@@ -71,7 +81,8 @@ impl Activity {
         let polls = self.polls.swap(0, Relaxed);
         let enough = if self.armed_queues.load(Relaxed) > 0 { SPINNING_POLLS } else { 1 };
         let (polling, frames) = (polls >= enough, self.frames.swap(0, Relaxed));
-        Look { polling, absent: polls == 0, busy: polling && frames >= BUSY_FRAMES }
+        let (busy, bursts) = (polling && frames >= BUSY_FRAMES, self.burst.swap(false, Relaxed));
+        Look { polling, absent: polls == 0, busy, bursts }
     }
 }
 
@@ -81,38 +92,75 @@ pub(super) struct Watch {
     tick: Option<Duration>,
     /// How many ticks in a row found frames that the program seemed to be waiting for.
     suspicion: u8,
+    busy_looks: u32,
     distrust: Duration,
     distrust_until: Time,
     last_poll: Time,
+    last_seen_polling: Option<Time>,
 }
 
 impl Watch {
-    /// How long to stand by, or `None` to watch. The thread itself has just taken `frames`.
-    pub fn stand_by(&mut self, now: Time, program: Look, frames: usize) -> Option<Duration> {
+    /// How long to stand by, or `None` to watch. The thread itself has just taken `frames`, and
+    /// `sent` others.
+    pub fn stand_by(
+        &mut self,
+        now: Time,
+        program: Look,
+        frames: usize,
+        sent: u64,
+    ) -> Option<Duration> {
         if !program.absent {
             self.last_poll = now;
         }
+        if program.polling {
+            self.last_seen_polling = Some(now);
+        }
+        // A program seems idle while the thread takes its turns and holds its locks.
+        let gives_back = sent >= u64::from(BUSY_FRAMES) && self.has_polled(now, program);
+        if gives_back || program.bursts && self.has_polled(now, program) {
+            self.distrust_until = self.distrust_until.min(now);
+        }
+        let leaves_alone = self.leaves_alone(now, program);
+        self.busy_looks = if leaves_alone { self.busy_looks.saturating_add(1) } else { 0 };
+
         // A program that polls for its send and then spins on memory looks like one that polls.
-        let waited = self.tick.is_some() && frames > 0 && !program.busy;
+        let waited = self.tick.is_some() && frames > 0 && !program.busy && !gives_back;
         self.suspicion = if waited { self.suspicion + 1 } else { 0 };
         if self.suspicion == 2 {
             self.suspicion = 0;
             self.distrust = (self.distrust * 4).clamp(LAST_TICK, LONGEST_DISTRUST);
             self.distrust_until = now + self.distrust;
-        } else if self.tick == Some(LAST_TICK) {
+        } else if self.tick >= Some(LAST_TICK) {
             self.distrust /= 2;
         }
 
-        self.tick = (program.polling && self.trusts(now)).then(|| match self.tick {
+        self.tick = match self.tick {
+            _ if self.busy_looks > BUSY_LOOKS => Some(BUSY_TICK),
             // One call that sends a burst can outlast a short tick.
-            _ if program.busy => LAST_TICK,
-            Some(tick) if !waited => LAST_TICK.min(tick * 2),
-            _ => FIRST_TICK,
-        });
+            _ if leaves_alone || gives_back => Some(LAST_TICK),
+            _ if !(program.polling && self.trusts(now)) => None,
+            Some(tick) if !waited => Some(LAST_TICK.min(tick * 2)),
+            _ => Some(FIRST_TICK),
+        };
+        if gives_back && !program.polling {
+            // If it seems idle again, it is.
+            self.last_seen_polling = None;
+        }
         self.tick
     }
 
-    pub fn trusts(&self, now: Time) -> bool {
+    /// Whether the thread would only get in the way. Two senders are slower than one: they wait
+    /// for each other in the kernel, and take the core of a receiver on the same machine.
+    pub fn leaves_alone(&self, now: Time, program: Look) -> bool {
+        program.busy && self.trusts(now) || program.bursts && self.has_polled(now, program)
+    }
+
+    /// Posting a window of large frames takes longer than a tick.
+    fn has_polled(&self, now: Time, program: Look) -> bool {
+        program.polling || self.last_seen_polling.is_some_and(|at| now - at < ABSENCE)
+    }
+
+    fn trusts(&self, now: Time) -> bool {
         now >= self.distrust_until
     }
 
@@ -125,28 +173,46 @@ impl Watch {
 mod tests {
     use super::*;
 
-    const BUSY: Look = Look { polling: true, absent: false, busy: true };
-    const GONE: Look = Look { polling: false, absent: true, busy: false };
-    const POLLING: Look = Look { polling: true, absent: false, busy: false };
+    const BUSY: Look = Look { polling: true, absent: false, busy: true, bursts: false };
+    const GONE: Look = Look { polling: false, absent: true, busy: false, bursts: false };
+    const POLLING: Look = Look { polling: true, absent: false, busy: false, bursts: false };
 
     #[test]
     fn it_stands_by_ever_longer_while_the_program_polls() {
         let mut watch = Watch::default();
-        let ticks = [0; 6].map(|_| watch.stand_by(Time(0), POLLING, 0).unwrap().as_micros());
+        let ticks = [0; 6].map(|_| watch.stand_by(Time(0), POLLING, 0, 0).unwrap().as_micros());
         assert_eq!(ticks, [50, 100, 200, 400, 500, 500]);
-        assert_eq!(watch.stand_by(Time(0), GONE, 0), None);
-        assert_eq!(watch.stand_by(Time(0), BUSY, 0), Some(LAST_TICK));
+        assert_eq!(watch.stand_by(Time(0), GONE, 0, 0), None);
+        let ticks = [0; 9].map(|_| watch.stand_by(Time(0), BUSY, 0, 0).unwrap());
+        assert_eq!(ticks[7..], [LAST_TICK, BUSY_TICK]);
+        assert_eq!(watch.stand_by(Time(0), POLLING, 0, 0), Some(LAST_TICK));
     }
 
     #[test]
     fn it_mostly_watches_for_a_program_that_spins_on_memory() {
         let (mut watch, mut now, mut stood_by) = (Watch::default(), Time(0), Duration::ZERO);
         while now < Time(1_000_000_000) {
-            let tick = watch.stand_by(now, POLLING, 1);
+            let tick = watch.stand_by(now, POLLING, 1, 0);
             stood_by += tick.unwrap_or_default();
             now = now + tick.unwrap_or(Duration::from_micros(20));
         }
         assert!(stood_by < Duration::from_millis(5), "{stood_by:?}");
+    }
+
+    #[test]
+    fn it_gives_a_stream_back_to_a_program_that_has_just_polled() {
+        let (mut watch, start) = (Watch::default(), Time(1_000_000_000));
+        while watch.stand_by(start, POLLING, 1, 0).is_some() {}
+        assert_eq!(watch.stand_by(start + FIRST_TICK, GONE, 1, 32), Some(LAST_TICK));
+        assert_eq!(watch.stand_by(start + 2 * LAST_TICK, GONE, 1, 32), None);
+    }
+
+    #[test]
+    fn it_leaves_a_program_alone_that_is_too_busy_posting_to_poll() {
+        let (mut watch, posting) = (Watch::default(), Look { bursts: true, ..GONE });
+        watch.stand_by(Time(0), BUSY, 0, 0);
+        assert!(watch.leaves_alone(Time(0) + LAST_TICK, posting));
+        assert!(!watch.leaves_alone(Time(0) + ABSENCE, posting));
     }
 
     #[test]

@@ -17,7 +17,7 @@ pub(super) struct Foreign {
     base: *mut u8,
     len: usize,
     /// The kernel makes the copies, so that a hole is an error and not a signal.
-    checked: bool,
+    pub checked: bool,
 }
 
 // SAFETY: `register`'s caller has lent the memory to every thread of the device.

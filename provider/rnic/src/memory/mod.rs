@@ -3,14 +3,17 @@
 #[allow(unsafe_code)]
 mod foreign;
 mod region;
+mod stage;
 mod table;
 mod window;
 
 use std::ops::{Bound, Range, RangeBounds};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use self::region::{Bytes, Region};
+pub use self::stage::ReadGuard;
+pub(crate) use self::stage::Spares;
 pub(crate) use self::table::{Place, Regions, User};
 pub use self::window::{MemoryWindow, WindowType};
 use crate::sync::Mutex;
@@ -72,8 +75,8 @@ impl ProtectionDomain {
         len: usize,
         access: Access,
     ) -> Result<MemoryRegion, Error> {
-        let region =
-            Arc::new(Region { domain: self.id, windows: Arc::default(), bytes, iova, len, access });
+        let (windows, stage) = (Arc::default(), OnceLock::new());
+        let region = Arc::new(Region { domain: self.id, windows, stage, bytes, iova, len, access });
         let key = self.device.engine().regions.write().insert_region(region.clone())?;
         Ok(MemoryRegion { domain: self.clone(), region, key })
     }
@@ -124,7 +127,7 @@ impl MemoryRegion {
 
     /// Becomes `new`, but keeps its key. An access by the device sees one or the other, whole.
     ///
-    /// Fails with [`Error::Busy`] while a window is bound to either.
+    /// Fails with [`Error::Busy`] while a window is bound to either, or if either is staged.
     pub fn replace(&mut self, mut new: Self) -> Result<(), Error> {
         let engine = self.domain.device.engine();
         engine.refuse_if_inherited()?;
@@ -134,6 +137,9 @@ impl MemoryRegion {
         let mut regions = engine.regions.write();
         if self.has_windows() || new.has_windows() {
             return Err(Error::Busy("a memory window is bound to the region".into()));
+        }
+        if self.is_staged() || new.is_staged() {
+            return Err(Error::Busy("the region is staged".into()));
         }
         regions.replace_region(self.key, new.region.clone());
         drop(regions);

@@ -1,10 +1,11 @@
 //! A registered range of bytes.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rfx_transport::Fault;
 
 use super::foreign::Foreign;
+use super::stage::Stage;
 use crate::Access;
 use crate::sync::Mutex;
 
@@ -18,6 +19,7 @@ pub(super) struct Region {
     pub domain: u64,
     /// Each window that is bound to it holds a clone.
     pub windows: Arc<()>,
+    pub stage: OnceLock<Box<Stage>>,
     pub bytes: Bytes,
     pub iova: u64,
     pub len: usize,
@@ -36,6 +38,31 @@ impl Region {
 
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
+        match self.stage.get() {
+            None => self.copy_out(offset, into),
+            Some(stage) => stage.look(|| self.copy_out(offset, into)),
+        }
+    }
+
+    #[inline]
+    pub fn write(&self, offset: usize, from: &[u8]) -> Result<(), Fault> {
+        let Some(stage) = self.stage.get() else { return self.copy_in(offset, from) };
+        stage.change(self, offset..offset + from.len(), || {
+            self.probe(offset, from.len())?;
+            self.copy_in(offset, from)
+        })
+    }
+
+    #[inline]
+    pub fn changing<T>(&self, offset: usize, len: usize, change: impl FnOnce() -> T) -> T {
+        match self.stage.get() {
+            None => change(),
+            Some(stage) => stage.change(self, offset..offset + len, change),
+        }
+    }
+
+    #[inline]
+    pub fn copy_out(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
         match &self.bytes {
             Bytes::Owned(bytes) => into.copy_from_slice(&bytes.lock()[offset..][..into.len()]),
             Bytes::Foreign(foreign) => foreign.read(offset, into)?,
@@ -44,7 +71,7 @@ impl Region {
     }
 
     #[inline]
-    pub fn write(&self, offset: usize, from: &[u8]) -> Result<(), Fault> {
+    pub fn copy_in(&self, offset: usize, from: &[u8]) -> Result<(), Fault> {
         match &self.bytes {
             Bytes::Owned(bytes) => bytes.lock()[offset..][..from.len()].copy_from_slice(from),
             // Without this right, it may be a read-only mapping.
@@ -54,9 +81,40 @@ impl Region {
         Ok(())
     }
 
+    /// Fails if writing the range would stop half way, at a hole.
+    pub fn probe(&self, offset: usize, len: usize) -> Result<(), Fault> {
+        match &self.bytes {
+            Bytes::Foreign(foreign) if foreign.checked => {
+                foreign.prefetch(offset, len, Access::LOCAL_WRITE)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Shows a range to `look`, in multiples of 4096 bytes.
+    pub fn inspect(
+        &self,
+        offset: usize,
+        len: usize,
+        look: &mut dyn FnMut(&[u8]),
+    ) -> Result<(), Fault> {
+        match &self.bytes {
+            Bytes::Owned(bytes) => look(&bytes.lock()[offset..][..len]),
+            Bytes::Foreign(foreign) => {
+                let mut piece = [0; 4096];
+                for done in (0..len).step_by(piece.len()) {
+                    let piece = &mut piece[..(len - done).min(4096)];
+                    foreign.read(offset + done, piece)?;
+                    look(piece);
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Changes a word atomically, and returns what it was.
     pub fn update(&self, offset: usize, change: impl Fn(u64) -> u64) -> Result<u64, Fault> {
-        match &self.bytes {
+        self.changing(offset, 8, || match &self.bytes {
             Bytes::Owned(bytes) => {
                 let mut bytes = bytes.lock();
                 let word = bytes[offset..].first_chunk_mut().ok_or(Fault)?;
@@ -65,7 +123,7 @@ impl Region {
                 Ok(original)
             }
             Bytes::Foreign(foreign) => foreign.update(offset, change),
-        }
+        })
     }
 }
 

@@ -7,8 +7,8 @@ use rfx_transport::{Atomic, Binding, Fault, Sge};
 use rfx_wire::Qpn;
 use rustc_hash::FxHashMap;
 
-use super::WindowType;
 use super::region::{Bytes, Region};
+use super::{Spares, WindowType};
 use crate::limits::MAX_REGIONS;
 use crate::sync::Mutex;
 use crate::{Access, Error, sys};
@@ -57,7 +57,14 @@ impl Bound {
 ///
 /// A window's key changes in its low byte, so entries are found by the rest.
 #[derive(Debug, Default)]
-pub(crate) struct Regions(FxHashMap<u32, Keyed>);
+pub(crate) struct Regions {
+    entries: FxHashMap<u32, Keyed>,
+    /// Until a region is staged, no request needs a second look at its key.
+    pub(super) any_staged: bool,
+    pub spares: Spares,
+    #[cfg(feature = "corruption")]
+    pub corrupter: crate::corruption::Corrupter,
+}
 
 impl Regions {
     pub(super) fn insert_region(&mut self, region: Arc<Region>) -> Result<u32, Error> {
@@ -70,13 +77,14 @@ impl Regions {
 
     /// Returns the entry's key, which is random: it is all that guards the memory from a peer.
     fn insert(&mut self, make: impl FnOnce(u32) -> Keyed) -> Result<u32, Error> {
-        if self.0.len() >= MAX_REGIONS as usize {
+        if self.entries.len() >= MAX_REGIONS as usize {
             return Err(Error::Exhausted("the device has its limit of regions and windows"));
         }
         loop {
             let key = sys::random();
             // Programs take 0 and all ones to mean "no key".
-            if let (1..=0xff_fffe, Entry::Vacant(entry)) = (key >> 8, self.0.entry(key >> 8)) {
+            if let (1..=0xff_fffe, Entry::Vacant(entry)) = (key >> 8, self.entries.entry(key >> 8))
+            {
                 entry.insert(make(key));
                 return Ok(key);
             }
@@ -84,16 +92,20 @@ impl Regions {
     }
 
     pub(super) fn replace_region(&mut self, key: u32, region: Arc<Region>) {
-        self.0.insert(key >> 8, Keyed::Region { key, region });
+        self.entries.insert(key >> 8, Keyed::Region { key, region });
     }
 
     pub(super) fn remove(&mut self, key: u32) {
-        self.0.remove(&(key >> 8));
+        let removed = self.entries.remove(&(key >> 8));
+        // Or the spares would outlive their last use. Other staged regions soon make new ones.
+        if matches!(removed, Some(Keyed::Region { region, .. }) if region.stage.get().is_some()) {
+            self.spares = Spares::default();
+        }
     }
 
     #[inline]
-    fn region(&self, domain: u64, wanted: u32) -> Result<&Region, Fault> {
-        match self.0.get(&(wanted >> 8)) {
+    pub(super) fn region(&self, domain: u64, wanted: u32) -> Result<&Region, Fault> {
+        match self.entries.get(&(wanted >> 8)) {
             Some(Keyed::Region { key, region }) if *key == wanted && region.domain == domain => {
                 Ok(region)
             }
@@ -102,7 +114,7 @@ impl Regions {
     }
 
     fn window(&self, key: u32) -> Result<&Mutex<Window>, Fault> {
-        match self.0.get(&(key >> 8)) {
+        match self.entries.get(&(key >> 8)) {
             Some(Keyed::Window(window)) => Ok(window),
             _ => Err(Fault),
         }
@@ -110,7 +122,7 @@ impl Regions {
 
     /// Runs `work` on the region and offset that `range` names, if `user` has `access` to it.
     #[inline]
-    fn reach<T>(
+    pub(super) fn reach<T>(
         &self,
         user: User,
         range: Sge,
@@ -236,7 +248,7 @@ pub(crate) struct Place {
 
 impl Place {
     #[inline]
-    fn range(self, len: usize) -> Result<Sge, Fault> {
+    pub(super) fn range(self, len: usize) -> Result<Sge, Fault> {
         Ok(Sge { addr: self.addr, len: len.try_into().or(Err(Fault))?, key: self.key })
     }
 }

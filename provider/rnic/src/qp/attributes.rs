@@ -23,7 +23,7 @@ pub struct Address {
     pub flow_label: u32,
     /// 0 and 1 mean 64.
     pub hop_limit: u8,
-    /// Kept for queries. It does not change the packets.
+    /// Its low three bits are the priority in the VLAN tag. Outside a VLAN, any but 0 adds a tag.
     pub service_level: u8,
 }
 

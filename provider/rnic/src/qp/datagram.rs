@@ -1,17 +1,20 @@
 //! What only UD queue pairs have: address handles and multicast.
 
 use std::net::Ipv6Addr;
+use std::sync::Arc;
 
 use rfx_wire::{Qpn, source_port};
 
 use crate::engine::Path;
+use crate::network::NextHop;
 use crate::{Address, Error, ProtectionDomain, QpType, QueuePair};
 
-/// The way to a datagram's destination, found once.
+/// The way to a datagram's destination. It follows routes and neighbours as they change.
 #[derive(Debug, Clone)]
 pub struct AddressHandle {
     path: Path,
     flow_label: u32,
+    next_hop: Option<Arc<NextHop>>,
 }
 
 impl AddressHandle {
@@ -21,6 +24,9 @@ impl AddressHandle {
     pub(super) fn path(&self, source: Qpn, destination: Qpn) -> Path {
         let mut path = Path { remote: destination, ..self.path };
         path.envelope.source_port = source_port(self.flow_label, source, destination);
+        if let Some(hop) = &self.next_hop {
+            [path.envelope.source_mac, path.envelope.destination_mac] = hop.macs();
+        }
         path
     }
 }
@@ -30,7 +36,11 @@ impl ProtectionDomain {
     /// not answer.
     pub fn address_handle(&self, address: &Address) -> Result<AddressHandle, Error> {
         let path = self.device.engine().resolve(address, Qpn::default(), Qpn::default())?;
-        Ok(AddressHandle { path, flow_label: address.flow_label })
+        Ok(AddressHandle {
+            path,
+            flow_label: address.flow_label,
+            next_hop: self.device.engine().follow(&path),
+        })
     }
 }
 

@@ -1,11 +1,15 @@
 //! Queue pairs, as the program sees them.
 
 mod attributes;
+mod congestion;
 mod connect;
 mod datagram;
+mod digest;
 mod options;
+mod reflection;
 mod session;
 mod surroundings;
+mod transfer;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,12 +21,14 @@ pub use self::attributes::{Address, Attributes};
 pub use self::connect::Endpoint;
 pub use self::datagram::AddressHandle;
 pub use self::options::{QpOptions, QpType};
-pub(crate) use self::session::Qp;
-use self::session::{Locked, Session};
+pub(crate) use self::reflection::program_reason;
+pub(crate) use self::session::{Locked, Qp, Session, TURN};
+pub use self::transfer::{Chunks, Transfer};
 use crate::srq::XrcQueues;
 use crate::sync::Mutex;
 use crate::{
-    CommitMode, CommitSettings, Device, Error, Event, ProtectionDomain, Slice, State, Work,
+    CommitMode, CommitSettings, Device, Error, Event, Features, ProtectionDomain, Slice, State,
+    Work,
 };
 
 /// One end of a connection, or a socket for datagrams.
@@ -58,7 +64,10 @@ impl QueuePair {
             locked: Mutex::new(Locked::new(transport, srq)),
         })?;
         let this = Self { device, qp };
+        this.change_congestion_settings(|to| *to = this.device.engine().config.congestion)?;
         if options.kind == QpType::Rc {
+            this.set_digest_mode(this.device.engine().config.digest)?;
+            this.qp.locked.lock().transport.offer(this.device.engine().offer(this.qp.qpn));
             this.change_commit_settings(|settings| *settings = this.device.engine().config.commit)?;
         }
         Ok(this)
@@ -88,9 +97,16 @@ impl QueuePair {
         self.qp.locked.lock().transport.is_draining()
     }
 
+    /// The extensions that both ends offer. `None` until the peer has answered, and for ever if
+    /// it offers none.
+    pub fn extensions(&self) -> Option<Features> {
+        self.qp.locked.lock().transport.agreement().map(|agreement| agreement.features)
+    }
+
     /// Why it failed, where no completion says so.
     pub fn failure(&self) -> Option<Event> {
-        self.qp.locked.lock().events.failure
+        let failure = self.qp.locked.lock().events.failure;
+        failure.inspect(|_| self.device.engine().recorder.settle())
     }
 
     /// Has `handler` called with each event, on any thread, until the queue pair is dropped.
@@ -132,7 +148,8 @@ impl QueuePair {
     ) -> Result<(), Error> {
         let engine = self.device.engine();
         engine.refuse_if_inherited()?;
-        changes.check(self.kind(), self.state(), &engine.port)?;
+        let port = engine.port();
+        changes.check(self.kind(), self.state(), &port)?;
         let remote = Qpn::new(changes.dest_qpn.or_else(|| self.query().dest_qpn).unwrap_or(0));
         let path = changes.address.map(|address| match next_hop {
             Some(mac) => engine.resolve_via(&address, self.qp.qpn, remote, mac),
@@ -145,15 +162,16 @@ impl QueuePair {
         }
         self.with(|session| {
             // The state may have changed while the lock was not held.
-            let state =
-                changes.check(self.kind(), session.locked.transport.state(), &engine.port)?;
+            let state = changes.check(self.kind(), session.locked.transport.state(), &port)?;
             if state == State::Reset {
                 session.forget();
             }
             let locked = &mut *session.locked;
             locked.attributes.merge(changes);
-            locked.transport.params = locked.attributes.params(&engine.port);
-            locked.path = path.or(locked.path);
+            locked.transport.params = locked.attributes.params(&port);
+            if let Some(path) = path {
+                engine.set_path(locked, path);
+            }
             if changes.state == Some(State::Sqd) && locked.transport.state() != State::Sqd {
                 locked.events.report_drained = changes.report_drained == Some(true);
             }
@@ -180,7 +198,8 @@ impl QueuePair {
         self.with(|session| {
             let result = fill(&mut SendBatch(Some(session)));
             session.locked.replied = true;
-            self.device.engine().activity.moved(session.transmit());
+            let engine = self.device.engine();
+            engine.activity.moved(engine.recorder.watch(|| session.transmit_posted()));
             result
         })
     }
@@ -274,8 +293,8 @@ impl QueuePair {
     /// Rejects arrival `seq`, which must be the oldest undecided one. See
     /// [`Arrival::reject`](crate::Arrival::reject).
     pub fn reject(&self, seq: u64, reason: u32) -> Result<(), Error> {
-        let _ = reason;
-        self.qp.decide(self.device.engine(), |qp, now, host| qp.reject(now, host, seq))
+        let reason = program_reason(reason)?;
+        self.qp.decide(self.device.engine(), |qp, now, host| qp.reject(now, host, seq, reason))
     }
 }
 
@@ -337,7 +356,7 @@ impl<'b> SendBatch<'_, 'b> {
         self.post_to(work, Target::Srq(srq & 0xff_ffff))
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_to(&mut self, work: Work, target: Target) -> Result<(), Error> {
         self.session()?
             .step(|qp, _, host| qp.post_send_to(host, work.0, target))

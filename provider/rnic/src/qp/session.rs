@@ -6,26 +6,32 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use rfx_transport::{Pending, QueuePair as Transport, Time, VerdictError};
+use rfx_transport::{Pending, QueuePair as Transport, State, Time, VerdictError};
 use rfx_wire::{Bth, Frame, Ip, Operation, Psn, Qpn};
 
-use super::surroundings::{Events, Sources, Surroundings};
+use super::surroundings::{Carriage, Events, Sources, Surroundings};
 use super::{Attributes, QpType};
 use crate::counters::Stat;
 use crate::cq::{Cq, Wakers};
-use crate::engine::{Caller, Engine, Path, persist};
+use crate::engine::{Caller, Engine, Loan, Path, persist};
 use crate::memory::{Regions, User};
+use crate::network::NextHop;
 use crate::port::frame_len;
+use crate::recorder::Trail;
 use crate::srq::{Srq, XrcQueues};
 use crate::sync::Mutex;
-use crate::{Error, Grh, sys};
+use crate::{Error, Features, Grh, sys};
 
 /// How many packets a queue pair sends in one turn.
-const TURN: usize = 32;
+pub(crate) const TURN: usize = 32;
+const VLAN_TAG: usize = 4;
+const ICRC: usize = 4;
 /// After this many ACKs in a row that each came with a reply, the next waits for its reply.
 const CONVERSATION: u8 = 16;
 /// How long it waits, while the program polls.
 const REPLY_TIME: Duration = Duration::from_micros(15);
+/// How long a program that keeps posting has its small requests gathered.
+const GATHER_TIME: Duration = Duration::from_micros(30);
 
 pub(crate) struct Qp {
     pub qpn: Qpn,
@@ -44,6 +50,8 @@ pub(crate) struct Locked {
     /// All that was set since the last reset.
     pub attributes: Attributes,
     pub path: Option<Path>,
+    /// Keeps `path` up to date, if that leaves this host.
+    pub next_hop: Option<Arc<NextHop>>,
     /// What `connect` starts at. It is new after each reset, or the peer could take new messages
     /// for duplicates of old ones, and acknowledge them unplaced.
     pub first_psn: Psn,
@@ -52,16 +60,21 @@ pub(crate) struct Locked {
     /// The way for each send of a UD queue pair that has not left yet.
     pub datagrams: VecDeque<Path>,
     pub sources: Sources,
+    pub carriage: Carriage,
     pub events: Events,
     /// When the agenda calls. It may be early, so that a deadline that recedes costs nothing.
     timer: Option<Time>,
     /// It is on the agenda's ready list.
     ready: bool,
+    /// The last turn ended because the link had no room.
+    pub link_was_full: bool,
     /// The program has posted a send since the last ACK.
     pub replied: bool,
     conversation: u8,
     /// Until when the ACK that is owed waits for a reply.
     ack_by: Option<Time>,
+    /// Since when requests have been waiting for more to be posted.
+    gathering: Option<Time>,
 }
 
 impl Locked {
@@ -70,16 +83,20 @@ impl Locked {
             transport,
             attributes: Attributes::default(),
             path: None,
+            next_hop: None,
             first_psn: Psn::new(sys::random()),
             set_retries: None,
             datagrams: VecDeque::new(),
             sources: Sources { srq, ..Sources::default() },
+            carriage: Carriage::default(),
             events: Events::default(),
             timer: None,
             ready: false,
+            link_was_full: false,
             replied: false,
             conversation: 0,
             ack_by: None,
+            gathering: None,
         }
     }
 }
@@ -105,6 +122,10 @@ impl Qp {
                 Session { engine, qp: self, now, locked, regions, wakers: &mut wakers };
             let result = work(&mut session);
             session.set_timer();
+            session.settle_loan();
+            if session.locked.events.cause.is_some() {
+                session.record();
+            }
             result
         };
         wakers.into_iter().for_each(Waker::wake);
@@ -129,11 +150,17 @@ impl Qp {
 
     /// Sends the ACKs that are owed even if the link is full for now: the program may exit next.
     pub fn pay_answers(self: &Arc<Self>, engine: &Engine) {
-        persist(|| {
-            let owing = self.with(engine, engine.now(), |session| session.transmit_answers());
-            engine.flush();
-            !owing
+        persist(|| self.try_to_pay(engine));
+    }
+
+    /// Returns whether there is nothing left to wait for.
+    pub fn try_to_pay(self: &Arc<Self>, engine: &Engine) -> bool {
+        let owing = self.with(engine, engine.now(), |session| {
+            // Peers on this host do not need the port.
+            session.transmit_answers() && (session.locked.next_hop.is_none() || engine.port().up)
         });
+        engine.flush();
+        !owing
     }
 
     pub fn decide(
@@ -142,7 +169,7 @@ impl Qp {
         verdict: impl FnOnce(&mut Transport, Time, &mut Surroundings) -> Result<(), VerdictError>,
     ) -> Result<(), Error> {
         engine.refuse_if_inherited()?;
-        Ok(self.act(engine, verdict)?)
+        Ok(engine.recorder.watch(|| self.act(engine, verdict))?)
     }
 }
 
@@ -168,7 +195,7 @@ impl Session<'_> {
         &mut self,
         step: impl FnOnce(&mut Transport, Time, &mut Surroundings) -> T,
     ) -> T {
-        let Locked { transport, sources, events, .. } = &mut *self.locked;
+        let Locked { transport, sources, carriage, events, .. } = &mut *self.locked;
         let mut host = Surroundings {
             engine: self.engine,
             qp: self.qp,
@@ -176,6 +203,7 @@ impl Session<'_> {
             now: self.now,
             regions: self.regions,
             sources,
+            carriage,
             events,
             wakers: self.wakers,
         };
@@ -193,7 +221,16 @@ impl Session<'_> {
         if !path.is_answered_by(&frame.envelope) {
             return Err(Stat::ForeignSource);
         }
-        self.step(|qp, now, host| qp.receive(now, host, &frame.packet));
+        self.locked.events.trail.received(self.now, &frame.packet);
+        if frame.envelope.is_marked() {
+            self.answer_mark(self.engine, frame);
+        }
+        let packet = &frame.packet;
+        #[cfg(feature = "corruption")]
+        let payload = &*self.regions.corrupter.received(packet);
+        #[cfg(feature = "corruption")]
+        let packet = &rfx_wire::Packet { payload, ..*packet };
+        self.step(|qp, now, host| qp.receive(now, host, packet));
         // Requests behind a READ wait for its response, so that is not left to the batch's end.
         let headers = &frame.packet.headers;
         if headers.atomic.is_some()
@@ -207,6 +244,7 @@ impl Session<'_> {
     fn receive_datagram(&mut self, Frame { envelope, packet }: &Frame) {
         let headers_len = Bth::LEN + if packet.headers.immediate.is_some() { 12 } else { 8 };
         let grh = envelope.grh(headers_len + packet.payload.len().next_multiple_of(4));
+        self.locked.events.trail.received(self.now, packet);
         self.locked.sources.grh =
             Some(if let Ip::V4 { .. } = envelope.ip { Grh::Ipv4 } else { Grh::Ipv6 });
         self.step(|qp, now, host| qp.receive_datagram(now, host, packet, &grh));
@@ -216,14 +254,14 @@ impl Session<'_> {
     ///
     /// An ACK costs as much as a reply, so where replies come at once it goes out behind them.
     #[inline]
-    pub fn answer(&mut self, caller: Caller) {
+    pub fn answer(&mut self, caller: Caller) -> usize {
         let locked = &mut *self.locked;
         if locked.ack_by.is_none() && locked.transport.pending() == Pending::Ack {
             let replied = std::mem::take(&mut locked.replied);
             locked.conversation = if replied { locked.conversation.saturating_add(1) } else { 0 };
             locked.ack_by = (locked.conversation >= CONVERSATION).then(|| self.now + REPLY_TIME);
         }
-        self.transmit_unless_deferred(caller);
+        self.transmit_unless_deferred(caller)
     }
 
     /// Takes the turn that the ready list gave.
@@ -256,19 +294,43 @@ impl Session<'_> {
         self.transmit();
     }
 
+    /// Sends what the program has just posted, or in a stream of small requests leaves it for the
+    /// next post or poll.
+    #[inline]
+    pub fn transmit_posted(&mut self) -> usize {
+        let locked = &mut *self.locked;
+        if locked.transport.would_gather()
+            && self.now - *locked.gathering.get_or_insert(self.now) < GATHER_TIME
+        {
+            locked.ready = locked.ready || self.engine.agenda.try_defer(self.qp, self.now);
+            if locked.ready {
+                return 0;
+            }
+        }
+        self.transmit()
+    }
+
     /// Queues one turn of packets on the link, and leaves any more to the agenda.
     #[inline]
     pub fn transmit(&mut self) -> usize {
+        if let Some(loan) = &mut self.locked.carriage.loan {
+            loan.collect();
+        }
         if !self.is_pending() {
             return 0;
         }
-        self.locked.ack_by = None;
+        (self.locked.ack_by, self.locked.gathering) = (None, None);
         let sent = match self.locked.path {
             Some(path) => self.transmit_on(&path, TURN),
             None if self.qp.kind == QpType::Ud => self.transmit_datagrams(),
             None => return 0,
         };
-        if self.is_pending() && !std::mem::replace(&mut self.locked.ready, true) {
+        // A turn that was cut short may have left frames that need no loan.
+        let will_be_called = sent < TURN
+            && !self.locked.link_was_full
+            && self.locked.carriage.loan.as_ref().is_some_and(Loan::is_waiting);
+        if self.is_pending() && !will_be_called && !std::mem::replace(&mut self.locked.ready, true)
+        {
             self.engine.agenda.send_later(self.qp);
         }
         sent
@@ -289,14 +351,33 @@ impl Session<'_> {
     #[inline]
     fn transmit_on(&mut self, path: &Path, limit: usize) -> usize {
         let (engine, offset) = (self.engine, path.envelope.packet_offset());
+        if engine.network.pauses.hold(path, self.now) {
+            self.locked.link_was_full = true;
+            return 0;
+        }
         let lane = engine.lane(path);
-        let max_len = frame_len(self.locked.transport.params.mtu);
+        let envelope = path.envelope.ecn_capable(self.locked.transport.is_ecn_capable());
+        let mut max_len = frame_len(self.locked.transport.params.mtu);
+        if !path.is_loopback && self.locked.transport.offered().contains(Features::DELIVERY) {
+            let carriage = &mut self.locked.carriage;
+            let tag = path.envelope.vlan.map_or(0, |_| VLAN_TAG);
+            carriage.loan.get_or_insert_with(|| Loan::new(engine, path));
+            (carriage.max_frame, carriage.overhead) =
+                (usize::from(path.max_frame) - tag, offset - tag + ICRC);
+            max_len = max_len.max(carriage.max_frame + tag);
+        }
+        let mut offered = 0;
         let sent = self.step(|qp, now, host| {
             lane.link.transmit_to(path.remote.get(), max_len, limit, &mut |frame| {
+                offered += 1;
                 let len = qp.transmit(now, host, &mut frame[offset..])?;
-                Some(path.envelope.seal(frame, len))
+                #[cfg(feature = "corruption")]
+                host.regions.corrupter.sending(&mut frame[offset..][..len]);
+                host.events.trail.note(now, true, &frame[offset..]);
+                Some(envelope.seal(frame, len))
             })
         });
+        self.locked.link_was_full = offered == sent && sent < limit;
         engine.stats.add(lane.sent, sent);
         sent
     }
@@ -309,10 +390,13 @@ impl Session<'_> {
 
     /// Lets go of a connection that has been hung up on.
     pub fn disconnect(&mut self) {
-        self.locked.path = None;
+        (self.locked.path, self.locked.next_hop) = (None, None);
+        if let Some(loan) = self.locked.carriage.loan.take() {
+            loan.end(self.engine);
+        }
         self.locked.datagrams.clear();
         self.qp.receive_cq.settle(self.qp.qpn, |seq| self.locked.transport.is_committed(seq));
-        self.engine.agenda.move_timer(self.qp, self.locked.timer.take(), None);
+        self.engine.agenda.move_timer(self.qp, self.now, self.locked.timer.take(), None);
     }
 
     /// Forgets all that belonged to the last connection.
@@ -321,7 +405,8 @@ impl Session<'_> {
         self.qp.send_cq.discard(self.qp.qpn);
         self.qp.receive_cq.discard(self.qp.qpn);
         self.locked.attributes = Attributes::default();
-        self.locked.events.failure = None;
+        (self.locked.events.failure, self.locked.events.recorded) = (None, false);
+        self.locked.events.trail = Trail::default();
         self.locked.first_psn = Psn::new(sys::random());
         if let Some(retries) = self.locked.set_retries.take() {
             let mut settings = self.locked.transport.commit_settings();
@@ -331,9 +416,26 @@ impl Session<'_> {
         }
     }
 
+    /// Has a flight record made, unless what went wrong is part of a working connection's life.
+    #[cold]
+    fn record(&mut self) {
+        let Locked { transport, events, path, .. } = &mut *self.locked;
+        let Some(cause) = events.cause.take() else { return };
+        if transport.state() == State::Error && !std::mem::replace(&mut events.recorded, true) {
+            self.engine.record(cause, self.qp, path.as_ref(), &events.trail, self.now);
+        }
+    }
+
     #[inline]
     fn is_pending(&self) -> bool {
         self.locked.transport.pending() != Pending::Nothing
+    }
+
+    #[inline]
+    fn settle_loan(&mut self) {
+        if let Some(loan) = &mut self.locked.carriage.loan {
+            loan.settle(self.engine, self.locked.transport.claim());
+        }
     }
 
     #[inline]
@@ -341,7 +443,12 @@ impl Session<'_> {
         let Locked { transport, timer, .. } = &mut *self.locked;
         if let Some(deadline) = transport.deadline().filter(|&at| timer.is_none_or(|set| at < set))
         {
-            self.engine.agenda.move_timer(self.qp, timer.replace(deadline), Some(deadline));
+            self.engine.agenda.move_timer(
+                self.qp,
+                self.now,
+                timer.replace(deadline),
+                Some(deadline),
+            );
         }
     }
 }

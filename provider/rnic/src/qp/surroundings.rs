@@ -1,16 +1,20 @@
 //! What the transport sees of the device: memory, queues and counters.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rfx_transport::{
-    Arrival, Atomic, Binding, Completion, Counter, Fault, Host, Overrun, ReceiveRequest, Sge, Time,
+    Arrival, Atomic, Binding, Completion, Counter, Fault, Host, Inspector, Overrun, ReceiveRequest,
+    Remote, Sge, Snapshot, SnapshotError, Time,
 };
 use rfx_wire::Qpn;
 
 use super::Qp;
+use super::transfer::Transfers;
 use crate::cq::{Cq, Entry, Wakers};
-use crate::engine::Engine;
+use crate::engine::{Engine, Loan};
 use crate::memory::{Place, Regions, User};
+use crate::recorder::{Cause, Trail};
 use crate::srq::Srq;
 use crate::{Access, Event, Grh};
 
@@ -19,9 +23,14 @@ pub(crate) struct Events {
     pub handler: Option<Box<dyn Fn(Event) + Send>>,
     pub failure: Option<Event>,
     pub report_drained: bool,
+    /// The first thing to go wrong since the queue pair was locked.
+    pub cause: Option<Cause>,
+    /// This connection's failure has its flight record.
+    pub recorded: bool,
+    pub trail: Trail,
 }
 
-/// Where the message being received gets its receive.
+/// Where the message being received gets its receive, or is tracked.
 #[derive(Default)]
 pub(crate) struct Sources {
     /// The queue pair's shared queue, or the XRC queue that the last request named.
@@ -29,6 +38,17 @@ pub(crate) struct Sources {
     /// Where the receive that was last taken from an XRC queue completes.
     pub cq: Option<Arc<Cq>>,
     pub grh: Option<Grh>,
+    pub transfers: Transfers,
+}
+
+/// What the delivery layer needs to know of the way to the peer.
+#[derive(Default)]
+pub(crate) struct Carriage {
+    /// There is none on this host, where nothing is lost and frames cost little.
+    pub loan: Option<Loan>,
+    /// The path's longest frame, and how much of that is not the packet. A VLAN tag is in neither.
+    pub max_frame: usize,
+    pub overhead: usize,
 }
 
 pub(crate) struct Surroundings<'a> {
@@ -38,6 +58,7 @@ pub(crate) struct Surroundings<'a> {
     pub now: Time,
     pub regions: &'a Regions,
     pub sources: &'a mut Sources,
+    pub carriage: &'a mut Carriage,
     pub events: &'a mut Events,
     pub wakers: &'a mut Wakers,
 }
@@ -63,6 +84,8 @@ impl Host for Surroundings<'_> {
 
     #[inline]
     fn write(&mut self, key: u32, addr: u64, bytes: &[u8], access: Access) -> Result<(), Fault> {
+        #[cfg(feature = "corruption")]
+        let bytes = &*self.regions.corrupter.copy(crate::Site::Placing, bytes);
         self.regions.write(self.user(), Place { key, addr }, bytes, access)
     }
 
@@ -78,12 +101,86 @@ impl Host for Surroundings<'_> {
         self.regions.check_key(self.user(), key, access)
     }
 
+    #[inline]
+    fn is_staged(&mut self, key: u32, addr: u64) -> bool {
+        self.regions.is_staged(self.user(), Place { key, addr })
+    }
+
+    fn publish(
+        &mut self,
+        key: u32,
+        addr: u64,
+        bytes: &[u8],
+        inspect: Option<Inspector>,
+    ) -> Result<(), Fault> {
+        #[cfg(feature = "corruption")]
+        let bytes = &*self.regions.corrupter.copy(crate::Site::Placing, bytes);
+        self.regions.publish(self.user(), Place { key, addr }, bytes, inspect)
+    }
+
+    #[inline]
+    fn snapshot(&mut self, key: u32, addr: u64, len: u32) -> Option<Snapshot> {
+        self.regions.snapshot(self.user(), Sge { addr, len, key })
+    }
+
+    fn read_snapshot(
+        &mut self,
+        snapshot: &Snapshot,
+        key: u32,
+        addr: u64,
+        into: &mut [u8],
+    ) -> Result<(), SnapshotError> {
+        self.regions.read_snapshot(self.user(), snapshot, Place { key, addr }, into)
+    }
+
+    fn spare_buffer(&mut self, len: usize) -> Vec<u8> {
+        self.regions.spares.take(len)
+    }
+
+    fn recycle(&mut self, buffer: Vec<u8>) {
+        self.regions.spares.put(buffer);
+    }
+
     fn bind(&mut self, binding: &Binding) -> Result<(), Fault> {
         self.regions.bind(self.user(), binding)
     }
 
     fn invalidate(&mut self, key: u32) -> Result<(), Fault> {
         self.regions.invalidate(self.user(), key)
+    }
+
+    #[inline]
+    fn tracks(&mut self, key: u32) -> bool {
+        self.sources.transfers.has(key)
+    }
+
+    fn placed(&mut self, at: Remote, len: u32) {
+        self.sources.transfers.placed(at, len, self.now, self.wakers);
+    }
+
+    #[inline]
+    fn wants_delivery(&self) -> bool {
+        self.carriage.loan.is_some()
+    }
+
+    #[inline]
+    fn longest_packet(&self, peers: usize) -> usize {
+        self.carriage.max_frame.min(peers).saturating_sub(self.carriage.overhead)
+    }
+
+    #[inline]
+    fn credit(&mut self) -> u16 {
+        self.carriage.loan.as_ref().map_or(u16::MAX, |loan| loan.credit(self.engine, self.now))
+    }
+
+    #[inline]
+    fn has_room(&mut self, in_flight: u32) -> bool {
+        self.carriage.loan.as_mut().is_none_or(|loan| loan.covers(self.qp, in_flight))
+    }
+
+    #[inline]
+    fn carried(&mut self, sent: bool, packet: &[u8]) {
+        self.events.trail.note(self.now, sent, packet);
     }
 
     fn shares_receives(&self) -> bool {
@@ -104,6 +201,9 @@ impl Host for Surroundings<'_> {
 
     #[inline]
     fn complete(&mut self, completion: Completion) -> Result<(), Overrun> {
+        if let Some(cause) = Cause::of_completion(&completion) {
+            self.events.cause.get_or_insert(cause);
+        }
         let Self { qp, peer_qpn, now: at, .. } = *self;
         let receive_cq = self.sources.cq.as_ref().unwrap_or(&qp.receive_cq);
         let cq = if completion.is_receive() { receive_cq } else { &qp.send_cq };
@@ -120,14 +220,29 @@ impl Host for Surroundings<'_> {
         match event {
             Event::Drained if !self.events.report_drained => return,
             Event::Drained | Event::Established | Event::LastReceiveTaken => {}
-            failure => drop(self.events.failure.get_or_insert(failure)),
+            failure => {
+                self.events.failure.get_or_insert(failure);
+                self.events.cause.get_or_insert(Cause::of_event(failure));
+            }
         }
         if let Some(handler) = &self.events.handler {
             handler(event);
         }
     }
 
+    fn clock(&self) -> Time {
+        self.engine.now()
+    }
+
+    #[inline]
+    fn committed_after(&mut self, waited: Duration) {
+        self.engine.commit_times.add(waited);
+    }
+
     fn count(&mut self, counter: Counter) {
+        if counter == Counter::Rejected {
+            self.events.cause.get_or_insert(Cause::REJECTED);
+        }
         self.engine.stats.add(counter.into(), 1);
     }
 }

@@ -1,9 +1,18 @@
 //! The Rust API, on two devices joined in memory, with their real background threads.
 
+// Loom has its own tests, and none of what these depend on.
+#![cfg(not(loom))]
+
+mod chunks;
 mod commits;
 mod connections;
+mod digests;
 mod memory;
+mod negotiation;
+mod rings;
 mod services;
+mod staging;
+mod tearing;
 mod transfers;
 mod windows;
 

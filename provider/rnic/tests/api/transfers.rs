@@ -107,6 +107,21 @@ fn a_peer_that_missed_a_reset_does_not_take_new_messages_for_duplicates() {
 }
 
 #[test]
+fn gathered_requests_leave_though_their_sender_makes_no_further_call() {
+    let (a, b) = Side::pair(CommitMode::Explicit);
+    let post = || a.qp.post(Work::write(b"x", b.memory.remote(0))).unwrap();
+    let mut held = Vec::new();
+    for _ in 0..120 {
+        // Polling has the background thread stand by, which is when requests are gathered.
+        (0..100).for_each(|_| assert_eq!(a.cq.poll_one().unwrap(), None));
+        post();
+        held.push(b.arrival());
+    }
+    held.pop().unwrap().commit().unwrap();
+    assert!((0..120).all(|_| a.completion().status == Status::Success));
+}
+
+#[test]
 fn a_dropped_future_leaves_no_waker_behind() {
     struct Task;
     #[allow(unknown_lints, clippy::manual_noop_waker)]

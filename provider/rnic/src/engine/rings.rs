@@ -1,0 +1,187 @@
+//! Sharing receive rings, so that rfx devices do not overrun each other.
+//!
+//! A device divides its ring among the peers that it hears from, and tells each its credit. A peer
+//! lends that credit to its queue pairs a turn at a time, first come, first served.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use rfx_link::Slot;
+use rfx_transport::Time;
+use rustc_hash::FxHashMap;
+
+use super::{Engine, Path};
+use crate::qp::{Qp, TURN};
+use crate::sync::{AtomicU32, AtomicU64, Mutex};
+
+/// What a peer is assumed to allow until it has said more.
+const FIRST_CREDIT: u32 = 32;
+const LEAST_CREDIT: u32 = 2;
+/// A peer counts for one or two periods of 2^28 ns after its last frame. By then its connections
+/// have gone back to their first, small windows.
+const PERIOD_BITS: u32 = 28;
+
+#[derive(Debug, Default)]
+pub(crate) struct Rings {
+    peers: Mutex<Peers>,
+    /// What each peer may have on its way to us.
+    credit: AtomicU32,
+}
+
+#[derive(Debug, Default)]
+struct Peers {
+    /// A process is known by its address and its slot.
+    known: FxHashMap<(IpAddr, u8), Weak<Peer>>,
+    period: u64,
+    /// How many were heard in the period before, and in this one.
+    heard: [u32; 2],
+}
+
+#[derive(Debug)]
+struct Peer {
+    /// The period in which it was last heard.
+    heard: AtomicU64,
+    ring: Mutex<Ring>,
+}
+
+/// Our share of a peer's ring, in frames.
+#[derive(Debug)]
+struct Ring {
+    credit: u32,
+    lent: u32,
+    /// Each with the place where its next turn is put.
+    waiting: VecDeque<(Arc<Qp>, Arc<AtomicU32>)>,
+}
+
+impl Ring {
+    /// Whole turns only: each costs a report, however short it is.
+    fn lend(&mut self) -> Option<u32> {
+        let turn = (TURN as u32).min(self.credit.div_ceil(2));
+        (self.lent + turn <= self.credit).then(|| {
+            self.lent += turn;
+            turn
+        })
+    }
+}
+
+/// One queue pair's part of that share.
+#[derive(Debug)]
+pub(crate) struct Loan {
+    peer: Arc<Peer>,
+    frames: u32,
+    /// What it last had in flight, and the credit that it was last told of.
+    last: (u32, Option<u16>),
+    /// It is in the queue, or has been called and has not come yet.
+    waiting: bool,
+    called: Arc<AtomicU32>,
+}
+
+impl Loan {
+    pub fn new(engine: &Engine, path: &Path) -> Self {
+        let key = (path.envelope.ip.destination(), Slot::of(path.remote.get()));
+        let known = &mut engine.rings.peers.lock().known;
+        if known.len() == known.capacity() {
+            known.retain(|_, peer| peer.strong_count() > 0);
+        }
+        let entry = known.entry(key).or_default();
+        let peer = entry.upgrade().unwrap_or_else(|| {
+            let ring = Ring { credit: FIRST_CREDIT, lent: 0, waiting: VecDeque::new() };
+            Arc::new(Peer { heard: AtomicU64::new(u64::MAX), ring: Mutex::new(ring) })
+        });
+        *entry = Arc::downgrade(&peer);
+        Self { peer, frames: 0, last: (0, None), waiting: false, called: Arc::default() }
+    }
+
+    /// How many frames the peer may have on their way to us.
+    #[inline]
+    pub fn credit(&self, engine: &Engine, now: Time) -> u16 {
+        let period = now.0 >> PERIOD_BITS;
+        if self.peer.heard.load(Relaxed) != period {
+            self.count_in(engine, period);
+        }
+        engine.rings.credit.load(Relaxed) as u16
+    }
+
+    #[cold]
+    fn count_in(&self, engine: &Engine, period: u64) {
+        let peers = &mut *engine.rings.peers.lock();
+        if period > peers.period {
+            peers.heard = [if period == peers.period + 1 { peers.heard[1] } else { 0 }, 0];
+            peers.period = period;
+        }
+        // Threads read the clock at different times, so `period` may be over.
+        if self.peer.heard.swap(peers.period, Relaxed) != peers.period {
+            peers.heard[1] += 1;
+        }
+        // The rest is for reports, for peers that have only just started, and for stock ones.
+        let link = &engine.lanes.wire.link;
+        let shared = (link.capacity(link.max_frame()) * 3 / 4).min(u16::MAX.into()) as u32;
+        let each = shared / peers.heard[0].max(peers.heard[1]).max(1);
+        engine.rings.credit.store(each.max(LEAST_CREDIT), Relaxed);
+    }
+
+    /// Whether it has asked for room, and will be put on the agenda when there is some.
+    #[inline]
+    pub fn is_waiting(&self) -> bool {
+        self.waiting
+    }
+
+    /// Takes up the turn that it was called for, if it was.
+    #[inline]
+    pub fn collect(&mut self) {
+        if self.waiting {
+            let turn = self.called.swap(0, Relaxed);
+            (self.frames, self.waiting) = (self.frames + turn, turn == 0);
+        }
+    }
+
+    /// Whether `qp`, which has `in_flight` frames, may send another. If not, it joins the queue.
+    #[inline]
+    pub fn covers(&mut self, qp: &Arc<Qp>, in_flight: u32) -> bool {
+        if in_flight >= self.frames && !self.waiting {
+            let ring = &mut *self.peer.ring.lock();
+            // Answers and repeats go without asking.
+            ring.lent += in_flight - self.frames;
+            let turn = if ring.waiting.is_empty() { ring.lend() } else { None };
+            self.frames = in_flight + turn.unwrap_or(0);
+            if turn.is_none() {
+                ring.waiting.push_back((qp.clone(), self.called.clone()));
+                self.waiting = true;
+            }
+        }
+        in_flight < self.frames
+    }
+
+    /// Gives back all but `in_flight` frames, and passes on what the peer has said of its ring.
+    #[inline]
+    pub fn settle(&mut self, engine: &Engine, (in_flight, credit): (u32, Option<u16>)) {
+        let last = std::mem::replace(&mut self.last, (in_flight, credit));
+        // Only a report is news. Another queue pair may have had a later one than this one's last.
+        let news = credit.filter(|_| credit != last.1 || in_flight < last.0);
+        if in_flight >= self.frames && news.is_none() {
+            return;
+        }
+        let mut ring = self.peer.ring.lock();
+        ring.lent -= self.frames.saturating_sub(in_flight);
+        self.frames = self.frames.min(in_flight);
+        ring.credit = news.map_or(ring.credit, u32::from);
+        while !ring.waiting.is_empty()
+            && let Some(turn) = ring.lend()
+            && let Some((qp, called)) = ring.waiting.pop_front()
+        {
+            called.store(turn, Relaxed);
+            engine.agenda.send_later(&qp);
+        }
+    }
+
+    /// Gives back everything.
+    pub fn end(mut self, engine: &Engine) {
+        if self.waiting {
+            self.peer.ring.lock().waiting.retain(|(_, called)| !Arc::ptr_eq(called, &self.called));
+            self.collect();
+        }
+        self.settle(engine, (0, None));
+    }
+}

@@ -1,0 +1,136 @@
+//! The network around a device, which changes while it runs.
+//!
+//! The locks here come after a queue pair's, and none is held while another is taken.
+
+mod monitor;
+mod next_hop;
+mod outage;
+mod pause;
+mod prefix;
+mod probe;
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::{fmt, io};
+
+use rfx_link::sync::{Mutex, RwLock};
+use rfx_link::{Effort, Interface};
+
+pub(crate) use self::monitor::Monitor;
+pub(crate) use self::next_hop::NextHop;
+use self::next_hop::NextHops;
+use self::outage::Outage;
+use self::pause::Pauses;
+pub use self::prefix::Prefix;
+use crate::Port;
+use crate::port::gid_of;
+use crate::sys::Bell;
+
+/// What happens to a [`Port`], or on the network behind it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PortEvent {
+    /// The interface is up and has a carrier again.
+    Up,
+    /// It went down, lost its carrier, or was removed.
+    Down,
+    /// [`Port::gids`] has changed.
+    GidsChanged,
+    /// [`Port::active_mtu`] has changed. Queue pairs keep their path MTU.
+    MtuChanged,
+    /// One line for people to read, with the cause and the remedy: of a path that is too narrow
+    /// for a queue pair's frames, or of a pause storm.
+    Warning(String),
+}
+
+type Handler = Arc<dyn Fn(&Port, PortEvent) + Send + Sync>;
+
+pub(crate) struct Network {
+    port: RwLock<Arc<Port>>,
+    /// The fingerprints of the port's addresses, then zeros, so that a frame takes no lock.
+    own: [AtomicU32; Interface::MAX_GIDS],
+    next_hops: NextHops,
+    outage: Outage,
+    pub pauses: Pauses,
+    handler: Mutex<Option<Handler>>,
+    /// The next hops that the monitor is to look at, and its bell.
+    errands: Mutex<Vec<(Arc<NextHop>, Effort)>>,
+    bell: Bell,
+    closing: AtomicBool,
+}
+
+impl Network {
+    pub fn new(port: Port) -> io::Result<Self> {
+        let network = Self {
+            port: RwLock::new(Arc::new(port)),
+            own: Default::default(),
+            next_hops: NextHops::default(),
+            outage: Outage::default(),
+            pauses: Pauses::default(),
+            handler: Mutex::default(),
+            errands: Mutex::default(),
+            bell: Bell::new()?,
+            closing: AtomicBool::new(false),
+        };
+        network.set_port(network.port());
+        Ok(network)
+    }
+
+    pub fn port(&self) -> Arc<Port> {
+        self.port.read().clone()
+    }
+
+    fn set_port(&self, port: Arc<Port>) {
+        let mut addresses = port.addresses();
+        for entry in &self.own {
+            entry.store(addresses.next().map_or(0, fingerprint), Relaxed);
+        }
+        drop(addresses);
+        *self.port.write() = port;
+    }
+
+    /// Whether `address` is one of the port's.
+    #[inline]
+    pub fn is_own(&self, address: IpAddr) -> bool {
+        let gid = gid_of(address);
+        let mut own = self.own.iter().map(|entry| entry.load(Relaxed)).take_while(|&own| own != 0);
+        own.any(|own| own == fingerprint(gid)) && self.port.read().gids.contains(&gid)
+    }
+
+    pub fn set_handler(&self, handler: Handler) {
+        let old = self.handler.lock().replace(handler);
+        drop(old);
+    }
+
+    fn raise(&self, event: PortEvent) {
+        let handler = self.handler.lock().clone();
+        if let Some(handler) = handler {
+            handler(&self.port(), event);
+        }
+    }
+
+    fn send_monitor(&self, hop: &Arc<NextHop>, effort: Effort) {
+        self.errands.lock().push((hop.clone(), effort));
+        self.bell.ring();
+    }
+
+    /// Ends the monitor.
+    pub fn close(&self) {
+        self.closing.store(true, Relaxed);
+        self.bell.ring();
+    }
+}
+
+impl fmt::Debug for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Network").field("port", &self.port).finish_non_exhaustive()
+    }
+}
+
+/// Never zero. It tells the hosts of one network apart.
+#[inline]
+fn fingerprint(gid: Ipv6Addr) -> u32 {
+    (gid.to_bits() as u32).max(1)
+}

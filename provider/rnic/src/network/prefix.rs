@@ -1,0 +1,102 @@
+//! Who may talk to us.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use crate::Error;
+use crate::engine::Engine;
+
+/// A range of addresses, written as `192.0.2.0/24`, `2001:db8::/32` or a single address.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Prefix {
+    address: IpAddr,
+    len: u32,
+}
+
+impl Prefix {
+    /// Whether `address` lies in the range. An address of the other IP version never does.
+    #[inline]
+    pub fn contains(&self, address: IpAddr) -> bool {
+        let in_common = match (self.address, address) {
+            (IpAddr::V4(ours), IpAddr::V4(theirs)) => {
+                (ours.to_bits() ^ theirs.to_bits()).leading_zeros()
+            }
+            (IpAddr::V6(ours), IpAddr::V6(theirs)) => {
+                (ours.to_bits() ^ theirs.to_bits()).leading_zeros()
+            }
+            _ => return false,
+        };
+        in_common >= self.len
+    }
+}
+
+impl FromStr for Prefix {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parse = || {
+            let (address, len) = text.split_once('/').map_or((text, None), |(a, b)| (a, Some(b)));
+            let written: IpAddr = address.parse().ok()?;
+            let bits = |address: IpAddr| if address.is_ipv4() { 32 } else { 128 };
+            let len: u32 = len.map_or(Ok(bits(written)), str::parse).ok()?;
+            // A GID may stand for its IPv4 address.
+            let address = written.to_canonical();
+            let len = len.checked_sub(bits(written) - bits(address))?;
+            (len <= bits(address)).then_some(Self { address, len })
+        };
+        parse().ok_or_else(|| {
+            Error::invalid(format!("{text:?} is not an address, or a prefix such as 192.0.2.0/24"))
+        })
+    }
+}
+
+impl fmt::Display for Prefix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.address, self.len)
+    }
+}
+
+impl Engine {
+    #[inline]
+    pub fn allows(&self, peer: IpAddr) -> bool {
+        let allowed = &self.config.allowed_peers;
+        allowed.is_empty() || allowed.iter().any(|prefix| prefix.contains(peer))
+    }
+
+    /// Refuses to address a host whose answers would be dropped.
+    pub fn refuse_unless_allowed(&self, peer: IpAddr) -> Result<(), Error> {
+        if peer.is_multicast() || self.allows(peer) {
+            return Ok(());
+        }
+        let message = format!("{peer} is not an allowed peer; add it to --allow or RFX_ALLOW");
+        Err(Error::System { message, errno: libc::EACCES })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prefix_holds_exactly_its_range() {
+        for (prefix, inside, outside) in [
+            ("192.0.2.128/25", "192.0.2.255", "192.0.2.127"),
+            ("192.0.2.1", "192.0.2.1", "192.0.2.0"),
+            ("0.0.0.0/0", "203.0.113.9", "::ffff:203.0.113.9"),
+            ("::/0", "fe80::1", "192.0.2.1"),
+            ("2001:db8::/33", "2001:db8:7fff::1", "2001:db8:8000::"),
+            ("::ffff:192.0.2.0/120", "192.0.2.9", "192.0.3.9"),
+        ] {
+            let prefix: Prefix = prefix.parse().unwrap();
+            assert!(prefix.contains(inside.parse().unwrap()), "{prefix} and {inside}");
+            assert!(!prefix.contains(outside.parse().unwrap()), "{prefix} and {outside}");
+            assert_eq!(prefix.to_string().parse().ok(), Some(prefix));
+        }
+        for bad in
+            ["", "/8", "192.0.2.0/", "192.0.2.0/33", "::/129", "192.0.2/24", "::ffff:0.0.0.0/95"]
+        {
+            assert!(bad.parse::<Prefix>().is_err(), "{bad:?}");
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! Asking for end-to-end digests.
+
+use crate::{DigestMode, DigestState, Error, QueuePair};
+
+/// The end-to-end digest.
+impl QueuePair {
+    /// Sets whether messages are checked from the sender's memory to the receiver's. Set before
+    /// RTR, no message escapes it.
+    ///
+    /// A mismatch fails the work request and the queue pair, and the end that finds it raises
+    /// [`Event::DigestMismatch`](crate::Event::DigestMismatch).
+    pub fn set_digest_mode(&self, mode: DigestMode) -> Result<(), Error> {
+        self.device.engine().refuse_if_inherited()?;
+        self.qp
+            .act(self.device.engine(), |qp, _, _| qp.set_digest_mode(mode))
+            .map_err(Error::settings)
+    }
+
+    /// What was asked for.
+    pub fn digest_mode(&self) -> DigestMode {
+        self.qp.locked.lock().transport.digest_mode()
+    }
+
+    /// What has come of it with this peer.
+    pub fn digest_state(&self) -> DigestState {
+        self.qp.locked.lock().transport.digest_state()
+    }
+}

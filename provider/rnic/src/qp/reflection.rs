@@ -1,0 +1,32 @@
+//! What a sender learns from an rfx peer beyond its completions.
+
+use crate::error::at_most;
+use crate::{CommitMode, Error, QueuePair, Reason, StageTimes};
+
+pub(crate) fn program_reason(code: u32) -> Result<Reason, Error> {
+    at_most("a reject's reason", code, Reason::MAX_PROGRAM_CODE).map(|()| Reason::Rejected(code))
+}
+
+/// Reflection. [`CommitSettings`](crate::CommitSettings) has its switches.
+impl QueuePair {
+    /// The peer's commit mode, and so what success means here. `None` until the peer has told, and
+    /// for ever with a stock peer.
+    ///
+    /// The peer can change its mode, and that news can be late or lost. Only
+    /// [`require_commit`](crate::CommitSettings::require_commit) is binding.
+    pub fn peer_commit_mode(&self) -> Option<CommitMode> {
+        self.qp.locked.lock().transport.peer_commit_mode()
+    }
+
+    /// How many of our SENDs and WRITEs the peer has reported as placed, and not yet decided.
+    /// It reports with each keep-alive.
+    pub fn awaiting_verdict(&self) -> usize {
+        self.qp.locked.lock().transport.awaiting_verdict()
+    }
+
+    /// Takes the times of the oldest message that has ended under
+    /// [`stage_times`](crate::CommitSettings::stage_times). Those of sent messages come first.
+    pub fn take_stage_times(&self) -> Option<StageTimes> {
+        self.qp.locked.lock().transport.take_stage_times()
+    }
+}

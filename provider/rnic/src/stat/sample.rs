@@ -1,0 +1,156 @@
+//! One look at a queue pair: how full each of its domains is, and what it is waiting for.
+
+use std::net::IpAddr;
+
+use rfx_link::Slot;
+use rfx_transport::{Gauge, Gauges, Progress, Stall};
+
+use crate::engine::Engine;
+use crate::qp::Qp;
+
+/// What a flow can wait for. The first seven are domains.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Limit {
+    SendQueue,
+    ReadWindow,
+    NetworkWindow,
+    TxRing,
+    PeerRing,
+    CommitWindow,
+    CompletionQueue,
+    Pacer,
+    PeerCommits,
+    PeerReceives,
+    Cpu,
+    Program,
+    Sender,
+}
+
+impl Limit {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::SendQueue => "send_queue",
+            Self::ReadWindow => "read_window",
+            Self::NetworkWindow => "network_window",
+            Self::TxRing => "tx_ring",
+            Self::PeerRing => "peer_ring",
+            Self::CommitWindow => "commit_window",
+            Self::CompletionQueue => "completion_queue",
+            Self::Pacer => "pacer",
+            Self::PeerCommits => "peer_commits",
+            Self::PeerReceives => "peer_receives",
+            Self::Cpu => "cpu",
+            Self::Program => "program",
+            Self::Sender => "sender",
+        }
+    }
+}
+
+/// One direction of a queue pair at one moment.
+#[derive(Debug)]
+pub(super) struct Half {
+    pub progress: Progress,
+    pub domains: Vec<(Limit, Gauge)>,
+    pub waits_for: Limit,
+    /// It has messages in hand, whether or not they move.
+    pub is_busy: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Sample {
+    pub gauges: Gauges,
+    pub peer: Option<(IpAddr, u32)>,
+    /// The domain beyond the transport that had no room when it was last asked.
+    refused_by: Option<Limit>,
+    tx_ring: Option<Gauge>,
+    send_cq: Gauge,
+    receive_cq: Gauge,
+}
+
+impl Sample {
+    pub fn take(engine: &Engine, qp: &Qp) -> Self {
+        let (gauges, path, link_was_full, awaits_credit) = {
+            let locked = qp.locked.lock();
+            let awaits_credit = locked.carriage.loan.as_ref().is_some_and(|loan| loan.is_waiting());
+            (locked.transport.gauges(), locked.path, locked.link_was_full, awaits_credit)
+        };
+        // Between the processes of one host, frames go straight to the receiver's ring.
+        let is_local = path.is_some_and(|path| path.is_loopback);
+        let wire = &engine.lanes.wire;
+        let backlog = if is_local { None } else { wire.link.backlog() };
+        Self {
+            gauges,
+            peer: path.map(|path| (path.envelope.ip.destination(), path.remote.get())),
+            refused_by: match link_was_full {
+                true if !is_local => Some(Limit::TxRing),
+                full => (full || awaits_credit).then_some(Limit::PeerRing),
+            },
+            tx_ring: backlog.map(|backlog| Gauge {
+                credits: backlog.room as u64,
+                used: backlog.frames as u64,
+                passed: engine.stats.get(wire.sent).saturating_sub(backlog.frames as u64),
+            }),
+            send_cq: qp.send_cq.gauge(),
+            receive_cq: qp.receive_cq.gauge(),
+        }
+    }
+
+    /// `all` are the samples of this moment, this one among them.
+    pub fn sending(&self, all: &[Self]) -> Half {
+        let Gauges { sent, send_queue, read_window, network_window, stall, .. } = self.gauges;
+        let waits_for = match stall {
+            Stall::Window => Limit::NetworkWindow,
+            Stall::Credit => Limit::PeerRing,
+            Stall::Reads => Limit::ReadWindow,
+            Stall::Hold => Limit::PeerCommits,
+            Stall::Receiver => Limit::PeerReceives,
+            Stall::Pacer => Limit::Pacer,
+            Stall::None => self.refused_by.unwrap_or(Limit::Cpu),
+            Stall::NoWork if is_full(self.send_cq) => Limit::CompletionQueue,
+            Stall::NoWork if is_full(send_queue) => Limit::SendQueue,
+            Stall::NoWork => Limit::Program,
+        };
+        let domains = [
+            (Limit::SendQueue, Some(send_queue)),
+            (Limit::ReadWindow, read_window),
+            (Limit::NetworkWindow, network_window),
+            (Limit::TxRing, self.tx_ring),
+            (Limit::PeerRing, self.peer_ring(all)),
+            (Limit::CompletionQueue, Some(self.send_cq)),
+        ];
+        Half { progress: sent, domains: present(domains), waits_for, is_busy: send_queue.used > 0 }
+    }
+
+    pub fn receiving(&self) -> Half {
+        let Gauges { received, commit_window, .. } = self.gauges;
+        let domains = present([
+            (Limit::CommitWindow, commit_window),
+            (Limit::CompletionQueue, Some(self.receive_cq)),
+        ]);
+        let full = domains.iter().find(|(_, gauge)| is_full(*gauge));
+        let waits_for = full.map_or(Limit::Sender, |&(limit, _)| limit);
+        let is_busy = commit_window.is_some_and(|window| window.used > 0);
+        Half { progress: received, domains, waits_for, is_busy }
+    }
+
+    /// All of a device's connections to one other device share that one's ring.
+    fn peer_ring(&self, all: &[Self]) -> Option<Gauge> {
+        let device = |sample: &Self| sample.peer.map(|(address, qpn)| (address, Slot::of(qpn)));
+        let mut ring = Gauge { used: 0, passed: 0, ..self.gauges.peer_ring? };
+        let sharers = all.iter().filter(|other| device(other) == device(self));
+        for share in sharers.filter_map(|other| other.gauges.peer_ring) {
+            ring.used += share.used;
+            ring.passed += share.passed;
+        }
+        Some(ring)
+    }
+}
+
+/// Programs and peers refill a queue in batches, so one that binds is seldom full to the brim.
+fn is_full(Gauge { credits, used, .. }: Gauge) -> bool {
+    used > 0 && used * 4 >= credits * 3
+}
+
+fn present<const N: usize>(domains: [(Limit, Option<Gauge>); N]) -> Vec<(Limit, Gauge)> {
+    domains.into_iter().filter_map(|(limit, gauge)| Some((limit, gauge?))).collect()
+}
