@@ -51,7 +51,10 @@ pub fn guard<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     }
     let mut state = 0;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
-    let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(EIO));
+    let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| {
+        let _ = catch_unwind(AssertUnwindSafe(|| rfx_rnic::record_panic(&*payload)));
+        Err(EIO)
+    });
     pthread_setcancelstate(state, &mut 0);
     result.inspect_err(|errno| errno.set())
 }

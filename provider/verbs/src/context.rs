@@ -8,11 +8,11 @@ use std::sync::Arc;
 use crate::abi::driver::{VERBS_CONTEXT_ROOM, verbs_context};
 use crate::abi::verbs::{ibv_context, ibv_device};
 use crate::address::Ah;
-use crate::boundary::{EOPNOTSUPP, Errno, Result, ensure, guard, pointer, warn};
+use crate::boundary::{ENOENT, EOPNOTSUPP, Errno, Result, ensure, guard, pointer, warn};
 use crate::cq::Cq;
 use crate::device::Lease;
 use crate::domain::{Pd, Td};
-use crate::events::EventQueue;
+use crate::events::{EventQueue, EventSource};
 use crate::memory::Mr;
 use crate::memory::device::Dm;
 use crate::memory::window::Mw;
@@ -24,6 +24,8 @@ use crate::{attach, driver, dv};
 
 /// Fields drop in order, each before what it uses.
 pub struct Context {
+    pub transfers: Objects<dv::transfer::Transfer>,
+    pub guards: Objects<dv::staging::Guard>,
     pub qps: Objects<Qp>,
     pub srqs: Objects<Srq>,
     pub ahs: Objects<Ah>,
@@ -34,6 +36,7 @@ pub struct Context {
     pub cqs: Objects<Cq>,
     pub pds: Objects<Pd>,
     pub tds: Objects<Td>,
+    _port_events: Arc<EventSource>,
     pub events: Arc<EventQueue>,
     pub device: Lease,
     /// The start of the C allocation.
@@ -73,11 +76,15 @@ pub unsafe extern "C" fn alloc_context(
     pointer(|| {
         // SAFETY: libibverbs hands the descriptor over, whether or not we succeed.
         let cmd_fd = unsafe { OwnedFd::from_raw_fd(cmd_fd) };
-        let lease = Lease::take()?;
+        // SAFETY: libibverbs has named the device.
+        let number = attach::number_of_uverbs(unsafe { &(*device).dev_name }).ok_or(ENOENT)?;
+        let lease = Lease::take(number)?;
         let (events, async_fd) = EventQueue::asynchronous()?;
         // SAFETY: libibverbs is opening this device.
         let (extended, layout) = unsafe { allocate(device, cmd_fd) }?;
         let state = Box::into_raw(Box::new(Context {
+            transfers: Objects::default(),
+            guards: Objects::default(),
             qps: Objects::default(),
             srqs: Objects::default(),
             ahs: Objects::default(),
@@ -88,6 +95,7 @@ pub unsafe extern "C" fn alloc_context(
             cqs: Objects::default(),
             pds: Objects::default(),
             tds: Objects::default(),
+            _port_events: lease.audience.join(events.clone()),
             events,
             device: lease,
             extended,

@@ -1,5 +1,7 @@
-//! The one device that all contexts of a process share.
+//! The devices that all contexts of a process share, by the number that ends their names.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fs::File;
 use std::io::Write;
 use std::ops::Deref;
@@ -9,14 +11,16 @@ use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
 use rfx_link::sync::Mutex;
-use rfx_link::{Origin, PerProcess};
+use rfx_link::{Origin, PerProcess, check_file_limit};
 use rfx_rnic::{Config, Device, LinkInUse, Port};
 
 use crate::attach;
 use crate::boundary::{Result, guard, warn};
+use crate::port_events::Audience;
 
 struct Shared {
     device: Device,
+    audience: Audience,
     leases: usize,
     /// The program's own exit handler may close the device after ours has run.
     recorded: bool,
@@ -28,48 +32,75 @@ impl Shared {
         self.device.flush();
         if !std::mem::replace(&mut self.recorded, true) {
             record_counters(&self.device);
+            self.device.capture_stopped().inspect(|why| warn(why));
         }
     }
 }
 
-/// Held while the device opens and closes, so that it never competes with itself for the queues.
-static SHARED: PerProcess<Mutex<Option<Shared>>> = PerProcess::new();
+/// Held while a device opens and closes, so that it never competes with itself for the queues.
+static SHARED: PerProcess<Mutex<BTreeMap<usize, Shared>>> = PerProcess::new();
 /// The last process to open the device. A forked child inherits its exit handler.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
-fn shared() -> MutexGuard<'static, Option<Shared>> {
+fn shared() -> MutexGuard<'static, BTreeMap<usize, Shared>> {
     SHARED.get().lock()
 }
 
+/// How many devices there are. A bad list gives one, so that opening it can say what is wrong.
+pub fn count() -> usize {
+    Config::interfaces_from_env().map_or(1, |names| names.len().max(1))
+}
+
+fn config(number: usize) -> std::result::Result<Config, rfx_rnic::Error> {
+    let mut config = Config::from_env()?;
+    config.interface = Config::interfaces_from_env()?.into_iter().nth(number);
+    Ok(config)
+}
+
 /// The open device's link, and why it has that one.
-pub fn link() -> Option<LinkInUse> {
-    shared().as_ref().map(|shared| shared.device.link().clone())
+pub fn link(number: usize) -> Option<LinkInUse> {
+    shared().get(&number).map(|shared| shared.device.link().clone())
 }
 
 /// The open device's port, or else the one that it would have.
-pub fn port() -> Result<Port> {
-    if let Some(Shared { device, .. }) = &*shared() {
-        return Ok(device.port().clone());
+pub fn port(number: usize) -> Result<Port> {
+    if let Some(Shared { device, .. }) = shared().get(&number) {
+        return Ok(device.port());
     }
-    Ok(Port::find(Config::from_env()?.interface.as_deref())?)
+    Ok(Port::find(config(number)?.interface.as_deref())?)
 }
 
 /// Keeps the device open. The last one closes it.
 pub struct Lease {
     /// `None` only while the lease is dropped.
     device: Option<Device>,
+    pub number: usize,
+    pub audience: Audience,
     origin: Origin,
 }
 
 impl Lease {
-    pub fn take() -> Result<Self> {
+    pub fn take(number: usize) -> Result<Self> {
         let mut shared = shared();
-        let shared = match &mut *shared {
-            Some(shared) => shared,
-            none => none.insert(Shared { device: open()?, leases: 0, recorded: false }),
+        let shared = match shared.entry(number) {
+            Entry::Occupied(shared) => shared.into_mut(),
+            Entry::Vacant(place) => {
+                let device = open(number)?;
+                place.insert(Shared {
+                    audience: Audience::of(&device),
+                    device,
+                    leases: 0,
+                    recorded: false,
+                })
+            }
         };
         shared.leases += 1;
-        Ok(Self { device: Some(shared.device.clone()), origin: Origin::here() })
+        Ok(Self {
+            device: Some(shared.device.clone()),
+            number,
+            audience: shared.audience.clone(),
+            origin: Origin::here(),
+        })
     }
 
     /// Whether this is a forked child's copy, which must be left as it is.
@@ -90,18 +121,16 @@ impl Drop for Lease {
     fn drop(&mut self) {
         self.device = None;
         let mut shared = shared();
-        let was_last = |shared: &mut Shared| {
-            shared.leases -= 1;
-            shared.leases == 0
-        };
-        if let Some(mut closing) = shared.take_if(was_last) {
-            closing.finish();
+        let Entry::Occupied(mut held) = shared.entry(self.number) else { return };
+        held.get_mut().leases -= 1;
+        if held.get().leases == 0 {
+            held.remove().finish();
         }
     }
 }
 
-fn open() -> Result<Device> {
-    let opened = Config::from_env().and_then(|config| Device::open(&config));
+fn open(number: usize) -> Result<Device> {
+    let opened = config(number).and_then(|config| Device::open(&config));
     let device = opened.inspect_err(|error| warn(error))?;
     if let LinkInUse { obstructed: true, reason, .. } = device.link() {
         warn(format_args!("using the slower packet link: {reason}"));
@@ -117,7 +146,7 @@ fn open() -> Result<Device> {
 
 extern "C" fn at_exit() {
     if OWNER.load(Relaxed) == process::id() {
-        before_exit(|| _ = shared().as_mut().map(Shared::finish));
+        before_exit(|| shared().values_mut().for_each(Shared::finish));
     }
 }
 
@@ -146,7 +175,11 @@ fn record_counters(device: &Device) {
     // In one write, since other processes may be appending too.
     let line = format!("{{{link},{}}}\n", members.join(","));
     let file = File::options().append(true).create(true).open(&path);
-    if let Err(error) = file.and_then(|mut file| file.write_all(line.as_bytes())) {
+    let append = |mut file: File| {
+        check_file_limit(file.metadata()?.len() + line.len() as u64)?;
+        file.write_all(line.as_bytes())
+    };
+    if let Err(error) = file.and_then(append) {
         warn(format_args!("cannot write to {path:?}: {error}; set RFX_COUNTERS to another file"));
     }
 }

@@ -1,11 +1,11 @@
 //! What libibverbs knows of this provider: how to claim a device, and the operations on it.
 
 use std::ptr::null;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::abi::driver::{verbs_device, verbs_device_ops, verbs_sysfs_dev};
 use crate::abi::verbs::ibv_context_ops;
-use crate::{address, attach, context, cq, domain, memory, post, qp, query, srq, xrc};
+use crate::{address, attach, context, cq, device, domain, memory, post, qp, query, srq, xrc};
 
 pub static OPERATIONS: verbs_device_ops = verbs_device_ops {
     name: c"rfx".as_ptr(),
@@ -54,6 +54,7 @@ pub fn operation(name: &str) -> Option<*const ()> {
         "free_dm" => memory::device::free_dm as _,
         "get_srq_num" => srq::get_srq_num as _,
         "modify_qp" => qp::modify_qp as _,
+        "modify_qp_rate_limit" => qp::modify_qp_rate_limit as _,
         "modify_srq" => srq::modify_srq as _,
         "open_qp" => qp::create::open_qp as _,
         "open_xrcd" => xrc::open_xrcd as _,
@@ -97,9 +98,9 @@ pub fn is_ours(uverbs_name: &[u8]) -> bool {
 extern "C" fn match_device(found: &verbs_sysfs_dev) -> bool {
     // Programs default to the first device, and libibverbs lists first what it matched last. It
     // loads the kernel devices' providers only for a second round, so we sit out the first.
-    static FIRST_ROUND: AtomicBool = AtomicBool::new(true);
+    static ASKED: AtomicUsize = AtomicUsize::new(0);
     is_ours(&found.sysfs_name)
-        && !(FIRST_ROUND.swap(false, Relaxed) && attach::has_kernel_devices())
+        && !(ASKED.fetch_add(1, Relaxed) < device::count() && attach::has_kernel_devices())
 }
 
 extern "C" fn alloc_device(_: &verbs_sysfs_dev) -> *mut verbs_device {

@@ -21,6 +21,7 @@ mod events;
 mod held;
 mod memory;
 mod objects;
+mod port_events;
 mod post;
 mod qp;
 mod query;

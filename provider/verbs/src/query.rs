@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use rfx_rnic::{Port, limits};
+use rfx_rnic::{CongestionSettings, Port, limits};
 
 use crate::abi::verbs::*;
 use crate::boundary::{EINVAL, ensure, status};
@@ -25,7 +25,7 @@ pub unsafe extern "C" fn query_device_ex(
         ensure(attr_size >= size_of::<ibv_device_attr>(), EINVAL)?;
         // SAFETY: the context is ours.
         let ours =
-            extended_attributes(device_attributes(unsafe { Context::of(context) }.device.port()));
+            extended_attributes(device_attributes(&unsafe { Context::of(context) }.device.port()));
         // SAFETY: the program's structure, older or newer than ours, has `attr_size` bytes.
         unsafe {
             attr.write_bytes(0, attr_size);
@@ -58,6 +58,11 @@ fn extended_attributes(orig_attr: ibv_device_attr) -> ibv_device_attr_ex {
         // In kHz: the clock counts nanoseconds.
         hca_core_clock: 1_000_000,
         device_cap_flags_ex: flags,
+        packet_pacing_caps: ibv_packet_pacing_caps {
+            qp_rate_limit_min: CongestionSettings::MIN_RATE_LIMIT_KBPS,
+            qp_rate_limit_max: u32::MAX,
+            supported_qpts: 1 << IBV_QPT_RC | 1 << IBV_QPT_UC | 1 << IBV_QPT_UD,
+        },
         max_dm_size: memory::device::MAX_LEN as u64,
         phys_port_cnt_ex: 1,
         ..Default::default()

@@ -61,8 +61,11 @@ mirror! {
     const IBV_EVENT_QP_ACCESS_ERR: u32 = 3;
     const IBV_EVENT_COMM_EST: u32 = 4;
     const IBV_EVENT_SQ_DRAINED: u32 = 5;
+    const IBV_EVENT_PORT_ACTIVE: u32 = 9;
+    const IBV_EVENT_PORT_ERR: u32 = 10;
     const IBV_EVENT_SRQ_LIMIT_REACHED: u32 = 15;
     const IBV_EVENT_QP_LAST_WQE_REACHED: u32 = 16;
+    const IBV_EVENT_GID_CHANGE: u32 = 18;
 
     const IBV_WC_SUCCESS: u32 = 0;
     const IBV_WC_LOC_LEN_ERR: u32 = 1;
@@ -158,6 +161,7 @@ mirror! {
     const IBV_QP_SQ_PSN: u32 = 1 << 16;
     const IBV_QP_MAX_DEST_RD_ATOMIC: u32 = 1 << 17;
     const IBV_QP_DEST_QPN: u32 = 1 << 20;
+    const IBV_QP_RATE_LIMIT: u32 = 1 << 25;
 
     const IBV_WR_RDMA_WRITE: u32 = 0;
     const IBV_WR_RDMA_WRITE_WITH_IMM: u32 = 1;

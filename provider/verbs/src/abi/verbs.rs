@@ -146,6 +146,12 @@ mirror! {
         per_transport_caps: [u32; 3],
     }
 
+    struct ibv_packet_pacing_caps {
+        qp_rate_limit_min: u32,
+        qp_rate_limit_max: u32,
+        supported_qpts: u32,
+    }
+
     struct ibv_device_attr_ex {
         orig_attr: ibv_device_attr,
         comp_mask: u32,
@@ -153,7 +159,9 @@ mirror! {
         completion_timestamp_mask: u64,
         hca_core_clock: u64,
         device_cap_flags_ex: u64,
-        _offloads: [u64; 11],
+        _offloads: [u32; 11],
+        packet_pacing_caps: ibv_packet_pacing_caps,
+        _more_offloads: [u32; 8],
         max_dm_size: u64,
         _pci_atomic_caps: [u16; 3],
         xrc_odp_caps: u32,
@@ -361,6 +369,13 @@ mirror! {
         alt_port_num: u8,
         alt_timeout: u8,
         rate_limit: u32,
+    }
+
+    struct ibv_qp_rate_limit_attr {
+        rate_limit: u32,
+        max_burst_sz: u32,
+        typical_pkt_sz: u16,
+        comp_mask: u32,
     }
 
     struct ibv_sge {

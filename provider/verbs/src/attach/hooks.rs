@@ -1,19 +1,19 @@
-//! libibverbs' file calls. Those that concern `rfx0` are answered here, and the rest go to libc.
+//! libibverbs' file calls. Those that concern our devices are answered here, and the rest go to libc.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fs::File;
 use std::io::{Seek, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::ptr::null_mut;
-use std::sync::LazyLock;
 
 use libc::{DIR, dirent};
 
-use super::sysfs::{self, Entry, UVERBS_NAME};
+use super::sysfs::{self, Entry};
 use crate::abi::kernel::*;
 use crate::boundary::{Errno, Result, ensure, guard};
-use crate::events;
+use crate::{device, events};
 
 /// Stands in for the command device, and for each of our directories.
 const NULL_DEVICE: &CStr = c"/dev/null";
@@ -42,8 +42,10 @@ pub fn reading_replacement(import: &[u8]) -> Option<*const ()> {
 }
 
 thread_local! {
-    /// The listing of verbs devices that has yet to show ours.
-    static LISTING: Cell<*mut DIR> = const { Cell::new(null_mut()) };
+    /// The listing of verbs devices that has yet to show all of ours, and the next that it shows.
+    static LISTING: Cell<(*mut DIR, usize)> = const { Cell::new((null_mut(), 0)) };
+    /// The device whose directory was opened last. All their descriptors look alike.
+    static VISITED: Cell<usize> = const { Cell::new(0) };
 }
 
 /// # Safety
@@ -68,20 +70,33 @@ unsafe extern "C" fn opendir(path: *const c_char) -> *mut DIR {
                 directory = libc::opendir(c"/".as_ptr());
                 while !directory.is_null() && !libc::readdir(directory).is_null() {}
             }
-            LISTING.set(directory);
+            LISTING.set((directory, 0));
         }
         directory
     }
 }
 
 unsafe extern "C" fn readdir(directory: *mut DIR) -> *const dirent {
-    static OURS: LazyLock<dirent> = LazyLock::new(|| {
-        let d_name = std::array::from_fn(|i| *UVERBS_NAME.as_bytes().get(i).unwrap_or(&0) as _);
-        dirent { d_ino: 1, d_off: 0, d_reclen: 0, d_type: libc::DT_DIR, d_name }
-    });
-    if LISTING.get() == directory {
-        LISTING.set(null_mut());
-        return &raw const *OURS;
+    thread_local! {
+        static OURS: Cell<MaybeUninit<dirent>> = const { Cell::new(MaybeUninit::uninit()) };
+    }
+    let (listing, number) = LISTING.get();
+    if listing == directory {
+        LISTING.set(if number + 1 < device::count() {
+            (listing, number + 1)
+        } else {
+            (null_mut(), 0)
+        });
+        let name = sysfs::uverbs_name(number);
+        let d_name = std::array::from_fn(|i| *name.as_bytes().get(i).unwrap_or(&0) as _);
+        OURS.set(MaybeUninit::new(dirent {
+            d_ino: 1,
+            d_off: 0,
+            d_reclen: 0,
+            d_type: libc::DT_DIR,
+            d_name,
+        }));
+        return OURS.with(|entry| entry.as_ptr().cast());
     }
     // SAFETY: libibverbs' own call.
     unsafe { libc::readdir(directory) }
@@ -97,7 +112,12 @@ unsafe extern "C" fn openat(at: c_int, path: *const c_char, flags: c_int, mode: 
     // SAFETY: libibverbs passes a C string.
     let name = unsafe { text(path) };
     let opened = guard(|| {
-        let entry = if is_null_device(at) { Some(sysfs::in_uverbs(name)) } else { sysfs::at(name) };
+        sysfs::number_of_uverbs(name.as_bytes()).inspect(|&number| VISITED.set(number));
+        let entry = if is_null_device(at) {
+            Some(sysfs::in_uverbs(VISITED.get(), name))
+        } else {
+            sysfs::at(name)
+        };
         Ok(match entry.transpose()? {
             Some(Entry::Text(text)) => file_holding(&text)?,
             Some(Entry::Node) => File::options().read(true).write(true).open("/dev/null")?,
@@ -121,7 +141,7 @@ fn file_holding(text: &str) -> Result<File> {
 }
 
 fn is_null_device(fd: c_int) -> bool {
-    let mut status = std::mem::MaybeUninit::<libc::stat>::uninit();
+    let mut status = MaybeUninit::<libc::stat>::uninit();
     // SAFETY: `fstat` fills `status` when it succeeds.
     fd >= 0
         && unsafe {

@@ -1,4 +1,4 @@
-//! Makes a stock libibverbs find `rfx0`, which no kernel knows about.
+//! Makes a stock libibverbs find `rfx0` and its siblings, which no kernel knows about.
 //!
 //! Every listing of devices starts by opening an RDMA netlink socket. `socket` is therefore the one
 //! libc function that this library replaces for the whole process, and nothing else runs before
@@ -20,6 +20,7 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 pub use kernel::{has_kernel_devices, warn_of_rivals};
 pub use library::Library;
+pub use sysfs::number_of_uverbs;
 
 use crate::boundary::{Errno, guard, warn};
 use library::Handle;

@@ -1,15 +1,26 @@
-//! What sysfs and `/dev` would hold for `rfx0`, made up as libibverbs asks for it.
+//! What sysfs and `/dev` would hold for `rfx0`, `rfx1` and so on, made up as libibverbs asks for it.
 //!
 //! Nothing is on disk, so nothing can go stale, be left behind or be tampered with.
 
-use rfx_rnic::{LinkInUse, Port};
+use rfx_rnic::{GidType, LinkInUse, Port};
 
-use crate::boundary::{ENOENT, Result};
+use crate::boundary::{EINVAL, ENOENT, Result};
 use crate::device;
 
 /// Named unlike any kernel's `uverbsN`.
-pub const UVERBS_NAME: &str = "uverbs-rfx0";
-const DEVICE_NAME: &str = "rfx0";
+pub fn uverbs_name(number: usize) -> String {
+    format!("uverbs-rfx{number}")
+}
+
+/// The device with this [`uverbs_name`], which may be padded with NULs.
+pub fn number_of_uverbs(name: &[u8]) -> Option<usize> {
+    number_of(str::from_utf8(name).ok()?.trim_end_matches('\0').strip_prefix("uverbs-")?)
+}
+
+fn number_of(name: &str) -> Option<usize> {
+    let digits = name.strip_prefix("rfx")?;
+    (0..device::count()).find(|number| number.to_string() == digits)
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Entry {
@@ -28,9 +39,8 @@ pub fn root_of_listing(path: &str) -> Option<&str> {
 }
 
 pub fn is_node(path: &str) -> bool {
-    path == UVERBS_NAME
-        || path.strip_prefix("/dev/infiniband/") == Some(UVERBS_NAME)
-        || within_device(path) == Some("")
+    let name = path.strip_prefix("/dev/infiniband/").unwrap_or(path);
+    number_of_uverbs(name.as_bytes()).is_some() || matches!(within_device(path), Some((_, None)))
 }
 
 /// What lies at `path`, or `None` if that is the kernel's business.
@@ -41,40 +51,51 @@ pub fn at(path: &str) -> Option<Result<Entry>> {
         // The same on every kernel, but missing from one without RDMA.
         Some(text("6"))
     } else {
-        within_device(path)?.strip_prefix('/').map(device_attribute)
+        let (number, rest) = within_device(path)?;
+        Some(device_attribute(number, rest?))
     }
 }
 
-/// What lies at `name` in our directory under `infiniband_verbs`.
-pub fn in_uverbs(name: &str) -> Result<Entry> {
+/// What lies at `name` in a device's directory under `infiniband_verbs`.
+pub fn in_uverbs(number: usize, name: &str) -> Result<Entry> {
     match name {
-        "ibdev" => text(DEVICE_NAME),
+        "ibdev" => text(format!("rfx{number}")),
         // That of /dev/null, which libibverbs gets as the command device.
         "dev" => text("1:3"),
         _ => Err(ENOENT),
     }
 }
 
-fn within_device(path: &str) -> Option<&str> {
-    path.split_once("/class/infiniband/")?.1.strip_prefix(DEVICE_NAME)
+/// The device whose directory `path` names, and any path within that.
+fn within_device(path: &str) -> Option<(usize, Option<&str>)> {
+    let mut parts = path.split_once("/class/infiniband/")?.1.splitn(2, '/');
+    Some((number_of(parts.next()?)?, parts.next()))
 }
 
-fn device_attribute(path: &str) -> Result<Entry> {
+fn device_attribute(number: usize, path: &str) -> Result<Entry> {
     let gid = |port: &Port, index: &str| {
         index.parse().ok().and_then(|index: usize| port.gids.get(index).copied()).ok_or(ENOENT)
     };
+    // A kernel refuses an entry that is not in use with EINVAL, which libibverbs expects.
+    let kind = |port: &Port, index: &str| {
+        gid(port, index)?;
+        index.parse().ok().and_then(|index| port.gid_type(index)).ok_or(EINVAL)
+    };
     match path.split('/').collect::<Vec<_>>()[..] {
         ["node_type"] => text("1: CA"),
-        ["node_guid"] => text(in_groups(&device::port()?.guid)),
-        ["board_id"] => text(board_id(&device::link().ok_or(ENOENT)?)),
+        ["node_guid"] => text(in_groups(&device::port(number)?.guid)),
+        ["board_id"] => text(board_id(&device::link(number).ok_or(ENOENT)?)),
         ["ports", "1", "pkeys", "0"] => text("0xffff"),
-        ["ports", "1", "gids", index] => text(in_groups(&gid(&device::port()?, index)?.octets())),
-        ["ports", "1", "gid_attrs", "types", index] => {
-            gid(&device::port()?, index).and(text("RoCE v2"))
+        ["ports", "1", "gids", index] => {
+            text(in_groups(&gid(&device::port(number)?, index)?.octets()))
         }
+        ["ports", "1", "gid_attrs", "types", index] => match kind(&device::port(number)?, index)? {
+            GidType::RoceV1 => text("IB/RoCE v1"),
+            _ => text("RoCE v2"),
+        },
         ["ports", "1", "gid_attrs", "ndevs", index] => {
-            let port = device::port()?;
-            gid(&port, index).and(text(port.interface))
+            let port = device::port(number)?;
+            kind(&port, index).and(text(port.interface))
         }
         _ => Err(ENOENT),
     }

@@ -1,5 +1,6 @@
 //! The commands that librdmacm writes to a channel.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -7,12 +8,11 @@ use rfx_rnic::State;
 use rfx_rnic::cm::{PortSpace, Service, reason};
 
 use super::message::Message;
-use super::table::{self, Context, Group, Table};
-use super::{convert, events};
+use super::table::{self, Context, Group, Setting, Table};
+use super::{choice, convert, events};
 use crate::abi::rdma_cm::*;
 use crate::abi::verbs::{IBV_EVENT_COMM_EST, IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 use crate::boundary::{EINVAL, ENOENT, EOPNOTSUPP, Errno, Result, ensure};
-use crate::device;
 
 #[derive(Clone, Copy)]
 pub enum Outcome {
@@ -92,8 +92,8 @@ impl Call<'_> {
         let channel = self.table.channel(self.fd)?;
         let context = self.table.context(command.fd.cast_signed(), command.id)?;
         context.fd = self.fd;
-        if let Some(id) = context.uid.and(context.id()) {
-            id.migrate(&channel);
+        if context.uid.is_some() {
+            context.ids().for_each(|id| id.migrate(&channel));
         }
         self.message.respond(command.response, context.reported)
     }
@@ -104,28 +104,43 @@ impl Call<'_> {
         let flag = || message.option(optval, optlen).map(|int| i32::from_ne_bytes(int) != 0);
         // The other level sets an InfiniBand path.
         ensure(command.level == RDMA_OPTION_ID, EOPNOTSUPP)?;
-        let transport = self.table.context(self.fd, command.id)?.transport;
-        self.id(command.id)?.change_options(|options| {
-            match command.optname {
-                RDMA_OPTION_ID_TOS => options.traffic_class = Some(byte()?),
-                RDMA_OPTION_ID_REUSEADDR => options.reuse_address = flag()?,
-                RDMA_OPTION_ID_AFONLY => options.v6_only = flag()?,
-                RDMA_OPTION_ID_ACK_TIMEOUT => {
-                    ensure(
-                        byte()? <= 31 && matches!(transport, Service::Rc | Service::Xrc),
-                        EINVAL,
-                    )?;
-                    options.ack_timeout = Some(byte()?);
-                }
-                _ => return Err(Errno(libc::ENOSYS)),
+        let context = self.table.context(self.fd, command.id)?;
+        context.set(match command.optname {
+            RDMA_OPTION_ID_TOS => Setting::TrafficClass(byte()?),
+            RDMA_OPTION_ID_REUSEADDR => Setting::ReuseAddress(flag()?),
+            RDMA_OPTION_ID_AFONLY => Setting::V6Only(flag()?),
+            RDMA_OPTION_ID_ACK_TIMEOUT => {
+                let reliable = matches!(context.transport, Service::Rc | Service::Xrc);
+                ensure(byte()? <= 31 && reliable, EINVAL)?;
+                Setting::AckTimeout(byte()?)
             }
-            Ok(())
-        })
+            _ => return Err(Errno(libc::ENOSYS)),
+        });
+        Ok(())
     }
 
     fn bind(&mut self, command: rdma_ucm_bind_ip) -> Result<()> {
         let at = convert::from_sockaddr(&command.addr)?.ok_or(EINVAL)?;
-        Ok(self.id(command.id)?.bind(at)?)
+        self.bind_to(command.id, at)
+    }
+
+    /// On several devices it takes the same port, on all or on none.
+    fn bind_to(&mut self, handle: u32, at: SocketAddr) -> Result<()> {
+        /// How often a port that the first device picked may turn out to be in use on another.
+        const TRIES: usize = 8;
+        ensure(self.table.context(self.fd, handle)?.local().is_none(), EINVAL)?;
+        let devices = choice::to_bind(at);
+        let mut outcome = Ok(());
+        for _ in 0..if at.port() == 0 { TRIES } else { 1 } {
+            self.table.place(self.fd, handle, &devices)?;
+            let context = self.table.context(self.fd, handle)?;
+            outcome = context.ids().try_for_each(|id| id.bind(context.local().unwrap_or(at)));
+            if outcome.is_ok() || context.local().is_none() {
+                break;
+            }
+            self.table.place(self.fd, handle, &[])?;
+        }
+        Ok(outcome?)
     }
 
     fn resolve_address(&mut self, command: rdma_ucm_resolve_ip) -> Result<()> {
@@ -134,6 +149,10 @@ impl Call<'_> {
         // A kernel answers for a known neighbour however short the timeout is. We need a thread to
         // be scheduled first.
         let timeout = Duration::from_millis(command.timeout_ms.max(1000).into());
+        let context = self.table.context(self.fd, command.id)?;
+        if context.local().is_none() || context.live.len() > 1 {
+            self.table.place(self.fd, command.id, &[choice::to_reach(source, peer)])?;
+        }
         Ok(self.id(command.id)?.resolve_address(source, peer, timeout)?)
     }
 
@@ -143,7 +162,8 @@ impl Call<'_> {
 
     fn query_route(&mut self, command: rdma_ucm_query) -> Result<()> {
         let info = self.id(command.id)?.info();
-        self.message.respond(command.response, convert::route(&info, &device::port()?))
+        let port = self.table.context(self.fd, command.id)?.live[0].1.port();
+        self.message.respond(command.response, convert::route(&info, &port))
     }
 
     fn init_qp_attr(&mut self, command: rdma_ucm_init_qp_attr) -> Result<()> {
@@ -158,7 +178,11 @@ impl Call<'_> {
     }
 
     fn listen(&mut self, command: rdma_ucm_listen) -> Result<()> {
-        Ok(self.id(command.id)?.listen(command.backlog)?)
+        if self.table.context(self.fd, command.id)?.local().is_none() {
+            self.bind_to(command.id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
+        }
+        let mut ids = self.table.context(self.fd, command.id)?.ids();
+        Ok(ids.try_for_each(|id| id.listen(command.backlog))?)
     }
 
     fn connect(&mut self, command: rdma_ucm_connect) -> Result<()> {

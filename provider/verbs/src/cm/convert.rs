@@ -28,7 +28,9 @@ pub fn from_sockaddr(raw: &sockaddr_in6) -> Result<Option<SocketAddr>> {
         libc::AF_UNSPEC => Ok(None),
         libc::AF_INET => Ok(Some((Ipv4Addr::from(raw.sin6_flowinfo.to_ne_bytes()), port).into())),
         libc::AF_INET6 => {
-            Ok(Some(SocketAddrV6::new(raw.sin6_addr.s6_addr.into(), port, 0, 0).into()))
+            let ip = Ipv6Addr::from(raw.sin6_addr.s6_addr);
+            let scope = if ip.is_unicast_link_local() { raw.sin6_scope_id } else { 0 };
+            Ok(Some(SocketAddrV6::new(ip, port, 0, scope).into()))
         }
         _ => Err(Errno(libc::EAFNOSUPPORT)),
     }
@@ -69,6 +71,7 @@ pub fn route(info: &Info, port: &Port) -> rdma_ucm_query_route_resp {
             flow_label: address.flow_label.to_be(),
             hop_limit: address.hop_limit,
             traffic_class: address.traffic_class,
+            sl: address.service_level,
             reversible: 1,
             numb_path: 1,
             mtu: mtu as u32,
@@ -92,7 +95,13 @@ pub fn ah_attr(address: Address) -> ib_uverbs_ah_attr {
         traffic_class: address.traffic_class,
         reserved: 0,
     };
-    ib_uverbs_ah_attr { grh, is_global: 1, port_num: 1, ..Default::default() }
+    ib_uverbs_ah_attr {
+        grh,
+        sl: address.service_level,
+        is_global: 1,
+        port_num: 1,
+        ..Default::default()
+    }
 }
 
 pub fn qp_attr(set: &Attributes) -> ib_uverbs_qp_attr {

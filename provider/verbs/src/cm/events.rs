@@ -27,7 +27,9 @@ pub fn report(table: &mut Table, fd: RawFd, notice: Notice) -> Result<rdma_ucm_e
         Event::AddressError { errno, .. } => (EventType::AddrError, -errno),
         Event::RouteResolved => (EventType::RouteResolved, 0),
         Event::Request { key, offer: theirs } => {
-            let (id, lease) = (table.id(fd, handle)?.adopt(key).ok_or(ENOENT)?, Lease::take()?);
+            let listener = context.live.iter().find(|(id, _)| id.key() == notice.key);
+            let (listener, lease) = listener.ok_or(ENOENT)?;
+            let (id, lease) = (listener.adopt(key).ok_or(ENOENT)?, Lease::take(lease.number)?);
             response.id = table.add(Context::new(None, fd, space, transport));
             table.enliven(response.id, id, lease);
             offer = theirs;

@@ -1,6 +1,8 @@
 //! The process's channels and IDs, under the numbers that librdmacm knows them by.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::discriminant;
+use std::net::SocketAddr;
 use std::os::fd::{IntoRawFd, RawFd};
 use std::process;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -41,17 +43,49 @@ pub struct Context {
     /// How many of its events the program has taken, and so has to acknowledge.
     pub reported: u32,
     /// Made when first needed: librdmacm creates an ID merely to probe, which is not worth opening
-    /// the device for.
-    live: Option<(Id, Lease)>,
+    /// a device for. One that is bound to a wildcard has an ID on every device.
+    pub live: Vec<(Id, Lease)>,
+    /// For IDs that are yet to be made.
+    settings: Vec<Setting>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Setting {
+    TrafficClass(u8),
+    ReuseAddress(bool),
+    V6Only(bool),
+    AckTimeout(u8),
+}
+
+impl Setting {
+    fn apply(self, id: &Id) {
+        match self {
+            Self::TrafficClass(class) => id.set_traffic_class(class),
+            Self::ReuseAddress(on) => id.change_options(|options| options.reuse_address = on),
+            Self::V6Only(on) => id.change_options(|options| options.v6_only = on),
+            Self::AckTimeout(code) => id.change_options(|options| options.ack_timeout = Some(code)),
+        }
+    }
 }
 
 impl Context {
     pub fn new(uid: Option<u64>, fd: RawFd, space: PortSpace, transport: Service) -> Self {
-        Self { uid, fd, space, transport, reported: 0, live: None }
+        Self { uid, fd, space, transport, reported: 0, live: Vec::new(), settings: Vec::new() }
     }
 
-    pub fn id(&self) -> Option<&Id> {
-        self.live.as_ref().map(|(id, _)| id)
+    pub fn ids(&self) -> impl Iterator<Item = &Id> {
+        self.live.iter().map(|(id, _)| id)
+    }
+
+    /// The address that it is bound to.
+    pub fn local(&self) -> Option<SocketAddr> {
+        self.ids().next()?.info().local
+    }
+
+    pub fn set(&mut self, setting: Setting) {
+        self.settings.retain(|old| discriminant(old) != discriminant(&setting));
+        self.settings.push(setting);
+        self.ids().for_each(|id| setting.apply(id));
     }
 }
 
@@ -130,17 +164,18 @@ impl Table {
         handle
     }
 
-    /// Gives a context that has just been added its ID.
+    /// Gives a context an ID.
     pub fn enliven(&mut self, handle: u32, id: Id, lease: Lease) {
         if let Some(context) = self.contexts.get_mut(&handle) {
             self.by_key.insert(id.key(), handle);
-            context.live = Some((id, lease));
+            context.settings.iter().for_each(|setting| setting.apply(&id));
+            context.live.push((id, lease));
         }
     }
 
     pub fn remove(&mut self, handle: u32) {
         let Some(context) = self.contexts.remove(&handle) else { return };
-        if let Some(id) = context.id() {
+        for id in context.ids() {
             self.by_key.remove(&id.key());
         }
         let left = self.groups.extract_if(.., |_, group| group.context == handle);
@@ -161,18 +196,42 @@ impl Table {
         self.by_key.get(&key).copied().ok_or(ENOENT)
     }
 
-    /// A context's ID. Making that opens the device.
+    /// A context's ID, on the first device unless it has one.
     pub fn id(&mut self, fd: RawFd, handle: u32) -> Result<&Id> {
-        if let &mut Context { live: None, space, transport, .. } = self.context(fd, handle)? {
-            let lease = Lease::take()?;
-            self.enliven(handle, Id::new(&lease, &self.channel(fd)?, space, transport), lease);
+        if self.context(fd, handle)?.live.is_empty() {
+            self.place(fd, handle, &[0])?;
         }
-        self.context(fd, handle)?.id().ok_or(EINVAL)
+        self.context(fd, handle)?.ids().next().ok_or(EINVAL)
+    }
+
+    /// Leaves a context with an ID on each of `devices` that opens, and on no other.
+    pub fn place(&mut self, fd: RawFd, handle: u32, devices: &[usize]) -> Result<()> {
+        let (channel, mut outcome) = (self.channel(fd)?, Ok(()));
+        let context = self.context(fd, handle)?;
+        let unwanted = context.live.extract_if(.., |(_, lease)| !devices.contains(&lease.number));
+        for (id, _lease) in unwanted.collect::<Vec<_>>() {
+            self.by_key.remove(&id.key());
+            drop(id);
+        }
+        for &number in devices {
+            let Context { live, space, transport, .. } = self.context(fd, handle)?;
+            if live.iter().any(|(_, lease)| lease.number == number) {
+                continue;
+            }
+            match Lease::take(number) {
+                Ok(lease) => {
+                    let id = Id::new(&lease, &channel, *space, *transport);
+                    self.enliven(handle, id, lease);
+                }
+                Err(errno) => outcome = Err(errno),
+            }
+        }
+        if self.context(fd, handle)?.live.is_empty() { outcome } else { Ok(()) }
     }
 
     pub fn abandon_all(&self) {
-        if let Some((_, lease)) = self.contexts.values().find_map(|context| context.live.as_ref()) {
-            cm::abandon_all(lease);
-        }
+        let leases = self.contexts.values().flat_map(|context| &context.live);
+        let devices: BTreeMap<_, _> = leases.map(|(_, lease)| (lease.number, lease)).collect();
+        devices.values().for_each(|lease| cm::abandon_all(lease));
     }
 }

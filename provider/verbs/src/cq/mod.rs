@@ -180,6 +180,7 @@ fn work_completion(completion: Completion) -> ibv_wc {
             Kind::ReceiveWrite => IBV_WC_RECV_RDMA_WITH_IMM,
             _ => IBV_WC_SEND,
         },
+        vendor_err: completion.reason.map_or(0, rfx_rnic::Reason::code),
         byte_len: completion.len,
         imm_data: completion.immediate.map(u32::to_be).or(completion.invalidated).unwrap_or(0),
         wc_flags: completion.immediate.map_or(0, |_| IBV_WC_WITH_IMM)

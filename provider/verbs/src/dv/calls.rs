@@ -24,14 +24,15 @@ const MODES: [(u32, CommitMode); 3] = [
 const ALWAYS_SET: u64 = RFXDV_COMMIT_ATTR_MODE
     | RFXDV_COMMIT_ATTR_HOLD_LIMIT
     | RFXDV_COMMIT_ATTR_KEEP_ALIVE
-    | RFXDV_COMMIT_ATTR_WINDOW;
+    | RFXDV_COMMIT_ATTR_WINDOW
+    | RFXDV_COMMIT_ATTR_SHADOW_LIMIT;
 const OPTIONAL: u64 = RFXDV_COMMIT_ATTR_PEER_RETRY_CNT | RFXDV_COMMIT_ATTR_PEER_RNR_RETRY;
 const READ_ONLY: u64 = RFXDV_COMMIT_ATTR_PEER_WAIT | RFXDV_COMMIT_ATTR_UNDECIDED;
 
 /// # Safety
 ///
 /// `start` is null, or has room for `len` entries that nothing else uses meanwhile.
-unsafe fn output<'a, T>(start: *mut T, len: c_int) -> Result<&'a mut [MaybeUninit<T>]> {
+pub(super) unsafe fn output<'a, T>(start: *mut T, len: c_int) -> Result<&'a mut [MaybeUninit<T>]> {
     if len == 0 {
         return Ok(&mut []);
     }
@@ -52,11 +53,14 @@ fn modify(pair: &QueuePair, attr: &rfxdv_commit_attr) -> Result<()> {
     let has = |bit| attr.comp_mask & bit != 0;
     let mode = MODES.into_iter().find(|(code, _)| *code == attr.mode).map(|(_, mode)| mode);
     let mode = has(RFXDV_COMMIT_ATTR_MODE).then(|| mode.ok_or(EINVAL)).transpose()?;
+    let shadow_limit = has(RFXDV_COMMIT_ATTR_SHADOW_LIMIT).then_some(attr.shadow_limit);
+    let shadow_limit = shadow_limit.map(u32::try_from).transpose().or(Err(EINVAL))?;
     // What does not fit is out of range, and is refused as that.
     let retries = |count: u32| Some(count.try_into().unwrap_or(u8::MAX));
 
     Ok(pair.change_commit_settings(|settings| {
         settings.mode = mode.unwrap_or(settings.mode);
+        settings.shadow_limit = shadow_limit.unwrap_or(settings.shadow_limit);
         if has(RFXDV_COMMIT_ATTR_HOLD_LIMIT) {
             settings.hold_limit = Duration::from_millis(attr.hold_limit_ms.into());
         }
@@ -98,6 +102,7 @@ fn query(pair: &QueuePair) -> rfxdv_commit_attr {
         hold_limit_ms: capped(settings.hold_limit.as_millis()),
         keep_alive_us: capped(settings.keep_alive.unwrap_or_default().as_micros()),
         window: settings.window,
+        shadow_limit: settings.shadow_limit.into(),
         peer_retry_cnt: settings.peer_retry_cnt.unwrap_or(0).into(),
         peer_rnr_retry: settings.peer_rnr_retry.unwrap_or(0).into(),
         peer_wait_ms: capped(pair.peer_wait().as_millis()),

@@ -22,7 +22,7 @@ pub type Mr = Object<verbs_mr, Mutex<Registration>>;
 
 /// Fields drop in order, so the region is gone before its memory.
 pub struct Registration {
-    region: MemoryRegion,
+    pub region: MemoryRegion,
     request: Request,
 }
 

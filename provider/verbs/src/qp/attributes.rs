@@ -42,7 +42,7 @@ pub fn from_c(attr: &ibv_qp_attr, mask: u32) -> Result<Attributes> {
     to.retry_cnt = has(IBV_QP_RETRY_CNT).then_some(attr.retry_cnt);
     to.rnr_retry = has(IBV_QP_RNR_RETRY).then_some(attr.rnr_retry);
     to.qkey = has(IBV_QP_QKEY).then_some(attr.qkey);
-    // Alternate paths, resizing and rate limits.
+    // Alternate paths and resizing.
     ensure(unused == 0, EOPNOTSUPP)?;
     Ok(to)
 }

@@ -8,11 +8,11 @@ use std::ops::Deref;
 use std::sync::{Arc, Weak};
 
 use rfx_link::sync::Mutex;
-use rfx_rnic::{Attributes, Event, QueuePair, State};
+use rfx_rnic::{Attributes, CongestionSettings, Event, QueuePair, State};
 
 use crate::abi::driver::verbs_qp;
 use crate::abi::verbs::*;
-use crate::boundary::{EBUSY, ensure, status, warn};
+use crate::boundary::{EBUSY, EINVAL, ensure, status, warn};
 use crate::context::Context;
 use crate::events::{EventSource, await_acks};
 use crate::held::Held;
@@ -68,6 +68,24 @@ impl Deref for Pair {
 }
 
 fn explain(qp_num: u32, event: Event) {
+    let cause = match event {
+        Event::DigestMismatch => Some(
+            "a message's bytes changed between the two memories; unless a program wrote to a \
+             buffer that was in use, suspect the memory or the NIC of either host",
+        ),
+        Event::DigestMissing => Some(
+            "it requires digests and its peer does not use them; run the peer on rfx with \
+             RFX_DIGEST=on",
+        ),
+        Event::ShadowExhausted => Some(
+            "a WRITE to a staged region did not fit in shadow memory; split it, or raise \
+             shadow_limit with rfxdv_modify_commit",
+        ),
+        _ => None,
+    };
+    if let Some(cause) = cause {
+        warn(format_args!("QP {qp_num:#08x} failed because {cause}"));
+    }
     if let Event::HoldExpired { seen, sending, .. } = event {
         let remedy = match (seen, sending) {
             (true, _) => "call rfxdv_commit or rfxdv_reject sooner",
@@ -89,7 +107,7 @@ fn event_type(event: Event) -> u32 {
         Event::Established => IBV_EVENT_COMM_EST,
         Event::Drained => IBV_EVENT_SQ_DRAINED,
         Event::LastReceiveTaken => IBV_EVENT_QP_LAST_WQE_REACHED,
-        Event::InvalidRequest => IBV_EVENT_QP_REQ_ERR,
+        Event::InvalidRequest | Event::CommitRequired => IBV_EVENT_QP_REQ_ERR,
         Event::AccessViolation => IBV_EVENT_QP_ACCESS_ERR,
         _ => IBV_EVENT_QP_FATAL,
     }
@@ -121,11 +139,32 @@ pub unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask
     // SAFETY: the queue pair is ours, and the attributes are readable.
     let (qp, attr) = unsafe { (Qp::at(qp), &*attr) };
     status(|| {
-        let changed = qp.pair.modify(&attributes::from_c(attr, mask)?);
+        let changes = attributes::from_c(attr, mask & !IBV_QP_RATE_LIMIT)?;
+        let limit = (mask & IBV_QP_RATE_LIMIT != 0).then_some(attr.rate_limit);
+        let too_low = 1..CongestionSettings::MIN_RATE_LIMIT_KBPS;
+        ensure(limit.is_none_or(|kbps| !too_low.contains(&kbps)), EINVAL)?;
+        let changed = qp.pair.modify(&changes);
+        let changed =
+            changed.and_then(|()| limit.map_or(Ok(()), |kbps| qp.pair.set_rate_limit(kbps)));
         // An errno alone would leave the user guessing among a dozen attributes.
         let tell =
             |error: &_| warn(format_args!("cannot modify QP {:#08x}: {error}", qp.pair.qpn()));
         Ok(changed.inspect_err(tell)?)
+    })
+}
+
+pub unsafe extern "C" fn modify_qp_rate_limit(
+    qp: *mut ibv_qp,
+    attr: *mut ibv_qp_rate_limit_attr,
+) -> c_int {
+    // SAFETY: the queue pair is ours, and the attributes are readable.
+    let (qp, attr) = unsafe { (Qp::at(qp), &*attr) };
+    status(|| {
+        ensure(attr.comp_mask == 0, EINVAL)?;
+        Ok(qp.pair.change_congestion_settings(|settings| {
+            (settings.rate_limit_kbps, settings.max_burst_bytes) =
+                (attr.rate_limit, attr.max_burst_sz);
+        })?)
     })
 }
 
@@ -140,6 +179,7 @@ pub unsafe extern "C" fn query_qp(
     status(|| {
         let now = ibv_qp_attr {
             cap: qp.shape.cap,
+            rate_limit: qp.pair.congestion_settings().rate_limit_kbps,
             sq_draining: qp.pair.is_draining().into(),
             ..attributes::to_c(&qp.pair.query())
         };

@@ -1,0 +1,48 @@
+//! Which devices an ID belongs on, where there are several.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+
+use rfx_rnic::Port;
+
+use crate::device;
+
+/// The devices that binding `at` concerns: all of them for a wildcard.
+pub fn to_bind(at: SocketAddr) -> Vec<usize> {
+    if at.ip().is_unspecified() {
+        return (0..device::count()).collect();
+    }
+    vec![among_several(|| owner(at))]
+}
+
+/// The device that leads from `source` to `peer`.
+pub fn to_reach(source: Option<SocketAddr>, peer: SocketAddr) -> usize {
+    among_several(|| {
+        source.and_then(owner).or_else(|| owner(peer)).or_else(|| owner(source_for(peer)?))
+    })
+}
+
+/// Without a better choice it is the first device, which then says what is wrong.
+fn among_several(choose: impl FnOnce() -> Option<usize>) -> usize {
+    (device::count() > 1).then(choose).flatten().unwrap_or(0)
+}
+
+/// The device that has the address or, for a link-local one, the interface that it names.
+fn owner(at: SocketAddr) -> Option<usize> {
+    let has = |port: Port| match at {
+        SocketAddr::V6(at) if at.scope_id() != 0 => port.index == at.scope_id(),
+        _ => port.gids.iter().any(|gid| gid.to_canonical() == at.ip().to_canonical()),
+    };
+    let mut numbers = (0..device::count()).filter(|_| !at.ip().is_unspecified());
+    numbers.find(|&number| device::port(number).is_ok_and(has))
+}
+
+/// The address that the kernel would send from. Nothing is sent.
+fn source_for(peer: SocketAddr) -> Option<SocketAddr> {
+    const DISCARD_PORT: u16 = 9;
+    let ip = peer.ip().to_canonical();
+    let any: IpAddr =
+        if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect((ip, DISCARD_PORT)).ok()?;
+    socket.local_addr().ok()
+}

@@ -1,0 +1,86 @@
+//! The `rfxdv_*` functions of reflection.
+
+use std::ffi::c_int;
+use std::time::Duration;
+
+use rfx_rnic::{CommitMode, CommitSettings, StageTimes};
+
+use super::calls::output;
+use crate::abi::rfxdv::*;
+use crate::abi::verbs::ibv_qp;
+use crate::boundary::{EOPNOTSUPP, count, ensure, status};
+use crate::qp::Qp;
+
+fn switches(settings: &mut CommitSettings) -> [(u32, &mut bool); 3] {
+    [
+        (RFXDV_REQUIRE_COMMIT, &mut settings.require_commit),
+        (RFXDV_LONE_REJECTS, &mut settings.lone_rejects),
+        (RFXDV_STAGE_TIMES, &mut settings.stage_times),
+    ]
+}
+
+pub unsafe extern "C" fn set(qp: *mut ibv_qp, flags: u32) -> c_int {
+    // SAFETY: the queue pair is ours.
+    let qp = unsafe { Qp::at(qp) };
+    status(|| {
+        const KNOWN: u32 = RFXDV_REQUIRE_COMMIT | RFXDV_LONE_REJECTS | RFXDV_STAGE_TIMES;
+        ensure(flags & !KNOWN == 0, EOPNOTSUPP)?;
+        Ok(qp.pair.change_commit_settings(|settings| {
+            for (flag, switch) in switches(settings) {
+                *switch = flags & flag != 0;
+            }
+        })?)
+    })
+}
+
+pub unsafe extern "C" fn query(qp: *mut ibv_qp, into: *mut rfxdv_reflection) -> c_int {
+    status(|| {
+        // SAFETY: the queue pair is ours, and the structure is null or writable.
+        let (qp, into) = unsafe { (Qp::at(qp), output(into, 1)?) };
+        let flags =
+            switches(&mut qp.pair.commit_settings()).map(|(flag, on)| if *on { flag } else { 0 });
+        into[0].write(rfxdv_reflection {
+            flags: flags.iter().sum(),
+            guarantee: match qp.pair.peer_commit_mode() {
+                Some(CommitMode::Off) => RFXDV_GUARANTEE_PLACED,
+                Some(CommitMode::Polled) => RFXDV_GUARANTEE_POLLED,
+                Some(CommitMode::Explicit) => RFXDV_GUARANTEE_COMMITTED,
+                _ => RFXDV_GUARANTEE_UNKNOWN,
+            },
+            awaiting_verdict: qp.pair.awaiting_verdict() as u32,
+            ..Default::default()
+        });
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn poll_stage_times(
+    qp: *mut ibv_qp,
+    max: c_int,
+    into: *mut rfxdv_stage_times,
+) -> c_int {
+    count(|| {
+        // SAFETY: the queue pair is ours, and the array is null or has room for `max`.
+        let (qp, slots) = unsafe { (Qp::at(qp), output(into, max)?) };
+        let fill = |slot: &mut std::mem::MaybeUninit<_>| {
+            slot.write(describe(qp.pair.take_stage_times()?));
+            Some(())
+        };
+        Ok(slots.iter_mut().map_while(fill).count())
+    })
+}
+
+fn describe(times: StageTimes) -> rfxdv_stage_times {
+    let nanos = |time: Option<Duration>| time.map_or(0, |time| time.as_nanos() as u64);
+    rfxdv_stage_times {
+        id: times.id,
+        received: times.received.into(),
+        posted_ns: nanos(times.posted),
+        first_sent_ns: nanos(times.first_sent),
+        placed_ns: nanos(times.placed),
+        seen_ns: nanos(times.seen),
+        decided_ns: nanos(times.decided),
+        completed_ns: nanos(times.completed),
+        ..Default::default()
+    }
+}
