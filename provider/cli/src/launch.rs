@@ -2,34 +2,56 @@
 
 use std::convert::Infallible;
 use std::env;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{self, PathBuf};
 use std::process::Command;
 
 use clap::{Args, ValueEnum};
-use rfx_rnic::{CommitMode, Config, LinkChoice, Port};
+use rfx_link::Capture;
+use rfx_rnic::{CommitMode, Config, Features, LinkChoice, Port, Prefix};
 
-use crate::Failure;
+use crate::library::{self, Users};
+use crate::{Failure, Status};
 
-const LIBRARY: &str = "librfx.so";
 /// The dynamic loader splits `LD_PRELOAD` at these, and has no way to quote them.
-const SEPARATORS: &[u8] = b" :";
+pub const SEPARATORS: &[u8] = b" :";
 
 // The variables are left to `Config`, so that they mean the same with and without this command.
 #[derive(Debug, Args)]
 pub struct Settings {
-    /// The Ethernet interface [default: the one with the default route] [env: RFX_IFACE]
-    #[arg(long, value_name = "IF")]
-    iface: Option<String>,
+    /// The Ethernet interface; repeat it for rfx1 and so on [default: the one with the default
+    /// route] [env: RFX_IFACE]
+    #[arg(long, value_name = "IF", value_delimiter = ',')]
+    iface: Vec<String>,
+    /// Take frames only from these addresses, as in 192.0.2.0/24; it can repeat [default: from
+    /// all] [env: RFX_ALLOW]
+    #[arg(long, value_name = "PREFIX", value_delimiter = ',')]
+    allow: Vec<Prefix>,
     /// When a received message is acknowledged [default: off] [env: RFX_COMMIT]
     #[arg(long, value_name = "MODE")]
     commit: Option<Commit>,
+    /// Fail each SEND and WRITE that the peer's program does not commit [env: RFX_REQUIRE_COMMIT]
+    #[arg(long)]
+    require_commit: bool,
+    /// What to offer other rfx devices: on, off, or a comma list of reflection, digest and
+    /// delivery [default: on] [env: RFX_EXTENSIONS]
+    #[arg(long, value_name = "LIST", value_parser = parse_features)]
+    extensions: Option<Features>,
+    /// Check messages from one memory to the other [default: off] [env: RFX_DIGEST]
+    #[arg(long, value_name = "MODE")]
+    digest: Option<Digest>,
     /// How frames reach the interface [default: auto] [env: RFX_LINK]
     #[arg(long)]
     link: Option<Link>,
+    /// Record every frame in this pcapng file, for `rfx inspect` or Wireshark [env: RFX_CAPTURE]
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+    /// Stop recording at this size [default: 1024] [env: RFX_CAPTURE_LIMIT]
+    #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..))]
+    capture_limit: Option<u32>,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -38,6 +60,16 @@ enum Commit {
     Off,
     /// Once the program has polled its receive completion
     Polled,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+enum Digest {
+    /// Send no digests
+    Off,
+    /// Send digests to an rfx peer, and read back what any peer sends
+    On,
+    /// Fail work that has no digest, in either direction
+    Required,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -51,10 +83,25 @@ enum Link {
 }
 
 impl Settings {
+    fn interfaces(&self) -> Result<Vec<String>, Failure> {
+        let names =
+            if self.iface.is_empty() { Config::interfaces_from_env()? } else { self.iface.clone() };
+        if names.is_empty() {
+            return Ok(vec![Port::find(None)?.interface]);
+        }
+        for (number, name) in names.iter().enumerate() {
+            Port::find(Some(name))?;
+            if names[..number].contains(name) {
+                return Err(format!("interface {name:?} is given twice; give each once").into());
+            }
+        }
+        Ok(names)
+    }
+
     /// Checks all that needs no privilege, so that a mistake shows before the program starts.
-    fn variables(&self) -> Result<[(&'static str, OsString); 4], Failure> {
+    fn variables(&self, users: Users) -> Result<Vec<(&'static str, OsString)>, Failure> {
         let config = Config::from_env()?;
-        let port = Port::find(self.iface.as_deref().or(config.interface.as_deref()))?;
+        let interfaces = self.interfaces()?;
         let commit =
             if config.commit.mode == CommitMode::Off { Commit::Off } else { Commit::Polled };
         let link = match config.link {
@@ -62,13 +109,35 @@ impl Settings {
             LinkChoice::Packet => Link::Packet,
             _ => Link::Auto,
         };
-        Ok([
-            ("LD_PRELOAD", preload(&env::var_os("LD_PRELOAD").unwrap_or_default())?),
-            ("RFX_IFACE", port.interface.into()),
+        let mut variables = vec![
+            ("LD_PRELOAD", preload(users)?),
+            ("RFX_IFACE", interfaces.join(",").into()),
             ("RFX_COMMIT", word(self.commit.unwrap_or(commit))),
             ("RFX_LINK", word(self.link.unwrap_or(link))),
-        ])
+        ];
+        if !self.allow.is_empty() {
+            let prefixes: Vec<_> = self.allow.iter().map(Prefix::to_string).collect();
+            variables.push(("RFX_ALLOW", prefixes.join(",").into()));
+        }
+        variables.extend(self.require_commit.then(|| ("RFX_REQUIRE_COMMIT", "1".into())));
+        variables.extend(self.extensions.map(|list| ("RFX_EXTENSIONS", list.to_string().into())));
+        variables.extend(self.digest.map(|mode| ("RFX_DIGEST", word(mode))));
+        if let Some(file) = self.capture.as_ref().or(config.capture.as_ref()) {
+            // Only the flag starts afresh: the variable may be that of an `rfx run` around this one.
+            match self.capture {
+                Some(_) => Capture::restart(file)?,
+                None => drop(Capture::open(file, 0)?),
+            }
+            variables.push(("RFX_CAPTURE", path::absolute(file)?.into()));
+        }
+        variables
+            .extend(self.capture_limit.map(|mib| ("RFX_CAPTURE_LIMIT", mib.to_string().into())));
+        Ok(variables)
     }
+}
+
+fn parse_features(text: &str) -> Result<Features, String> {
+    Features::parse(text).ok_or_else(|| format!("give {}", Features::SYNTAX))
 }
 
 fn word(choice: impl ValueEnum) -> OsString {
@@ -76,8 +145,9 @@ fn word(choice: impl ValueEnum) -> OsString {
 }
 
 /// The user's list stays in front: a sanitizer's runtime insists on being first.
-fn preload(existing: &OsStr) -> Result<OsString, Failure> {
-    let library = find_library()?.into_os_string();
+pub fn preload(users: Users) -> Result<OsString, Failure> {
+    let existing = env::var_os("LD_PRELOAD").unwrap_or_default();
+    let library = library::path(users)?.into_os_string();
     let ours = library.as_bytes();
     if ours.iter().any(|byte| SEPARATORS.contains(byte)) {
         let cause = format!("LD_PRELOAD cannot name {library:?}");
@@ -89,15 +159,6 @@ fn preload(existing: &OsStr) -> Result<OsString, Failure> {
     Ok(OsString::from_vec(list.join(&b':')))
 }
 
-fn find_library() -> Result<PathBuf, Failure> {
-    let command = own_path()?;
-    let beside = command.parent().unwrap_or(&command);
-    let places = [beside.join(LIBRARY), beside.join("../lib").join(LIBRARY)];
-    places.iter().find_map(|place| place.canonicalize().ok()).ok_or_else(|| {
-        format!("{LIBRARY} is neither in {beside:?} nor in ../lib; put it in one of the two").into()
-    })
-}
-
 pub fn own_path() -> Result<PathBuf, Failure> {
     let explain = |error| format!("cannot find this command's own file: {error}; mount /proc");
     Ok(env::current_exe().map_err(explain)?)
@@ -105,24 +166,30 @@ pub fn own_path() -> Result<PathBuf, Failure> {
 
 pub fn run(settings: &Settings, command: &[OsString]) -> Result<Infallible, Failure> {
     let (program, arguments) = command.split_first().expect("clap requires a program");
-    let error = Command::new(program).args(arguments).envs(settings.variables()?).exec();
+    let error =
+        Command::new(program).args(arguments).envs(settings.variables(Users::Heirs)?).exec();
     let (status, remedy) = match error.kind() {
-        ErrorKind::NotFound => (127, "check its name and PATH"),
-        _ => (126, "check that it is an executable file"),
+        ErrorKind::NotFound => (Status::NotFound, "check its name and PATH"),
+        _ => (Status::CannotRun, "check that it is an executable file"),
     };
-    Err(Failure { message: format!("cannot run {program:?}: {error}; {remedy}"), status })
+    Err(status.because(format!("cannot run {program:?}: {error}; {remedy}")))
+}
+
+/// `text` as one word for a shell.
+pub fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 pub fn print_environment(settings: &Settings) -> Result<(), Failure> {
     let mut script = String::new();
-    for (name, value) in settings.variables()? {
+    for (name, value) in settings.variables(Users::Anyone)? {
         // No quoting that every shell knows keeps these from acting on a terminal.
         let Some(text) = value.to_str().filter(|text| !text.contains(char::is_control)) else {
             return Err(
                 format!("{name} would be {value:?}, which is not text; use `rfx run`").into()
             );
         };
-        script += &format!("export {name}='{}'\n", text.replace('\'', r"'\''"));
+        script += &format!("export {name}={}\n", quoted(text));
     }
     Ok(io::stdout().write_all(script.as_bytes())?)
 }

@@ -1,15 +1,23 @@
 //! The `rfx` command.
 
 mod demo;
+mod doctor;
+mod exit;
+mod inspect;
 mod launch;
+mod library;
+mod manuals;
+mod output;
+mod stat;
+mod triage;
+mod words;
 
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use exit::{Failure, Status};
 use launch::Settings;
 
 /// RoCEv2 in software, over AF_XDP: an RDMA device whose ACK can wait for the program's commit
@@ -38,12 +46,42 @@ enum Command {
     /// Print shell commands that give every later program rfx0, as `rfx run` does
     #[command(after_long_help = "Example:\n  eval \"$(rfx env --iface eth0)\"")]
     Env(Settings),
-    /// Show a completion that waits for the receiver's commit
+    /// Show a completion that waits for the receiver's commit, or another experiment
     ///
-    /// Makes two hosts in network namespaces of its own, runs a stock ibv_rc_pingpong between them,
-    /// then times one RDMA WRITE three ways. It needs root or user namespaces, touches no existing
-    /// interface, and leaves nothing behind.
-    Demo,
+    /// The tour makes two hosts in network namespaces of its own, which takes root or user
+    /// namespaces. Each of the others shows a fault of plain RoCE, and then the same run with the
+    /// feature that cures it. None touches an existing interface or leaves anything behind.
+    Demo {
+        /// The experiment
+        #[arg(value_enum, default_value_t)]
+        name: demo::Demo,
+    },
+    Stat(stat::Stat),
+    Top(stat::Top),
+    Triage(triage::Triage),
+    /// Check this host and an interface, and give the remedy for each problem
+    ///
+    /// It judges the privileges and limits of its own process, so run it as you would the program.
+    /// It attaches nothing, sends nothing and changes nothing, so it is safe on a live interface.
+    #[command(after_long_help = doctor::HELP)]
+    Doctor(doctor::Options),
+    /// Explain a capture of RoCE traffic
+    ///
+    /// It lists connection management, holds, retransmits, NAKs, CNPs and bad ICRCs as it reads, and
+    /// then sums up each connection. The capture can be of any RoCE devices, and of any size.
+    #[command(after_long_help = inspect::HELP)]
+    Inspect(inspect::Options),
+    /// Print a script with which a shell completes rfx's commands and flags
+    #[command(after_long_help = "Example:\n  source <(rfx completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages into a directory
+    #[command(hide = true)]
+    Manuals {
+        directory: std::path::PathBuf,
+    },
 }
 
 const RUN_HELP: &str = "\
@@ -58,23 +96,11 @@ More settings, from the environment:
   RFX_PEER_RETRY_CNT  The peer's retry_cnt, if you know it
   RFX_PEER_RNR_RETRY  The peer's rnr_retry, if you know it
   RFX_CHECKED_MEMORY  1 makes unmapped registered memory an access error instead of a crash
+  RFX_RECORDS         The directory for flight records, or off. See `rfx triage --help`
   RFX_COUNTERS        A file that gets a line of JSON counters when the device closes
 
 Exit status:
   The program's own, or 125 if rfx failed, 126 if the program cannot be run, 127 if it is not found";
-
-/// Why the command stops, in the words and with the status that the user gets.
-#[derive(Debug)]
-struct Failure {
-    message: String,
-    status: u8,
-}
-
-impl<T: Display> From<T> for Failure {
-    fn from(cause: T) -> Self {
-        Self { message: cause.to_string(), status: 125 }
-    }
-}
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
@@ -82,9 +108,14 @@ fn main() -> ExitCode {
             launch::run(&settings, &command).map(|never| match never {})
         }
         Command::Env(settings) => launch::print_environment(&settings),
-        Command::Demo => demo::run(),
+        Command::Stat(stat) => stat.run(),
+        Command::Top(top) => top.run(),
+        Command::Triage(triage) => triage.run(),
+        Command::Demo { name } => name.run(),
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Inspect(options) => inspect::run(&options),
+        Command::Completions { shell } => manuals::print_completions(shell),
+        Command::Manuals { directory } => manuals::write_pages(&directory),
     };
-    let Err(Failure { message, status }) = outcome else { return ExitCode::SUCCESS };
-    let _ = writeln!(io::stderr(), "rfx: {message}");
-    status.into()
+    exit::conclude(outcome)
 }

@@ -43,6 +43,7 @@ fn start(host: &Host, arguments: &str) -> Result<Child, Failure> {
     {
         command.env_remove(name);
     }
+    command.env("RFX_RECORDS", "off");
     command.args(["run", "--iface", INTERFACE, "--", PROGRAM]).args(arguments.split(' '));
     Ok(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?)
 }

@@ -5,12 +5,10 @@ use std::thread;
 use std::time::Duration;
 
 use anstyle::Style;
-use rfx_rnic::{
-    Access, CommitMode, CompletionQueue, Config, Device, LinkKind, MemoryRegion, QpOptions,
-    QueuePair, Remote, Status, Work,
-};
+use rfx_rnic::{CommitMode, Config, Device, LinkKind, QpType, Records, Remote, Status, Work};
 
 use super::host::{Host, INTERFACE};
+use super::rig::End;
 use super::timeline::Side::{Receiver, Sender};
 use super::timeline::Timeline;
 use super::{BAD, BOLD, DIM, GOOD, PATIENCE, timed_out};
@@ -61,6 +59,7 @@ pub fn show(out: &mut impl Write, sender: &Host, receiver: &Host) -> Result<(), 
     writeln!(out, "   then takes {CHECKING:?} to check the balance. All times are measured.")?;
 
     let mut config = Config::default();
+    config.records = Records::Off;
     config.interface = Some(INTERFACE.into());
     let open = |host: &Host| host.enter(|| Ok(Device::open(&config)?));
     let devices = [open(sender)?, open(receiver)?];
@@ -68,7 +67,8 @@ pub fn show(out: &mut impl Write, sender: &Host, receiver: &Host) -> Result<(), 
     let name = if link.kind == LinkKind::Xdp { "AF_XDP" } else { "a packet socket" };
     writeln!(out, "   {DIM}The link is {name}: {}.{DIM:#}", link.reason)?;
     for scene in SCENES {
-        let (from, to) = (End::new(&devices[0])?, End::new(&devices[1])?);
+        let end = |device| End::new(device, QpType::Rc, size_of::<u64>());
+        let (from, to) = (end(&devices[0])?, end(&devices[1])?);
         to.qp.set_commit_mode(scene.mode)?;
         receiver.enter(|| Ok(to.qp.connect(&from.qp.endpoint())?))?;
         sender.enter(|| Ok(from.qp.connect(&to.qp.endpoint())?))?;
@@ -85,23 +85,8 @@ pub fn show(out: &mut impl Write, sender: &Host, receiver: &Host) -> Result<(), 
     Ok(())
 }
 
-struct End {
-    qp: QueuePair,
-    cq: CompletionQueue,
-    inbox: MemoryRegion,
-}
-
-impl End {
-    fn new(device: &Device) -> Result<Self, Failure> {
-        let (domain, cq) = (device.protection_domain(), device.completion_queue(1)?);
-        let inbox =
-            domain.allocate(size_of::<u64>(), Access::LOCAL_WRITE | Access::REMOTE_WRITE)?;
-        Ok(Self { qp: domain.queue_pair(&QpOptions::new(&cq, &cq))?, cq, inbox })
-    }
-}
-
 fn play(scene: &Scene, from: &End, to: &End, timeline: &Timeline) -> Result<Status, Failure> {
-    let send = || send(from, to.inbox.remote(0), timeline);
+    let send = || send(from, to.memory.remote(0), timeline);
     if scene.mode == CommitMode::Off {
         // The sender finishes although the receiving program has not even started.
         let status = send()?;
@@ -117,7 +102,7 @@ fn play(scene: &Scene, from: &End, to: &End, timeline: &Timeline) -> Result<Stat
 fn send(end: &End, inbox: Remote, timeline: &Timeline) -> Result<Status, Failure> {
     timeline.note(Sender, PLAIN, format!("posts WRITE \"withdraw {AMOUNT}\""));
     end.qp.post(Work::write(&AMOUNT.to_be_bytes(), inbox))?;
-    let status = end.cq.wait(Some(PATIENCE))?.ok_or_else(|| timed_out("a completion"))?.status;
+    let status = end.completion()?.status;
     match status {
         Status::Success => timeline.note(Sender, GOOD, "gets IBV_WC_SUCCESS"),
         Status::RemoteOperation => timeline.note(Sender, BAD, "gets IBV_WC_REM_OP_ERR"),
@@ -134,7 +119,7 @@ fn receive(scene: &Scene, end: &End, timeline: &Timeline) -> Result<(), Failure>
         .then(|| end.cq.wait_arrival(Some(PATIENCE)).ok_or_else(|| timed_out("the WRITE")))
         .transpose()?;
     let mut request = [0; size_of::<u64>()];
-    end.inbox.read(0, &mut request)?;
+    end.memory.read(0, &mut request)?;
     let (amount, balance) = (u64::from_be_bytes(request), scene.balance);
     timeline.note(Receiver, PLAIN, format!("looks: withdraw {amount} of {balance}"));
 

@@ -1,0 +1,316 @@
+//! The checks of one interface, and of this process's right to use it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use rfx_link::{Channels, Driver, Interface, LockedMemory, Slot, Survey, XdpSupport};
+use rfx_rnic::{LinkChoice, Mtu, Port};
+
+use super::Level::{self, Fail, Warn};
+use super::{Finding, fine, software};
+use crate::launch::quoted;
+
+/// The least MTU that fits a path MTU of 4096 behind every header, rounded up.
+const JUMBO: u32 = 4200;
+
+#[derive(Debug)]
+pub struct Patient {
+    interface: Interface,
+    survey: Survey,
+    driver: Driver,
+    link: LinkChoice,
+    /// Its name and that of the interface which carries its frames, as a shell needs them.
+    dev: String,
+    carrier: String,
+}
+
+impl Patient {
+    pub fn admit(name: Option<&str>, link: LinkChoice) -> Result<Self, rfx_link::Error> {
+        let interface = Interface::find(name)?;
+        let (survey, driver) = (interface.survey()?, interface.driver().unwrap_or_default());
+        let [dev, carrier] = [&interface.name, &survey.carrier].map(|name| {
+            let bare = name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+            if bare { name.clone() } else { quoted(name) }
+        });
+        Ok(Self { interface, survey, driver, link, dev, carrier })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.interface.name
+    }
+
+    pub fn findings(&self) -> Vec<(&'static str, Finding)> {
+        let mut findings = vec![
+            ("privileges", self.privileges()),
+            ("interface", self.state()),
+            ("address", self.address()),
+            ("mtu", self.mtu()),
+            ("driver", self.driver()),
+            ("offloads", self.offloads()),
+            ("roce-device", self.rival()),
+            ("xdp-program", self.occupant()),
+        ];
+        if self.link != LinkChoice::Packet {
+            findings.extend([
+                ("xdp-mode", self.mode()),
+                ("queues", self.queues()),
+                ("locked-memory", self.locked_memory()),
+            ]);
+        }
+        findings
+    }
+
+    /// How bad it is to be left with the packet link.
+    fn without_xdp(&self) -> Level {
+        if self.link == LinkChoice::Xdp { Fail } else { Warn }
+    }
+
+    fn privileges(&self) -> Finding {
+        const GRANT: &str = "run as root, or give the process CAP_NET_RAW, CAP_NET_ADMIN and \
+            CAP_BPF as ambient capabilities (AmbientCapabilities= in a systemd unit). Do not use \
+            setcap, which disables the preload";
+        match (&self.survey.raw_frames, &self.survey.af_xdp) {
+            (Err(error), _) => Fail.found(format!("cannot make a packet socket: {error}"), GRANT),
+            (Ok(()), Ok(())) => fine("this process may use AF_XDP and the packet link"),
+            _ if self.link == LinkChoice::Packet => fine("this process may use the packet link"),
+            (Ok(()), Err(error)) => {
+                let remedy = if error.kind() != std::io::ErrorKind::PermissionDenied {
+                    "use a kernel with CONFIG_XDP_SOCKETS, and let the process make AF_XDP sockets \
+                     (RestrictAddressFamilies= in a systemd unit)"
+                } else if software::in_user_namespace() {
+                    "run outside this user namespace, where no capability allows BPF"
+                } else {
+                    GRANT
+                };
+                let found = format!("only the slower packet link is possible; AF_XDP: {error}");
+                self.without_xdp().found(found, remedy)
+            }
+        }
+    }
+
+    fn state(&self) -> Finding {
+        let (dev, devices) = (&self.dev, self.survey.devices);
+        if !self.interface.up {
+            let remedy =
+                "check its cable and switch port, or bring up the other end of its veth pair";
+            Fail.found(format!("{dev} has no carrier"), remedy)
+        } else if devices >= Slot::COUNT.into() {
+            let found = format!("{dev} has {devices} rfx devices open, which is the limit");
+            Fail.found(found, "end one of their processes (`ss -xap | grep @rfx/` lists them)")
+        } else {
+            let speed = self.interface.speed.map(|speed| format!(" at {speed} Mbit/s"));
+            fine(format!("{dev} is up{}; rfx devices open: {devices}", speed.unwrap_or_default()))
+        }
+    }
+
+    fn address(&self) -> Finding {
+        match self.interface.addresses.iter().find(|address| address.is_ipv4()) {
+            Some(address) => fine(format!(
+                "GID 1 is {address}; give programs that index, since GID 0 is link-local"
+            )),
+            None => Warn.found(
+                "there is no IPv4 address, so GID 1 is empty, and GID 0 crosses no router",
+                format!(
+                    "ip address add ADDRESS/PREFIX dev {}, or give programs the index of an IPv6 \
+                     GID from `rfx run -- ibv_devinfo -v`",
+                    self.dev
+                ),
+            ),
+        }
+    }
+
+    fn mtu(&self) -> Finding {
+        let (mtu, dev) = (self.interface.mtu, &self.dev);
+        let Ok(Port { active_mtu, .. }) = Port::find(Some(self.name())) else {
+            return Fail.found(
+                format!("{mtu} is too small for RoCE"),
+                format!("ip link set {dev} mtu 1500"),
+            );
+        };
+        let found = format!("{mtu} gives a path MTU of {}", active_mtu.bytes());
+        if active_mtu < Mtu::B4096 {
+            let remedy =
+                format!("ip link set {dev} mtu {JUMBO}, if the switches and peers allow it");
+            Warn.found(found + "; 4096 would take fewer frames", remedy)
+        } else if self.link != LinkChoice::Packet && !software::kernel_is_at_least(6, 6) {
+            Warn.found(found + ", but only 2048 on this kernel's AF_XDP", "use Linux 6.6 or later")
+        } else {
+            fine(found)
+        }
+    }
+
+    fn driver(&self) -> Finding {
+        let Driver { name, version, firmware } = &self.driver;
+        let told = [("", name), ("version ", version), ("firmware ", firmware)].into_iter();
+        let told =
+            told.filter(|(_, text)| !text.is_empty()).map(|(what, text)| format!("{what}{text}"));
+        let told = told.collect::<Vec<_>>().join(", ");
+        fine(if told.is_empty() { "it does not give its name".into() } else { told })
+    }
+
+    fn offloads(&self) -> Finding {
+        let on = |name: &&str| self.survey.offloads.iter().any(|offload| offload == name);
+        let merging = ["rx-udp-gro-forwarding", "rx-gro-list"].into_iter().filter(on);
+        let merging: Vec<_> = merging.filter(|_| on(&"rx-gro")).collect();
+        let dev = &self.carrier;
+        if !merging.is_empty() {
+            Warn.found(
+                format!("{} can merge RoCE packets, which are then lost", merging.join(" and ")),
+                format!("ethtool -K {dev} {} off", merging.join(" off ")),
+            )
+        } else if self.interface.vlan.is_some() && on(&"rx-vlan-hw-parse") {
+            let found = "the NIC strips VLAN tags, so frames pass XDP and take the packet link";
+            Warn.found(found, format!("ethtool -K {dev} rxvlan off"))
+        } else {
+            fine("none is in the way")
+        }
+    }
+
+    fn rival(&self) -> Finding {
+        let Some(device) = kernel_device_on(self.name()) else {
+            return fine("the kernel has none on this interface");
+        };
+        let name = device.file_name().unwrap_or_default().to_string_lossy();
+        let remedy = match fs::read_link(device.join("device")) {
+            Ok(bus) if !device.join("parent").exists() => format!(
+                "use {name} without rfx, or turn it off: devlink dev param set pci/{0} name \
+                 enable_roce value false cmode driverinit; devlink dev reload pci/{0}",
+                bus.file_name().unwrap_or_default().display()
+            ),
+            _ => format!("rdma link delete {name}"),
+        };
+        Warn.found(format!("{name} also serves {}, and only one can receive", self.dev), remedy)
+    }
+
+    fn occupant(&self) -> Finding {
+        let dev = &self.carrier;
+        match &self.survey.xdp_program {
+            _ if self.survey.rfx_has_xdp && self.link == LinkChoice::Packet => {
+                fine("that of an rfx process")
+            }
+            _ if self.survey.rfx_has_xdp => self.without_xdp().found(
+                "another rfx process has AF_XDP, so the next gets the packet link",
+                "start the busiest process first, or give each its own interface",
+            ),
+            Some((id, name)) => self.without_xdp().found(
+                format!(
+                    "{} (id {id}) is attached: it rules out AF_XDP, and may drop RoCE frames",
+                    name.as_deref().unwrap_or("another program")
+                ),
+                format!(
+                    "stop its owner (`bpftool prog show id {id}`), or: ip link set {dev} xdp off; \
+                     ip link set {dev} xdpgeneric off"
+                ),
+            ),
+            None => fine("none is attached"),
+        }
+    }
+
+    fn mode(&self) -> Finding {
+        if self.interface.bonded {
+            let remedy = "choose an interface outside any bond with --iface";
+            return self
+                .without_xdp()
+                .found("none: a bond has only the slower packet link", remedy);
+        }
+        mode(&self.carrier, &self.driver.name, self.interface.mtu, self.survey.xdp_support)
+    }
+
+    fn queues(&self) -> Finding {
+        queues(&self.carrier, &self.driver.name, self.survey.queues, self.survey.channels)
+    }
+
+    fn locked_memory(&self) -> Finding {
+        let LockedMemory { limit, wanted, planned, least } = self.survey.locked;
+        let Some(limit) = limit.filter(|_| planned < wanted || wanted > limit.unwrap_or(0)) else {
+            return fine(format!("AF_XDP can have the {} KiB that it wants", wanted >> 10));
+        };
+        // A device takes half of the limit.
+        let remedy = format!(
+            "ulimit -l {0} (LimitMEMLOCK={0}K in a systemd unit), or grant CAP_IPC_LOCK",
+            wanted >> 9
+        );
+        let [limit, least, planned, wanted] =
+            [limit, least, planned, wanted].map(|bytes| bytes >> 10);
+        if limit < least {
+            let found = format!("the limit is {limit} KiB, and AF_XDP needs {least} KiB");
+            return self.without_xdp().found(found, remedy);
+        }
+        let found = format!(
+            "the limit of {limit} KiB leaves AF_XDP {planned} of the {wanted} KiB that it wants, so \
+             bursts may be lost"
+        );
+        Warn.found(found, remedy)
+    }
+}
+
+/// A forecast, since attaching to find out would reset many NICs.
+fn mode(dev: &str, driver: &str, mtu: u32, support: Option<XdpSupport>) -> Finding {
+    /// What fits a page beside the kernel's headroom and trailer.
+    const ONE_BUFFER: u32 = 3498;
+    match support {
+        None => fine("not told before Linux 6.3; `rfx run -- ibv_devinfo` shows it as board_id"),
+        Some(XdpSupport { native: false, .. }) => Warn.found(
+            "generic: the driver has no XDP of its own, so every frame is copied",
+            "name the physical interface with --iface, or use a NIC whose driver has XDP",
+        ),
+        Some(XdpSupport { fragments: false, .. }) if mtu > ONE_BUFFER => Warn.found(
+            format!("generic: the driver's XDP may not take an MTU of {mtu}"),
+            format!("ip link set {dev} mtu {ONE_BUFFER}, or use a newer kernel"),
+        ),
+        Some(_) if driver == "virtio_net" => fine(
+            "native, or generic if the hypervisor fixes the guest's offloads; \
+             `rfx run -- ibv_devinfo` shows which as board_id",
+        ),
+        Some(XdpSupport { zero_copy: true, .. }) => fine("native, with zero-copy"),
+        Some(_) => fine("native, in copy mode"),
+    }
+}
+
+fn queues(dev: &str, driver: &str, queues: u32, channels: Option<Channels>) -> Finding {
+    match channels {
+        Some(Channels { used, most }) if driver == "ena" && used > most / 2 => Warn.found(
+            format!("{used} of {most} channels are in use, and ENA refuses XDP above half"),
+            format!("ethtool -L {dev} combined {}", (most / 2).max(1)),
+        ),
+        _ => fine(format!("{queues} to receive on, each with its own AF_XDP socket")),
+    }
+}
+
+/// Its directory in sysfs, which is looked for where libibverbs looks.
+fn kernel_device_on(interface: &str) -> Option<PathBuf> {
+    let entries =
+        |path: &Path| fs::read_dir(path).into_iter().flatten().flatten().map(|e| e.path());
+    let sysfs = PathBuf::from(std::env::var_os("SYSFS_PATH").unwrap_or("/sys".into()));
+    entries(&sysfs.join("class/infiniband")).find(|device| {
+        let ports = entries(&device.join("ports"));
+        let mut gids = ports.flat_map(|port| entries(&port.join("gid_attrs/ndevs")));
+        gids.any(|gid| fs::read_to_string(gid).is_ok_and(|name| name.trim_end() == interface))
+    })
+}
+
+/// The rules for drivers that no namespace can have.
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ena_must_leave_half_its_channels() {
+        let remedy =
+            |driver, used| queues("eth0", driver, used, Some(Channels { used, most: 8 })).remedy;
+        assert_eq!(remedy("ena", 5).unwrap(), "ethtool -L eth0 combined 4");
+        assert_eq!([remedy("ena", 4), remedy("ice", 8)], [None, None]);
+    }
+
+    #[test]
+    fn a_jumbo_mtu_needs_fragments() {
+        let status = |mtu, fragments| {
+            let support = XdpSupport { native: true, zero_copy: true, fragments };
+            mode("eth0", "ixgbe", mtu, Some(support)).status
+        };
+        assert_eq!(
+            [status(9000, false), status(9000, true), status(1500, false)],
+            [Warn, Level::Ok, Level::Ok]
+        );
+    }
+}
