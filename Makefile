@@ -5,8 +5,10 @@ export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:/usr/sbin:/sbin
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 AS_ROOT := --config 'target."cfg(all())".runner = ["$(CURDIR)/scripts/as-root"]'
 FUZZ_SECONDS := 10
+SOAK_SECONDS := 600
 
-.PHONY: help build demo check test bench hardware lint loom fuzz guests releases
+.PHONY: install uninstall deb packages
+.PHONY: help build demo check test bench soak hardware lint loom fuzz guests releases
 .NOTPARALLEL:
 
 help: ## list these targets
@@ -16,18 +18,32 @@ build: ## build the rfx command and librfx.so
 	@scripts/install-deps build
 	cargo build --release
 
+# Under sudo, cargo is not at hand, and what it built would be root's.
+install: $(if $(SUDO_USER),,build) ## install under PREFIX (/usr/local): [LIBDIR=dir] [DESTDIR=dir]
+	packaging/install
+
+uninstall: ## remove what `make install` installed
+	packaging/install --remove
+
+deb: needs-deb build ## make a Debian package in target/debian
+	packaging/deb $(TARGET_DIR)/debian
+
 demo: needs-demo build ## show a completion that waits for the receiver's commit
 	scripts/as-root $(TARGET_DIR)/release/rfx demo
 
 check: needs-test lint build ## the quick loop: lint, and every test that boots no guest
 	cargo test --workspace $(AS_ROOT) -- --skip guest::
-	$(if $(RFX_TEST_CAPTURES),cargo test --workspace --test captures --test cm --test connectx $(AS_ROOT) -- --ignored)
+	$(if $(RFX_TEST_CAPTURES),cargo test --workspace --test captures --test cm --test congestion --test connectx --test inspect $(AS_ROOT) -- --ignored)
 	cargo test --manifest-path fuzz/Cargo.toml --target-dir $(TARGET_DIR)
 
-test: check loom guests releases fuzz ## everything
+test: check loom packages guests releases fuzz ## everything
 
-bench: needs-bench build ## measure rfx beside bare AF_XDP
-	cargo run --release -p rfx-interop --bin bench $(AS_ROOT)
+bench: needs-bench $(if $(findstring guests,$(ONLY)),needs-guests) build ## measure rfx beside bare AF_XDP and TCP: [ONLY=a,b] [ROUNDS=n] [AGAINST=dir]
+	scripts/as-root $(TARGET_DIR)/release/bench $(addprefix --only ,$(ONLY)) \
+		$(addprefix --rounds ,$(ROUNDS)) $(if $(AGAINST),--against '$(AGAINST)')
+
+soak: needs-test build ## run checked traffic under loss, churn and signals for SOAK_SECONDS
+	RFX_TEST_SOAK_SECONDS=$(SOAK_SECONDS) cargo test --workspace --test soak $(AS_ROOT) -- --nocapture
 
 # ssh runs as you, so that it finds your keys and settings.
 hardware: needs-hardware build ## run the interop cases against PEER=[user@]host ADDRESS=ip IFACE=if
@@ -41,6 +57,12 @@ lint: needs-test ## check the Rust, C and shell sources
 
 loom: needs-build ## model-check the hand-offs between threads
 	RUSTFLAGS="--cfg loom" cargo test -p rfx-rnic --lib --target-dir $(TARGET_DIR)/loom loom
+
+packages: needs-test needs-deb build ## test the Debian package and `cargo install --git`
+	rm -rf $(TARGET_DIR)/interop/packages/deb
+	packaging/deb $(TARGET_DIR)/interop/packages/deb
+	scripts/install-from-git $(TARGET_DIR)/interop/packages/cargo
+	cargo test --workspace --test packages $(AS_ROOT) -- --ignored
 
 guests: needs-test needs-guests build ## test against Linux's rxe in QEMU guests
 	scripts/guest-image 6.1 $(TARGET_DIR)/interop/guest

@@ -1,0 +1,282 @@
+-- A Wireshark dissector for rfx's extensions to RoCEv2, which docs/protocol.md defines.
+--
+--     wireshark -X lua_script:/usr/share/rfx/rfx.lua FILE
+--
+-- It takes UDP port 4791, and hands each standard packet to Wireshark's own dissector: also those
+-- that it finds behind a mark, a digest or a delivery stream.
+
+local UDP_PORT, BTH, ICRC = 4791, 12, 4
+local REPORT, PROBE, TIMES, DATA, STATUS, PADDED = 0xe0, 0xe1, 0xe2, 0xf0, 0xf1, 0xf2
+local MAX_PACKET, MAX_SPAN, WRAP = 4096 + 128, 2 * 1024 * 1024, 4294967296
+
+local names = {
+    [REPORT] = "Report", [PROBE] = "Probe", [TIMES] = "Times",
+    [DATA] = "Data", [STATUS] = "Status", [PADDED] = "Padded",
+}
+for marks = 1, 7 do
+    names[0xe8 + marks] = "Marked request"
+end
+
+-- How many bytes of headers lie between the BTH and the digest, by RC opcode.
+local before_digest = {
+    [0x00] = 0, 0, 0, 4, 0, 4, 16, 0, 0, 4, 16, 20, 16, 4, 0, 4, 4,
+    [0x12] = 12, [0x13] = 28, [0x14] = 28, [0x16] = 4, [0x17] = 4, [0x1c] = 20, [0x1d] = 16,
+}
+for opcode in pairs(before_digest) do
+    names[0xc0 + opcode] = "Digested packet"
+end
+
+local syndromes = {
+    [0x1f] = "ACK", [0x60] = "NAK, sequence error", [0x61] = "NAK, invalid request",
+    [0x62] = "NAK, remote access", [0x63] = "NAK, remote operation",
+}
+
+local rfx = Proto("rfx", "rfx extensions to RoCEv2")
+local fields = {}
+
+local function define(kind, name, label, ...)
+    fields[name] = ProtoField[kind]("rfx." .. name, label, ...)
+end
+
+define("uint8", "opcode", "Opcode", base.HEX, names)
+define("uint24", "destqp", "Destination queue pair", base.HEX)
+define("bool", "ackreq", "Asks for an answer", 8, nil, 0x80)
+define("uint24", "psn", "Sequence number")
+define("uint64", "digest", "Digest", base.HEX)
+define("bool", "mark.require_commit", "Requires a commit", 8, nil, 1)
+define("bool", "mark.lone_reject", "May be rejected alone", 8, nil, 2)
+define("bool", "mark.timed", "Asks for times", 8, nil, 4)
+define("string", "hello.kind", "Kind")
+define("uint32", "hello.from", "From queue pair", base.HEX)
+define("uint32", "hello.to", "To queue pair", base.HEX)
+define("bool", "hello.reflection", "Reflection", 32, nil, 1)
+define("bool", "hello.digest", "Digest", 32, nil, 2)
+define("bool", "hello.delivery", "Delivery", 32, nil, 4)
+define("uint32", "hello.max_frame", "Longest frame")
+define("uint32", "hello.epoch", "Epoch", base.HEX)
+define("uint32", "hello.echo", "Receiver's epoch", base.HEX)
+define("uint8", "hello.mode", "Commit mode", base.DEC, { [0] = "off", "polled", "explicit" })
+define("uint8", "report.syndrome", "Syndrome", base.HEX, syndromes)
+define("uint24", "report.msn", "Message sequence number")
+define("bool", "report.waiting", "Go on waiting", 8, nil, 1)
+define("uint24", "report.placed", "Placed before PSN")
+define("uint32", "report.reason", "Reason")
+define("uint24", "reject.psn", "Rejected alone, PSN")
+define("uint32", "reject.reason", "Rejected alone, reason")
+define("uint64", "times.placed", "Placed (ns)")
+define("uint64", "times.seen", "Seen (ns)")
+define("uint64", "times.decided", "Decided (ns)")
+define("uint32", "delivery.tag", "Tag", base.HEX)
+define("uint32", "delivery.offset", "Stream offset")
+define("uint32", "delivery.padded", "Padded packet received, length")
+define("uint32", "delivery.acknowledged", "First missing byte")
+define("bool", "delivery.whole", "Reports all that arrived", 8, nil, 0x80)
+define("uint24", "delivery.echo", "Newest frame received")
+define("uint16", "delivery.delay", "Its age (us)")
+define("uint16", "delivery.credit", "Credit (frames)")
+define("uint32", "delivery.range.start", "Received from")
+define("uint32", "delivery.range.end", "Received up to")
+define("uint32", "delivery.packets", "Packets that this frame completes")
+rfx.fields = fields
+
+local ports = DissectorTable.get("udp.port")
+local standard = ports:get_dissector(UDP_PORT)
+
+-- Adds fields, each given as its name, offset and length, as far as the capture has them.
+local function add(tree, tvb, layout)
+    for i = 1, #layout, 3 do
+        local at, len = layout[i + 1], layout[i + 2]
+        if at + len <= tvb:len() then
+            tree:add(fields[layout[i]], tvb(at, len))
+        end
+    end
+end
+
+local function announce(pinfo, text)
+    pinfo.cols.protocol = "rfx"
+    pinfo.cols.info:set(text)
+end
+
+local function as_tvb(bytes, title)
+    return ByteArray.new(bytes, true):tvb(title)
+end
+
+local function hello(tvb, pinfo, root)
+    local mad = BTH + 8
+    if tvb:len() < mad + 65 or tvb(0, 1):uint() ~= 0x64 or tvb(5, 3):uint() ~= 1
+        or tvb:raw(mad, 3) ~= "\1\78\1" or tvb:raw(mad + 37, 3) ~= "\2rf" then
+        return
+    end
+    local kind = "ask"
+    if tvb(mad + 3, 1):uint() ~= 1 then
+        kind = tvb(mad + 4, 2):uint() == 0 and "answer" or "refusal"
+    end
+    local tree = root:add(rfx, tvb(mad, 65), "rfx Hello")
+    tree:add(fields["hello.kind"], tvb(mad + 3, 3), kind)
+    add(tree, tvb(mad):tvb(), {
+        "hello.from", 40, 4, "hello.to", 44, 4,
+        "hello.reflection", 48, 4, "hello.digest", 48, 4, "hello.delivery", 48, 4,
+        "hello.max_frame", 52, 4, "hello.epoch", 56, 4, "hello.echo", 60, 4, "hello.mode", 64, 1,
+    })
+    announce(pinfo, ("Hello (%s) from QP=0x%06x"):format(kind, tvb(mad + 40, 4):uint()))
+end
+
+local function report(tvb, tree)
+    add(tree, tvb, {
+        "report.syndrome", 12, 1, "report.msn", 13, 3, "report.waiting", 16, 1,
+        "report.placed", 17, 3, "report.reason", 20, 4,
+    })
+    for index = 1, tvb:len() > 24 and tvb(24, 1):uint() or 0 do
+        local at = 20 + 8 * index
+        add(tree, tvb, { "reject.psn", at + 1, 3, "reject.reason", at + 4, 4 })
+    end
+end
+
+-- The standard packet that a marked or digested one stands for.
+local function unwrap(tvb, tree)
+    local opcode, flags, rest = tvb(0, 1):uint(), tvb(8, 1):uint(), tvb:raw(9)
+    local digested = opcode < REPORT
+    if not digested then
+        add(tree, tvb, {
+            "mark.require_commit", 0, 1, "mark.lone_reject", 0, 1, "mark.timed", 0, 1,
+        })
+        opcode, digested = flags, flags % 0x80 >= 0x40
+    end
+    opcode = opcode % 0x20
+    if digested and before_digest[opcode] then
+        local at = BTH + before_digest[opcode]
+        add(tree, tvb, { "digest", at, 8 })
+        rest = rest:sub(1, at - 9) .. rest:sub(at)
+    end
+    local head = string.char(opcode) .. tvb:raw(1, 7) .. string.char(flags - flags % 0x80)
+    return as_tvb(head .. rest, "Standard packet")
+end
+
+-- Each direction's stream, and for each frame the packets that it completed on the first pass.
+local streams, completed
+
+function rfx.init()
+    streams, completed = {}, {}
+end
+
+local function distance(from, to)
+    return (to - from + WRAP / 2) % WRAP - WRAP / 2
+end
+
+-- Moves the whole records at the start of a stream to `packets`, and steps over what is no record.
+local function split(stream, packets)
+    local bytes, at = stream.bytes, 1
+    while at + 3 <= #bytes do
+        local a, b, c, d = bytes:byte(at, at + 3)
+        local len = a * 256 + b
+        if a + c == 255 and b + d == 255 and len >= BTH and len <= MAX_PACKET and len % 4 == 0 then
+            if at + 3 + len > #bytes then
+                break
+            end
+            packets[#packets + 1] = bytes:sub(at + 4, at + 3 + len)
+            at = at + len
+        end
+        at = at + 4
+    end
+    stream.bytes = bytes:sub(at)
+end
+
+local function reassemble(stream, offset, body)
+    local packets = {}
+    if #body > #(stream.ahead[offset] or "") then
+        stream.ahead[offset] = body
+    end
+    while true do
+        local first
+        for start in pairs(stream.ahead) do
+            first = first and distance(first, start) > 0 and first or start
+        end
+        if not first then
+            return packets
+        end
+        if distance(stream.next, first) > 0 then
+            -- What the peer has, and the capture missed, will not come again.
+            if distance(first, stream.acknowledged) < 0 and distance(first, offset) < MAX_SPAN then
+                return packets
+            end
+            stream.next, stream.bytes = first, ""
+        end
+        local new = stream.ahead[first]:sub(distance(first, stream.next) + 1)
+        stream.ahead[first] = nil
+        stream.bytes, stream.next = stream.bytes .. new, (stream.next + #new) % WRAP
+        split(stream, packets)
+    end
+end
+
+local function follow(tvb, pinfo)
+    local function key(from, to, tag)
+        return ("%s %s %s"):format(tostring(from), tostring(to), tag)
+    end
+    -- The two directions' tags are the same but for the order of their halves.
+    local back = streams[key(pinfo.dst, pinfo.src, tvb:raw(14, 2) .. tvb:raw(12, 2))]
+    if back then
+        back.acknowledged = tvb(20, 4):uint()
+    end
+    local len = tvb:reported_len() - ICRC - 32
+    if tvb(0, 1):uint() == DATA and len > 0 and tvb:len() >= 32 + len then
+        local name, offset = key(pinfo.src, pinfo.dst, tvb:raw(12, 4)), tvb(16, 4):uint()
+        local start = offset < MAX_SPAN and 0 or offset
+        streams[name] = streams[name]
+            or { next = start, acknowledged = start, bytes = "", ahead = {} }
+        completed[pinfo.number] = reassemble(streams[name], offset, tvb:raw(32, len))
+    end
+end
+
+local dissect
+
+local function delivery(tvb, pinfo, root, tree)
+    local opcode = tvb(0, 1):uint()
+    add(tree, tvb, {
+        "delivery.tag", 12, 4, opcode == STATUS and "delivery.padded" or "delivery.offset", 16, 4,
+        "delivery.acknowledged", 20, 4, "delivery.whole", 24, 1, "delivery.echo", 25, 3,
+        "delivery.delay", 28, 2, "delivery.credit", 30, 2,
+    })
+    for at = 32, opcode == STATUS and tvb:reported_len() - ICRC - 8 or 0, 8 do
+        add(tree, tvb, { "delivery.range.start", at, 4, "delivery.range.end", at + 4, 4 })
+    end
+    if tvb:len() >= 32 and not pinfo.visited then
+        follow(tvb, pinfo)
+    end
+    local packets = completed[pinfo.number] or {}
+    for _, packet in ipairs(packets) do
+        -- Wireshark expects an ICRC, which only the frame has.
+        dissect(as_tvb(packet .. ("\0"):rep(ICRC), "Packet from the stream"), pinfo, root, true)
+    end
+    if #packets > 0 then
+        tree:add(fields["delivery.packets"], #packets):set_generated()
+        pinfo.cols.protocol = "rfx"
+        pinfo.cols.info:prepend(("Data, packets completed: %d, the last: "):format(#packets))
+    end
+end
+
+function dissect(tvb, pinfo, root, is_inner)
+    local opcode = tvb:len() >= BTH and tvb(0, 1):uint()
+    if not names[opcode] or (is_inner and opcode >= DATA) then
+        -- A packet that it finds malformed must not hide those behind it.
+        pcall(standard.call, standard, tvb, pinfo, root)
+        return hello(tvb, pinfo, root)
+    end
+    local tree = root:add(rfx, tvb(), "rfx " .. names[opcode])
+    add(tree, tvb, { "opcode", 0, 1, "destqp", 5, 3, "ackreq", 8, 1, "psn", 9, 3 })
+    announce(pinfo, ("%s %d QP=0x%06x"):format(names[opcode], tvb(9, 3):uint(), tvb(5, 3):uint()))
+    if opcode >= DATA then
+        delivery(tvb, pinfo, root, tree)
+    elseif opcode == REPORT then
+        report(tvb, tree)
+    elseif opcode == TIMES then
+        add(tree, tvb, { "times.placed", 12, 8, "times.seen", 20, 8, "times.decided", 28, 8 })
+    elseif opcode ~= PROBE then
+        dissect(unwrap(tvb, tree), pinfo, root, true)
+    end
+end
+
+function rfx.dissector(tvb, pinfo, root)
+    dissect(tvb, pinfo, root, false)
+end
+
+ports:add(UDP_PORT, rfx)
