@@ -60,8 +60,36 @@ static void reject(void) {
     reply("ok %d", rfxdv_reject(qp, next_number(), 0));
 }
 
+/* stage SHADOW_LIMIT: stages all of memory */
+static void stage(void) {
+    struct rfxdv_commit_attr attr = {.comp_mask = RFXDV_COMMIT_ATTR_SHADOW_LIMIT};
+    attr.shadow_limit = next_number();
+    require_zero(rfxdv_modify_commit(qp, &attr), "rfxdv_modify_commit");
+    require_zero(rfxdv_stage_mr(whole_region), "rfxdv_stage_mr");
+    reply("ok");
+}
+
+/* digest_at ADDRESS LENGTH: the hash of an arrival's bytes */
+static void digest_at(void) {
+    uintptr_t address = next_number();
+    reply_with_digest(address, next_number());
+}
+
+/* digests MODE */
+static void digests(void) {
+    require_zero(rfxdv_set_digest_mode(qp, next_number()), "rfxdv_set_digest_mode");
+    reply("ok");
+}
+
 const struct command commit_commands[] = {
-    {"hold", hold},     {"peer_retries", peer_retries},       {"poll_arrival", poll_arrival},
-    {"commit", commit}, {"commit_and_exit", commit_and_exit}, {"reject", reject},
+    {"hold", hold},
+    {"peer_retries", peer_retries},
+    {"poll_arrival", poll_arrival},
+    {"commit", commit},
+    {"commit_and_exit", commit_and_exit},
+    {"reject", reject},
+    {"stage", stage},
+    {"digest_at", digest_at},
+    {"digests", digests},
     {NULL, NULL},
 };

@@ -22,7 +22,11 @@ extern const struct command commit_commands[] __attribute__((weak));
 
 /* What the test may send from and into; commands name its bytes by offset. */
 extern uint8_t *memory;
+extern struct ibv_mr *whole_region;
 extern struct ibv_qp *qp;
+
+/* Replies with the FNV-1a hash of some bytes. */
+void reply_with_digest(uintptr_t address, uint64_t length);
 
 /* The current command's next argument. */
 const char *next_word(void);

@@ -16,11 +16,12 @@ enum {
 };
 
 uint8_t *memory;
+struct ibv_mr *whole_region;
 struct ibv_qp *qp;
 
 static struct ibv_gid_entry source;
 static struct ibv_pd *pd;
-static struct ibv_mr *whole_region, *narrow_region;
+static struct ibv_mr *narrow_region;
 static struct ibv_cq *send_cq, *recv_cq;
 
 static union ibv_gid next_gid(void) {
@@ -111,13 +112,17 @@ static void fill(void) {
     reply("ok");
 }
 
-/* digest OFFSET LENGTH: the FNV-1a hash of those bytes */
+void reply_with_digest(uintptr_t address, uint64_t length) {
+    uint64_t hash = 0xcbf29ce484222325;
+    for (uint64_t i = 0; i < length; i++)
+        hash = (hash ^ ((const uint8_t *)address)[i]) * 0x100000001b3;
+    reply("ok %" PRIu64, hash);
+}
+
+/* digest OFFSET LENGTH: the hash of those bytes */
 static void digest(void) {
     struct ibv_sge span = next_span();
-    uint64_t hash = 0xcbf29ce484222325;
-    for (uint32_t i = 0; i < span.length; i++)
-        hash = (hash ^ ((const uint8_t *)span.addr)[i]) * 0x100000001b3;
-    reply("ok %" PRIu64, hash);
+    reply_with_digest(span.addr, span.length);
 }
 
 static struct ibv_cq *renew_cq(struct ibv_cq *old) {

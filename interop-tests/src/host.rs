@@ -8,6 +8,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::{panic, thread};
 
+use crate::build::target_dir;
 use crate::turn::Turn;
 use crate::{Run, rfx_binary, sys};
 
@@ -66,6 +67,8 @@ impl Host {
     /// A command that runs on this host, and is killed when the thread that starts it ends.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
+        // Cargo sets it too, but not for a test or benchmark that is started by hand.
+        command.env("RFX_RECORDS", target_dir().join("interop/records"));
         let namespace = self.namespace.try_clone().expect("out of descriptors");
         sys::start_in(&mut command, namespace.into());
         sys::die_with_parent(&mut command);

@@ -1,7 +1,7 @@
 //! Our parser and emitter against frames that real peers sent, and against tshark.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 use std::process::Command;
 
@@ -21,17 +21,8 @@ fn extra_frames_are_parsed_and_rebuilt() {
         let tally = check_folder(&folder);
         println!("{}: {tally:?}", folder.display());
         assert_ne!(tally.roce_v2, 0, "{} holds no RoCEv2", folder.display());
+        assert!(tally.roce_v1 > 0 || !folder.join("rocev1.pcap").exists());
     }
-}
-
-#[test]
-fn rocev1_is_refused() {
-    let mut frame = capture::read(&capture::rxe_folder().join("ipv6_ud.pcap")).remove(0);
-    // A GRH is an IPv6 header under another EtherType, with the BTH straight after it.
-    frame.drain(54..62);
-    frame[12..14].copy_from_slice(&ROCE_V1.to_be_bytes());
-    frame[20] = 0x1b;
-    assert_eq!(Frame::parse(&frame), Err(Error::NotRoce));
 }
 
 #[test]
@@ -39,6 +30,8 @@ fn tshark_decodes_every_opcode_that_we_emit() {
     let known = |opcode: &Opcode| match (opcode.service(), opcode.operation()) {
         // tshark 4.0 knows neither of these, and looks for an RDETH eight bytes too late.
         (_, Some(Operation::Flush | Operation::AtomicWrite)) | (Some(Service::Rd), _) => false,
+        // Our own opcodes are for our own dissector.
+        _ if opcode.has_digest() => false,
         (_, operation) => operation.is_some() || *opcode == Opcode::CNP,
     };
     let packets: Vec<_> = (0..=u8::MAX).map(Opcode).filter(known).map(sample_packet).collect();
@@ -66,8 +59,6 @@ fn tshark_decodes_every_opcode_that_we_emit() {
     }
 }
 
-const ROCE_V1: u16 = 0x8915;
-
 #[derive(Debug, Default, PartialEq)]
 struct Tally {
     files: usize,
@@ -76,7 +67,7 @@ struct Tally {
     other: usize,
 }
 
-/// tshark says which frames are RoCEv2, so that our parser cannot excuse itself from any.
+/// tshark says which frames are RoCE, so that our parser cannot excuse itself from any.
 fn check_folder(folder: &Path) -> Tally {
     let mut tally = Tally::default();
     let files = capture::files(folder);
@@ -96,15 +87,16 @@ fn check_folder(folder: &Path) -> Tally {
     assert_eq!(decoded.len(), frames.len());
 
     for ((bytes, theirs), place) in frames.iter().zip(decoded).zip(places) {
-        if theirs.get("udp.dstport") == Some(&UDP_PORT.into()) {
+        let v1 = theirs.contains_key("infiniband.grh.sgid");
+        if v1 || theirs.get("udp.dstport") == Some(&UDP_PORT.into()) {
             let frame = Frame::parse(bytes).unwrap_or_else(|error| panic!("{place}: {error}"));
             assert_eq!(&emit(&frame), bytes, "{place}");
             compare(&frame, theirs, &place);
-            tally.roce_v2 += 1;
+            *if v1 { &mut tally.roce_v1 } else { &mut tally.roce_v2 } += 1;
         } else {
             assert_eq!(Frame::parse(bytes), Err(Error::NotRoce), "{place}");
-            let v1 = theirs.contains_key("infiniband.bth.opcode");
-            *if v1 { &mut tally.roce_v1 } else { &mut tally.other } += 1;
+            assert!(!theirs.contains_key("infiniband.bth.opcode"), "{place}");
+            tally.other += 1;
         }
     }
     tally
@@ -133,7 +125,7 @@ fn sample_packet(opcode: Opcode) -> Packet<'static> {
     Packet { headers, payload: &[0x5a; 32][..len.into()] }
 }
 
-fn sample_envelopes() -> [Envelope; 4] {
+fn sample_envelopes() -> [Envelope; 6] {
     let v4 = Ip::V4 {
         source: [192, 0, 2, 1].into(),
         destination: [192, 0, 2, 2].into(),
@@ -145,7 +137,21 @@ fn sample_envelopes() -> [Envelope; 4] {
         destination: [0x2001, 0xdb8, 0, 0, 0, 0, 0, 2].into(),
         flow_label: 0xabcde,
     };
-    [(v4, None), (v6, None), (v4, Some(0x6123)), (v6, Some(0xb456))].map(|(ip, vlan)| Envelope {
+    let grh = Ip::Grh {
+        source: Ipv4Addr::new(192, 0, 2, 1).to_ipv6_mapped(),
+        destination: Ipv4Addr::new(192, 0, 2, 2).to_ipv6_mapped(),
+        flow_label: 0xabcde,
+    };
+    let tagged = |ip, tag| (ip, Some(tag));
+    let forms = [
+        (v4, None),
+        (v6, None),
+        (grh, None),
+        tagged(v4, 0x6123),
+        tagged(v6, 0xb456),
+        tagged(grh, 0x2789),
+    ];
+    forms.map(|(ip, vlan)| Envelope {
         source_mac: [2, 0, 0, 0, 0, 1],
         destination_mac: [2, 0, 0, 0, 0, 2],
         vlan,
@@ -181,10 +187,14 @@ fn fields(Frame { envelope, packet }: &Frame) -> Vec<(&'static str, Option<u128>
     let Packet { headers, payload } = *packet;
     let (bth, reth, atomic) = (headers.bth, headers.reth, headers.atomic);
     let mac = |bytes: [u8; 6]| some(bytes.iter().fold(0, |mac, &byte| mac << 8 | u64::from(byte)));
-    let (v4, v6) = match envelope.ip {
-        Ip::V4 { id, dont_fragment, .. } => (Some((id, dont_fragment)), None),
-        Ip::V6 { flow_label, .. } => (None, Some(flow_label)),
+    let (v4, v6, grh) = match envelope.ip {
+        Ip::V4 { id, dont_fragment, .. } => (Some((id, dont_fragment)), None, None),
+        Ip::V6 { flow_label, .. } => (None, Some(flow_label), None),
+        Ip::Grh { source, destination, flow_label } => {
+            (None, None, Some((source, destination, flow_label)))
+        }
     };
+    let udp = grh.is_none().then_some(());
     let (source, destination) = (address(envelope.ip.source()), address(envelope.ip.destination()));
     vec![
         ("eth.src", mac(envelope.source_mac)),
@@ -203,8 +213,13 @@ fn fields(Frame { envelope, packet }: &Frame) -> Vec<(&'static str, Option<u128>
         ("ipv6.flow", v6.and_then(some)),
         ("ipv6.tclass", v6.and(some(envelope.traffic_class))),
         ("ipv6.hlim", v6.and(some(envelope.hop_limit))),
-        ("udp.srcport", some(envelope.source_port)),
-        ("udp.dstport", some(UDP_PORT)),
+        ("infiniband.grh.sgid", grh.and_then(|(source, ..)| some(source))),
+        ("infiniband.grh.dgid", grh.and_then(|(_, destination, _)| some(destination))),
+        ("infiniband.grh.flowlabel", grh.and_then(|(.., flow_label)| some(flow_label))),
+        ("infiniband.grh.tclass", grh.and(some(envelope.traffic_class))),
+        ("infiniband.grh.hoplmt", grh.and(some(envelope.hop_limit))),
+        ("udp.srcport", udp.and(some(envelope.source_port))),
+        ("udp.dstport", udp.and(some(UDP_PORT))),
         ("infiniband.bth.opcode", some(bth.opcode.0)),
         ("infiniband.bth.se", some(bth.solicited)),
         ("infiniband.bth.m", some(bth.mig_req)),

@@ -220,12 +220,8 @@ fn replay(path: &Path, mode: CommitMode) -> Replay {
     replay
 }
 
-/// RoCEv1 counts too: behind its GRH lies the same transport.
 fn rc_packet(frame: &[u8]) -> Option<Packet<'_>> {
     let packet = match Frame::parse(frame) {
-        Err(Error::NotRoce) if frame[12..14] == [0x89, 0x15] => {
-            Packet::parse(&frame[14 + 40..frame.len() - 4])
-        }
         Err(Error::NotRoce) => return None,
         parsed => parsed.map(|frame| frame.packet),
     };

@@ -21,7 +21,8 @@ struct Bench {
 }
 
 impl Bench {
-    fn new(config: Config) -> Self {
+    fn new(mut config: Config) -> Self {
+        config.extensions = rfx_rnic::Features::empty();
         let hosts = Pair::new();
         let peer = hosts.b.enter(|| {
             XdpLink::open(&Interface::find(Some(IFACE)).unwrap(), 0..=u32::MAX, PATIENCE).unwrap()
@@ -94,7 +95,7 @@ fn each_kind_of_bad_frame_is_counted_and_dropped() {
     };
     let foreign = changed(|frame| match &mut frame.envelope.ip {
         Ip::V4 { source, .. } => *source = [192, 0, 2, 99].into(),
-        Ip::V6 { .. } => unreachable!(),
+        _ => unreachable!(),
     });
     let intact: fn(&mut [u8]) = |_| {};
     for (counter, frame, damage) in [

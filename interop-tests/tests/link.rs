@@ -5,6 +5,7 @@ mod link {
     mod end;
     mod errors;
     mod frames;
+    mod jumbo;
     mod kernel;
     mod lifetime;
     mod local;

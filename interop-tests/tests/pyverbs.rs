@@ -12,7 +12,7 @@ const SHIPPED: &str = "/usr/share/doc/rdma-core/tests";
 const VENDORS: [&str; 3] = ["test_cuda", "test_efa", "test_mlx5"];
 
 /// Every test that skips, under the reason why.
-const SKIPS: [(&str, &str); 6] = [
+const SKIPS: [(&str, &str); 5] = [
     (
         "no raw packet queue pairs, nor the flow steering and RSS that serve them",
         "create_raw_qp_ex_no_attr create_raw_qp_ex_with_attr create_raw_qp_no_attr \
@@ -31,7 +31,6 @@ const SKIPS: [(&str, &str); 6] = [
         "no importing of objects, which needs a kernel to hold them",
         "import_dm imported_rc_ex_rdma_write",
     ),
-    ("the GID table has no empty entry to query", "query_gid_ex_bad_flow"),
     (
         "the suite is shown no huge pages, so that it runs alike on every machine",
         "huge_page_traffic odp_rc_huge_traffic odp_rc_huge_user_addr_traffic",

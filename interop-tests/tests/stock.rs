@@ -18,8 +18,16 @@ fn kernel_packets(host: &Host) -> u64 {
     rows.map(|row| row.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()).sum()
 }
 
-/// Runs `line` as server and client, and checks that at least `frames` crossed AF_XDP.
-fn between(link: Link, flags: &[&str], line: &str, frames: u64) -> (Output, Counters) {
+/// Runs `line` as server and client, with standard frames, of which at least `frames` must cross
+/// AF_XDP, and then with the extensions.
+fn between(link: Link, flags: &[&str], line: &str, frames: u64) -> [(Output, Counters); 2] {
+    let standard = [flags, &["--extensions", "off"]].concat();
+    // A frame holds up to 16 atomics, which is as many as perftest leaves unanswered.
+    let packed = frames / if line.contains("atomic") { 16 } else { 2 };
+    [once(link, &standard, line, frames), once(link, flags, line, packed)]
+}
+
+fn once(link: Link, flags: &[&str], line: &str, frames: u64) -> (Output, Counters) {
     let Pair { a, b } = Pair::with(link);
     let (program, arguments) = line.split_once(' ').unwrap();
     let files = ["server", "client"].map(CounterFile::new);
@@ -44,18 +52,21 @@ fn between(link: Link, flags: &[&str], line: &str, frames: u64) -> (Output, Coun
     (output, server)
 }
 
-fn pingpong(link: Link, flags: &[&str], arguments: &str, frames: u64) -> Counters {
-    let (output, server) = between(link, flags, &format!("ibv_rc_pingpong {arguments}"), frames);
-    assert!(output.stdout.contains("usec/iter"), "{output}");
-    server
+/// Returns how many messages the server committed in each run.
+fn pingpong(link: Link, flags: &[&str], arguments: &str, frames: u64) -> [u64; 2] {
+    between(link, flags, &format!("ibv_rc_pingpong {arguments}"), frames).map(|(output, server)| {
+        assert!(output.stdout.contains("usec/iter"), "{output}");
+        server["messages_committed"]
+    })
 }
 
-fn perftest(flags: &[&str], line: &str, frames: u64) -> Counters {
-    let (output, server) = between(Link::default(), flags, &format!("{line} -F"), frames);
-    let mut after_heading = output.stdout.lines().skip_while(|line| !line.contains("#iterations"));
-    let result = after_heading.nth(1).unwrap_or_default().split_whitespace();
-    assert!(result.filter(|figure| figure.parse::<f64>().is_ok()).count() >= 5, "{output}");
-    server
+fn perftest(flags: &[&str], line: &str, frames: u64) -> [u64; 2] {
+    between(Link::default(), flags, &format!("{line} -F"), frames).map(|(output, server)| {
+        let mut rows = output.stdout.lines().skip_while(|line| !line.contains("#iterations"));
+        let result = rows.nth(1).unwrap_or_default().split_whitespace();
+        assert!(result.filter(|figure| figure.parse::<f64>().is_ok()).count() >= 5, "{output}");
+        server["messages_committed"]
+    })
 }
 
 #[test]
@@ -80,7 +91,7 @@ fn ibv_devinfo() {
 
 #[test]
 fn pingpong_polling() {
-    assert_eq!(pingpong(Link::default(), &[], "-g 1 -c", 8000)["messages_committed"], 0);
+    assert_eq!(pingpong(Link::default(), &[], "-g 1 -c", 8000), [0; 2]);
 }
 
 #[test]
@@ -110,12 +121,12 @@ fn pingpong_over_global_ipv6() {
 
 #[test]
 fn pingpong_polled() {
-    assert_eq!(pingpong(Link::default(), POLLED, "-g 1 -c", 8000)["messages_committed"], 1000);
+    assert_eq!(pingpong(Link::default(), POLLED, "-g 1 -c", 8000), [1000; 2]);
 }
 
 #[test]
 fn pingpong_polled_with_events() {
-    assert_eq!(pingpong(Link::default(), POLLED, "-g 1 -c -e", 8000)["messages_committed"], 1000);
+    assert_eq!(pingpong(Link::default(), POLLED, "-g 1 -c -e", 8000), [1000; 2]);
 }
 
 #[test]
@@ -125,7 +136,7 @@ fn ib_send_bw() {
 
 #[test]
 fn ib_send_bw_polled() {
-    assert_eq!(perftest(POLLED, "ib_send_bw", 1000 * 64)["messages_committed"], 1000);
+    assert_eq!(perftest(POLLED, "ib_send_bw", 1000 * 64), [1000; 2]);
 }
 
 #[test]

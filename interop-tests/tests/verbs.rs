@@ -17,13 +17,21 @@ fn scenarios() -> PathBuf {
         "services",
         "extended",
         "regions",
+        "staging",
+        "chunks",
+        "congestion",
+        "reflection",
     ]
     .map(|name| format!("interop-tests/tests/verbs/{name}.c"));
     CProgram::new("scenarios", &sources.each_ref().map(String::as_str)).with_rfxdv().build()
 }
 
 fn play(name: &str, requester: &Host, responder: &Host) -> Output {
-    let mut command = requester.rfx(&[], scenarios());
+    play_with(&[], name, requester, responder)
+}
+
+fn play_with(flags: &[&str], name: &str, requester: &Host, responder: &Host) -> Output {
+    let mut command = requester.rfx(flags, scenarios());
     command.args([name, &responder.namespace_path()]);
     command.start().patience(Duration::from_secs(240)).succeed()
 }
@@ -55,7 +63,13 @@ silent_scenarios! {
     offset_regions reregistration on_demand windows device_memory
 
     commit_settings polled explicit commit_then_exit_at_once poll_then_exit dying_commits_nothing
-    named_counters
+    named_counters reflection_settings lone_rejects required_commits
+
+    staged shadow_outlives_failure digests
+
+    bad_transfers
+
+    congestion_settings rate_limit
 }
 
 #[test]
@@ -92,6 +106,21 @@ fn a_second_copy_of_the_library_reaches_the_first() {
     std::fs::copy(librfx(), &copy).unwrap();
     let arguments = ["second_copy_of_the_library", &b.namespace_path()];
     a.rfx(&[], scenarios()).args(arguments).env("SECOND_COPY", copy).run();
+}
+
+/// The scenario prints how many of its 1024 chunks are missing after each round.
+#[test]
+fn a_uc_transfer_is_repaired_and_with_a_rate_limit_mostly_arrives_at_once() {
+    let Pair { a, b } = Pair::new();
+    let rounds = |kbps: &str| -> Vec<u32> {
+        let mut command = a.rfx(&[], scenarios());
+        command.args(["repaired_transfer", &b.namespace_path()]).env("RFX_RATE_LIMIT_KBPS", kbps);
+        command.run().stdout.lines().map(|missing| missing.parse().unwrap()).collect()
+    };
+    let (unlimited, limited) = (rounds(""), rounds("400000"));
+    println!("missing after each round: {unlimited:?} unlimited, {limited:?} limited");
+    assert_eq!((unlimited.last(), limited.last()), (Some(&0), Some(&0)));
+    assert!(limited[0] < 512, "{limited:?}");
 }
 
 #[test]
@@ -153,7 +182,7 @@ fn tshark_decodes_every_operation_and_nak() {
     let traffic = ["every_operation", "every_operation_over_ipv6", "remote_access_errors"];
     let naks = ["bad_receives", "retries_run_out", "out_of_sequence", "explicit"];
     for scenario in [&traffic[..], &naks].concat() {
-        play(scenario, &a, &b);
+        play_with(&["--extensions", "off"], scenario, &a, &b);
     }
 
     let tshark = |filter: &str, field: &str| -> BTreeSet<String> {
@@ -177,7 +206,9 @@ fn tshark_decodes_every_operation_and_nak() {
     let faults = "!infiniband || _ws.malformed || _ws.expert.severity >= warning";
     assert_eq!(tshark(faults, "frame.number"), BTreeSet::new(), "in {}", capture.display());
     for family in ["ip", "ipv6"] {
-        assert_eq!(tshark(family, "infiniband.bth.opcode"), numbers(0..=20), "over {family}");
+        let standard =
+            format!("{family} && infiniband.bth.destqp != 1 && infiniband.bth.opcode < 192");
+        assert_eq!(tshark(&standard, "infiniband.bth.opcode"), numbers(0..=20), "over {family}");
     }
     let (kind, code) = ("infiniband.aeth.syndrome.opcode", "infiniband.aeth.syndrome.error_code");
     assert_eq!(tshark(kind, kind), ["0", "1", "3"].map(str::to_owned).into());

@@ -52,6 +52,8 @@ pub(crate) enum Kind {
     ReadResponse,
     AtomicAck,
     Acknowledge(Syndrome),
+    /// A frame of the delivery layer, which may hold any of the others.
+    Delivery,
 }
 
 /// A packet of the RC transport.
@@ -87,6 +89,7 @@ impl Frame {
             (0x11, 0x60) => Kind::Acknowledge(Syndrome::OutOfSequence),
             (0x11, _) => Kind::Acknowledge(Syndrome::Fatal),
             (0x12, _) => Kind::AtomicAck,
+            (0xf0..=0xf2, _) => Kind::Delivery,
             _ => return None,
         };
         let (qpn, psn) = (u32::from_be_bytes([0, q0, q1, q2]), u32::from_be_bytes([0, p0, p1, p2]));
@@ -98,7 +101,7 @@ impl Frame {
     }
 
     pub(crate) fn is_response(&self) -> bool {
-        self.kind != Kind::Request
+        !matches!(self.kind, Kind::Request | Kind::Delivery)
     }
 
     pub(crate) fn says(&self, syndrome: Syndrome) -> bool {
@@ -113,6 +116,7 @@ impl Frame {
                 self.psn.reaches(psn)
             }
             Kind::Acknowledge(_) => self.psn.reaches(psn + 1),
+            Kind::Delivery => false,
         }
     }
 }

@@ -60,7 +60,7 @@ impl Guest {
         assert!(ready.contains(&format!("Linux {series}.")), "not the kernel asked for: {ready}");
 
         // One connection carries all commands, because a handshake is slow under emulation.
-        let _ = fs::remove_file(images.join(control_socket()));
+        let _ = fs::remove_file(images.join(control_socket(&neighbour)));
         let mut master = ssh_from(&neighbour, &["-M"]).arg("echo connected; exec cat").start();
         master.wait_for_line("connected");
         Self { _ssh_master: master, qemu, hypervisor, neighbour }
@@ -108,19 +108,19 @@ impl Guest {
 
 impl Drop for Guest {
     fn drop(&mut self) {
-        let _ = fs::remove_file(scratch_dir("guest").join(control_socket()));
+        let _ = fs::remove_file(scratch_dir("guest").join(control_socket(&self.neighbour)));
     }
 }
 
 /// Named relative to the images' directory, because a socket's path must be short.
-fn control_socket() -> String {
-    format!("ssh-{}", std::process::id())
+fn control_socket(neighbour: &Host) -> String {
+    format!("ssh{}", neighbour.namespace_path().replace('/', "-"))
 }
 
 fn ssh_from(neighbour: &Host, flags: &[&str]) -> Command {
     let words = Guest::ssh();
     let mut command = neighbour.command(&words[0]);
-    command.current_dir(scratch_dir("guest")).args(flags).arg("-S").arg(control_socket());
+    command.current_dir(scratch_dir("guest")).args(flags).arg("-S").arg(control_socket(neighbour));
     command.args(&words[1..]);
     command
 }

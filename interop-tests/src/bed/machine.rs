@@ -33,8 +33,7 @@ impl Machine {
         let sources = [&STOCK_SOURCES[..], &["interop-tests/peer/commit.c"]].concat();
         let launcher = Box::new(move |words: &[&str]| {
             let mut command = rfx_run(words[0]);
-            // The cases watch and disturb standard packets, also between two rfx devices.
-            command.args(&words[1..]).env("RFX_EXTENSIONS", "off");
+            command.args(&words[1..]);
             command
         });
         let peer_program = CProgram::new("peer-rfx", &sources).with_rfxdv().build();

@@ -38,12 +38,13 @@ impl Bed {
         self.rfx.address(ip).is_some() && self.peer.address(ip).is_some()
     }
 
-    /// rfx against rfx.
-    pub fn rfx_pair() -> Self {
+    /// rfx against an rfx that has these `extensions`. Most cases watch and disturb standard
+    /// packets, and need `off`.
+    pub fn rfx_pair(extensions: &'static str) -> Self {
         let middle = middle_host();
         let [near, far] = [(1, "near"), (2, "far")].map(|(n, port)| edge_host(n, &middle, port));
         let relay = Relay::between(&middle, ["near", "far"]);
-        Self { rfx: rfx_on(near), peer: rfx_on(far), relay: Some(relay) }
+        Self { rfx: rfx_on(near, "on"), peer: rfx_on(far, extensions), relay: Some(relay) }
     }
 
     /// rfx against rxe, in a guest that runs the Linux `series`. The guest must outlive the bed.
@@ -56,7 +57,7 @@ impl Bed {
         middle.ip(&format!("link set far mtu {} txqueuelen 10000 up", LINK.mtu));
         let relay = Relay::between(&middle, ["near", "far"]);
         let guest = Guest::boot(series, middle, "far", Arc::clone(&near));
-        (Self { rfx: rfx_on(near), peer: guest.machine(), relay: Some(relay) }, guest)
+        (Self { rfx: rfx_on(near, "on"), peer: guest.machine(), relay: Some(relay) }, guest)
     }
 }
 
@@ -78,6 +79,8 @@ fn edge_host(number: u8, middle: &Host, port: &str) -> Arc<Host> {
     Arc::new(host)
 }
 
-fn rfx_on(host: Arc<Host>) -> Machine {
-    Machine::rfx(host.addresses().into(), move |program| host.rfx(&["--link", "xdp"], program))
+fn rfx_on(host: Arc<Host>, extensions: &'static str) -> Machine {
+    Machine::rfx(host.addresses().into(), move |program| {
+        host.rfx(&["--link", "xdp", "--extensions", extensions], program)
+    })
 }

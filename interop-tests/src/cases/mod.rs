@@ -5,6 +5,7 @@ mod held;
 mod held_lossy;
 mod hold;
 mod peer;
+mod staged;
 mod stock;
 mod transfer;
 mod verbs;
@@ -23,7 +24,7 @@ use crate::scratch_dir;
 
 /// Every case.
 pub fn all() -> Vec<Case> {
-    [transfer::cases, stock::cases, held::cases, held_lossy::cases]
+    [transfer::cases, stock::cases, held::cases, held_lossy::cases, staged::cases]
         .iter()
         .flat_map(|f| f())
         .collect()

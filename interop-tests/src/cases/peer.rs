@@ -172,6 +172,10 @@ impl Peer {
         panic!("the {role}'s memory is wrong at offset {good}");
     }
 
+    pub(super) fn is_as_expected(&mut self) -> bool {
+        self.agrees_up_to(self.expected.len())
+    }
+
     fn agrees_up_to(&mut self, end: usize) -> bool {
         let fnv1a = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100000001b3);
         let digest = self.expected[..end].iter().fold(0xcbf29ce484222325, fnv1a);

@@ -90,7 +90,11 @@ impl Stage {
         let mut found = None;
         wait_until("the listener answers", || {
             self.peer.packet.receive(&mut |frame| {
-                let datagram = Datagram::from_packet(&Frame::parse(frame).unwrap().packet).unwrap();
+                let packet = Frame::parse(frame).unwrap().packet;
+                if rfx_wire::Hello::from_packet(&packet).is_some() {
+                    return;
+                }
+                let datagram = Datagram::from_packet(&packet).unwrap();
                 found = found.take().or(pick(datagram.message));
             });
             found.is_some()

@@ -141,19 +141,20 @@ fn an_overrun_is_counted() {
 }
 
 #[test]
-fn frames_wait_while_the_interface_is_down() {
+fn while_the_interface_is_down_a_ring_of_frames_waits_and_the_rest_are_lost() {
     let (pair, a, b) = linked(JUMBO);
     pair.a.ip(&format!("link set {IFACE} down"));
     let frames = frames_for(&pair.b, 0..1000, 4154);
     let room = queue(&a, &frames);
     assert!((1..frames.len()).contains(&room));
-    assert!(!a.flush());
-    assert_eq!(queue(&a, &frames), 0);
+    assert!(a.flush());
+    assert_eq!(queue(&a, &frames), frames.len());
 
     pair.a.ip(&format!("link set {IFACE} up"));
     pair.a.wait_for_link(IFACE);
     wait_until("the frames are sent", || a.flush());
     assert!(receive(&b, room) == frames[..room]);
+    assert_cross(&a, &b, &frames);
 }
 
 #[test]

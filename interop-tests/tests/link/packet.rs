@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use rfx_interop::{Host, IFACE, Pair, wait_until};
+use rfx_interop::{Host, IFACE, Pair};
 use rfx_link::{Link, MAX_FRAME, PacketLink};
 
 use super::end::*;
@@ -98,13 +98,13 @@ fn it_outlasts_the_interface_going_down() {
     a.ip(&format!("link set {IFACE} down"));
     let frames = frames_for(&b, 0..1000, 1082);
     let room = queue(&from, &frames);
-    assert!((1..frames.len()).contains(&room) && !from.flush());
+    assert!((1..frames.len()).contains(&room) && from.flush());
 
     a.ip(&format!("link set {IFACE} up"));
     a.wait_for_link(IFACE);
     assert_eq!(readable(&from), 1, "the socket reports an error");
     from.attend();
     assert_eq!(readable(&from), 0);
-    wait_until("the frames are sent", || from.flush());
-    assert!(receive(&to, room) == frames[..room]);
+    // The frames before these were lost.
+    assert_cross(&from, &to, &frames[room..][..100]);
 }

@@ -17,6 +17,13 @@ pub fn rfx_runs_beside_rxe(bed: &Bed, guest: &Guest) -> Result<(), Failed> {
     bed.peer.command(&["sh", "-c", setup]).run();
     bed.peer.command(&["test", "-d", "/sys/module/ib_core"]).run();
 
+    // A guest is the one place where a test may reserve huge pages.
+    bed.peer.command(&["sh", "-c", "echo 8 >/proc/sys/vm/nr_hugepages"]).run();
+    let free_huge_pages = || {
+        let file = "/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages";
+        bed.peer.command(&["cat", file]).run().stdout.trim().parse::<u32>().unwrap()
+    };
+
     let rfx = rfx_binary();
     let inside = |program: &str| {
         let launcher = [rfx.to_str().unwrap(), "run", "--iface", "eth1", "--link", "xdp", "--"];
@@ -35,10 +42,14 @@ pub fn rfx_runs_beside_rxe(bed: &Bed, guest: &Guest) -> Result<(), Failed> {
         let mut server = inside(&format!("ibv_rc_pingpong -d {device} {pingpong}")).start();
         wait_until("the server listens", || bed.peer.listens_on(PORT) || !server.is_running());
         assert!(server.is_running(), "on {device}: {}", server.wait());
+        if device == "rfx0" {
+            wait_until("packet memory is on huge pages", || free_huge_pages() == 3);
+        }
         client.args(pingpong.split(' ')).arg(address).run();
         let server = server.succeed();
         assert!(server.stdout.contains("100 iters in"), "on {device}: {server}");
         assert!(!server.stdout.contains("invalid data"), "on {device}: {server}");
     }
+    wait_until("the huge pages are back", || free_huge_pages() == 8);
     Ok(())
 }

@@ -3,8 +3,11 @@
 //! A guest takes long to boot, so its tests share one, which the standard harness cannot arrange.
 
 mod cm;
+mod discovery;
 mod hardware;
 mod kernel_host;
+mod networks;
+mod senders;
 
 use std::cell::RefCell;
 use std::process::ExitCode;
@@ -20,7 +23,14 @@ fn main() -> ExitCode {
     let mut trials = Vec::new();
     for case in cases::all() {
         trials.push(Trial::test(format!("rfx::{}", case.name()), move || {
-            Ok(timed(|| case.run(&Bed::rfx_pair()))?)
+            Ok(timed(|| case.run(&Bed::rfx_pair("off")))?)
+        }));
+    }
+    // These look for no particular packet. The two roles are the same here.
+    let is_blind = |name: &str| name.starts_with("rfx_requests::ipv4") && !name.ends_with("::rnr");
+    for case in cases::all().into_iter().filter(|case| is_blind(case.name())) {
+        trials.push(Trial::test(format!("rfx::extended::{}", case.name()), move || {
+            Ok(timed(|| case.run(&Bed::rfx_pair("on")))?)
         }));
     }
     for kernel in KERNELS {
@@ -31,8 +41,13 @@ fn main() -> ExitCode {
         trials.push(in_guest(kernel, "cm_rping", cm::rping_in_both_roles));
         trials.push(in_guest(kernel, "cm_refused", cm::each_side_refuses_a_port_that_is_closed));
         trials.push(in_guest(kernel, "cm_nvme", cm::nvme_delivers_its_connect_command));
+        trials.push(in_guest(kernel, "sender_of_log", senders::the_log_outlives_its_replicas));
+        trials.push(in_guest(kernel, "sender_of_chunks", senders::ordinary_writes_are_tracked));
+        trials.push(in_guest(kernel, "discovery", discovery::rxe_is_sent_only_standard_packets));
+        trials.push(in_guest(kernel, "router", networks::rxe_across_a_router));
         trials.push(in_guest(kernel, "kernel_host", kernel_host::rfx_runs_beside_rxe));
     }
+    trials.push(in_guest(KERNELS[1], "vlan_and_bond", networks::rfx_on_a_vlan_and_a_bond));
     trials.push(in_guest(KERNELS[1], "hardware_command", hardware::reports_on_a_peer));
 
     // With one thread the trials run on this one, in order, and so find the guest still running.

@@ -29,8 +29,12 @@ impl Record {
 
     /// The links that carried frames.
     fn links(&self) -> Vec<&str> {
-        let used =
-            |link: &&str| ["rx", "tx"].iter().any(|way| self.frames(&format!("{link}_{way}")) > 0);
+        // Every process on a host sees the hellos of all, on its packet socket.
+        let hellos = |link: &str| if link == "packet" { 20 } else { 0 };
+        let used = |link: &&str| {
+            self.frames(&format!("{link}_tx")) > 0
+                || self.frames(&format!("{link}_rx")) > hellos(link)
+        };
         ["xdp", "packet", "local"].into_iter().filter(used).collect()
     }
 }

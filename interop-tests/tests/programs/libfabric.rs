@@ -14,7 +14,7 @@ fn pingpong(endpoint: &str, size: u64) {
         }
         let output = ends.run(commands, PORT);
         assert!(output.stdout.contains("=20"), "not every message was answered: {output}");
-        ends.assert_carried(20 * size / 1024);
+        ends.assert_carried(20 * size);
     });
 }
 

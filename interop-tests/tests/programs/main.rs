@@ -53,9 +53,11 @@ impl<'a> Ends<'a> {
         client
     }
 
-    /// Checks that rfx carried at least `frames` from the client to the server, and some back.
+    /// Checks that rfx carried frames enough for `bytes` from the client to the server, and some back.
     #[track_caller]
-    fn assert_carried(self, frames: u64) {
+    fn assert_carried(self, bytes: u64) {
+        // Between rfx devices, a frame is as full as the link's MTU lets it be.
+        let frames = bytes.div_ceil(1500);
         let within_one_host = std::ptr::eq(self.server, self.client);
         let links: &[_] = if within_one_host { &["local"] } else { &["xdp", "packet"] };
         let [server, client] = self.counters.map(CounterFile::totals);

@@ -40,7 +40,7 @@ fn pingpong_with_events(release: u32) {
     let ours = format!("calling init: {}/", prefix.canonicalize().unwrap().display());
     let is_that_release = |line: &str| line.contains(&ours) && line.ends_with("/libibverbs.so.1");
     assert!(output.stderr.lines().any(is_that_release), "{output}");
-    ends.assert_carried(400);
+    ends.assert_carried(100 * 4096);
 }
 
 macro_rules! releases {

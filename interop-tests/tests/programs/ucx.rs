@@ -14,7 +14,7 @@ fn tag_bw(transports: &str, size: u64) {
         commands[1].args(["-t", "tag_bw", "-w", "5", "-n", "100", "-s"]).arg(size.to_string());
         let output = ends.run(commands, PORT);
         assert!(output.stdout.contains("Final:") && !output.stdout.contains("ERROR"), "{output}");
-        ends.assert_carried(100 * size.div_ceil(1024));
+        ends.assert_carried(100 * size);
     });
 }
 

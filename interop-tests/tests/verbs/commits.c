@@ -27,7 +27,7 @@ static void commit_settings(void) {
 
     const uint64_t writable = RFXDV_COMMIT_ATTR_PEER_WAIT - 1;
     const struct rfxdv_commit_attr wanted = {
-        writable, RFXDV_COMMIT_POLLED, 500, 2000, 8, 3, 7, 0, 0, {0}};
+        writable, RFXDV_COMMIT_POLLED, 500, 2000, 8, 3, 7, 0, 0, 0, {0}};
     OK(rfxdv_modify_commit(qp, &wanted));
 
 #define REFUSES(change, error)                                                                     \

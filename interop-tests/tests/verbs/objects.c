@@ -19,10 +19,12 @@ static void queries(void) {
     EQUAL(ibv_query_port(context, 2, &(struct ibv_port_attr){0}), EINVAL);
 
     struct ibv_gid_entry gids[8];
-    EQUAL(ibv_query_gid_table(context, gids, 8, 0), 3);
+    EQUAL(ibv_query_gid_table(context, gids, 8, 0), 6);
     EQUAL(gids[0].gid.raw[0], 0xfe);
     OK(memcmp(gids[1].gid.raw + 10, (uint8_t[]){0xff, 0xff, 192, 0, 2, 1}, 6));
     EQUAL(gids[1].gid_type, IBV_GID_TYPE_ROCE_V2);
+    EQUAL(gids[4].gid_type, IBV_GID_TYPE_ROCE_V1);
+    OK(memcmp(&gids[4].gid, &gids[1].gid, sizeof gids[1].gid));
     EQUAL(gids[1].ndev_ifindex, if_nametoindex("veth0"));
     EQUAL(ibv_query_gid(context, 1, port.gid_tbl_len, &gids[0].gid), -1);
     EQUAL(ibv_query_gid(context, 2, 0, &gids[0].gid), -1);

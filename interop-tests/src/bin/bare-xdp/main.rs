@@ -1,8 +1,9 @@
 //! The benchmark's baseline: what AF_XDP does on a link with no protocol, checksum or copy of ours.
 //!
 //! Start `pong` or `sink` on one end; it prints `ready`. Then `ping` on the other end prints
-//! `half_round_trip_us=X samples=N`, the median, or `source` prints `frames_per_s=X gbit_per_s=Y`,
-//! counting only frames that the sink confirmed. Only queue 0 is used, in copy mode.
+//! `half_round_trip_us=X p99_us=Y samples=N`, where X is the median, or `source` prints
+//! `frames_per_s=X gbit_per_s=Y`, counting only frames that the sink confirmed. Only queue 0 is
+//! used, in copy mode.
 
 mod socket;
 
@@ -101,8 +102,11 @@ fn ping(socket: &mut Socket, bytes: usize, end: Instant) -> Result {
         samples.push(start.elapsed());
     }
     samples.sort_unstable();
-    let median = samples.get(samples.len() / 2).ok_or("no reply: is `pong` running?")?;
-    println!("half_round_trip_us={:.3} samples={}", median.as_secs_f64() * 5e5, samples.len());
+    let at = |percent: usize| {
+        let sample = samples.get(samples.len() * percent / 100);
+        sample.map(|trip| trip.as_secs_f64() * 5e5).ok_or("no reply: is `pong` running?")
+    };
+    println!("half_round_trip_us={:.3} p99_us={:.3} samples={}", at(50)?, at(99)?, samples.len());
     Ok(())
 }
 

@@ -1,66 +1,83 @@
-//! Measures stock perftest on rfx beside bare AF_XDP, on one veth pair.
+//! Measures rfx beside bare AF_XDP and kernel TCP, on one veth pair.
 //!
-//! Runs differ a good deal on a shared machine, so the two take turns, and each ratio is the
-//! median over rounds of two neighbouring runs.
+//! Runs differ a good deal on a shared machine, so the contenders take short turns, and each ratio
+//! is the median over rounds of two neighbouring runs. docs/performance.md has the method.
 
-mod runs;
+mod baselines;
+mod experiments;
+mod lab;
+mod meter;
+mod perftest;
+mod plot;
+mod report;
+mod row;
+mod scenario;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::{fs, io};
 
 use clap::Parser;
-use rfx_interop::{Link, Pair};
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use rfx_interop::scratch_dir;
 
-use crate::runs::Runs;
-
-/// Ethernet, IPv4, UDP, the BTH and the ICRC.
-const OVERHEAD: u32 = 58;
+use crate::experiments::{ALL, Experiment};
+use crate::lab::Lab;
+use crate::report::Report;
 
 #[derive(Debug, Parser)]
-#[command(about = "Measures rfx beside bare AF_XDP, in namespaces of its own")]
+#[command(
+    about = "Measures rfx beside bare AF_XDP and kernel TCP, in namespaces of its own",
+    after_help = "Exit status: 1 if an experiment could not be run. A missed target is no failure."
+)]
 struct Arguments {
-    /// How often each pair of runs is repeated
-    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..=1000))]
-    rounds: u32,
+    /// Runs just these experiments
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = names())]
+    only: Vec<String>,
+    /// How often each experiment is repeated [default: its own number]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    rounds: Option<u32>,
+    /// Another build's rfx and librfx.so, for the experiment `builds`, which it makes the default
+    #[arg(long, value_name = "DIRECTORY", value_parser = build_directory)]
+    against: Option<PathBuf>,
 }
 
-struct Row {
-    work: String,
-    unit: &'static str,
-    target: &'static str,
-    /// rfx's figure and the bare one, for each round.
-    rounds: Vec<(f64, f64)>,
+fn names() -> PossibleValuesParser {
+    PossibleValuesParser::new(ALL.iter().map(|each| PossibleValue::new(each.name).help(each.title)))
 }
 
-impl Row {
-    fn print(&self) {
-        let sorted = |pick: fn(&(f64, f64)) -> f64| {
-            let mut values: Vec<_> = self.rounds.iter().map(pick).collect();
-            values.sort_by(f64::total_cmp);
-            values
-        };
-        let (rfx, bare, ratio) = (sorted(|r| r.0), sorted(|r| r.1), sorted(|r| r.0 / r.1));
-        let (middle, last) = (ratio.len() / 2, ratio.len() - 1);
-        let Self { work, unit, target, .. } = self;
-        println!(
-            "{work:<36}{:>8.3}{:>8.3} {unit:<11}{:>5.2} ({:.2} to {:.2})  {target}",
-            rfx[middle], bare[middle], ratio[middle], ratio[0], ratio[last],
-        );
+fn build_directory(path: &str) -> Result<PathBuf, String> {
+    let directory = fs::canonicalize(path).map_err(|error| error.to_string())?;
+    match ["rfx", "librfx.so"].into_iter().find(|name| !directory.join(name).exists()) {
+        Some(name) => Err(format!("it has no {name}")),
+        None => Ok(directory),
     }
 }
 
-fn main() {
-    let Arguments { rounds } = Arguments::parse();
-    let pair = Pair::with(Link { mtu: 4200, queues: 1 });
-    let runs = Runs::new(&pair);
-    println!("Medians of {rounds} rounds on a veth pair, which is not a NIC.\n");
-    println!("{:<36}{:>8}{:>8} {:<11}{:<21} target", "", "rfx", "bare", "", "ratio (range)");
-
-    for mtu in [1024, 4096] {
-        let round =
-            |_| (runs.write_frame_rate(mtu) / 1e6, runs.bare_frame_rate(mtu + OVERHEAD) / 1e6);
-        let work = format!("ib_write_bw, 64 KiB, path MTU {mtu}");
-        let rounds = (0..rounds).map(round).collect();
-        Row { work, unit: "M frames/s", target: "at least 0.7", rounds }.print();
+impl Arguments {
+    fn selects(&self, experiment: &Experiment) -> bool {
+        match (&self.only[..], &self.against) {
+            ([], None) => experiment.by_default,
+            ([], Some(_)) => experiment.name == "builds",
+            (only, _) => only.iter().any(|name| name == experiment.name),
+        }
     }
-    let rounds = (0..rounds).map(|_| (runs.send_latency(64), runs.bare_latency(64))).collect();
-    let work = "ib_send_lat, 64 B, half round trip".into();
-    Row { work, unit: "µs", target: "at most 2", rounds }.print();
+}
+
+fn main() -> io::Result<ExitCode> {
+    let arguments = Arguments::parse();
+    let mut lab = Lab::new(arguments.against.clone());
+    let (mut report, directory) = (Report::new(), scratch_dir("bench"));
+    println!("{}", report.preamble());
+    for experiment in ALL.iter().filter(|experiment| arguments.selects(experiment)) {
+        let outcome = lab.run(experiment, arguments.rounds.unwrap_or(experiment.rounds));
+        println!("\n{}", report::text(&outcome));
+        report.outcomes.push(outcome);
+        // After each one, so that an interrupted run keeps what it has.
+        fs::write(directory.join("results.json"), format!("{:#}\n", report.json()))?;
+        fs::write(directory.join("results.md"), report.markdown())?;
+        fs::write(directory.join("results.svg"), plot::ratios(&report))?;
+    }
+    println!("\n{}\nSee results.json, .md and .svg in {}", report.summary(), directory.display());
+    Ok(if report.failed().is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -1,0 +1,11 @@
+//! rfx on ordinary networks: routers, tags, several interfaces, and changes under live connections.
+
+mod allowed;
+mod changes;
+mod end;
+mod interfaces;
+mod marks;
+mod narrow;
+mod net;
+mod roce_v1;
+mod stock;
