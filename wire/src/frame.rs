@@ -5,7 +5,7 @@ use smoltcp::wire::{
     IpProtocol, Ipv4Packet, Ipv6Packet, UDP_HEADER_LEN, UdpPacket,
 };
 
-use crate::ip::{Datagram, NEXT_IS_BTH};
+use crate::ip::{self, Datagram, NEXT_IS_BTH};
 use crate::{Bth, Error, Ip, Packet, Qpn, UDP_PORT, icrc};
 
 const VLAN_ETHERTYPE: u16 = 0x8100;
@@ -48,6 +48,7 @@ impl Envelope {
 
     /// Makes a frame of the `packet_len` bytes at [`Self::packet_offset`], by writing the headers
     /// before them and the ICRC after. Returns the frame's length.
+    #[inline]
     pub fn seal(&self, frame: &mut [u8], packet_len: usize) -> usize {
         let (ethernet, datagram) = frame.split_at_mut(self.ip_offset());
         let carried = self.ip.udp_len() + packet_len + icrc::LEN;
@@ -77,6 +78,7 @@ impl Envelope {
         grh
     }
 
+    #[inline]
     fn emit_ethernet(&self, header: &mut [u8]) {
         let ethertype = u16::from(match self.ip {
             Ip::V4 { .. } => EthernetProtocol::Ipv4,
@@ -92,6 +94,7 @@ impl Envelope {
         header[self.ip_offset() - 2..].copy_from_slice(&ethertype.to_be_bytes());
     }
 
+    #[inline]
     fn emit_ip(&self, datagram: &mut [u8], carried: u16) {
         match self.ip {
             Ip::V4 { source, destination, id, dont_fragment } => {
@@ -107,7 +110,8 @@ impl Envelope {
                 ip.set_next_header(IpProtocol::Udp);
                 ip.set_src_addr(source);
                 ip.set_dst_addr(destination);
-                ip.fill_checksum();
+                let checksum = !ip::sum_v4(&ip.clone().into_inner());
+                ip.set_checksum(checksum);
                 datagram[..IPV4_HEADER_LEN].copy_from_slice(&ip.into_inner());
             }
             Ip::V6 { source, destination, flow_label }
@@ -140,6 +144,7 @@ pub struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     /// Parses and checks an Ethernet frame. Bytes after the IP datagram are ignored.
+    #[inline(always)]
     pub fn parse(frame: &'a [u8]) -> Result<Self, Error> {
         let ethernet = EthernetFrame::new_checked(frame)?;
         let (vlan, ethertype, rest) = match (u16::from(ethernet.ethertype()), ethernet.payload()) {

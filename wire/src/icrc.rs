@@ -8,15 +8,20 @@ pub(crate) const LEN: usize = 4;
 
 /// Ones stand in for the InfiniBand local route header.
 const LRH_LEN: usize = 8;
+const MAX_HEADERS: usize = IPV6_HEADER_LEN + UDP_HEADER_LEN + Bth::LEN;
+/// What the vector code takes in one step. It is slow over a remainder, and slow to finish.
+const STRIDE: usize = 256;
 
 /// The ICRC of `datagram`, which runs from the header `ip` through the pad, and holds at least a
 /// BTH.
 #[inline]
 pub(crate) fn compute(datagram: &[u8], ip: &Ip) -> [u8; LEN] {
-    // One block of a size that suits the vector code takes the headers and what follows them.
-    let mut block = [0xff; 128];
-    const { assert!(LRH_LEN + IPV6_HEADER_LEN + UDP_HEADER_LEN + Bth::LEN <= 128) };
-    let (head, rest) = datagram.split_at(datagram.len().min(block.len() - LRH_LEN));
+    // The headers are masked in a copy. It takes along all that would be a remainder, so a short
+    // frame needs one pass and a full payload is left whole.
+    let bth = ip.header_len() + ip.udp_len();
+    let mut block = [0xff; LRH_LEN + MAX_HEADERS + STRIDE];
+    let (head, rest) =
+        datagram.split_at(bth + Bth::LEN + (datagram.len() - bth - Bth::LEN) % STRIDE);
     let masked = &mut block[LRH_LEN..][..head.len()];
     masked.copy_from_slice(head);
 
@@ -29,7 +34,6 @@ pub(crate) fn compute(datagram: &[u8], ip: &Ip) -> [u8; LEN] {
         masked[1..4].fill(0xff);
         masked[7] = 0xff; // hop limit
     }
-    let bth = ip.header_len() + ip.udp_len();
     if !ip.is_roce_v1() {
         masked[bth - 2..bth].fill(0xff); // UDP checksum
     }
@@ -37,6 +41,39 @@ pub(crate) fn compute(datagram: &[u8], ip: &Ip) -> [u8; LEN] {
 
     let mut crc = crc32fast::Hasher::new();
     crc.update(&block[..LRH_LEN + head.len()]);
-    crc.update(rest);
+    if !rest.is_empty() {
+        crc.update(rest);
+    }
     crc.finalize().to_le_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use core::net::{Ipv4Addr, Ipv6Addr};
+
+    use super::*;
+
+    #[test]
+    fn every_length_gives_the_crc_of_the_masked_datagram() {
+        let (v4, v6) = (Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST);
+        let cases: [(Ip, &[usize]); 3] = [
+            (
+                Ip::V4 { source: v4, destination: v4, id: 0, dont_fragment: true },
+                &[1, 8, 10, 11, 26, 27, 32],
+            ),
+            (Ip::V6 { source: v6, destination: v6, flow_label: 0 }, &[1, 2, 3, 7, 46, 47, 52]),
+            (Ip::Grh { source: v6, destination: v6, flow_label: 0 }, &[1, 2, 3, 7, 44]),
+        ];
+        // The low half of the first byte is all ones already.
+        let datagram: [u8; 4300] = core::array::from_fn(|at| (15 + at * 7 % 239) as u8);
+        for (ip, variant) in cases {
+            let mut masked = [0xff; LRH_LEN + 4300];
+            masked[LRH_LEN..].copy_from_slice(&datagram);
+            variant.iter().for_each(|at| masked[LRH_LEN + at] = 0xff);
+            for len in ip.header_len() + ip.udp_len() + Bth::LEN..=datagram.len() {
+                let expected = crc32fast::hash(&masked[..LRH_LEN + len]).to_le_bytes();
+                assert_eq!(compute(&datagram[..len], &ip), expected, "{len} bytes under {ip:?}");
+            }
+        }
+    }
 }

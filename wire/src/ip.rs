@@ -72,6 +72,15 @@ impl Ip {
     }
 }
 
+/// The ones' complement sum of an IPv4 header. At a fixed length, it is a few instructions.
+#[inline]
+pub(crate) fn sum_v4(header: &[u8; IPV4_HEADER_LEN]) -> u16 {
+    let sum: u64 =
+        header.as_chunks().0.iter().map(|&word| u64::from(u32::from_be_bytes(word))).sum();
+    let fold = |sum: u64| (sum & 0xffff) + (sum >> 16);
+    fold(fold(fold(sum))) as u16
+}
+
 /// An unfragmented datagram that may carry RoCE, with no options or extension headers.
 pub(crate) struct Datagram<'a> {
     pub ip: Ip,
@@ -89,7 +98,7 @@ impl<'a> Datagram<'a> {
         }
         let fragment = header.more_frags() || header.frag_offset() != 0;
         let options = usize::from(header.header_len()) != IPV4_HEADER_LEN;
-        if fragment || options || !header.verify_checksum() {
+        if fragment || options || bytes.first_chunk().map(sum_v4) != Some(u16::MAX) {
             return Err(Error::Malformed);
         }
         Ok(Self {
@@ -122,5 +131,32 @@ impl<'a> Datagram<'a> {
             hop_limit: header.hop_limit(),
             bytes: &bytes[..header.total_len()],
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(4791),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn the_sum_gives_the_checksum_that_smoltcp_does(
+            mut header in prop::array::uniform20(prop_oneof![Just(0), Just(0xff), any::<u8>()]),
+        ) {
+            (header[0], header[10], header[11]) = (0x45, 0, 0);
+            let mut theirs = Ipv4Packet::new_unchecked(header);
+            theirs.fill_checksum();
+            prop_assert_eq!(!sum_v4(&header), theirs.checksum());
+            prop_assert_eq!(sum_v4(&theirs.into_inner()), u16::MAX);
+        }
     }
 }

@@ -169,26 +169,96 @@ impl Operation {
             Service::Ud => matches!(self, SendOnly | SendOnlyImm),
         }
     }
+
+    const fn layout(self, service: Service) -> Layout {
+        let request = !self.is_response();
+        let has_range = matches!(
+            self,
+            WriteFirst | WriteOnly | WriteOnlyImm | ReadRequest | Flush | AtomicWrite
+        );
+        let has_immediate = matches!(self, SendLastImm | SendOnlyImm | WriteLastImm | WriteOnlyImm);
+        Layout::empty()
+            .with(Layout::RDETH, matches!(service, Service::Rd))
+            .with(Layout::DETH, request && matches!(service, Service::Rd | Service::Ud))
+            .with(Layout::XRCETH, request && matches!(service, Service::Xrc))
+            .with(Layout::FETH, matches!(self, Flush))
+            .with(Layout::RETH, has_range)
+            .with(Layout::ATOMIC, matches!(self, CompareSwap | FetchAdd))
+            .with(Layout::AETH, !request && !matches!(self, ReadResponseMiddle))
+            .with(Layout::ATOMIC_ACK, matches!(self, AtomicAck))
+            .with(Layout::IMMEDIATE, has_immediate)
+            .with(Layout::IETH, matches!(self, SendLastInvalidate | SendOnlyInvalidate))
+    }
 }
 
 /// The first byte of a BTH. Any value is one, also a reserved or vendor's value.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct Opcode(pub u8);
 
-/// Which extension headers follow the BTH.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Layout {
-    pub rdeth: bool,
-    pub deth: bool,
-    pub xrceth: bool,
-    pub feth: bool,
-    pub reth: bool,
-    pub atomic: bool,
-    pub aeth: bool,
-    pub atomic_ack: bool,
-    pub immediate: bool,
-    pub ieth: bool,
-    pub digest: bool,
+bitflags::bitflags! {
+    /// Which extension headers follow the BTH.
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    pub(crate) struct Layout: u16 {
+        const RDETH = 1 << 0;
+        const DETH = 1 << 1;
+        const XRCETH = 1 << 2;
+        const FETH = 1 << 3;
+        const RETH = 1 << 4;
+        const ATOMIC = 1 << 5;
+        const AETH = 1 << 6;
+        const ATOMIC_ACK = 1 << 7;
+        const IMMEDIATE = 1 << 8;
+        const IETH = 1 << 9;
+        const DIGEST = 1 << 10;
+    }
+}
+
+impl Layout {
+    const fn with(self, header: Self, present: bool) -> Self {
+        if present { self.union(header) } else { self }
+    }
+}
+
+/// What an opcode stands for. Each packet is asked several times, so it is worked out only once.
+#[derive(Clone, Copy)]
+struct Meaning {
+    service: Option<Service>,
+    operation: Option<Operation>,
+    layout: Layout,
+}
+
+static MEANINGS: [Meaning; 256] = {
+    let mut all = [Meaning::of(Opcode(0)); 256];
+    let mut code = 0;
+    while code < all.len() {
+        all[code] = Meaning::of(Opcode(code as u8));
+        code += 1;
+    }
+    all
+};
+
+impl Meaning {
+    const fn of(opcode: Opcode) -> Self {
+        let operation = Operation::from_code(opcode.0 & 0x1f);
+        let service = match opcode.0 & 0xe0 {
+            0x00 => Some(Service::Rc),
+            0x20 => Some(Service::Uc),
+            0x40 => Some(Service::Rd),
+            0x60 => Some(Service::Ud),
+            0xa0 => Some(Service::Xrc),
+            Opcode::DIGESTED if !matches!(operation, None | Some(Ack | Resync)) => {
+                Some(Service::Rc)
+            }
+            _ => None,
+        };
+        match (service, operation) {
+            (Some(known), Some(op)) if op.is_defined_for(known) => {
+                let layout = op.layout(known).with(Layout::DIGEST, opcode.has_digest());
+                Self { service, operation, layout }
+            }
+            _ => Self { service, operation: None, layout: Layout::empty() },
+        }
+    }
 }
 
 impl Opcode {
@@ -221,49 +291,18 @@ impl Opcode {
     }
 
     #[inline]
-    pub const fn service(self) -> Option<Service> {
-        match self.0 & 0xe0 {
-            0x00 => Some(Service::Rc),
-            0x20 => Some(Service::Uc),
-            0x40 => Some(Service::Rd),
-            0x60 => Some(Service::Ud),
-            0xa0 => Some(Service::Xrc),
-            Self::DIGESTED => match Operation::from_code(self.0 & 0x1f) {
-                None | Some(Ack | Resync) => None,
-                Some(_) => Some(Service::Rc),
-            },
-            _ => None,
-        }
+    pub fn service(self) -> Option<Service> {
+        MEANINGS[usize::from(self.0)].service
     }
 
     /// `None` for an opcode that its service reserves.
     #[inline]
     pub fn operation(self) -> Option<Operation> {
-        let service = self.service()?;
-        Operation::from_code(self.0 & 0x1f).filter(|operation| operation.is_defined_for(service))
+        MEANINGS[usize::from(self.0)].operation
     }
 
     #[inline]
     pub(crate) fn layout(self) -> Layout {
-        let (Some(service), Some(op)) = (self.service(), self.operation()) else {
-            return Layout::default();
-        };
-        let request = !op.is_response();
-        Layout {
-            rdeth: service == Service::Rd,
-            deth: request && matches!(service, Service::Rd | Service::Ud),
-            xrceth: request && service == Service::Xrc,
-            feth: op == Flush,
-            reth: matches!(
-                op,
-                WriteFirst | WriteOnly | WriteOnlyImm | ReadRequest | Flush | AtomicWrite
-            ),
-            atomic: matches!(op, CompareSwap | FetchAdd),
-            aeth: !request && op != ReadResponseMiddle,
-            atomic_ack: op == AtomicAck,
-            immediate: matches!(op, SendLastImm | SendOnlyImm | WriteLastImm | WriteOnlyImm),
-            ieth: matches!(op, SendLastInvalidate | SendOnlyInvalidate),
-            digest: self.has_digest(),
-        }
+        MEANINGS[usize::from(self.0)].layout
     }
 }

@@ -1,6 +1,7 @@
 //! A transport packet: from the BTH through the pad.
 
 use crate::header::Field;
+use crate::opcode::Layout;
 use crate::{Aeth, AtomicEth, Bth, Deth, Error, Reth};
 
 /// The BTH byte that holds the pad count and the transport version.
@@ -92,21 +93,21 @@ impl<'a> Packet<'a> {
         if version != 0 || !bytes.len().is_multiple_of(4) {
             return Err(Error::Malformed);
         }
-        let layout = bth.opcode.layout();
-        let headers = Headers {
-            bth,
-            rdeth: reader.take_if(layout.rdeth)?,
-            deth: reader.take_if(layout.deth)?,
-            xrceth: reader.take_if(layout.xrceth)?,
-            feth: reader.take_if(layout.feth)?,
-            reth: reader.take_if(layout.reth)?,
-            atomic: reader.take_if(layout.atomic)?,
-            aeth: reader.take_if(layout.aeth)?,
-            atomic_ack: reader.take_if(layout.atomic_ack)?,
-            immediate: reader.take_if(layout.immediate)?,
-            ieth: reader.take_if(layout.ieth)?,
-            digest: reader.take_if(layout.digest)?,
-        };
+        let (layout, mut headers) = (bth.opcode.layout(), Headers::from(bth));
+        // Most packets of a stream have only the BTH.
+        if !layout.is_empty() {
+            headers.rdeth = reader.take_if(layout.contains(Layout::RDETH))?;
+            headers.deth = reader.take_if(layout.contains(Layout::DETH))?;
+            headers.xrceth = reader.take_if(layout.contains(Layout::XRCETH))?;
+            headers.feth = reader.take_if(layout.contains(Layout::FETH))?;
+            headers.reth = reader.take_if(layout.contains(Layout::RETH))?;
+            headers.atomic = reader.take_if(layout.contains(Layout::ATOMIC))?;
+            headers.aeth = reader.take_if(layout.contains(Layout::AETH))?;
+            headers.atomic_ack = reader.take_if(layout.contains(Layout::ATOMIC_ACK))?;
+            headers.immediate = reader.take_if(layout.contains(Layout::IMMEDIATE))?;
+            headers.ieth = reader.take_if(layout.contains(Layout::IETH))?;
+            headers.digest = reader.take_if(layout.contains(Layout::DIGEST))?;
+        }
         let len = reader.0.len().checked_sub(pad).ok_or(Error::Truncated)?;
         Ok(Self { headers, payload: &reader.0[..len] })
     }
