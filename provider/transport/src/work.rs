@@ -22,7 +22,10 @@ pub struct SgList(SmallVec<[Sge; 2]>);
 impl FromIterator<Sge> for SgList {
     #[inline]
     fn from_iter<T: IntoIterator<Item = Sge>>(sges: T) -> Self {
-        Self(sges.into_iter().collect())
+        // `collect` takes three times as long for the usual one entry.
+        let mut list = SmallVec::new();
+        sges.into_iter().for_each(|sge| list.push(sge));
+        Self(list)
     }
 }
 

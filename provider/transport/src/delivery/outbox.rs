@@ -1,93 +1,107 @@
 //! The bytes of the outgoing stream, kept until the peer has them.
 
-use std::ops::Range;
+use std::collections::VecDeque;
 
 use rfx_wire::Mtu;
 use rfx_wire::delivery::{MAX_SPAN, record};
 
-/// A ring that grows as it needs to, with room past its end to write any record in one piece.
+/// The most records of full length that a block holds.
+const BLOCK_RECORDS: usize = 8;
+
+/// Whole records.
+#[derive(Debug)]
+struct Block {
+    bytes: Box<[u8]>,
+    /// The stream offset of its first byte, and how many it holds.
+    start: u64,
+    len: usize,
+}
+
+impl Block {
+    #[inline]
+    fn end(&self) -> u64 {
+        self.start + self.len as u64
+    }
+}
+
+/// A run of blocks. The one that was freed last is filled next, so a stream goes through only as
+/// much memory as it has in flight, where a ring would go through as much as it ever had.
 #[derive(Debug)]
 pub(super) struct Outbox {
-    bytes: Vec<u8>,
-    /// The ring's size: a power of two, or 0 while it has no memory.
-    size: usize,
+    blocks: VecDeque<Block>,
+    spares: Vec<Box<[u8]>>,
     max_record: usize,
-    /// The stream offsets that it holds, and the one that index 0 stands for.
-    held: Range<u64>,
-    origin: u64,
-    /// Its memory is to go as soon as it is empty, and the size to come back with.
+    /// The stream offsets that it holds.
+    start: u64,
+    end: u64,
+    /// Its memory is to go as soon as it is empty.
     borrowed: bool,
-    usual_size: usize,
 }
 
 impl Outbox {
     pub fn new(mtu: Mtu) -> Self {
         let max_record = record::PREFIX_LEN + record::MAX_HEADERS + mtu.bytes() as usize;
-        Self {
-            bytes: Vec::new(),
-            size: 0,
-            max_record,
-            held: 0..0,
-            origin: 0,
-            borrowed: false,
-            usual_size: 0,
-        }
+        let (blocks, spares) = Default::default();
+        Self { blocks, spares, max_record, start: 0, end: 0, borrowed: false }
     }
 
     #[inline]
     pub fn end(&self) -> u64 {
-        self.held.end
-    }
-
-    #[inline]
-    fn len(&self) -> usize {
-        (self.held.end - self.held.start) as usize
+        self.end
     }
 
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.len() + self.max_record <= MAX_SPAN
+        (self.end - self.start) as usize + self.max_record <= MAX_SPAN
     }
 
     /// Adds the packet that `write` makes, if it makes one.
     #[inline]
     pub fn push(&mut self, write: impl FnOnce(&mut [u8]) -> Option<usize>) -> bool {
-        if self.len() + self.max_record > self.size {
-            self.grow();
-        }
-        let at = self.index(self.held.end);
-        let (prefix, packet) = self.bytes[at..][..self.max_record].split_at_mut(record::PREFIX_LEN);
+        let block = match self.blocks.back_mut() {
+            Some(last) if last.len + self.max_record <= last.bytes.len() => last,
+            _ => self.add_block(),
+        };
+        let (prefix, packet) = block.bytes[block.len..].split_at_mut(record::PREFIX_LEN);
         let Some(len) = write(packet) else { return false };
         prefix.copy_from_slice(&record::prefix(len));
-        let len = record::PREFIX_LEN + len;
-        if at + len > self.size {
-            self.bytes.copy_within(self.size..at + len, 0);
-        }
-        self.held.end += len as u64;
+        block.len += record::PREFIX_LEN + len;
+        self.end = block.end();
         true
     }
 
     /// Fills `into` with the bytes from `offset` on.
     #[inline]
-    pub fn read(&self, offset: u64, into: &mut [u8]) {
-        let at = self.index(offset);
-        let (front, back) = into.split_at_mut(into.len().min(self.size - at));
-        front.copy_from_slice(&self.bytes[at..][..front.len()]);
-        if !back.is_empty() {
-            back.copy_from_slice(&self.bytes[..back.len()]);
+    pub fn read(&self, mut offset: u64, mut into: &mut [u8]) {
+        // All but repeats lie in the last few.
+        let mut index = self.blocks.len() - 1;
+        while self.blocks[index].start > offset {
+            index -= 1;
+        }
+        while !into.is_empty() {
+            let block = &self.blocks[index];
+            let held = &block.bytes[(offset - block.start) as usize..block.len];
+            let (part, rest) = into.split_at_mut(held.len().min(into.len()));
+            part.copy_from_slice(&held[..part.len()]);
+            (into, offset, index) = (rest, block.end(), index + 1);
         }
     }
 
     /// Forgets all before `offset`.
     #[inline]
     pub fn release(&mut self, offset: u64) {
-        self.held.start = offset;
-        if self.held.is_empty() {
-            // Starting over keeps a trickle of packets in the same few cache lines.
-            self.origin = offset;
-            if std::mem::take(&mut self.borrowed) && self.size > 0 {
-                self.usual_size = std::mem::take(&mut self.size);
-                self.bytes = Vec::new();
+        self.start = offset;
+        while self.blocks.len() > 1
+            && let Some(block) = self.blocks.pop_front_if(|block| block.end() <= offset)
+        {
+            self.spares.push(block.bytes);
+        }
+        if offset == self.end {
+            if std::mem::take(&mut self.borrowed) {
+                self.trim();
+            } else if let Some(only) = self.blocks.front_mut() {
+                // Starting over keeps a trickle of packets in the same few cache lines.
+                (only.start, only.len) = (offset, 0);
             }
         }
     }
@@ -98,23 +112,67 @@ impl Outbox {
     }
 
     pub fn trim(&mut self) {
-        if self.held.is_empty() {
-            (self.bytes, self.size, self.usual_size) = (Vec::new(), 0, 0);
+        if self.start == self.end {
+            (self.blocks, self.spares) = Default::default();
         }
     }
 
-    #[inline]
-    fn index(&self, offset: u64) -> usize {
-        (offset - self.origin) as usize & (self.size - 1)
+    /// The first is small: many queue pairs never need a second.
+    fn add_block(&mut self) -> &mut Block {
+        let records = if self.blocks.is_empty() { 2 } else { BLOCK_RECORDS };
+        let bytes = self.spares.pop().unwrap_or_else(|| vec![0; records * self.max_record].into());
+        self.blocks.push_back_mut(Block { bytes, start: self.end, len: 0 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_stretch_that_is_held_reads_back_exactly() {
+        let (mut random, mut stream) = (fastrand::Rng::with_seed(1), Vec::new());
+        let (mut outbox, mut released) = (Outbox::new(Mtu::B256), 0);
+        for _ in 0..5000 {
+            for _ in 0..random.usize(..12) {
+                let len = 4 * random.usize(3..outbox.max_record / 4);
+                let packet = Vec::from_iter((0..len).map(|_| random.u8(..)));
+                let write = |buffer: &mut [u8]| {
+                    buffer[..len].copy_from_slice(&packet);
+                    random.bool().then_some(len)
+                };
+                if outbox.push(write) {
+                    stream.extend(record::prefix(len).iter().chain(&packet));
+                }
+            }
+            assert_eq!(outbox.end(), stream.len() as u64);
+            if released < stream.len() {
+                let from = random.usize(released..stream.len());
+                let mut read = vec![0; random.usize(1..=stream.len() - from)];
+                outbox.read(from as u64, &mut read);
+                assert_eq!(read, stream[from..][..read.len()]);
+            }
+            released = stream.len().min(released + random.usize(..5000));
+            if random.u8(..) < 16 {
+                outbox.share();
+            }
+            outbox.release(released as u64);
+        }
     }
 
-    #[cold]
-    fn grow(&mut self) {
-        let size = (self.len() + self.max_record).next_power_of_two().max(self.usual_size);
-        let mut bytes = vec![0; size + self.max_record];
-        if !self.held.is_empty() {
-            self.read(self.held.start, &mut bytes[..self.len()]);
-        }
-        (self.bytes, self.size, self.origin) = (bytes, size, self.held.start);
+    #[test]
+    fn a_stream_that_has_shrunk_stays_in_a_few_blocks() {
+        let mut outbox = Outbox::new(Mtu::B256);
+        let push = |outbox: &mut Outbox| {
+            let len = outbox.max_record - record::PREFIX_LEN;
+            assert!(outbox.push(|_| Some(len)));
+            outbox.blocks.back().map(|block| block.bytes.as_ptr())
+        };
+        (0..500).for_each(|_| _ = push(&mut outbox));
+        let used = std::collections::BTreeSet::from_iter((0..500).map(|_| {
+            outbox.release(outbox.end() - 4);
+            push(&mut outbox)
+        }));
+        assert_eq!(used.len(), 2);
     }
 }

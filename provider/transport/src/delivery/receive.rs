@@ -91,6 +91,10 @@ impl Delivery {
 
     #[inline]
     pub(super) fn find_losses(&mut self, now: Time, host: &mut impl Host) {
+        if self.flight.len() == 0 {
+            self.loss_at = None;
+            return;
+        }
         self.loss_at = self.flight.find_losses(now, &self.rtt, |number, sent| {
             self.window.on_loss(now, number, sent);
             self.wary_until = now + LOSS_MEMORY;

@@ -2,44 +2,39 @@
 
 use std::time::Duration;
 
+/// In nanoseconds.
 #[derive(Debug, Default, Clone, Copy)]
 pub(super) struct Rtt {
-    latest: Duration,
+    latest: u64,
     /// Zero until the first sample.
-    smoothed: Duration,
-    deviation: Duration,
+    smoothed: u64,
+    deviation: u64,
 }
 
 impl Rtt {
     #[inline]
     pub fn update(&mut self, sample: Duration) {
-        let nanos = |duration: Duration| duration.as_nanos() as u64;
+        let sample = (sample.as_nanos() as u64).max(1);
         self.latest = sample;
-        let (sample, smoothed) = (nanos(sample).max(1), nanos(self.smoothed));
-        let (smoothed, deviation) = match smoothed {
+        (self.smoothed, self.deviation) = match self.smoothed {
             0 => (sample, sample / 2),
-            _ => (
-                (7 * smoothed + sample) / 8,
-                (3 * nanos(self.deviation) + smoothed.abs_diff(sample)) / 4,
-            ),
+            old => ((7 * old + sample) / 8, (3 * self.deviation + old.abs_diff(sample)) / 4),
         };
-        self.smoothed = Duration::from_nanos(smoothed);
-        self.deviation = Duration::from_nanos(deviation);
     }
 
     #[inline]
     pub fn smoothed(&self) -> Duration {
-        self.smoothed
+        Duration::from_nanos(self.smoothed)
     }
 
     /// How long the report of a frame is likely to take now.
     pub fn expected(&self) -> Duration {
-        self.latest.max(self.smoothed)
+        Duration::from_nanos(self.latest.max(self.smoothed))
     }
 
     /// How long it is very unlikely to take.
     #[inline]
     pub fn generous(&self) -> Duration {
-        self.smoothed + 4 * self.deviation
+        Duration::from_nanos(self.smoothed + 4 * self.deviation)
     }
 }

@@ -11,6 +11,8 @@ use crate::{Counter, Host, Time};
 
 /// The most ranges that a status lists. They fit the smallest path MTU.
 const MAX_RANGES: usize = 32;
+/// A report is asked for at least this often, so that the outbox stays in the cache.
+const REPORT_BYTES: usize = 96 << 10;
 /// The least silence after which the peer is asked what it has: usually, and soon after a loss.
 const PATIENCE: Duration = Duration::from_millis(1);
 const PATIENCE_AFTER_LOSS: Duration = Duration::from_micros(100);
@@ -83,6 +85,7 @@ impl Delivery {
             let segment = self.flight.send(now, self.number + 1, len);
             let (allowance, is_last) = (self.allowance(), len < room);
             let ask = self.unasked >= allowance / 3
+                || self.unasked as usize * room >= REPORT_BYTES
                 || self.flight.flying() == allowance
                 || (is_last && now < self.wary_until);
             return Some(self.emit_data(now, host, segment, ask, buffer));

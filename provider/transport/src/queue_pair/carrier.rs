@@ -21,6 +21,15 @@ pub(super) struct Carrier {
     parting: bool,
 }
 
+/// Which packets leave outside the stream. If any do, it takes no others.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Bare {
+    Nothing,
+    Answers,
+    Responses,
+    Everything,
+}
+
 impl QueuePair {
     /// `None` while packets travel bare.
     pub fn delivery(&self) -> Option<DeliveryState> {
@@ -69,14 +78,18 @@ impl QueuePair {
         }
     }
 
-    /// Whether the responder's next packet goes outside the stream. So do requests while it is
-    /// stalled: one that could not leave would never start the timer that ends its wait.
     #[inline]
-    fn answers_bare(&self, carrier: &Carrier) -> bool {
-        self.state == State::Error
-            || carrier.parting
-            || carrier.delivery.is_stalled()
-            || !carrier.delivery.takes_packets() && self.responder.answer_is_next()
+    fn bare(&self, Carrier { delivery, parting, .. }: &Carrier) -> Bare {
+        if delivery.is_stalled() {
+            // A request that could not leave would never start the timer that ends its wait.
+            if self.is_held_by_pacer() { Bare::Answers } else { Bare::Everything }
+        } else if self.state == State::Error || *parting {
+            Bare::Responses
+        } else if !delivery.takes_packets() && self.responder.answer_is_next() {
+            Bare::Answers
+        } else {
+            Bare::Nothing
+        }
     }
 
     /// Whether the next packet is to go through the delivery layer.
@@ -148,23 +161,19 @@ impl QueuePair {
         }
     }
 
-    /// `packets` is what the requester and the responder have to send.
     #[inline]
-    pub(super) fn pending_frames(&self, carrier: &Carrier, packets: Pending) -> Pending {
+    pub(super) fn pending_frames(&self, carrier: &Carrier) -> Pending {
         let delivery = &carrier.delivery;
         if delivery.has_frames() {
-            Pending::Packets
-        } else if delivery.is_stalled() {
-            packets
-        } else if self.answers_bare(carrier) {
-            self.responder.pending()
-        } else if packets != Pending::Nothing
-            && delivery.takes_packets()
-            && delivery.admits(self.responder.answer_is_next())
-        {
-            packets
-        } else {
-            Pending::Nothing
+            return Pending::Packets;
+        }
+        let has_room = || delivery.admits(self.responder.answer_is_next());
+        match self.bare(carrier) {
+            Bare::Nothing if delivery.takes_packets() && has_room() => self.pending_packets(),
+            Bare::Nothing => Pending::Nothing,
+            Bare::Answers if !self.responder.answer_is_next() => Pending::Nothing,
+            Bare::Answers | Bare::Responses => self.responder.pending(),
+            Bare::Everything => self.pending_packets(),
         }
     }
 
@@ -176,14 +185,14 @@ impl QueuePair {
         buffer: &mut [u8],
     ) -> Option<usize> {
         let mut carrier = self.carrier.take()?;
-        let bare = self.answers_bare(&carrier);
+        let bare = self.bare(&carrier);
         let Carrier { delivery, requests_end, parting } = &mut *carrier;
         self.requester.be_carried();
         let peers = self.agreement().map_or(0, |agreed| agreed.peer_max_frame as usize);
         let links = host.longest_packet(peers);
         let supply = Supply {
-            packets: !bare && self.pending_packets() != Pending::Nothing,
-            answer: !bare && self.responder.answer_is_next(),
+            packets: bare == Bare::Nothing && self.pending_packets() != Pending::Nothing,
+            answer: bare == Bare::Nothing && self.responder.answer_is_next(),
         };
         let (sent, mut answered) = (self.requester.next(), false);
         let len = delivery.transmit(now, host, (buffer, links), supply, |host, any, buffer| {
@@ -200,9 +209,10 @@ impl QueuePair {
             *requests_end = delivery.written();
         }
         let len = len.or_else(|| match bare {
-            true if delivery.is_stalled() => self.transmit_packet(now, host, buffer),
-            true => self.respond(now, host, |responder, cx| responder.transmit(cx, buffer)),
-            false => None,
+            Bare::Nothing => None,
+            Bare::Answers => self.transmit_answer(now, host, buffer),
+            Bare::Responses => self.transmit_response(now, host, buffer),
+            Bare::Everything => self.transmit_packet(now, host, buffer),
         });
         *parting &= self.responder.owes_answer();
         self.carrier = Some(carrier);

@@ -78,7 +78,7 @@ impl QueuePair {
     pub fn pending(&self) -> Pending {
         match &self.carrier {
             _ if self.negotiation.is_due() => Pending::Packets,
-            Some(carrier) => self.pending_frames(carrier, self.pending_packets()),
+            Some(carrier) => self.pending_frames(carrier),
             None if self.is_held_by_pacer() && !self.responder.answer_is_next() => Pending::Nothing,
             None => self.pending_packets(),
         }
@@ -89,7 +89,10 @@ impl QueuePair {
         let has_request = || {
             self.requester.can_transmit(&self.params, &self.negotiation) && !self.awaits_digests()
         };
-        if self.is_sending() && (self.requester.owes_probe() || has_request()) {
+        if self.requester.has_unsent()
+            && self.is_sending()
+            && (self.requester.owes_probe() || has_request())
+        {
             Pending::Packets
         } else {
             self.responder.pending()
@@ -136,14 +139,41 @@ impl QueuePair {
         buffer: &mut [u8],
     ) -> Option<usize> {
         // A reply goes ahead of an ACK, so each burst starts with the requester.
-        if !std::mem::take(&mut self.responders_turn)
-            && let Some(len) = self.request(now, host, |half, cx| half.transmit(cx, buffer))
-        {
+        let responders_turn = std::mem::take(&mut self.responders_turn);
+        if !responders_turn && let Some(len) = self.transmit_request(now, host, buffer) {
             self.responders_turn = self.responder.pending() != Pending::Nothing;
             return Some(len);
         }
+        match self.transmit_response(now, host, buffer) {
+            None if responders_turn => self.transmit_request(now, host, buffer),
+            len => len,
+        }
+    }
+
+    #[inline]
+    fn transmit_request(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
+        if !self.requester.has_unsent() {
+            return None;
+        }
+        self.request(now, host, |requester, cx| requester.transmit(cx, buffer))
+    }
+
+    #[inline]
+    pub(super) fn transmit_response(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
+        if self.responder.pending() == Pending::Nothing {
+            return None;
+        }
         self.respond(now, host, |responder, cx| responder.transmit(cx, buffer))
-            .or_else(|| self.request(now, host, |requester, cx| requester.transmit(cx, buffer)))
     }
 
     /// As [`Self::transmit_packet`], but only an ACK or a NAK.
@@ -153,8 +183,11 @@ impl QueuePair {
         host: &mut impl Host,
         buffer: &mut [u8],
     ) -> Option<usize> {
-        let is_next = self.responder.answer_is_next();
-        is_next.then(|| self.respond(now, host, |responder, cx| responder.transmit(cx, buffer)))?
+        if self.responder.answer_is_next() {
+            self.transmit_response(now, host, buffer)
+        } else {
+            None
+        }
     }
 
     /// When [`Self::on_timeout`] is next needed.

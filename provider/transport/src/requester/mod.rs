@@ -144,6 +144,12 @@ impl Requester {
         self.probe.is_some()
     }
 
+    /// Whether it has any packet left to send, allowed or not.
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        self.cursor < self.queue.len() || self.owes_probe()
+    }
+
     #[inline]
     pub fn can_transmit(&self, params: &Params, negotiation: &Negotiation) -> bool {
         let Some(wqe) = self.queue.get(self.cursor) else { return false };

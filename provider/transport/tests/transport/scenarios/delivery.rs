@@ -337,6 +337,23 @@ fn work_behind_a_window_of_lost_results_still_ends() {
 }
 
 #[test]
+fn a_rate_limit_holds_beside_a_stalled_stream() {
+    let mut cable = Cable::new();
+    cable.ends[1].qp.params.timeout = 0;
+    cable.ends[1].read(0, MEMORY as u32);
+    cable.lose(|sent| sent.from == 0);
+    cable.wait(ms(2000));
+    let mut settings = *cable.ends[0].qp.congestion_settings();
+    settings.rate_limit_kbps = 8000;
+    cable.ends[0].qp.set_congestion_settings(settings).unwrap();
+    cable.lens = Default::default();
+    cable.ends[0].write(0, MEMORY as u32);
+    cable.wait(ms(10));
+    let bytes: usize = cable.lens[0].iter().sum();
+    assert!((8000..14_000).contains(&bytes), "{bytes} bytes in 10 ms");
+}
+
+#[test]
 fn a_reject_by_hanging_up_is_not_stuck_behind_a_lost_frame() {
     let mut cable = Cable::new();
     cable.ends[1].configure(|settings| settings.mode = CommitMode::Explicit);
