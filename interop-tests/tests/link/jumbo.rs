@@ -22,7 +22,7 @@ fn send_exact(link: &dyn Link, frames: &[Vec<u8>]) {
 /// `to` is a link of `device`, which is on `host`.
 fn keeps_its_word(from: &dyn Link, to: &dyn Link, host: &Host, device: &Links) {
     let longest = from.max_frame().min(to.max_frame());
-    let edges = [3839, 3840, 3841, 7679, 7680, 7681, longest];
+    let edges = [3839, 3840, 3841, 7423, 7424, 7425, 7679, 7680, 7681, longest];
     for len in (60..longest).step_by(211).chain(edges).filter(|&len| len <= longest) {
         let frames = frames_to(host, device, len..len + 7, len);
         send_exact(from, &frames);

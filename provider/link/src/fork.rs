@@ -268,6 +268,14 @@ impl<T: Link> Link for Private<T> {
         self.own().is_none_or(T::arm)
     }
 
+    fn make_room(&self) {
+        self.own().into_iter().for_each(T::make_room);
+    }
+
+    fn keep_all_room(&self) {
+        self.own().into_iter().for_each(T::keep_all_room);
+    }
+
     fn attend(&self) {
         if let Some(link) = self.own() {
             link.attend();

@@ -126,6 +126,13 @@ pub trait Link: Send + Sync + std::fmt::Debug {
         true
     }
 
+    /// Frames have stopped coming, and nobody polls. The link takes back any room that it has given
+    /// up for speed.
+    fn make_room(&self) {}
+
+    /// From now on, a lost frame may not be sent again. So the link gives up no room for speed.
+    fn keep_all_room(&self) {}
+
     /// Does the work that takes system calls: answers the bell, and clears a descriptor's error.
     /// Only the thread that arms the link may call it.
     fn attend(&self) {}

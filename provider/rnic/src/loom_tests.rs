@@ -180,27 +180,45 @@ fn the_rest_of_a_long_message_is_never_left_behind() {
     });
 }
 
+/// Two sides that have replied to each other for long enough that ACKs wait for replies.
+fn in_conversation() -> (Side, Side) {
+    let (a, b) = Side::pair(CommitMode::Off);
+    for id in 0..20 {
+        a.send_to(&b, id);
+        while b.status().is_some() {}
+        b.send_to(&a, id);
+        while a.status().is_some() {}
+    }
+    while b.status().is_some() {}
+    b.device.engine().send_deferred_acks(LATE);
+    b.turn()(); // forgets how busy the program was
+    b.device.engine().agenda.program_waits(); // so that the thread chooses to watch
+    b.was_rung();
+    (a, b)
+}
+
 #[test]
 fn a_deferred_ack_is_never_left_behind() {
     model(|| {
-        let (a, b) = Side::pair(CommitMode::Off);
-        for id in 0..20 {
-            a.send_to(&b, id);
-            while b.status().is_some() {}
-            b.send_to(&a, id);
-            while a.status().is_some() {}
-        }
-        while b.status().is_some() {}
-        b.turn()(); // forgets how busy the program was
-        b.device.engine().agenda.program_waits(); // so that the thread chooses to watch
-        b.was_rung();
-
+        let (a, b) = in_conversation();
         a.send_to(&b, 20);
         let (sleep, _) = race(b.turn(), || b.status());
-        let acknowledged = a.status() == Some(Status::Success);
+        assert_eq!(a.status(), None);
         let soon = sleep.unwrap().until.is_some_and(|at| at <= Time(0) + Duration::from_millis(1));
-        assert!(acknowledged || soon || b.was_rung());
-        acknowledged
+        assert!(soon || b.was_rung());
+        soon
+    });
+}
+
+#[test]
+fn no_thread_is_woken_to_defer_the_ack_of_a_program_that_sleeps() {
+    model(|| {
+        let (a, b) = in_conversation();
+        b.cq.arm(false, Waker::noop());
+        a.send_to(&b, 20);
+        let (_, polled) = race(b.turn(), || b.status());
+        assert_eq!(a.status(), Some(Status::Success));
+        polled.is_some()
     });
 }
 

@@ -13,6 +13,15 @@ pub(crate) fn random() -> u32 {
     getrandom::u32().expect("the kernel gives no random numbers")
 }
 
+/// The clock of `Instant`, whose arithmetic costs more than reading it.
+#[inline]
+pub(crate) fn monotonic_nanos() -> u64 {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `now` is writable. Not rustix's call, which crashes under valgrind.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut now) };
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
 /// The core that this thread is on.
 pub(crate) fn current_core() -> Option<u32> {
     // SAFETY: the call takes no pointers.

@@ -244,6 +244,14 @@ impl Link for Tap {
         self.link.arm()
     }
 
+    fn make_room(&self) {
+        self.link.make_room();
+    }
+
+    fn keep_all_room(&self) {
+        self.link.keep_all_room();
+    }
+
     fn attend(&self) {
         self.link.attend();
     }

@@ -100,9 +100,12 @@ impl Link for XdpLink {
         self.receivers.iter().map(AsFd::as_fd).collect()
     }
 
-    fn arm(&self) -> bool {
+    fn make_room(&self) {
         self.receivers.iter().for_each(rx::Receiver::deepen);
-        true
+    }
+
+    fn keep_all_room(&self) {
+        self.receivers.iter().for_each(rx::Receiver::stay_deep);
     }
 
     fn steer(&self, interface: &Interface) -> Result<(), Error> {

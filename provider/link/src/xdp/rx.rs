@@ -5,8 +5,9 @@
 use std::mem;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use xsk_rs::FrameDesc;
 
 use super::plan::CHUNK;
@@ -22,6 +23,8 @@ const BATCH: usize = 64;
 pub struct Receiver {
     queue: Mutex<Queue>,
     socket: Descriptor,
+    /// Whoever next holds the queue is to make it deep for good. Nobody may wait for that lock.
+    wants_depth: AtomicBool,
 }
 
 struct Queue {
@@ -43,11 +46,11 @@ impl Receiver {
             half,
             batch: [FrameDesc::default(); BATCH],
             carried: 0,
-            refill: Refill::new(chunks.len(), frame_chunks),
+            refill: Refill::new(chunks.len(), FrameDesc::addr),
             bounce: Vec::with_capacity(frame_chunks * CHUNK),
         };
         queue.wake_driver();
-        Self { queue: Mutex::new(queue), socket }
+        Self { queue: Mutex::new(queue), socket, wants_depth: AtomicBool::new(false) }
     }
 
     /// How many chunks can always be filled before the next [`receive`](Self::receive).
@@ -57,7 +60,7 @@ impl Receiver {
 
     #[inline]
     pub fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
-        let Some(mut guard) = self.queue.try_lock() else { return 0 };
+        let Some(mut guard) = self.try_lock() else { return 0 };
         let queue = &mut *guard;
         // SAFETY: the descriptors are only written to.
         let taken = unsafe { queue.half.ring.consume(&mut queue.batch[queue.carried..]) };
@@ -69,10 +72,28 @@ impl Receiver {
 
     /// Makes room for a burst. A thread that is draining the queue will notice one itself.
     pub fn deepen(&self) {
-        if let Some(Queue { half, refill, .. }) = self.queue.try_lock().as_deref_mut() {
+        if let Some(Queue { half, refill, .. }) = self.try_lock().as_deref_mut() {
             // SAFETY: as in `deliver`.
             refill.deepen(|chunks| _ = unsafe { half.fill.produce(chunks) });
         }
+    }
+
+    /// Keeps that room for good.
+    pub fn stay_deep(&self) {
+        self.wants_depth.store(true, Relaxed);
+        self.deepen();
+    }
+
+    #[inline]
+    fn try_lock(&self) -> Option<MutexGuard<'_, Queue>> {
+        let mut queue = self.queue.try_lock()?;
+        if self.wants_depth.load(Relaxed) {
+            self.wants_depth.store(false, Relaxed);
+            let Queue { half, refill, .. } = &mut *queue;
+            // SAFETY: as in `deliver`.
+            refill.stay_deep(|chunks| _ = unsafe { half.fill.produce(chunks) });
+        }
+        Some(queue)
     }
 }
 
@@ -90,6 +111,10 @@ impl Queue {
         let ends_frame = |chunk: &FrameDesc| !chunk.has_more_frames();
         let whole = self.batch[..held].iter().rposition(ends_frame).map_or(0, |last| last + 1);
 
+        // A backlog shows first as a full batch.
+        let waiting =
+            held + if held == BATCH { self.half.ring.nb_avail_exact() as usize } else { 0 };
+
         for chunk in &self.batch[..whole] {
             // SAFETY: the chunk came off the RX ring.
             sys::prefetch(unsafe { self.half.memory.bytes(span(chunk)) });
@@ -101,7 +126,7 @@ impl Queue {
             deliver(unsafe { join(&self.half.memory, parts, &mut self.bounce) });
             frames += 1;
         }
-        self.refill.recycle(&self.batch[..whole], |chunks| {
+        self.refill.recycle(&self.batch[..whole], waiting, |chunks| {
             // SAFETY: the chunks are ours, and no reference into them remains. The ring has room
             // for every chunk.
             unsafe { self.half.fill.produce(chunks) };

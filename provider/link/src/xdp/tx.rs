@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use xsk_rs::{CompQueue, FrameDesc, TxQueue};
 
-use super::plan::{CHUNK, CHUNK_DATA, HEADROOM, MAX_SLOT_CHUNKS};
+use super::plan::{CHUNK, CHUNK_DATA, HEADROOM, MAX_SLOT_CHUNKS, part, parts};
 use super::socket::{Descriptor, Memory, TxHalf};
 use crate::sync::Mutex;
 use crate::{Backlog, sys};
@@ -104,7 +104,7 @@ impl Transmitter {
         limit: usize,
         build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
     ) -> usize {
-        assert!(max_len <= self.slot_chunks * CHUNK_DATA, "no buffer holds {max_len} bytes");
+        assert!(parts(max_len) <= self.slot_chunks, "no buffer holds {max_len} bytes");
         let mut queued = 0;
         while queued < limit {
             let (mut slots, mut lens) = ([0; BATCH], [0; BATCH]);
@@ -166,9 +166,8 @@ impl Transmitter {
         let bytes =
             unsafe { self.memory.bytes(start + HEADROOM..start + self.slot_chunks * CHUNK) };
         let len = build(&mut bytes[..self.slot_chunks * CHUNK_DATA])?;
-        for part in (1..len.div_ceil(CHUNK_DATA).min(self.slot_chunks)).rev() {
-            let from = part * CHUNK_DATA;
-            bytes.copy_within(from..len.min(from + CHUNK_DATA), part * CHUNK);
+        for index in (1..parts(len).min(self.slot_chunks)).rev() {
+            bytes.copy_within(part(index, len), index * CHUNK);
         }
         Some(len)
     }
@@ -265,15 +264,15 @@ impl Ring {
                 self.free.push(slot);
                 continue;
             }
-            let parts = len.div_ceil(CHUNK_DATA);
+            let parts = parts(len);
             self.in_flight[usize::from(slot)] = parts as u8;
-            for (part, chunk) in self.slots[usize::from(slot)][..parts].iter().enumerate() {
+            for (index, chunk) in self.slots[usize::from(slot)][..parts].iter().enumerate() {
                 let descriptor = &mut self.scratch[count];
                 *descriptor = *chunk;
-                descriptor.set_options(if part + 1 < parts { XDP_PKT_CONTD } else { 0 });
+                descriptor.set_options(if index + 1 < parts { XDP_PKT_CONTD } else { 0 });
                 // SAFETY: the chunk is in the caller's slot.
                 let mut data = unsafe { memory.umem().data_mut(descriptor) };
-                data.cursor().set_pos(CHUNK_DATA.min(len - part * CHUNK_DATA));
+                data.cursor().set_pos(part(index, len).len());
                 count += 1;
             }
         }

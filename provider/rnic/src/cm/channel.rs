@@ -92,7 +92,7 @@ struct Shared {
 #[derive(Debug, Default)]
 struct Queue {
     notices: VecDeque<Notice>,
-    wakers: Wakers,
+    wakers: Vec<Waker>,
 }
 
 /// Holds one byte while the queue is not empty. Unlike an eventfd, it can be waited for with a
@@ -138,7 +138,7 @@ impl Channel {
     pub(super) fn push(&self, notice: Notice, wake: &mut Wakers) {
         self.change(|queue| {
             queue.notices.push_back(notice);
-            wake.append(&mut queue.wakers);
+            wake.extend(queue.wakers.drain(..));
         });
     }
 

@@ -7,7 +7,6 @@ use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use super::{Channel, Event, Id, Offer, PortSpace, Service, refusal};
-use crate::cq::Wakers;
 use crate::error::at_most;
 use crate::sync::Mutex;
 use crate::wait::{block_on, until};
@@ -42,7 +41,7 @@ struct Progress {
     closed: bool,
     /// Why it was never established, until someone asks.
     failure: Option<Error>,
-    wakers: Wakers,
+    wakers: Vec<Waker>,
 }
 
 impl Connection {

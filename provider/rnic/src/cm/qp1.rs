@@ -3,8 +3,6 @@
 //! Its lock comes after an RX ring's and before a queue pair's. Nothing under it waits for the
 //! network, and wakers are woken after it.
 
-use std::task::Waker;
-
 use rfx_transport::Time;
 use rfx_transport::cm::{Manager, Route};
 use rfx_wire::Frame;
@@ -24,7 +22,7 @@ pub(crate) struct Qp1(Mutex<(Manager<Hop>, Ids)>);
 
 impl Engine {
     pub(super) fn with_cm<T>(&self, work: impl FnOnce(&mut Manager<Hop>, &mut Desk) -> T) -> T {
-        let mut wakers = Wakers::new();
+        let mut wakers = Wakers::default();
         let result = {
             let (manager, ids) = &mut *self.qp1.0.lock();
             let mut desk = Desk { engine: self, now: self.now(), ids, wakers: &mut wakers };
@@ -33,7 +31,7 @@ impl Engine {
             result
         };
         self.flush();
-        wakers.into_iter().for_each(Waker::wake);
+        wakers.wake();
         result
     }
 

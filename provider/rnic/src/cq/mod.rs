@@ -8,7 +8,7 @@ use std::task::Waker;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use smallvec::SmallVec;
+use arrayvec::ArrayVec;
 
 pub(crate) use self::queue::{Cq, Entry, Wakers};
 pub use self::ready::Notifier;
@@ -130,10 +130,11 @@ impl CompletionQueue {
         Ok(count)
     }
 
-    fn poll_batch(&self, max: usize, each: &mut dyn FnMut(Completion)) -> Result<usize, Error> {
-        let mut batch = SmallVec::<[Entry; BATCH]>::new();
+    #[inline]
+    fn poll_batch(&self, max: usize, mut each: impl FnMut(Completion)) -> Result<usize, Error> {
+        let mut batch = ArrayVec::<Entry, BATCH>::new();
         let engine = self.device().engine();
-        if self.shared().take(max, &mut batch).is_err() {
+        if self.shared().take(max, |entry| batch.push(entry)).is_err() {
             engine.recorder.settle();
             return Err(Error::Overrun);
         }
@@ -163,6 +164,7 @@ impl CompletionQueue {
 
     /// Asks each held receive's queue pair whether it still stands. Its lock makes that and the
     /// hold's expiry one choice.
+    #[inline(never)]
     fn hand_over(&self, batch: &mut [Entry]) {
         let engine = self.device().engine();
         for run in batch.chunk_by_mut(|a, b| a.qpn == b.qpn) {

@@ -14,8 +14,22 @@ use crate::engine::Engine;
 use crate::qp::Qp;
 use crate::sync::{AtomicBool, Mutex};
 
-/// Wakers are collected under the locks, and woken after them.
-pub(crate) type Wakers = SmallVec<[Waker; 1]>;
+/// Wakers are collected under the locks, and woken after them. Nearly always there is none.
+#[derive(Debug, Default)]
+pub(crate) struct Wakers(Option<SmallVec<[Waker; 1]>>);
+
+impl Wakers {
+    pub fn extend(&mut self, wakers: impl IntoIterator<Item = Waker>) {
+        self.0.get_or_insert_default().extend(wakers);
+    }
+
+    #[inline]
+    pub fn wake(self) {
+        if let Some(wakers) = self.0 {
+            wakers.into_iter().for_each(Waker::wake);
+        }
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Entry {
@@ -37,7 +51,7 @@ struct Contents {
     taken: u64,
     overrun: bool,
     overrun_waker: Option<Waker>,
-    wakers: Wakers,
+    wakers: SmallVec<[Waker; 1]>,
     solicited_only: bool,
 }
 
@@ -112,16 +126,18 @@ impl Cq {
         contents.notify(engine, arrival.solicited || arrival.receive.is_none(), wake);
     }
 
-    /// Moves up to `max` completions to `into`. Those from before an overrun come first.
+    /// Gives `each` up to `max` completions, under the lock. Those from before an overrun come first.
     #[inline]
-    pub fn take(&self, max: usize, into: &mut impl Extend<Entry>) -> Result<(), Overrun> {
+    pub fn take(&self, max: usize, mut each: impl FnMut(Entry)) -> Result<(), Overrun> {
         let mut contents = self.contents.lock();
         if contents.overrun && contents.completions.is_empty() {
             return Err(Overrun);
         }
-        let count = contents.completions.len().min(max);
-        into.extend(contents.completions.drain(..count));
-        contents.taken += count as u64;
+        for _ in 0..max {
+            let Some(entry) = contents.completions.pop_front() else { break };
+            each(entry);
+            contents.taken += 1;
+        }
         self.has_completions.store(contents.overrun || !contents.completions.is_empty(), Release);
         Ok(())
     }
@@ -185,7 +201,7 @@ impl Contents {
     #[inline]
     fn notify(&mut self, engine: &Engine, solicited: bool, wake: &mut Wakers) {
         if !self.wakers.is_empty() && (solicited || !self.solicited_only) {
-            wake.append(&mut self.wakers);
+            wake.extend(self.wakers.drain(..));
             engine.activity.disarmed();
         }
     }

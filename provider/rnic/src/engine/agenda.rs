@@ -14,7 +14,7 @@ use rfx_wire::Qpn;
 
 use super::Touched;
 use crate::qp::Qp;
-use crate::sync::{AtomicU64, Mutex};
+use crate::sync::{AtomicBool, Mutex};
 use crate::sys::Bell;
 
 /// How soon work is tried again when the link had no room for it.
@@ -44,6 +44,8 @@ fn first(timers: &Timers) -> Option<Time> {
 struct Plan {
     /// Queue pairs with something to send.
     ready: VecDeque<Arc<Qp>>,
+    /// Queue pairs whose ACK waits for a reply, and until when. All wait equally long.
+    deferred: VecDeque<(Time, Arc<Qp>)>,
     /// The link holds frames that the kernel has not taken.
     unflushed: bool,
     timers: Timers,
@@ -57,34 +59,53 @@ struct Plan {
     stopped: bool,
 }
 
+impl Plan {
+    fn near_deadline(&self) -> Option<Time> {
+        first(&self.near_timers).into_iter().chain(self.deferred.front().map(|ack| ack.0)).min()
+    }
+
+    /// Whether the thread has to wake for a new deadline. One that stands by leaves the `near` ones
+    /// to the program, and soon looks again.
+    fn would_oversleep(&self, at: Time, near: bool) -> bool {
+        self.sleep.is_some_and(|sleep| {
+            (sleep.watching || !near) && sleep.until.is_none_or(|until| at < until)
+        })
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Agenda {
     plan: Mutex<Plan>,
-    /// When `ready` or `unflushed` next needs a turn, so that an idle poll takes no lock.
-    due: AtomicU64,
-    /// The first of the near timers. It is only a hint: the thread runs them too.
+    /// Mirrors `ready` and `unflushed`, so that an idle poll takes no lock.
+    has_work: AtomicBool,
+    /// The first of the near timers and deferred ACKs. It is only a hint: the thread sees to them too.
     near: std::sync::atomic::AtomicU64,
     pub bell: Bell,
 }
 
 impl Agenda {
     pub fn new() -> io::Result<Self> {
-        let (due, near) = (AtomicU64::new(NEVER), NEVER.into());
-        Ok(Self { plan: Mutex::default(), due, near, bell: Bell::new()? })
+        let (has_work, near) = (AtomicBool::new(false), NEVER.into());
+        Ok(Self { plan: Mutex::default(), has_work, near, bell: Bell::new()? })
     }
 
     #[inline]
-    pub fn due(&self) -> Option<Time> {
-        Some(self.due.load(Relaxed)).filter(|&due| due != NEVER).map(Time)
+    pub fn has_work(&self) -> bool {
+        self.has_work.load(Relaxed)
     }
 
     #[inline]
-    pub fn near_timer(&self) -> Option<Time> {
+    pub fn near_deadline(&self) -> Option<Time> {
         Some(self.near.load(Relaxed)).filter(|&at| at != NEVER).map(Time)
     }
 
-    fn publish_near_timer(&self, plan: &Plan) {
-        self.near.store(first(&plan.near_timers).map_or(NEVER, |at| at.0), Relaxed);
+    fn publish_near_deadline(&self, plan: &Plan) {
+        self.near.store(plan.near_deadline().map_or(NEVER, |at| at.0), Relaxed);
+    }
+
+    /// Whether work can be left for later without waking the thread.
+    pub fn thread_stands_by(&self) -> bool {
+        self.plan.lock().sleep.is_some_and(|sleep| !sleep.watching)
     }
 
     /// Has `qp` send the rest of its packets as soon as any thread makes progress.
@@ -99,20 +120,25 @@ impl Agenda {
     fn add_work(&self, add: impl FnOnce(&mut Plan)) {
         self.change(|plan| {
             add(plan);
-            self.due.store(0, Relaxed);
+            self.has_work.store(true, Relaxed);
             plan.sleep.is_some_and(|sleep| sleep.watching)
         });
     }
 
-    /// Gives `qp` a turn at `until`, unless the thread would have to be woken for it.
-    pub fn try_defer(&self, qp: &Arc<Qp>, until: Time) -> bool {
-        let mut plan = self.plan.lock();
-        let covered = plan.sleep.is_none_or(|sleep| !sleep.watching);
-        if covered {
-            plan.ready.push_back(qp.clone());
-            self.due.store(self.due.load(Relaxed).min(until.0), Relaxed);
-        }
-        covered
+    /// Has `qp` come back for the ACK that it owes.
+    pub fn defer(&self, qp: &Arc<Qp>, until: Time) {
+        self.change(|plan| {
+            plan.deferred.push_back((until, qp.clone()));
+            self.publish_near_deadline(plan);
+            plan.would_oversleep(until, true)
+        });
+    }
+
+    pub fn pop_deferred(&self, now: Time) -> Option<Arc<Qp>> {
+        let plan = &mut *self.plan.lock();
+        let (_, qp) = plan.deferred.pop_front_if(|(until, _)| *until <= now)?;
+        self.publish_near_deadline(plan);
+        Some(qp)
     }
 
     /// Takes a batch of the waiting queue pairs. The caller flushes the link after them.
@@ -122,7 +148,7 @@ impl Agenda {
         let count = plan.ready.len().min(batch.inline_size());
         batch.extend(plan.ready.drain(..count));
         plan.unflushed = false;
-        self.due.store(if plan.ready.is_empty() { NEVER } else { 0 }, Relaxed);
+        self.has_work.store(!plan.ready.is_empty(), Relaxed);
         batch
     }
 
@@ -138,11 +164,8 @@ impl Agenda {
                 let timers = if near { &mut plan.near_timers } else { &mut plan.timers };
                 timers.insert(key(to, qp.qpn), qp.clone());
             }
-            self.publish_near_timer(plan);
-            // A thread that stands by leaves near timers to the program, and soon looks again.
-            plan.sleep.zip(to).is_some_and(|(sleep, to)| {
-                (sleep.watching || !near) && sleep.until.is_none_or(|until| to < until)
-            })
+            self.publish_near_deadline(plan);
+            to.is_some_and(|to| plan.would_oversleep(to, near))
         });
     }
 
@@ -153,15 +176,14 @@ impl Agenda {
             .take(if only_far { 1 } else { 2 })
             .find_map(|timers| timers.first_entry().filter(|timer| timer.key().0 <= now))?
             .remove();
-        self.publish_near_timer(plan);
+        self.publish_near_deadline(plan);
         Some(due)
     }
 
     pub fn call_cm_at(&self, at: Option<Time>) {
         self.change(|plan| {
             plan.cm_timer = at;
-            let sleep = plan.sleep.zip(at);
-            sleep.is_some_and(|(sleep, at)| sleep.until.is_none_or(|until| at < until))
+            at.is_some_and(|at| plan.would_oversleep(at, false))
         });
     }
 
@@ -181,6 +203,7 @@ impl Agenda {
         self.change(|plan| {
             plan.stopped = true;
             plan.ready.clear();
+            plan.deferred.clear();
             true
         });
     }
@@ -216,8 +239,8 @@ impl Agenda {
             }
             stand_by => stand_by,
         };
-        let near_timer = first(&plan.near_timers).filter(|_| stand_by.is_none());
-        let deadlines = [nap.map(|nap| now + nap), first(&plan.timers), near_timer, plan.cm_timer];
+        let near = plan.near_deadline().filter(|_| stand_by.is_none());
+        let deadlines = [nap.map(|nap| now + nap), first(&plan.timers), near, plan.cm_timer];
         let until = deadlines.into_iter().flatten().min();
         *plan.sleep.insert(Sleep { watching: stand_by.is_none(), until })
     }

@@ -14,6 +14,8 @@ use crate::sys::{self, Sleeper};
 /// How long the thread spins after a frame, if the program has no use for the core. In a stream,
 /// that spares the sender's core a wake-up for each frame.
 const LINGER: Duration = Duration::from_micros(30);
+/// After this long without a frame, a stream is over, and the next may start with a burst.
+const LULL: Duration = Duration::from_millis(8);
 /// How long the links' bells can go unheard while the thread is too busy to sleep.
 const INATTENTION: Duration = Duration::from_millis(1);
 
@@ -36,6 +38,8 @@ pub(crate) fn run(engine: &Engine) {
         if until.is_none_or(|until| until > now)
             && (!watching || !background.lingers(now) && links().all(Link::arm))
         {
+            let lull = watching.then(|| background.await_lull(engine, now)).flatten();
+            let until = until.into_iter().chain(lull).min();
             called = sleeper.sleep(watching, until.map(|until| until - now));
             listened = now;
             engine.stats.add(Stat::Wakeup, 1);
@@ -70,6 +74,16 @@ impl Background {
         let sent = engine.frames_sent() - sent;
         let stand_by = self.watch.stand_by(now, program, frames, sent);
         Some(engine.agenda.plan_sleep(now, stand_by, sent == 0))
+    }
+
+    /// Has the links make room if the last stream is over, and otherwise says when it will be.
+    fn await_lull(&self, engine: &Engine, now: Time) -> Option<Time> {
+        let lull = self.last_frame + LULL;
+        if lull > now {
+            return Some(lull);
+        }
+        engine.lanes.all().for_each(|lane| lane.link.make_room());
+        None
     }
 
     fn lingers(&self, now: Time) -> bool {

@@ -103,6 +103,6 @@ impl Lanes {
     /// disconnect is unlikely to overtake the last message.
     #[inline]
     pub fn all(&self) -> impl Iterator<Item = &Lane> {
-        [&self.wire].into_iter().chain(&self.shared).chain([&self.local])
+        [Some(&self.wire), self.shared.as_ref(), Some(&self.local)].into_iter().flatten()
     }
 }

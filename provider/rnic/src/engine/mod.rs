@@ -35,11 +35,11 @@ use crate::counters::{Stat, Stats};
 use crate::limits::MAX_QUEUE_PAIRS;
 use crate::memory::Regions;
 use crate::network::Network;
-use crate::qp::Qp;
+use crate::qp::{Qp, Session};
 use crate::recorder::Recorder;
 use crate::sharded::ReadMostly;
 use crate::stat::CommitTimes;
-use crate::{Config, Counters, Error, LinkKind, Port, sys};
+use crate::{Config, Counters, Error, LinkKind, Port, QpType, sys};
 
 /// Who is making progress.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -60,6 +60,12 @@ pub(crate) fn persist(mut done: impl FnMut() -> bool) {
 /// The queue pairs that a batch touched. They answer once, when it ends.
 pub(crate) type Touched = SmallVec<[Arc<Qp>; 16]>;
 
+/// The frames that one call has taken in.
+struct Batch {
+    now: Time,
+    touched: Touched,
+}
+
 #[derive(Debug)]
 pub(crate) struct Engine {
     pub config: Config,
@@ -77,7 +83,8 @@ pub(crate) struct Engine {
     pub stats: Stats,
     pub commit_times: CommitTimes,
     pub recorder: Arc<Recorder>,
-    epoch: Instant,
+    /// The monotonic clock, when the device was opened.
+    epoch: u64,
     origin: Origin,
 }
 
@@ -100,7 +107,7 @@ impl Engine {
             activity: Activity::default(),
             stats: Stats::new(),
             commit_times: CommitTimes::default(),
-            epoch: Instant::now(),
+            epoch: sys::monotonic_nanos(),
             origin: Origin::here(),
         })
     }
@@ -108,7 +115,7 @@ impl Engine {
     #[inline]
     pub fn now(&self) -> Time {
         // Loom replays each execution, so it cannot have a clock.
-        if cfg!(loom) { Time(0) } else { Time(0) + self.epoch.elapsed() }
+        if cfg!(loom) { Time(0) } else { Time(sys::monotonic_nanos() - self.epoch) }
     }
 
     /// The time, on every eighth call of a thread. Reading the clock would double an empty poll.
@@ -179,7 +186,11 @@ impl Engine {
             let qpn = Qpn::new(self.slot.id(sys::random()));
             // 0 and 1 are for management, and the highest is for multicast.
             if let (2..0xff_ffff, Entry::Vacant(entry)) = (qpn.get(), qps.entry(qpn)) {
-                return Ok(entry.insert(Arc::new(make(qpn))).clone());
+                let qp = entry.insert(Arc::new(make(qpn)));
+                if matches!(qp.kind, QpType::Uc | QpType::Ud) {
+                    self.lanes.wire.link.keep_all_room();
+                }
+                return Ok(qp.clone());
             }
         }
     }
@@ -199,39 +210,43 @@ impl Engine {
     /// Sends what was left for later, then takes in a batch of frames. Returns how many.
     #[inline]
     pub fn progress(&self, caller: Caller) -> usize {
-        if let Some(due) = self.agenda.due() {
-            let now = self.now();
-            if due <= now || caller == Caller::Background {
-                self.catch_up(now, caller);
-            }
+        if self.agenda.has_work() {
+            self.catch_up(self.now(), caller);
         }
-        let (mut touched, mut now, mut frames) = (Touched::new(), None, 0);
+        let (mut batch, mut frames) = (None, 0);
         for lane in self.lanes.all() {
-            let count = lane.link.receive(&mut |frame| {
-                let now = *now.get_or_insert_with(|| self.now());
-                if let Err(dropped) = self.deliver(now, lane, frame, &mut touched) {
-                    self.stats.add(dropped, 1);
-                }
-            });
-            self.stats.add(lane.received, count);
-            frames += count;
+            frames += self.take_in(lane, &mut batch);
         }
-        if let Some(now) = now {
-            for qp in &touched {
-                let sent = qp.with(self, now, |session| session.answer(caller));
-                if caller == Caller::Program {
-                    self.activity.moved(sent);
-                }
-            }
-            self.flush();
-        }
-        if let Some(at) = self.agenda.near_timer().filter(|_| caller == Caller::Program)
+        let now = batch.as_ref().map(|batch| self.answer(batch, caller));
+        if let Some(at) = self.agenda.near_deadline().filter(|_| caller == Caller::Program)
             && let Some(now) = now.or_else(|| self.now_and_then())
             && at <= now
         {
             self.run_qp_timers(now, false);
         }
         frames
+    }
+
+    #[inline]
+    fn take_in(&self, lane: &Lane, batch: &mut Option<Batch>) -> usize {
+        let count = lane.link.receive(&mut |frame| {
+            let Batch { now, touched } =
+                batch.get_or_insert_with(|| Batch { now: self.now(), touched: Touched::new() });
+            if let Err(dropped) = self.deliver(*now, lane, frame, touched) {
+                self.stats.add(dropped, 1);
+            }
+        });
+        self.stats.add(lane.received, count);
+        count
+    }
+
+    /// Returns the batch's time.
+    fn answer(&self, batch: &Batch, caller: Caller) -> Time {
+        if caller == Caller::Program {
+            self.activity.received(batch.now);
+        }
+        self.give_turns(&batch.touched, batch.now, caller, |session| session.answer());
+        batch.now
     }
 
     #[inline]
@@ -278,8 +293,19 @@ impl Engine {
 
     /// Gives each queue pair that is waiting to send one turn.
     fn catch_up(&self, now: Time, caller: Caller) {
-        for qp in self.agenda.take_ready() {
-            let sent = qp.with(self, now, |session| session.resume(caller));
+        self.give_turns(&self.agenda.take_ready(), now, caller, |session| session.resume());
+    }
+
+    #[inline]
+    fn give_turns(
+        &self,
+        qps: &[Arc<Qp>],
+        now: Time,
+        caller: Caller,
+        turn: impl Fn(&mut Session) -> usize,
+    ) {
+        for qp in qps {
+            let sent = qp.with(self, now, &turn);
             if caller == Caller::Program {
                 self.activity.moved(sent);
             }
@@ -311,8 +337,14 @@ impl Engine {
         self.run_cm_timers(now);
     }
 
+    /// Returns whether any frame was sent. The caller flushes the link.
+    pub fn send_deferred_acks(&self, now: Time) -> bool {
+        let due = std::iter::from_fn(|| self.agenda.pop_deferred(now));
+        due.map(|qp| qp.with(self, now, |session| session.end_deferral())).sum::<usize>() > 0
+    }
+
     fn run_qp_timers(&self, now: Time, only_far: bool) {
-        let mut fired = false;
+        let mut fired = self.send_deferred_acks(now);
         while let Some(qp) = self.agenda.pop_due(now, only_far) {
             qp.with(self, now, |session| self.on_timer(session));
             fired = true;

@@ -76,6 +76,7 @@ pub(crate) struct Loan {
     /// It is in the queue, or has been called and has not come yet.
     waiting: bool,
     called: Arc<AtomicU32>,
+    was_called: bool,
 }
 
 impl Loan {
@@ -91,7 +92,14 @@ impl Loan {
             Arc::new(Peer { heard: AtomicU64::new(u64::MAX), ring: Mutex::new(ring) })
         });
         *entry = Arc::downgrade(&peer);
-        Self { peer, frames: 0, last: (0, None), waiting: false, called: Arc::default() }
+        Self {
+            peer,
+            frames: 0,
+            last: (0, None),
+            waiting: false,
+            called: Arc::default(),
+            was_called: false,
+        }
     }
 
     /// How many frames the peer may have on their way to us.
@@ -134,7 +142,14 @@ impl Loan {
         if self.waiting {
             let turn = self.called.swap(0, Relaxed);
             (self.frames, self.waiting) = (self.frames + turn, turn == 0);
+            self.was_called = turn > 0;
         }
+    }
+
+    /// Whether it has taken up a turn since this was last asked.
+    #[inline]
+    pub fn take_was_called(&mut self) -> bool {
+        std::mem::take(&mut self.was_called)
     }
 
     /// Whether `qp`, which has `in_flight` frames, may send another. If not, it joins the queue.

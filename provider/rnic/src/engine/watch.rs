@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use rfx_transport::Time;
 
-use crate::sync::{AtomicBool, AtomicU32, AtomicUsize};
+use crate::sync::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 const FIRST_TICK: Duration = Duration::from_micros(50);
 const LAST_TICK: Duration = Duration::from_micros(500);
 /// Each look can take a busy program's core for 15 µs. So after this many in a row that found it
-/// busy, they come more rarely.
+/// busy, they come more rarely, for as long as each finds that it has only just taken frames in.
 const BUSY_LOOKS: u32 = 8;
-const BUSY_TICK: Duration = Duration::from_millis(2);
+const BUSY_TICK: Duration = Duration::from_millis(4);
 const LONGEST_DISTRUST: Duration = Duration::from_millis(50);
 /// After this long without a poll, the thread may spin between frames: the core is its own.
 const ABSENCE: Duration = Duration::from_millis(2);
@@ -31,7 +31,11 @@ pub(crate) struct Activity {
     polls: AtomicU32,
     frames: AtomicU32,
     burst: AtomicBool,
+    /// About when it last took frames in.
+    received: AtomicU64,
     armed_queues: AtomicUsize,
+    /// How often it has armed one.
+    arms: AtomicU32,
 }
 
 /// The program's activity between two looks.
@@ -43,6 +47,7 @@ pub(super) struct Look {
     busy: bool,
     /// It has moved many frames in one call.
     bursts: bool,
+    received: Time,
 }
 
 impl Activity {
@@ -68,7 +73,20 @@ impl Activity {
         }
     }
 
+    #[inline]
+    pub fn received(&self, now: Time) {
+        if now > Time(self.received.load(Relaxed)) + FIRST_TICK {
+            self.received.store(now.0, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub fn arms(&self) -> u32 {
+        self.arms.load(Relaxed)
+    }
+
     pub fn armed(&self) {
+        self.arms.fetch_add(1, Relaxed);
         self.armed_queues.fetch_add(1, Relaxed);
         self.polls.store(1, Relaxed);
     }
@@ -82,7 +100,13 @@ impl Activity {
         let enough = if self.armed_queues.load(Relaxed) > 0 { SPINNING_POLLS } else { 1 };
         let (polling, frames) = (polls >= enough, self.frames.swap(0, Relaxed));
         let (busy, bursts) = (polling && frames >= BUSY_FRAMES, self.burst.swap(false, Relaxed));
-        Look { polling, absent: polls == 0, busy, bursts }
+        Look {
+            polling,
+            absent: polls == 0,
+            busy,
+            bursts,
+            received: Time(self.received.load(Relaxed)),
+        }
     }
 }
 
@@ -121,7 +145,8 @@ impl Watch {
             self.distrust_until = self.distrust_until.min(now);
         }
         let leaves_alone = self.leaves_alone(now, program);
-        self.busy_looks = if leaves_alone { self.busy_looks.saturating_add(1) } else { 0 };
+        let streams = leaves_alone && now - program.received < LAST_TICK;
+        self.busy_looks = if streams { self.busy_looks.saturating_add(1) } else { 0 };
 
         // A program that polls for its send and then spins on memory looks like one that polls.
         let waited = self.tick.is_some() && frames > 0 && !program.busy && !gives_back;
@@ -173,9 +198,10 @@ impl Watch {
 mod tests {
     use super::*;
 
-    const BUSY: Look = Look { polling: true, absent: false, busy: true, bursts: false };
-    const GONE: Look = Look { polling: false, absent: true, busy: false, bursts: false };
-    const POLLING: Look = Look { polling: true, absent: false, busy: false, bursts: false };
+    const GONE: Look =
+        Look { polling: false, absent: true, busy: false, bursts: false, received: Time(0) };
+    const POLLING: Look = Look { polling: true, absent: false, ..GONE };
+    const BUSY: Look = Look { busy: true, ..POLLING };
 
     #[test]
     fn it_stands_by_ever_longer_while_the_program_polls() {
@@ -186,6 +212,13 @@ mod tests {
         let ticks = [0; 9].map(|_| watch.stand_by(Time(0), BUSY, 0, 0).unwrap());
         assert_eq!(ticks[7..], [LAST_TICK, BUSY_TICK]);
         assert_eq!(watch.stand_by(Time(0), POLLING, 0, 0), Some(LAST_TICK));
+    }
+
+    #[test]
+    fn it_soon_looks_again_if_a_stream_ended_during_a_long_tick() {
+        let mut watch = Watch::default();
+        while watch.stand_by(Time(0), BUSY, 0, 0) != Some(BUSY_TICK) {}
+        assert_eq!(watch.stand_by(Time(0) + BUSY_TICK, BUSY, 0, 0), Some(LAST_TICK));
     }
 
     #[test]

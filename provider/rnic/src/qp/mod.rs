@@ -3,6 +3,7 @@
 mod attributes;
 mod congestion;
 mod connect;
+mod conversation;
 mod datagram;
 mod digest;
 mod options;
@@ -10,6 +11,7 @@ mod reflection;
 mod session;
 mod surroundings;
 mod transfer;
+mod turns;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,8 +24,9 @@ pub use self::connect::Endpoint;
 pub use self::datagram::AddressHandle;
 pub use self::options::{QpOptions, QpType};
 pub(crate) use self::reflection::program_reason;
-pub(crate) use self::session::{Locked, Qp, Session, TURN};
+pub(crate) use self::session::{Locked, Qp, Session};
 pub use self::transfer::{Chunks, Transfer};
+pub(crate) use self::turns::TURN;
 use crate::srq::XrcQueues;
 use crate::sync::Mutex;
 use crate::{
@@ -197,7 +200,6 @@ impl QueuePair {
         }
         self.with(|session| {
             let result = fill(&mut SendBatch(Some(session)));
-            session.locked.replied = true;
             let engine = self.device.engine();
             engine.activity.moved(engine.recorder.watch(|| session.transmit_posted()));
             result

@@ -72,7 +72,7 @@ impl Sample {
         let (gauges, path, link_was_full, awaits_credit) = {
             let locked = qp.locked.lock();
             let awaits_credit = locked.carriage.loan.as_ref().is_some_and(|loan| loan.is_waiting());
-            (locked.transport.gauges(), locked.path, locked.link_was_full, awaits_credit)
+            (locked.transport.gauges(), locked.path, locked.turns.link_was_full, awaits_credit)
         };
         // Between the processes of one host, frames go straight to the receiver's ring.
         let is_local = path.is_some_and(|path| path.is_loopback);
