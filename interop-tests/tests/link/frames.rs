@@ -140,6 +140,30 @@ fn an_overrun_is_counted() {
     assert_cross(&a, &b, &frames_for(&pair.b, 0..100, 64));
 }
 
+/// How many frames of a burst are lost, after the receiver has long kept up.
+fn lost_of_a_burst(before: fn(&dyn Link), after: fn(&dyn Link)) -> u64 {
+    const BURST: usize = 1500;
+    let (pair, a, b) = linked(rfx_interop::Link::default());
+    let one = frames_for(&pair.b, 0..1, 64);
+    before(&b);
+    (0..2500).for_each(|_| assert_cross(&a, &b, &one));
+    after(&b);
+    frames_for(&pair.b, 0..BURST, 64).chunks(100).for_each(|frames| send(&a, frames));
+    let mut received = 0;
+    wait_until("each frame has arrived or is lost", || {
+        received += b.receive(&mut |_| {});
+        received + b.dropped() as usize == BURST
+    });
+    b.dropped()
+}
+
+#[test]
+fn a_shallow_ring_gives_its_room_back_on_request() {
+    assert!(lost_of_a_burst(|_| {}, |_| {}) > 1000);
+    assert_eq!(lost_of_a_burst(|_| {}, |link| link.make_room()), 0);
+    assert_eq!(lost_of_a_burst(|link| link.keep_all_room(), |_| {}), 0);
+}
+
 #[test]
 fn while_the_interface_is_down_a_ring_of_frames_waits_and_the_rest_are_lost() {
     let (pair, a, b) = linked(JUMBO);
