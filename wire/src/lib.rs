@@ -34,6 +34,9 @@ pub use reflection::{Marks, Rejection, Report, Times};
 /// The UDP destination port of RoCEv2.
 pub const UDP_PORT: u16 = 4791;
 
+/// The length of the ICRC, which ends every frame.
+pub const ICRC_LEN: usize = icrc::LEN;
+
 /// Why a frame was refused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

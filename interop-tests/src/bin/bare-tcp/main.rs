@@ -10,6 +10,8 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use rfx_interop::summarize_round_trips;
+
 const USAGE: &str =
     "usage: bare-tcp ADDRESS:PORT spinning|blocking ping|pong|source|sink BYTES SECONDS";
 
@@ -91,12 +93,9 @@ fn ping(peer: &mut Connection, message: &mut [u8], end: Instant) -> Result {
     {
         peer.write_all(message)?;
         peer.read_exact(message)?;
-        samples.push(start.elapsed().as_secs_f64() * 5e5);
+        samples.push(start.elapsed());
     }
-    samples.sort_by(f64::total_cmp);
-    let at =
-        |percent: usize| samples.get(samples.len() * percent / 100).ok_or("no time to measure");
-    println!("half_round_trip_us={:.3} p99_us={:.3} samples={}", at(50)?, at(99)?, samples.len());
+    println!("{}", summarize_round_trips(&mut samples).ok_or("no time to measure")?);
     Ok(())
 }
 

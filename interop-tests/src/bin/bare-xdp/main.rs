@@ -13,6 +13,7 @@ use std::os::fd::AsFd;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use rfx_interop::summarize_round_trips;
 use rfx_xdp_prog::{Filter, Mode, Program, ROCE_PORT, SocketMap};
 use socket::Socket;
 
@@ -101,12 +102,7 @@ fn ping(socket: &mut Socket, bytes: usize, end: Instant) -> Result {
         }
         samples.push(start.elapsed());
     }
-    samples.sort_unstable();
-    let at = |percent: usize| {
-        let sample = samples.get(samples.len() * percent / 100);
-        sample.map(|trip| trip.as_secs_f64() * 5e5).ok_or("no reply: is `pong` running?")
-    };
-    println!("half_round_trip_us={:.3} p99_us={:.3} samples={}", at(50)?, at(99)?, samples.len());
+    println!("{}", summarize_round_trips(&mut samples).ok_or("no reply: is `pong` running?")?);
     Ok(())
 }
 

@@ -2,11 +2,9 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use rfx_wire::{Bth, Error, Frame, Packet, UDP_PORT};
+use rfx_wire::{Bth, Error, Frame, ICRC_LEN, Packet, UDP_PORT};
 
 use super::file::Record;
-
-const ICRC: usize = 4;
 
 #[derive(Debug)]
 pub enum Found<'a> {
@@ -94,7 +92,7 @@ fn try_find<'a>(&Record { bytes, link_type, direction, .. }: &Record<'a>) -> Opt
         }
         (source_port, start) = (half(datagram, start), start + 8);
     }
-    let len = end.checked_sub(start + ICRC)?;
+    let len = end.checked_sub(start + ICRC_LEN)?;
     let bytes =
         datagram.get(start..datagram.len().min(end)).filter(|bytes| bytes.len() >= Bth::LEN)?;
     let congested = class & 3 == 3;
@@ -114,7 +112,7 @@ fn try_find<'a>(&Record { bytes, link_type, direction, .. }: &Record<'a>) -> Opt
 
 impl Roce<'_> {
     pub fn is_snapped(&self) -> bool {
-        self.bytes.len() < self.len + ICRC
+        self.bytes.len() < self.len + ICRC_LEN
     }
 
     /// `None` if that cannot be told, as of a snapped frame.

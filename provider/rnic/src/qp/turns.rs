@@ -4,19 +4,18 @@ use std::mem;
 use std::time::Duration;
 
 use rfx_transport::{Pending, Time};
+use rfx_wire::ICRC_LEN;
 
 use super::conversation::Conversation;
 use super::{Locked, QpType, Session};
 use crate::Features;
 use crate::engine::{Loan, Path};
-use crate::port::frame_len;
+use crate::port::{ETHERNET_HEADER, frame_len};
 
 /// The most frames that a queue pair sends in one turn.
 pub(crate) const TURN: usize = 32;
 /// Long frames make for a shorter turn, so that they are still in the cache when they are sent.
 const TURN_BYTES: usize = 80 << 10;
-const VLAN_TAG: usize = 4;
-const ICRC: usize = 4;
 /// How long a program that keeps posting has its small requests gathered.
 const GATHER_TIME: Duration = Duration::from_micros(30);
 
@@ -182,10 +181,10 @@ impl Session<'_> {
         let mut max_len = frame_len(mtu);
         if !path.is_loopback && self.locked.transport.offered().contains(Features::DELIVERY) {
             let carriage = &mut self.locked.carriage;
-            let tag = path.envelope.vlan.map_or(0, |_| VLAN_TAG);
+            let tag = path.envelope.ip_offset() - ETHERNET_HEADER;
             carriage.loan.get_or_insert_with(|| Loan::new(engine, path));
             (carriage.max_frame, carriage.overhead) =
-                (usize::from(path.max_frame) - tag, offset - tag + ICRC);
+                (usize::from(path.max_frame) - tag, offset - tag + ICRC_LEN);
             max_len = max_len.max(carriage.max_frame + tag);
         }
         // A loan that was queued for is used up: part of one would not ask for a report.
