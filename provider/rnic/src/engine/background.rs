@@ -1,5 +1,9 @@
 //! The background thread: timers always, and frames while the program is elsewhere.
 
+#[cfg(all(test, not(loom)))]
+#[path = "rig.rs"]
+pub(crate) mod rig;
+
 use std::time::Duration;
 
 use rfx_link::Link;
@@ -88,5 +92,53 @@ impl Background {
 
     fn lingers(&self, now: Time) -> bool {
         now - self.last_frame < LINGER && self.watch.program_is_absent(now)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::rig::Side;
+    use super::*;
+    use crate::Features;
+
+    const LATE: Time = Time(u64::MAX);
+
+    /// On each connection, the second side has a WRITE whose ACK waits for a reply.
+    fn with_deferred_acks(connections: usize) -> (Side, Side) {
+        let (a, b) = Side::pair(Features::empty(), connections);
+        for _ in 0..20 {
+            for (from, to) in [(&a, &b), (&b, &a)] {
+                from.write_to(to);
+                to.completed();
+            }
+        }
+        // Those ACKs have left with their replies, but are still on the agenda.
+        assert!(!b.engine().send_deferred_acks(LATE));
+        a.write_to(&b);
+        b.take_in();
+        assert_eq!(a.completed(), 0);
+        (a, b)
+    }
+
+    #[test]
+    fn all_deferred_acks_that_are_due_leave_at_once() {
+        // More than two batches of queue pairs.
+        let (a, b) = with_deferred_acks(40);
+        assert!(!b.engine().send_deferred_acks(Time(0)));
+        assert!(b.engine().send_deferred_acks(LATE));
+        assert_eq!(a.completed(), 40);
+    }
+
+    #[test]
+    fn an_overdue_ack_is_sent_while_the_links_are_left_to_a_busy_program() {
+        let (a, b) = with_deferred_acks(1);
+        let engine = b.engine();
+        let due = engine.agenda.near_deadline().unwrap();
+        std::thread::sleep(due - engine.now());
+        a.write_to(&b);
+        engine.activity.polled(64);
+        Background::default().turn(engine);
+        assert_eq!(a.completed(), 1);
+        assert_eq!(b.take_in(), 1, "the second WRITE is left to the program");
     }
 }
