@@ -200,3 +200,118 @@ impl Loan {
         self.settle(engine, (0, None));
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::engine::Caller;
+    use crate::engine::background::rig::Side;
+    use crate::{Features, Work};
+
+    /// Room for two whole turns.
+    const CREDIT: u32 = 2 * TURN as u32;
+
+    /// A loan in the name of a queue pair, which the test keeps itself.
+    fn loan(side: &Side, index: usize) -> Loan {
+        Loan::new(side.engine(), &side.qp(index).locked.lock().path.unwrap())
+    }
+
+    /// One that has all of the credit, for the first queue pair.
+    fn holder(side: &Side) -> Loan {
+        let mut holder = loan(side, 0);
+        holder.settle(side.engine(), (0, Some(CREDIT as u16)));
+        assert!((0..CREDIT).all(|in_flight| holder.covers(&side.qp(0), in_flight)));
+        holder.settle(side.engine(), (CREDIT, Some(CREDIT as u16)));
+        holder
+    }
+
+    fn waiter(side: &Side, index: usize) -> Loan {
+        let mut waiter = loan(side, index);
+        assert!(!waiter.covers(&side.qp(index), 0) && waiter.is_waiting());
+        waiter
+    }
+
+    /// Takes the queue pairs that are on the agenda, and returns their indices.
+    fn called(side: &Side) -> Vec<usize> {
+        let index = |qp: &Arc<Qp>| side.qps.iter().position(|it| it.qpn() == qp.qpn.get()).unwrap();
+        side.engine().agenda.take_ready().iter().map(index).collect()
+    }
+
+    #[test]
+    fn an_old_credit_does_not_replace_one_that_another_queue_pair_has_heard_since() {
+        let (a, _b) = Side::pair(Features::default(), 2);
+        let (engine, mut early, mut late) = (a.engine(), loan(&a, 0), loan(&a, 1));
+        let credit = |loan: &Loan| loan.peer.ring.lock().credit;
+        early.settle(engine, (0, Some(100)));
+        late.settle(engine, (0, Some(8)));
+        early.settle(engine, (0, Some(100)));
+        assert_eq!(credit(&late), 8);
+
+        // It sends one frame, and gives back the rest of its turn.
+        assert!(early.covers(&a.qp(0), 0));
+        early.settle(engine, (1, Some(100)));
+        assert_eq!(credit(&late), 8);
+
+        // The report of that frame is news, though it says the same as the one before.
+        early.settle(engine, (0, Some(100)));
+        assert_eq!(credit(&late), 100);
+    }
+
+    #[test]
+    fn those_that_wait_are_called_in_order_as_whole_turns_are_given_back() {
+        let (a, _b) = Side::pair(Features::default(), 3);
+        let (mut holder, waiters) = (holder(&a), [waiter(&a, 2), waiter(&a, 1)]);
+        let calls = [TURN as u32 + 1, TURN as u32, 0].map(|in_flight| {
+            holder.settle(a.engine(), (in_flight, Some(CREDIT as u16)));
+            called(&a)
+        });
+        assert_eq!(calls, [vec![], vec![2], vec![1]]);
+        for mut waiter in waiters {
+            waiter.collect();
+            assert_eq!((waiter.frames, waiter.is_waiting()), (TURN as u32, false));
+        }
+    }
+
+    #[test]
+    fn those_that_wait_are_called_when_the_holder_ends() {
+        let (a, _b) = Side::pair(Features::default(), 3);
+        let (holder, _waiters) = (holder(&a), [waiter(&a, 1), waiter(&a, 2)]);
+        holder.end(a.engine());
+        assert_eq!(called(&a), [1, 2]);
+    }
+
+    #[test]
+    fn one_that_ends_before_or_after_its_call_leaves_nothing_lent() {
+        let (a, _b) = Side::pair(Features::default(), 3);
+        let (holder, before, after) = (holder(&a), waiter(&a, 1), waiter(&a, 2));
+        let peer = holder.peer.clone();
+        before.end(a.engine());
+        holder.end(a.engine());
+        assert_eq!(called(&a), [2]);
+        after.end(a.engine());
+        assert_eq!(peer.ring.lock().lent, 0);
+    }
+
+    #[test]
+    fn long_frames_shorten_a_turn_unless_it_was_queued_for() {
+        let first_turn = |queued: bool| {
+            let (a, b) = Side::pair(Features::default(), 2);
+            let (engine, holder) = (a.engine(), holder(&a));
+            let post = || a.qps[1].post(Work::write(a.memory.slice(..), b.memory.remote(0)));
+            let sent = || engine.stats.get(engine.lanes.wire.sent) as usize;
+            let before = sent();
+            if queued {
+                post().unwrap();
+                assert_eq!(sent(), before);
+                holder.end(engine);
+                engine.progress(Caller::Background);
+            } else {
+                holder.end(engine);
+                post().unwrap();
+            }
+            sent() - before
+        };
+        assert!((1..TURN).contains(&first_turn(false)));
+        assert_eq!(first_turn(true), TURN);
+    }
+}
