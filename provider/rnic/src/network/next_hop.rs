@@ -215,6 +215,12 @@ mod tests {
     use rfx_link::{Interface, MAX_FRAME};
 
     use super::*;
+    use crate::device::engine_pair;
+    use crate::engine::background::rig::Side;
+    use crate::{Address, LinkKind};
+
+    const OLD_MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];
+    const NEW_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0x99];
 
     fn hop() -> (NextHop, Port) {
         let ends = ([192, 0, 2, 1].into(), [192, 0, 2, 2].into());
@@ -239,5 +245,42 @@ mod tests {
         assert!(!hop.update(&port, None, Instant::now()));
         assert!(hop.update(&port, None, hop.lesson_ends().unwrap()));
         assert_eq!((hop.mtu(&port).0, hop.lesson_ends()), (9000, None));
+    }
+
+    /// A device that follows its paths, and whose monitor the test plays.
+    fn following() -> Side {
+        let (mut engine, _) = engine_pair(|link| Box::new(link)).unwrap();
+        engine.lanes.in_use.kind = LinkKind::Packet;
+        Side::new(engine)
+    }
+
+    /// Gives a new queue pair a path that was resolved to `mac`. Returns its hop, and the MAC
+    /// that it will send to.
+    fn connect_via(side: &mut Side, mac: [u8; 6]) -> (Arc<NextHop>, [u8; 6]) {
+        side.add_qp();
+        let (engine, qp) = (side.engine(), side.qp(side.qps.len() - 1));
+        let peer = Address::new("::ffff:192.0.2.2".parse().unwrap(), 1);
+        let locked = &mut *qp.locked.lock();
+        engine.set_path(locked, engine.resolve_via(&peer, qp.qpn, qp.qpn, mac).unwrap());
+        (locked.next_hop.clone().unwrap(), locked.path.unwrap().envelope.destination_mac)
+    }
+
+    #[test]
+    fn a_path_that_was_resolved_before_the_mac_changed_gets_the_new_one() {
+        let mut side = following();
+        let (hop, _) = connect_via(&mut side, OLD_MAC);
+        let way = Way { neighbour: hop.ends.1, mac: Some(NEW_MAC), mtu: None };
+        assert!(hop.update(&side.engine().port(), Some(way), Instant::now()));
+        assert_eq!(connect_via(&mut side, OLD_MAC).1, NEW_MAC);
+    }
+
+    #[test]
+    fn a_path_with_another_mac_than_its_hop_has_the_kernel_asked() {
+        let mut side = following();
+        let efforts = [OLD_MAC, OLD_MAC, NEW_MAC].map(|mac| {
+            connect_via(&mut side, mac);
+            side.engine().network.errands.lock().pop().map(|(_, effort)| effort)
+        });
+        assert_eq!(efforts, [Some(Effort::Look), None, Some(Effort::Ask)]);
     }
 }
