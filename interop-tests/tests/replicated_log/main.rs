@@ -14,6 +14,8 @@ use rfx_interop::{Pair, Process, Run, wait_until};
 const TESTS: &str = "interop-tests/tests/replicated_log";
 /// How many slots the ring has.
 const SLOTS: u64 = 64;
+/// The bytes of a record before its payload.
+const HEADER: usize = 24;
 /// Unlike AF_XDP's queues, it is free as soon as its last user is dead.
 const LINK: [&str; 2] = ["--link", "packet"];
 
@@ -141,9 +143,19 @@ fn a_torn_tail_is_cut_off_and_sent_again() {
     let whole = fs::read(&bed.files.log).unwrap();
     let flipped = [&whole[..whole.len() - 1], b"x"].concat();
     let zeros = [&whole[..], &[0; 5000]].concat();
-    for (torn, resent) in
-        [(&whole[..whole.len() - 3], 1), (&flipped, 1), (&zeros, 0), (&whole[..5], 20)]
-    {
+    let last = whole.len() - HEADER - example::line(20).len();
+    // Pages reach the disk in any order, so a whole record can follow a torn one.
+    let holed = [&whole[..last - 3], &[0; 3], &whole[last..]].concat();
+    let overlong = [&whole[..last], &[0xff; 100_000]].concat();
+    for (torn, resent) in [
+        (&whole[..whole.len() - 3], 1),
+        (&whole[..last + HEADER / 2], 1),
+        (&flipped, 1),
+        (&holed, 2),
+        (&overlong, 1),
+        (&zeros, 0),
+        (&whole[..5], 20),
+    ] {
         fs::write(&bed.files.log, torn).unwrap();
         let (outcomes, complaints) = bed.replicate();
         assert_eq!((outcomes.stored, complaints.contains("torn tail")), (resent, resent < 20));
