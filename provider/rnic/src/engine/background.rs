@@ -1,9 +1,5 @@
 //! The background thread: timers always, and frames while the program is elsewhere.
 
-#[cfg(all(test, not(loom)))]
-#[path = "rig.rs"]
-pub(crate) mod rig;
-
 use std::time::Duration;
 
 use rfx_link::Link;
@@ -97,9 +93,9 @@ impl Background {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
-    use super::rig::Side;
     use super::*;
     use crate::Features;
+    use crate::engine::rig::Side;
 
     const LATE: Time = Time(u64::MAX);
 

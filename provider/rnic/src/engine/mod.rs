@@ -6,6 +6,8 @@ mod groups;
 mod hello;
 pub(crate) mod lanes;
 mod path;
+#[cfg(all(test, not(loom)))]
+pub(crate) mod rig;
 mod rings;
 mod watch;
 

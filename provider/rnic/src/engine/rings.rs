@@ -71,8 +71,6 @@ impl Ring {
 pub(crate) struct Loan {
     peer: Arc<Peer>,
     frames: u32,
-    /// What it last had in flight, and the credit that it was last told of.
-    last: (u32, Option<u16>),
     /// It is in the queue, or has been called and has not come yet.
     waiting: bool,
     called: Arc<AtomicU32>,
@@ -92,14 +90,7 @@ impl Loan {
             Arc::new(Peer { heard: AtomicU64::new(u64::MAX), ring: Mutex::new(ring) })
         });
         *entry = Arc::downgrade(&peer);
-        Self {
-            peer,
-            frames: 0,
-            last: (0, None),
-            waiting: false,
-            called: Arc::default(),
-            was_called: false,
-        }
+        Self { peer, frames: 0, waiting: false, called: Arc::default(), was_called: false }
     }
 
     /// How many frames the peer may have on their way to us.
@@ -169,12 +160,9 @@ impl Loan {
         in_flight < self.frames
     }
 
-    /// Gives back all but `in_flight` frames, and passes on what the peer has said of its ring.
+    /// Gives back all but `in_flight` frames, and passes on what the peer has just said of its ring.
     #[inline]
-    pub fn settle(&mut self, engine: &Engine, (in_flight, credit): (u32, Option<u16>)) {
-        let last = std::mem::replace(&mut self.last, (in_flight, credit));
-        // Only a report is news. Another queue pair may have had a later one than this one's last.
-        let news = credit.filter(|_| credit != last.1 || in_flight < last.0);
+    pub fn settle(&mut self, engine: &Engine, (in_flight, news): (u32, Option<u16>)) {
         if in_flight >= self.frames && news.is_none() {
             return;
         }
@@ -205,7 +193,7 @@ impl Loan {
 mod tests {
     use super::*;
     use crate::engine::Caller;
-    use crate::engine::background::rig::Side;
+    use crate::engine::rig::Side;
     use crate::{Features, Work};
 
     /// Room for two whole turns.
@@ -221,7 +209,7 @@ mod tests {
         let mut holder = loan(side, 0);
         holder.settle(side.engine(), (0, Some(CREDIT as u16)));
         assert!((0..CREDIT).all(|in_flight| holder.covers(&side.qp(0), in_flight)));
-        holder.settle(side.engine(), (CREDIT, Some(CREDIT as u16)));
+        holder.settle(side.engine(), (CREDIT, None));
         holder
     }
 
@@ -239,22 +227,28 @@ mod tests {
 
     #[test]
     fn an_old_credit_does_not_replace_one_that_another_queue_pair_has_heard_since() {
-        let (a, _b) = Side::pair(Features::default(), 2);
-        let (engine, mut early, mut late) = (a.engine(), loan(&a, 0), loan(&a, 1));
-        let credit = |loan: &Loan| loan.peer.ring.lock().credit;
-        early.settle(engine, (0, Some(100)));
-        late.settle(engine, (0, Some(8)));
-        early.settle(engine, (0, Some(100)));
-        assert_eq!(credit(&late), 8);
+        let (a, b) = Side::pair(Features::default(), 2);
+        let (engine, mut other) = (a.engine(), loan(&a, 1));
+        let credit = || loan(&a, 1).peer.ring.lock().credit;
+        let write = || a.qps[0].post(Work::write(b"x", b.memory.remote(0))).unwrap();
+        let exchange = || while b.take_in() + a.take_in() > 0 {};
+        write();
+        exchange();
+        let offered = credit();
+        other.settle(engine, (0, Some(8)));
 
-        // It sends one frame, and gives back the rest of its turn.
-        assert!(early.covers(&a.qp(0), 0));
-        early.settle(engine, (1, Some(100)));
-        assert_eq!(credit(&late), 8);
+        // Silence is no news, though the frame is no longer counted after a few probes.
+        write();
+        let qp = a.qp(0);
+        while other.peer.ring.lock().lent > 0 {
+            let due = qp.locked.lock().transport.deadline().unwrap();
+            qp.with(engine, due, |session| session.on_timeout());
+        }
+        assert_eq!(credit(), 8);
 
-        // The report of that frame is news, though it says the same as the one before.
-        early.settle(engine, (0, Some(100)));
-        assert_eq!(credit(&late), 100);
+        // The frame's report is, though it says the same as the one before.
+        exchange();
+        assert_eq!(credit(), offered);
     }
 
     #[test]
@@ -262,7 +256,7 @@ mod tests {
         let (a, _b) = Side::pair(Features::default(), 3);
         let (mut holder, waiters) = (holder(&a), [waiter(&a, 2), waiter(&a, 1)]);
         let calls = [TURN as u32 + 1, TURN as u32, 0].map(|in_flight| {
-            holder.settle(a.engine(), (in_flight, Some(CREDIT as u16)));
+            holder.settle(a.engine(), (in_flight, None));
             called(&a)
         });
         assert_eq!(calls, [vec![], vec![2], vec![1]]);

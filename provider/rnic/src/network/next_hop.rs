@@ -216,7 +216,7 @@ mod tests {
 
     use super::*;
     use crate::device::engine_pair;
-    use crate::engine::background::rig::Side;
+    use crate::engine::rig::Side;
     use crate::{Address, LinkKind};
 
     const OLD_MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];

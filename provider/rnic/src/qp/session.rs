@@ -270,7 +270,7 @@ impl Session<'_> {
     #[inline]
     fn settle_loan(&mut self) {
         if let Some(loan) = &mut self.locked.carriage.loan {
-            loan.settle(self.engine, self.locked.transport.claim());
+            loan.settle(self.engine, self.locked.transport.take_claim());
         }
     }
 

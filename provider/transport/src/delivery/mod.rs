@@ -88,6 +88,8 @@ pub(crate) struct Delivery {
     rtt: Rtt,
     size: Size,
     credit: Option<u16>,
+    /// It has changed, or come with a report of frames, since the device was last told.
+    credit_is_news: bool,
     /// The number of the last frame that we sent.
     number: Seq,
     /// The stream is sent up to here whatever the window, since it holds an answer.
@@ -125,6 +127,7 @@ impl Delivery {
             rtt: Rtt::default(),
             size: Size::new(mtu),
             credit: None,
+            credit_is_news: false,
             number: none,
             urgent: 0,
             unasked: 0,
@@ -155,10 +158,16 @@ impl Delivery {
         }
     }
 
-    /// The frames that may be taking up room in the peer's ring, and the room that it has offered.
+    /// The frames that may be taking up room in the peer's ring.
     #[inline]
-    pub fn claim(&self) -> (u32, Option<u16>) {
-        (if self.probes < PROBES_OF_A_LIVE_PEER { self.flight.flying() } else { 0 }, self.credit)
+    pub fn claim(&self) -> u32 {
+        if self.probes < PROBES_OF_A_LIVE_PEER { self.flight.flying() } else { 0 }
+    }
+
+    /// The room that the peer has offered, once for each report.
+    #[inline]
+    pub fn take_credit(&mut self) -> Option<u16> {
+        self.credit.filter(|_| std::mem::take(&mut self.credit_is_news))
     }
 
     /// How much of the outgoing stream has arrived, and how long it is.

@@ -61,7 +61,8 @@ impl Delivery {
 
     #[inline]
     fn on_report(&mut self, now: Time, host: &mut impl Host, header: &Header, ranges: &[u8]) {
-        self.credit = Some(header.credit.max(1));
+        let credit = header.credit.max(1);
+        self.credit_is_news |= self.credit.replace(credit) != Some(credit);
         if self.flight.len() == 0 {
             return;
         }
@@ -83,7 +84,7 @@ impl Delivery {
         }
         if news.arrived > 0 {
             self.window.on_arrival(news.arrived, flying, news.echo_sent);
-            self.probes = 0;
+            (self.probes, self.credit_is_news) = (0, true);
             self.await_report(now);
         }
         self.find_losses(now, host);

@@ -56,7 +56,7 @@ impl Delivery {
 
         let wanted = supply.packets || self.unsent() > 0;
         let mut open = wanted && self.admits(false);
-        if open && !host.has_room(self.claim().0) {
+        if open && !host.has_room(self.claim()) {
             open = false;
             self.outbox.share();
         }

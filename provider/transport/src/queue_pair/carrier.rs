@@ -36,10 +36,12 @@ impl QueuePair {
         self.carrier.as_ref().map(|carrier| carrier.delivery.state())
     }
 
-    /// How many frames may be waiting in the peer's ring, and how many it has room for.
+    /// How many frames may be waiting in the peer's ring, and how many it has room for, if it has
+    /// said so since the last call. Another queue pair may have heard from it after that.
     #[inline]
-    pub fn claim(&self) -> (u32, Option<u16>) {
-        self.carrier.as_ref().map_or((0, None), |carrier| carrier.delivery.claim())
+    pub fn take_claim(&mut self) -> (u32, Option<u16>) {
+        let Some(carrier) = &mut self.carrier else { return (0, None) };
+        (carrier.delivery.claim(), carrier.delivery.take_credit())
     }
 
     /// Whether the requests that have not left had better wait a moment for more, to share frames
