@@ -159,11 +159,21 @@ impl Foreign {
 
 /// Copies within this process, and fails where a plain copy would crash.
 fn kernel_copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
-    let to = libc::iovec { iov_base: to.cast(), iov_len: len };
-    let from = libc::iovec { iov_base: from.cast_mut().cast(), iov_len: len };
-    // SAFETY: the kernel checks both ranges, and each caller passes a `to` that it may write.
-    let copied = unsafe { libc::process_vm_writev(libc::gettid(), &from, 1, &to, 1, 0) };
-    if copied == len as isize { Ok(()) } else { Err(Fault) }
+    let mut done = 0;
+    // One call moves a little less than 2 GiB at most.
+    while done < len {
+        let rest = |at: *mut u8| libc::iovec {
+            iov_base: at.wrapping_add(done).cast(),
+            iov_len: len - done,
+        };
+        let (to, from) = (rest(to), rest(from.cast_mut()));
+        // SAFETY: the kernel checks both ranges, and each caller passes a `to` that it may write.
+        match unsafe { libc::process_vm_writev(libc::gettid(), &from, 1, &to, 1, 0) } {
+            ..=0 => return Err(Fault),
+            copied => done += copied.cast_unsigned(),
+        }
+    }
+    Ok(())
 }
 
 /// Faults the range in as a read or a write would, without making one.
@@ -189,4 +199,18 @@ fn populate_is_missing() -> bool {
 fn page_size() -> usize {
     // SAFETY: the call takes no pointers.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kernel_copies_the_longest_message_whole() {
+        const LEN: usize = 1 << 31;
+        let (mut to, mut from) = (vec![0; LEN], vec![0; LEN]);
+        (from[0], from[LEN - 1]) = (1, 2);
+        assert!(kernel_copy(to.as_mut_ptr(), from.as_ptr(), LEN).is_ok());
+        assert_eq!((to[0], to[LEN - 1]), (1, 2));
+    }
 }
