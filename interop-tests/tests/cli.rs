@@ -70,6 +70,22 @@ fn a_program_without_verbs_is_left_alone() {
 }
 
 #[test]
+fn an_ignored_sigpipe_stays_ignored() {
+    let Pair { a, b: _b } = Pair::new();
+    let mut ignoring = a.command("env");
+    ignoring.arg("--ignore-signal=PIPE").arg(rfx_binary());
+    let output = ignoring.args(["run", "sh", "-c", "kill -PIPE $$; echo alive"]).run();
+    assert_eq!(output.stdout, "alive\n");
+}
+
+#[test]
+fn the_device_is_listed_where_no_file_may_be_written() {
+    let Pair { a, b: _b } = Pair::new();
+    let output = a.rfx(&[], "sh").args(["-c", "prlimit --fsize=0 ibv_devices | cat"]).run();
+    assert!(output.stdout.contains("rfx0"), "{output}");
+}
+
+#[test]
 fn the_users_preload_stays_and_ours_is_added_once() {
     let Pair { a, b: _b } = Pair::new();
     let mut nested = a.rfx(&[], rfx_binary());

@@ -14,7 +14,7 @@ use rfx_link::Capture;
 use rfx_rnic::{CommitMode, Config, Features, LinkChoice, Port, Prefix};
 
 use crate::library::{self, Users};
-use crate::{Failure, Status};
+use crate::{Failure, Status, sigpipe};
 
 /// The dynamic loader splits `LD_PRELOAD` at these, and has no way to quote them.
 pub const SEPARATORS: &[u8] = b" :";
@@ -166,8 +166,8 @@ pub fn own_path() -> Result<PathBuf, Failure> {
 
 pub fn run(settings: &Settings, command: &[OsString]) -> Result<Infallible, Failure> {
     let (program, arguments) = command.split_first().expect("clap requires a program");
-    let error =
-        Command::new(program).args(arguments).envs(settings.variables(Users::Heirs)?).exec();
+    let variables = settings.variables(Users::Heirs)?;
+    let error = sigpipe::pass_on(Command::new(program).args(arguments).envs(variables)).exec();
     let (status, remedy) = match error.kind() {
         ErrorKind::NotFound => (Status::NotFound, "check its name and PATH"),
         _ => (Status::CannotRun, "check that it is an executable file"),

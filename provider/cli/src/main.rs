@@ -8,6 +8,7 @@ mod launch;
 mod library;
 mod manuals;
 mod output;
+mod sigpipe;
 mod stat;
 mod triage;
 mod words;

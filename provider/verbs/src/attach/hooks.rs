@@ -3,16 +3,16 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fs::File;
-use std::io::{Seek, Write};
+use std::io::{self, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{FromRawFd, IntoRawFd};
+use std::os::fd::{IntoRawFd, OwnedFd};
 use std::ptr::null_mut;
 
 use libc::{DIR, dirent};
 
 use super::sysfs::{self, Entry};
 use crate::abi::kernel::*;
-use crate::boundary::{Errno, Result, ensure, guard};
+use crate::boundary::{Result, guard};
 use crate::{device, events};
 
 /// Stands in for the command device, and for each of our directories.
@@ -129,15 +129,11 @@ unsafe extern "C" fn openat(at: c_int, path: *const c_char, flags: c_int, mode: 
     opened.unwrap_or(Some(-1)).unwrap_or_else(|| unsafe { libc::openat(at, path, flags, mode) })
 }
 
+/// A pipe, since `ulimit -f` applies even to a file in memory. Every text is far shorter than it.
 fn file_holding(text: &str) -> Result<File> {
-    // SAFETY: the name is a C string.
-    let fd = unsafe { libc::memfd_create(c"rfx-sysfs".as_ptr(), libc::MFD_CLOEXEC) };
-    ensure(fd >= 0, Errno::last())?;
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    let mut file = unsafe { File::from_raw_fd(fd) };
-    writeln!(file, "{text}")?;
-    file.rewind()?;
-    Ok(file)
+    let (reader, mut writer) = io::pipe()?;
+    writeln!(writer, "{text}")?;
+    Ok(OwnedFd::from(reader).into())
 }
 
 fn is_null_device(fd: c_int) -> bool {
