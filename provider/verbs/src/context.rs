@@ -61,6 +61,10 @@ impl Context {
         unsafe { &*(*context.cast::<Layout>()).state }
     }
 
+    pub fn refuse_if_inherited(&self) -> Result<()> {
+        if self.device.is_inherited() { Err(rfx_rnic::Error::Inherited.into()) } else { Ok(()) }
+    }
+
     /// The body of a call that destroys something. In a forked child it succeeds without effect,
     /// because the object is still the parent's.
     pub fn destroy(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {

@@ -187,9 +187,13 @@ impl CompletionQueue {
 
     /// The oldest arrival of the explicit-mode queue pairs that complete their receives here, if
     /// there is one. It never blocks.
+    ///
+    /// # Panics
+    ///
+    /// In a forked child, where none could ever come.
     pub fn poll_arrival(&self) -> Option<Arrival> {
         let engine = self.device().engine();
-        engine.refuse_if_inherited().ok()?;
+        assert!(!engine.is_inherited(), "{}", Error::Inherited);
         self.progress_unless(self.shared().has_arrivals());
         while self.shared().has_arrivals() {
             let (qp, arrival) = self.shared().take_arrival()?;

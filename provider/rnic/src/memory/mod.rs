@@ -75,6 +75,7 @@ impl ProtectionDomain {
         len: usize,
         access: Access,
     ) -> Result<MemoryRegion, Error> {
+        self.device.engine().refuse_if_inherited()?;
         let (windows, stage) = (Arc::default(), OnceLock::new());
         let region = Arc::new(Region { domain: self.id, windows, stage, bytes, iova, len, access });
         let key = self.device.engine().regions.write().insert_region(region.clone())?;

@@ -4,6 +4,7 @@ use crate::{Error, ProtectionDomain};
 
 /// How a window is bound and unbound.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum WindowType {
     /// Serves every queue pair of its domain. Each bind replaces the last, and an empty one
     /// unbinds it.
@@ -21,6 +22,7 @@ pub struct MemoryWindow {
 impl ProtectionDomain {
     /// Creates a window that shows nothing yet.
     pub fn window(&self, kind: WindowType) -> Result<MemoryWindow, Error> {
+        self.device.engine().refuse_if_inherited()?;
         let key = self.device.engine().regions.write().insert_window(self.id, kind)?;
         Ok(MemoryWindow { domain: self.clone(), key })
     }

@@ -268,6 +268,7 @@ impl QueuePair {
         &self,
         change: impl FnOnce(&mut CommitSettings),
     ) -> Result<(), Error> {
+        self.device.engine().refuse_if_inherited()?;
         self.qp.act(self.device.engine(), |qp, now, host| {
             let mut settings = qp.commit_settings();
             change(&mut settings);

@@ -67,19 +67,6 @@ mirror! {
     const IBV_EVENT_QP_LAST_WQE_REACHED: u32 = 16;
     const IBV_EVENT_GID_CHANGE: u32 = 18;
 
-    const IBV_WC_SUCCESS: u32 = 0;
-    const IBV_WC_LOC_LEN_ERR: u32 = 1;
-    const IBV_WC_LOC_PROT_ERR: u32 = 4;
-    const IBV_WC_WR_FLUSH_ERR: u32 = 5;
-    const IBV_WC_MW_BIND_ERR: u32 = 6;
-    const IBV_WC_BAD_RESP_ERR: u32 = 7;
-    const IBV_WC_REM_INV_REQ_ERR: u32 = 9;
-    const IBV_WC_REM_ACCESS_ERR: u32 = 10;
-    const IBV_WC_REM_OP_ERR: u32 = 11;
-    const IBV_WC_RETRY_EXC_ERR: u32 = 12;
-    const IBV_WC_RNR_RETRY_EXC_ERR: u32 = 13;
-    const IBV_WC_GENERAL_ERR: u32 = 21;
-
     const IBV_WC_SEND: u32 = 0;
     const IBV_WC_RDMA_WRITE: u32 = 1;
     const IBV_WC_RDMA_READ: u32 = 2;

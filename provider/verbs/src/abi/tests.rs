@@ -4,6 +4,8 @@ use std::io::Write;
 use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
+use rfx_rnic::Status;
+
 use super::{codes, extended, kernel, rdma_cm, rfxdv, verbs};
 
 /// Newer releases append to these, and we touch only the members that we know.
@@ -77,6 +79,26 @@ fn layouts_match_the_installed_headers() {
 #[test]
 fn the_cm_layouts_match_the_installed_headers() {
     compiles(&rdma_cm::claims()).unwrap_or_else(|errors| panic!("{errors}"));
+}
+
+#[test]
+fn each_status_has_the_value_of_its_namesake() {
+    let claims = [
+        (Status::Success, "SUCCESS"),
+        (Status::LocalLength, "LOC_LEN_ERR"),
+        (Status::LocalOperation, "LOC_QP_OP_ERR"),
+        (Status::LocalProtection, "LOC_PROT_ERR"),
+        (Status::Flushed, "WR_FLUSH_ERR"),
+        (Status::Bind, "MW_BIND_ERR"),
+        (Status::BadResponse, "BAD_RESP_ERR"),
+        (Status::RemoteInvalidRequest, "REM_INV_REQ_ERR"),
+        (Status::RemoteAccess, "REM_ACCESS_ERR"),
+        (Status::RemoteOperation, "REM_OP_ERR"),
+        (Status::RetryExceeded, "RETRY_EXC_ERR"),
+        (Status::RnrRetryExceeded, "RNR_RETRY_EXC_ERR"),
+    ]
+    .map(|(status, name)| format!("IBV_WC_{name} == {}", status as u32));
+    compiles(&claims).unwrap_or_else(|errors| panic!("{errors}"));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::task::Waker;
 
-use rfx_rnic::{Completion, CompletionQueue, Grh, Kind, Status};
+use rfx_rnic::{Completion, CompletionQueue, Grh, Kind};
 
 use crate::abi::verbs::*;
 use crate::boundary::{EBUSY, EINVAL, EOPNOTSUPP, Result, count, ensure, pointer, status};
@@ -118,9 +118,10 @@ pub unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
 }
 
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
-    // SAFETY: the queue is ours.
-    let cq = unsafe { Cq::at(cq) };
+    // SAFETY: the queue and its context are ours.
+    let (context, cq) = unsafe { (Context::of((*cq).context), Cq::at(cq)) };
     status(|| {
+        context.refuse_if_inherited()?;
         if let Some((_, waker)) = &cq.notices {
             cq.queue.arm(solicited_only != 0, waker);
         }
@@ -153,20 +154,7 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, mut next: *mut ibv
 fn work_completion(completion: Completion) -> ibv_wc {
     ibv_wc {
         wr_id: completion.id,
-        status: match completion.status {
-            Status::Success => IBV_WC_SUCCESS,
-            Status::LocalLength => IBV_WC_LOC_LEN_ERR,
-            Status::LocalProtection => IBV_WC_LOC_PROT_ERR,
-            Status::Flushed => IBV_WC_WR_FLUSH_ERR,
-            Status::Bind => IBV_WC_MW_BIND_ERR,
-            Status::BadResponse => IBV_WC_BAD_RESP_ERR,
-            Status::RemoteInvalidRequest => IBV_WC_REM_INV_REQ_ERR,
-            Status::RemoteAccess => IBV_WC_REM_ACCESS_ERR,
-            Status::RemoteOperation => IBV_WC_REM_OP_ERR,
-            Status::RetryExceeded => IBV_WC_RETRY_EXC_ERR,
-            Status::RnrRetryExceeded => IBV_WC_RNR_RETRY_EXC_ERR,
-            _ => IBV_WC_GENERAL_ERR,
-        },
+        status: completion.status as u32,
         opcode: match completion.kind {
             Kind::Write => IBV_WC_RDMA_WRITE,
             Kind::Read => IBV_WC_RDMA_READ,

@@ -32,7 +32,7 @@ unsafe fn with_staged<T>(
 ) -> Result<T> {
     // SAFETY: the caller's promise.
     let (context, mr) = unsafe { (Context::of((*mr).context), Mr::at(mr)) };
-    ensure(!context.device.is_inherited(), rfx_rnic::Error::Inherited.into())?;
+    context.refuse_if_inherited()?;
     let region = &mr.lock().region;
     ensure(region.is_staged(), EINVAL)?;
     work(region)

@@ -54,7 +54,7 @@ pub unsafe extern "C" fn wait(
         (Context::of((*transfer).context), (*transfer).bitmap_size as usize, Transfer::at(transfer))
     };
     count(|| {
-        ensure(!context.device.is_inherited(), rfx_rnic::Error::Inherited.into())?;
+        context.refuse_if_inherited()?;
         ensure(size == 0 || size >= needed && !bitmap.is_null(), EINVAL)?;
         let arrived = transfer.wait(Duration::from_micros(quiet_us.into()));
         if size > 0 {
