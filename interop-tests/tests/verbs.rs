@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rfx_interop::{CProgram, Host, Link, Output, Pair, Run, librfx, scratch_dir, wait_until};
+use rfx_interop::{
+    CProgram, Host, IFACE, Link, Output, Pair, Run, librfx, scratch_dir, wait_until,
+};
 
 fn scenarios() -> PathBuf {
     let sources = [
@@ -78,6 +80,24 @@ fn a_forked_child_is_told_to_open_the_device_again() {
     let stderr = play("forks_amid_threads", &a, &b).stderr;
     let explained = |line: &str| line.starts_with("rfx: ") && line.ends_with("again after a fork");
     assert!(!stderr.is_empty() && stderr.lines().all(explained), "{stderr}");
+}
+
+#[test]
+fn required_digests_that_are_not_offered_fail_the_send_and_are_explained() {
+    let Pair { a, b } = Pair::new();
+    let stderr = play_with(&["--extensions", "reflection"], "digests_missing", &a, &b).stderr;
+    assert!(stderr.contains("requires digests"), "{stderr}");
+}
+
+#[test]
+fn an_xrc_domain_belongs_to_one_device() {
+    let Pair { a, b } = Pair::new();
+    let c = Host::new(3);
+    c.plug_into(&a, "second", Link::default());
+    a.ip("link set second up");
+    c.configure(IFACE);
+    a.wait_for_link("second");
+    play_with(&["--iface", IFACE, "--iface", "second"], "xrc_domains_of_two_devices", &a, &b);
 }
 
 #[test]

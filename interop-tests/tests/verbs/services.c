@@ -210,6 +210,16 @@ static void xrc_domains(void) {
 }
 ALONE(xrc_domains)
 
+static void xrc_domains_of_two_devices(void) {
+    int file = memfd_create("domain", 0);
+    struct ibv_context *other = ibv_open_device(ibv_get_device_list(NULL)[1]);
+    CHECK(other && other->device != context->device);
+    CHECK(open_domain(context, file, O_CREAT | O_EXCL));
+    REFUSED(open_domain(other, file, 0), EAGAIN);
+    CHECK(open_domain(other, file, O_CREAT | O_EXCL));
+}
+ALONE(xrc_domains_of_two_devices)
+
 static void xrc_between_hosts_requester(void) {
     struct ibv_qp_init_attr shape = {
         .qp_type = IBV_QPT_XRC_SEND, .send_cq = cq, .cap = {DEPTH, 0, 1, 0, 0}};

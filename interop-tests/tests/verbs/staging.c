@@ -114,3 +114,15 @@ static void digests_responder(void) {
     CHECK(filled(buffer, BUFFER, 1));
 }
 PAIRED(digests)
+
+static void digests_missing_requester(void) {
+    OK(post_simple(requiring_digests(), 1, IBV_WR_RDMA_WRITE, 8));
+    COMPLETES(cq, 1, IBV_WC_LOC_QP_OP_ERR);
+    meet();
+}
+
+static void digests_missing_responder(void) {
+    connect_qp(new_qp(cq));
+    meet();
+}
+PAIRED(digests_missing)

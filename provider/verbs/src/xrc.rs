@@ -1,4 +1,4 @@
-//! XRC domains, which the contexts of a process share by naming the same file.
+//! XRC domains, which the contexts of one device share by naming the same file.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -13,6 +13,7 @@ use rfx_rnic::{Device, XrcDomain};
 use crate::abi::verbs::*;
 use crate::boundary::{EBUSY, EINVAL, Errno, Result, ensure, pointer, status};
 use crate::context::Context;
+use crate::device::Lease;
 use crate::objects::Object;
 use crate::qp::Pair;
 
@@ -29,8 +30,8 @@ struct Shared {
     _file: Option<File>,
 }
 
-/// By their file's device and inode.
-type Named = BTreeMap<(u64, u64), Weak<Shared>>;
+/// By the number of their RDMA device, and their file's device and inode.
+type Named = BTreeMap<(usize, u64, u64), Weak<Shared>>;
 static NAMED: PerProcess<Mutex<Named>> = PerProcess::new();
 
 impl Shared {
@@ -39,7 +40,7 @@ impl Shared {
     }
 
     /// The errors are those of the kernel.
-    fn open(device: &Device, fd: c_int, flags: c_int) -> Result<Arc<Self>> {
+    fn open(device: &Lease, fd: c_int, flags: c_int) -> Result<Arc<Self>> {
         if fd == -1 {
             ensure(flags & libc::O_CREAT != 0, EINVAL)?;
             return Ok(Self::new(device, None));
@@ -48,7 +49,7 @@ impl Shared {
         let path = format!("/proc/thread-self/fd/{fd}");
         let file = File::options().read(true).custom_flags(libc::O_PATH).open(path);
         let file = file.or(Err(Errno(libc::EBADF)))?;
-        let name = file.metadata().map(|status| (status.dev(), status.ino()))?;
+        let name = file.metadata().map(|status| (device.number, status.dev(), status.ino()))?;
 
         let mut named = NAMED.get().lock();
         named.retain(|_, shared| shared.strong_count() > 0);
