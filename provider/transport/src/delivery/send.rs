@@ -166,6 +166,14 @@ impl Delivery {
         self.probes >= PROBES && self.flight.len() > 0
     }
 
+    /// The path carries packets. While those make progress, no requester's timer would ever probe.
+    #[inline]
+    pub fn on_bare_packet(&mut self, now: Time) {
+        if self.is_stalled() {
+            self.probe_at.get_or_insert(now + LONGEST_WAIT);
+        }
+    }
+
     /// Starts the wait after which the peer is probed.
     #[inline]
     pub(super) fn await_report(&mut self, now: Time) {

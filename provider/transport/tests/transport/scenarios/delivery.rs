@@ -337,6 +337,24 @@ fn work_behind_a_window_of_lost_results_still_ends() {
 }
 
 #[test]
+fn streams_that_have_both_stalled_resume_once_bare_packets_get_through() {
+    let mut cable = Cable::new();
+    cable.lose(|_| true);
+    for end in &mut cable.ends {
+        end.qp.params.timeout = 0;
+        end.write(0, 64);
+    }
+    cable.wait(ms(2000));
+    cable.lose(|_| false);
+    cable.ends[0].write(64, 64);
+    cable.wait(ms(100));
+    for end in &cable.ends {
+        assert_eq!(end.qp.delivery().unwrap().in_flight, 0);
+    }
+    assert_eq!(cable.ends.each_mut().map(Endpoint::sent), [vec![Success; 2], vec![Success]]);
+}
+
+#[test]
 fn a_rate_limit_holds_beside_a_stalled_stream() {
     let mut cable = Cable::new();
     cable.ends[1].qp.params.timeout = 0;
