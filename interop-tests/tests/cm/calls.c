@@ -206,6 +206,16 @@ static void handshake(void) {
     expect(active->channel, RDMA_CM_EVENT_TIMEWAIT_EXIT);
 }
 
+static void echoed_depths(void) {
+    struct rdma_cm_id *server = listener(RDMA_PS_TCP);
+    struct rdma_cm_id *active = with_qp(routed(NULL, RDMA_PS_TCP));
+    CHECK(!rdma_connect(active, NULL));
+    struct rdma_cm_event event = expect(server->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
+    CHECK(!rdma_accept(with_qp(event.id), &event.param.conn));
+    expect(active->channel, RDMA_CM_EVENT_ESTABLISHED);
+    CHECK(query(active).max_rd_atomic == 32 && query(event.id).max_dest_rd_atomic == 32);
+}
+
 static void refusal(void) {
     struct rdma_cm_id *server = listener(RDMA_PS_TCP);
     struct rdma_cm_id *active = with_qp(routed(NULL, RDMA_PS_TCP));
@@ -391,9 +401,11 @@ int main(int argc, char **argv) {
         const char *name;
         void (*run)(void);
     } cases[] = {
-        {"binding", binding},       {"channels", channels},         {"handshake", handshake},
-        {"refusal", refusal},       {"datagrams", datagrams},       {"departure", departure},
-        {"transports", transports}, {"serve_cycles", serve_cycles}, {"run_cycles", run_cycles},
+        {"binding", binding},       {"channels", channels},
+        {"handshake", handshake},   {"refusal", refusal},
+        {"datagrams", datagrams},   {"departure", departure},
+        {"transports", transports}, {"serve_cycles", serve_cycles},
+        {"run_cycles", run_cycles}, {"echoed_depths", echoed_depths},
     };
     for (size_t i = 0; argc == 3 && i < sizeof cases / sizeof *cases; i++) {
         if (!strcmp(argv[1], cases[i].name)) {

@@ -19,7 +19,7 @@ macro_rules! cases {
     )*};
 }
 
-cases!(binding, channels, handshake, refusal, transports, datagrams, departure);
+cases!(binding, channels, handshake, echoed_depths, refusal, transports, datagrams, departure);
 
 #[test]
 fn ten_thousand_connections_leak_nothing() {
