@@ -76,6 +76,11 @@ impl Interface {
         }
     }
 
+    /// The address from which the kernel would send to `destination` on this interface.
+    pub fn source_towards(&self, destination: IpAddr) -> Option<IpAddr> {
+        Netlink::open().ok()?.route(self.index, None, destination.to_canonical()).ok()??.source
+    }
+
     fn route(
         &self,
         netlink: &Netlink,

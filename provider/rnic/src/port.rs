@@ -116,12 +116,21 @@ impl Port {
         self.ethernet.vlan.as_ref().map_or(0, |vlan| vlan.priority(traffic_class))
     }
 
-    /// The index of the GID that best reaches `peer`: the same family and scope.
+    /// The index of `peer` if it is our own, or else of the first GID of its family and scope.
     pub(crate) fn gid_towards(&self, peer: Ipv6Addr) -> Option<u8> {
-        let class = |gid: &Ipv6Addr| (gid.to_ipv4_mapped().is_some(), gid.is_unicast_link_local());
-        let own = self.gids.iter().position(|&gid| gid == peer);
-        let alike = |gid: &Ipv6Addr| !gid.is_unspecified() && class(gid) == class(&peer);
-        own.or_else(|| self.gids.iter().position(alike))?.try_into().ok()
+        let first = || self.gids.iter().position(|&gid| alike(gid, peer))?.try_into().ok();
+        self.index_of(peer.into()).or_else(first)
+    }
+
+    /// As [`Self::gid_towards`], but among several it takes the route's. That can wait for the
+    /// kernel, so hold no lock.
+    pub(crate) fn routed_gid_towards(&self, peer: Ipv6Addr) -> Option<u8> {
+        let routed = || {
+            self.addresses().filter(|&gid| alike(gid, peer)).nth(1)?;
+            let source = self.ethernet.source_towards(peer.into());
+            self.index_of(source.filter(|&source| alike(gid_of(source), peer))?)
+        };
+        self.index_of(peer.into()).or_else(routed).or_else(|| self.gid_towards(peer))
     }
 
     /// Where in the GID table `address` is, if it is one of the port's own.
@@ -135,6 +144,12 @@ impl Port {
         let routable = |gid: &&Ipv6Addr| !gid.is_unspecified() && !gid.is_unicast_link_local();
         *self.gids.iter().find(routable).unwrap_or(&self.gids[0])
     }
+}
+
+/// Whether `gid` is in use, and has the family and scope of `peer`.
+fn alike(gid: Ipv6Addr, peer: Ipv6Addr) -> bool {
+    let class = |gid: Ipv6Addr| (gid.to_ipv4_mapped().is_some(), gid.is_unicast_link_local());
+    !gid.is_unspecified() && class(gid) == class(peer)
 }
 
 /// The longest frame that both the interface and the link take. The MTU does not count a VLAN tag.

@@ -40,6 +40,8 @@ pub struct Device {
 pub struct Route {
     pub interface: u32,
     pub gateway: Option<IpAddr>,
+    /// The address to send from, if none was named.
+    pub source: Option<IpAddr>,
     pub metric: u32,
     pub mtu: Option<u32>,
 }
@@ -151,6 +153,10 @@ pub fn unicast_route(message: &RouteMessage) -> Option<Route> {
             | RouteAttribute::Via(RouteVia::Inet(ip)) => route.gateway = Some((*ip).into()),
             RouteAttribute::Gateway(RouteAddress::Inet6(ip))
             | RouteAttribute::Via(RouteVia::Inet6(ip)) => route.gateway = Some((*ip).into()),
+            RouteAttribute::PrefSource(RouteAddress::Inet(ip)) => route.source = Some((*ip).into()),
+            RouteAttribute::PrefSource(RouteAddress::Inet6(ip)) => {
+                route.source = Some((*ip).into())
+            }
             _ => {}
         }
     }

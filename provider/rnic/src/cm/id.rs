@@ -115,6 +115,8 @@ impl Id {
             IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into()),
         };
         peer.set_ip(if peer.ip().is_unspecified() { loopback } else { peer.ip().to_canonical() });
+        let port = self.device.engine().port();
+        let best = port.routed_gid_towards(gid_for(&port, peer.ip()));
         self.with(|_, desk| {
             if desk.record(self.key).stage == Stage::Idle {
                 desk.bind(self.key, source.unwrap_or((wildcard, 0).into()))?;
@@ -126,7 +128,7 @@ impl Id {
                 return Err(Error::invalid(format!("{local} cannot reach {}", peer.ip())));
             }
             (record.stage, record.peer) = (Stage::Resolving, Some(peer));
-            match route_towards(&self.device.engine().port(), local, peer.ip()) {
+            match route_towards(&port, local, peer.ip(), best) {
                 Ok(route) => self.find_next_hop(desk, route, timeout),
                 Err(error) => desk.resolved(self.key, peer, Err(error)),
             }
@@ -179,15 +181,13 @@ impl Id {
         if !group.is_multicast() {
             return Err(Error::invalid(format!("{group} is not a multicast address")));
         }
+        let port = self.device.engine().port();
+        let best = port.routed_gid_towards(gid_of(group));
         self.with(|_, desk| {
             let record = desk.record(self.key);
             record.expect(&[Stage::Bound, Stage::Resolved])?;
             let local = record.local.filter(|_| record.transport == Service::Ud);
-            let route = route_towards(
-                &self.device.engine().port(),
-                local.ok_or_else(wrong_state)?.ip(),
-                group,
-            )?;
+            let route = route_towards(&port, local.ok_or_else(wrong_state)?.ip(), group, best)?;
             let (traffic_class, service_level) = record.options.marks.unwrap_or_default();
             let address = Address { traffic_class, service_level, ..route.via.address };
             desk.tell(self.key, Event::Joined { tag, address });
@@ -255,15 +255,25 @@ impl Desk<'_> {
     }
 }
 
-/// Chooses the GIDs for two addresses. The next hop is still to be found.
-fn route_towards(port: &Port, local: IpAddr, peer: IpAddr) -> Result<Route<Hop>, Error> {
-    // No frame can carry a loopback address, so one of the port's own stands in for it.
-    let gid = if peer.is_loopback() { port.preferred_gid() } else { gid_of(peer) };
+/// No frame can carry a loopback address, so one of the port's own stands in for it.
+fn gid_for(port: &Port, peer: IpAddr) -> Ipv6Addr {
+    if peer.is_loopback() { port.preferred_gid() } else { gid_of(peer) }
+}
+
+/// Chooses the GIDs for two addresses: ours is `best`, unless `local` names one. The next hop is
+/// still to be found.
+fn route_towards(
+    port: &Port,
+    local: IpAddr,
+    peer: IpAddr,
+    best: Option<u8>,
+) -> Result<Route<Hop>, Error> {
+    let gid = gid_for(port, peer);
     let index = match port.index_of(local) {
-        _ if peer.is_loopback() => port.gid_towards(gid),
+        _ if peer.is_loopback() => best,
         Some(index) if local.is_ipv4() == peer.is_ipv4() => Some(index),
         _ if local.is_loopback() => port.index_of(peer),
-        _ => port.gid_towards(gid).or((peer.is_ipv6() && peer.is_multicast()).then_some(0)),
+        _ => best.or((peer.is_ipv6() && peer.is_multicast()).then_some(0)),
     };
     let Some(index) = index else {
         let why = format!("{:?} has no way from {local} to {peer}", port.interface);

@@ -70,6 +70,7 @@ impl QueuePair {
     /// use [`modify`](Self::modify).
     pub fn connect(&self, peer: &Endpoint) -> Result<(), Error> {
         let port = self.device.port();
+        // Not the route's choice: the peer accepts only the address in our endpoint.
         let source = port.gid_towards(peer.gid).ok_or_else(|| {
             let (interface, peer) = (&port.interface, peer.gid.to_canonical());
             Error::invalid(format!("{interface:?} has no address that can reach {peer}"))
