@@ -239,7 +239,8 @@ impl CompletionQueue {
         self.block_on(timeout, || self.poll_one().transpose()).transpose()
     }
 
-    /// Sleeps until there is an arrival. Returns `None` only if `timeout` passes first.
+    /// Sleeps until there is an arrival. Returns `None` only if `timeout` passes first. It panics
+    /// as [`Self::poll_arrival`] does.
     pub fn wait_arrival(&self, timeout: Option<Duration>) -> Option<Arrival> {
         self.block_on(timeout, || self.poll_arrival())
     }

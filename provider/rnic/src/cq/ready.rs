@@ -14,7 +14,8 @@ impl CompletionQueue {
         self.until(|| self.poll_one().transpose()).await
     }
 
-    /// The next arrival, on any runtime. Dropping the future loses none.
+    /// The next arrival, on any runtime. Dropping the future loses none. It panics as
+    /// [`Self::poll_arrival`] does.
     pub async fn next_arrival(&self) -> Arrival {
         self.until(|| self.poll_arrival()).await
     }
