@@ -56,6 +56,7 @@ define("uint32", "hello.max_frame", "Longest frame")
 define("uint32", "hello.epoch", "Epoch", base.HEX)
 define("uint32", "hello.echo", "Receiver's epoch", base.HEX)
 define("uint8", "hello.mode", "Commit mode", base.DEC, { [0] = "off", "polled", "explicit" })
+define("uint32", "hello.first_psn", "First PSN expected")
 define("uint8", "report.syndrome", "Syndrome", base.HEX, syndromes)
 define("uint24", "report.msn", "Message sequence number")
 define("bool", "report.waiting", "Go on waiting", 8, nil, 1)
@@ -103,7 +104,7 @@ end
 
 local function hello(tvb, pinfo, root)
     local mad = BTH + 8
-    if tvb:len() < mad + 65 or tvb(0, 1):uint() ~= 0x64 or tvb(5, 3):uint() ~= 1
+    if tvb:len() < mad + 72 or tvb(0, 1):uint() ~= 0x64 or tvb(5, 3):uint() ~= 1
         or tvb:raw(mad, 3) ~= "\1\78\1" or tvb:raw(mad + 37, 3) ~= "\2rf" then
         return
     end
@@ -111,12 +112,13 @@ local function hello(tvb, pinfo, root)
     if tvb(mad + 3, 1):uint() ~= 1 then
         kind = tvb(mad + 4, 2):uint() == 0 and "answer" or "refusal"
     end
-    local tree = root:add(rfx, tvb(mad, 65), "rfx Hello")
+    local tree = root:add(rfx, tvb(mad, 72), "rfx Hello")
     tree:add(fields["hello.kind"], tvb(mad + 3, 3), kind)
     add(tree, tvb(mad):tvb(), {
         "hello.from", 40, 4, "hello.to", 44, 4,
         "hello.reflection", 48, 4, "hello.digest", 48, 4, "hello.delivery", 48, 4,
         "hello.max_frame", 52, 4, "hello.epoch", 56, 4, "hello.echo", 60, 4, "hello.mode", 64, 1,
+        "hello.first_psn", 68, 4,
     })
     announce(pinfo, ("Hello (%s) from QP=0x%06x"):format(kind, tvb(mad + 40, 4):uint()))
 end

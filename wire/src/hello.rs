@@ -90,6 +90,9 @@ pub struct Hello {
     pub echo: u32,
     /// The sender's commit mode: 0 for off, 1 for polled and 2 for explicit.
     pub mode: u8,
+    /// The first request that the sender expects in these epochs. What it says of earlier ones is
+    /// about another connection.
+    pub first_psn: Psn,
 }
 
 impl Hello {
@@ -126,6 +129,7 @@ impl Hello {
             epoch: get(bytes, 56),
             echo: get(bytes, 60),
             mode: bytes[64],
+            first_psn: Psn::new(get(bytes, 68)),
         };
         (is_hello && hello.epoch != 0).then_some(hello)
     }
@@ -156,6 +160,7 @@ impl Hello {
         put(bytes, 56, self.epoch);
         put(bytes, 60, self.echo);
         bytes[64] = self.mode;
+        put(bytes, 68, self.first_psn.get());
         len
     }
 }

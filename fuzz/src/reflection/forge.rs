@@ -22,6 +22,7 @@ pub fn forge(input: &mut Input, near: Psn, buffer: &mut [u8]) -> usize {
             epoch: epoch(input),
             echo: epoch(input),
             mode: input.byte() % 4,
+            first_psn: psn(input),
         }
         .emit(buffer),
         1 => {

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use rfx_wire::{Features, Hello, HelloKind, Qpn};
+use rfx_wire::{Features, Hello, HelloKind, Psn, Qpn};
 
 use crate::{CommitMode, Time};
 
@@ -38,6 +38,8 @@ pub struct Agreement {
     /// It changes if the peer resets and connects again.
     pub peer_epoch: u32,
     pub peer_max_frame: u32,
+    /// The first of our requests that the peer expects in these epochs.
+    pub peer_first_psn: Psn,
 }
 
 #[derive(Debug, Default)]
@@ -48,6 +50,12 @@ pub(crate) struct Negotiation {
     pub peer_mode: Option<CommitMode>,
     /// The peer's epoch, to be echoed.
     heard: u32,
+    /// The request that we expected when we connected, or when that epoch last changed.
+    first_psn: Psn,
+    /// The queue pair that we last agreed with, which a reset does not forget.
+    last_peer: Option<Qpn>,
+    /// This is the first round since we connected to it again. It may not have reset.
+    rejoining: bool,
     /// How many asks of this round have been sent, and when the wait for an answer ends.
     asks: u8,
     timer: Option<Time>,
@@ -72,7 +80,20 @@ impl Negotiation {
 
     pub fn reset(&mut self) {
         let next = |offer: Offer| Self::new(Offer { epoch: offer.epoch.wrapping_add(1), ..offer });
-        *self = self.offer.map(next).unwrap_or_default();
+        *self = Self { last_peer: self.last_peer, ..self.offer.map(next).unwrap_or_default() };
+    }
+
+    /// The queue pair has entered RTR.
+    pub fn connect(&mut self, peer: Qpn, first_psn: Psn) {
+        self.start();
+        self.first_psn = first_psn;
+        self.rejoining = self.last_peer == Some(peer) && self.is_asking();
+    }
+
+    /// Whether requests must wait to hear where the peer starts, or it could take them for old ones.
+    #[inline]
+    pub fn holds_requests(&self) -> bool {
+        self.rejoining
     }
 
     #[inline]
@@ -123,11 +144,12 @@ impl Negotiation {
 
     /// Ends the round. The peer's asks are still answered.
     pub fn stop_asking(&mut self) {
-        self.timer = None;
+        (self.timer, self.rejoining) = (None, false);
         self.due.take_if(|due| matches!(due, Due::Ask));
     }
 
-    pub fn receive(&mut self, now: Time, peer: Qpn, hello: Hello) {
+    /// `expected` is the next request that the responder would take.
+    pub fn receive(&mut self, now: Time, peer: Qpn, hello: Hello, expected: Psn) {
         let Some(offer) = self.offer else { return };
         if (hello.addressee(), hello.correspondent()) != (offer.qpn, peer) {
             return;
@@ -136,26 +158,36 @@ impl Negotiation {
             HelloKind::Ask if offer.features.is_empty() => self.due = Some(Due::Refusal(hello)),
             _ if offer.features.is_empty() => {}
             // It may come from a kernel beside the peer, so a hello is still welcome after it.
-            HelloKind::Refusal if hello.epoch == offer.epoch => self.stop_asking(),
+            HelloKind::Refusal if hello.epoch == offer.epoch && !self.rejoining => {
+                self.stop_asking()
+            }
             HelloKind::Refusal => {}
-            HelloKind::Ask | HelloKind::Answer => self.hear(now, offer, hello),
+            HelloKind::Ask | HelloKind::Answer => self.hear(now, offer, hello, expected),
         }
     }
 
-    fn hear(&mut self, now: Time, offer: Offer, hello: Hello) {
+    fn hear(&mut self, now: Time, offer: Offer, hello: Hello, expected: Psn) {
         let is_before = |epoch: u32| hello.epoch.wrapping_sub(epoch).cast_signed() < 0;
         if self.agreement.is_some_and(|agreed| is_before(agreed.peer_epoch)) {
             return;
         }
+        if ![0, hello.epoch].contains(&self.heard) {
+            self.first_psn = expected;
+        }
         self.heard = hello.epoch;
         let fresh = hello.echo == offer.epoch;
         if fresh || self.agreement.is_some() {
+            // A hello from before the peer heard of our reset has an outdated one.
+            let known = self.agreement.filter(|agreed| agreed.peer_epoch == hello.epoch);
+            let peer_first_psn = known.map_or(hello.first_psn, |agreed| agreed.peer_first_psn);
+            self.last_peer = Some(hello.from);
             self.peer_mode = MODES.get(usize::from(hello.mode)).copied();
             self.agreement = Some(Agreement {
                 features: offer.features & hello.features,
                 our_epoch: offer.epoch,
                 peer_epoch: hello.epoch,
                 peer_max_frame: hello.max_frame,
+                peer_first_psn,
             });
         }
         if fresh {
@@ -199,8 +231,8 @@ impl Negotiation {
                 HelloKind::Ask
             }
         };
-        let hello =
-            Hello { kind, from: qpn, to: peer, features, max_frame, epoch, echo: self.heard, mode };
+        let (from, to, echo, first_psn) = (qpn, peer, self.heard, self.first_psn);
+        let hello = Hello { kind, from, to, features, max_frame, epoch, echo, mode, first_psn };
         Some(hello.emit(buffer))
     }
 
@@ -210,8 +242,10 @@ impl Negotiation {
     }
 
     pub fn on_timeout(&mut self, now: Time) {
-        if self.timer.take_if(|at| *at <= now).is_some() && self.asks < ASKS {
-            self.due = Some(Due::Ask);
+        match self.timer.take_if(|at| *at <= now) {
+            Some(_) if self.asks < ASKS => self.due = Some(Due::Ask),
+            Some(_) => self.stop_asking(),
+            None => {}
         }
     }
 }

@@ -23,7 +23,10 @@ impl QueuePair {
             Opcode::CNP => self.on_cnp(now, host),
             opcode if delivery::is_frame(opcode) => self.receive_frame(now, host, packet),
             opcode if opcode.service() == Some(Service::Ud) => self.receive_hello(now, packet),
-            _ => self.receive_packet(now, host, packet),
+            _ => {
+                self.carrier.iter_mut().for_each(|carrier| carrier.delivery.on_bare_packet(now));
+                self.receive_packet(now, host, packet);
+            }
         }
     }
 
@@ -47,6 +50,8 @@ impl QueuePair {
             _ if self.service == Service::Uc => {
                 self.respond(now, host, |responder, cx| responder.on_unreliable(cx, packet))
             }
+            // The peer may have reset since, and its hello been lost.
+            Some(_) if self.requester.distrusts(packet.headers.bth.psn) => self.renegotiate(now),
             Some(op) => {
                 self.request(now, host, |requester, cx| requester.on_response(cx, op, packet))
             }

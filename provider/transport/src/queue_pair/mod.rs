@@ -134,9 +134,12 @@ impl QueuePair {
             (State::Init, State::Rtr) => {
                 self.responder.start(self.params.rq_psn);
                 self.connected = true;
-                self.negotiation.start();
+                self.negotiation.connect(self.params.dest_qp, self.params.rq_psn);
             }
-            (State::Rtr, State::Rts) => self.requester = Requester::new(self.params.sq_psn),
+            (State::Rtr, State::Rts) => {
+                self.requester = Requester::new(self.params.sq_psn);
+                self.check_first_psn(None);
+            }
             (State::Rts, State::Sqd) => self.draining = true,
             (State::Sqd, State::Rts) => self.draining = false,
             _ => {}

@@ -4,6 +4,7 @@ mod digests;
 mod gauge;
 mod losses;
 mod reflection;
+mod resets;
 mod response;
 mod stopwatch;
 mod wqe;
@@ -70,6 +71,8 @@ pub(crate) struct Requester {
     backoff: Option<Box<Backoff>>,
     /// The peer has repeated its last ACK, and acknowledged nothing since.
     kept_waiting: bool,
+    /// The peer starts beyond our work, so its answers from here on are not about that.
+    distrusted: Option<Seq>,
     /// The work that has completed, and how much of it was READs and atomics.
     done: Progress,
     fetched: u64,
@@ -97,6 +100,7 @@ impl Requester {
             window: SEND_WINDOW,
             backoff: None,
             kept_waiting: false,
+            distrusted: None,
             done: Progress::default(),
             fetched: 0,
         }
@@ -159,6 +163,7 @@ impl Requester {
         let blocked = self.next - self.unacked >= self.window.into()
             || matches!(self.timer, Some(Timer::Rnr(_)))
             || wqe.faulted
+            || negotiation.holds_requests()
             || (!wqe.marks.is_empty() && self.awaits_reflection(wqe, negotiation))
             // Run in its turn, it cannot change a key under work that may yet be sent again.
             || (wqe.is_local() && self.cursor > 0)

@@ -1,6 +1,6 @@
 //! Hellos: lost, stale, refused and unanswered.
 
-use rfx_wire::{Features, Hello, HelloKind, Qpn};
+use rfx_wire::{Features, Hello, HelloKind, Packet, Qpn};
 
 use super::prelude::*;
 
@@ -76,6 +76,128 @@ fn a_peer_that_resets_alone_is_noticed_and_its_old_hellos_are_not() {
 }
 
 #[test]
+fn a_responder_that_resets_past_a_message_does_not_complete_it() {
+    for lone_rejects in [false, true] {
+        let mut pair = Pair::reflecting(CommitMode::Explicit);
+        pair.a.configure(|settings| settings.lone_rejects = lone_rejects);
+        pair.a.write(0, 64);
+        pair.run();
+        // Its NAK is lost.
+        let (_, rq_psn) = pair.b.qp.psns();
+        pair.b.enter(State::Reset);
+        pair.b.connect(Params { rq_psn, ..params() });
+        pair.b.configure(|settings| settings.mode = CommitMode::Off);
+        pair.a.write(64, 64);
+        pair.wait(ms(2000));
+        assert_eq!(pair.a.sent(), [RetryExceeded, Flushed]);
+    }
+}
+
+#[test]
+fn a_responder_that_resets_to_before_a_message_gets_it_again() {
+    let mut pair = Pair::reflecting(CommitMode::Explicit);
+    pair.a.write(0, 64);
+    pair.run();
+    pair.b.enter(State::Reset);
+    pair.b.connect(params());
+    pair.wait(ms(200));
+    assert_eq!(pair.a.sent(), []);
+    pair.commit_one();
+    pair.run();
+    assert_eq!(pair.a.sent(), [Success]);
+}
+
+/// `b` has had one WRITE, and `a` has reset alone and is in RTR again.
+fn after_a_lone_reset() -> Pair {
+    let mut pair = Pair::reflecting(CommitMode::Off);
+    pair.b.qp.renegotiate(pair.b.now + ms(100));
+    pair.a.write(0, 64);
+    pair.run();
+    assert_eq!(pair.a.sent(), [Success]);
+    pair.a.enter(State::Reset);
+    pair.a.qp.params = params();
+    [State::Init, State::Rtr].into_iter().for_each(|state| pair.a.enter(state));
+    pair
+}
+
+#[test]
+fn a_requester_that_resets_alone_succeeds_only_where_its_peer_goes_on() {
+    for agrees_in_rtr in [false, true] {
+        for (sq_psn, status) in [(START, RetryExceeded), (START + 1, Success)] {
+            let mut pair = after_a_lone_reset();
+            if agrees_in_rtr {
+                let stale = hellos(&mut pair);
+                pair.run();
+                pair.a.receive(&stale[0].packet());
+            }
+            pair.a.qp.params.sq_psn = sq_psn;
+            pair.a.enter(State::Rts);
+            pair.a.write(64, 64);
+            pair.wait(ms(2000));
+            assert_eq!((pair.a.sent(), pair.agree(64, 64)), (vec![status], status == Success));
+        }
+    }
+}
+
+#[test]
+fn a_refusal_from_beside_the_peer_lets_no_request_go_before_its_answer() {
+    let mut pair = after_a_lone_reset();
+    pair.a.enter(State::Rts);
+    let mut buffer = [0; 512];
+    let ask = Hello::from_packet(&pair.a.transmit(&mut buffer).unwrap()).unwrap();
+    let len = Hello { kind: HelloKind::Refusal, ..ask }.emit(&mut buffer);
+    pair.a.receive(&Packet::parse(&buffer[..len]).unwrap());
+    pair.a.write(64, 64);
+    pair.wait(ms(2000));
+    assert_eq!(pair.a.sent(), [RetryExceeded]);
+}
+
+#[test]
+fn requests_that_were_taken_before_a_late_hello_are_not_held_against_the_peer() {
+    let mut pair = after_a_lone_reset();
+    pair.lose(|packet| packet.hello().is_some());
+    pair.a.qp.params.sq_psn = START + 1;
+    pair.a.enter(State::Rts);
+    pair.a.write(64, 64);
+    pair.wait(ms(7000));
+    pair.heal();
+    pair.a.qp.renegotiate(pair.a.now);
+    pair.run();
+    pair.a.write(128, 64);
+    pair.run();
+    assert!(pair.a.sent() == [Success; 2] && pair.agree(0, 192));
+}
+
+#[test]
+fn a_peer_that_resets_second_may_use_its_old_psns_though_its_hello_is_lost() {
+    let mut pair = after_a_lone_reset();
+    pair.a.enter(State::Rts);
+    pair.run();
+    pair.wait(ms(10));
+    pair.b.enter(State::Reset);
+    pair.b.connect(params());
+    pair.b.transmit(&mut [0; 512]).unwrap();
+    // No time passes, so no timer helps.
+    pair.a.read(64, 64);
+    pair.run();
+    assert!(pair.a.sent() == [Success] && pair.agree(64, 64));
+}
+
+#[test]
+fn an_ack_from_before_the_peers_reset_counts_though_its_hello_overtakes_it() {
+    let mut pair = Pair::reflecting(CommitMode::Off);
+    pair.lose_answer(Ack(0), 1);
+    pair.a.write(0, 64);
+    pair.run();
+    let ack = pair.responses().remove(0);
+    pair.b.enter(State::Reset);
+    pair.b.connect(Params { rq_psn: START + 1000, ..params() });
+    pair.run();
+    pair.a.receive(&ack.packet());
+    assert_eq!(pair.a.sent(), [Success]);
+}
+
+#[test]
 fn a_hello_about_another_connection_is_ignored() {
     let mut pair = Pair::offering([Some(Features::all()), None], params());
     pair.run();
@@ -89,7 +211,7 @@ fn a_hello_about_another_connection_is_ignored() {
     ] {
         let mut buffer = [0; 512];
         let len = hello.emit(&mut buffer);
-        pair.a.receive(&rfx_wire::Packet::parse(&buffer[..len]).unwrap());
+        pair.a.receive(&Packet::parse(&buffer[..len]).unwrap());
         assert_eq!(pair.a.qp.agreement().is_some(), counts);
     }
 }
