@@ -8,4 +8,5 @@ mod marks;
 mod narrow;
 mod net;
 mod roce_v1;
+mod sources;
 mod stock;

@@ -1,9 +1,7 @@
 //! Debian's programs across a router, and over IPv6.
 
 use rfx_interop::IFACE;
-use rfx_rnic::Status;
 
-use crate::end::End;
 use crate::net::{FAR_V4, FAR_V6, Net, rping};
 
 pub fn pingpongs(net: &Net, flags: &[&str], gid: u8, address: &str) {
@@ -34,35 +32,4 @@ fn between_link_local_addresses() {
         let address = format!("{address}%{IFACE}");
         rping((&net.b, &[]), (&net.a, &[]), &address, &address);
     }
-}
-
-#[test]
-fn rdma_cm_sends_from_the_subnet_that_the_peer_is_in() {
-    let net = Net::bridged();
-    net.b.ip(&format!("address flush dev {IFACE} scope global"));
-    for (network, rest) in [("203.0.113.", "24"), ("fd00::", "64 nodad")] {
-        for (host, number) in [(&net.a, 1), (&net.b, 2)] {
-            host.ip(&format!("address add dev {IFACE} {network}{number}/{rest}"));
-        }
-    }
-    // The kernel lists the newest IPv6 address first.
-    net.a.ip(&format!("address add dev {IFACE} fd01::1/64 nodad"));
-    for address in ["203.0.113.2", "fd00::2"] {
-        rping((&net.b, &[]), (&net.a, &[]), address, address);
-    }
-}
-
-#[test]
-fn connect_sends_from_the_address_in_its_endpoint() {
-    let net = Net::bridged();
-    net.b.ip(&format!("address flush dev {IFACE} scope global"));
-    for (host, number) in [(&net.a, 1), (&net.b, 2)] {
-        host.ip(&format!("address add dev {IFACE} 203.0.113.{number}/24"));
-    }
-    net.b.ip(&format!("route add 192.0.2.0/24 dev {IFACE}"));
-    let (a, b) = (End::open(&net.a, |_| {}), End::open(&net.b, |_| {}));
-    net.a.enter(|| a.qp.connect(&b.qp.endpoint())).unwrap();
-    net.b.enter(|| b.qp.connect(&a.qp.endpoint())).unwrap();
-    a.post_write(&b);
-    assert_eq!(a.finish_write(&b), Status::Success);
 }
