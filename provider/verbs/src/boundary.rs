@@ -22,7 +22,7 @@ impl Errno {
         io::Error::last_os_error().into()
     }
 
-    fn set(self) {
+    pub fn set(self) {
         // SAFETY: libc returns the address of this thread's errno.
         unsafe { *libc::__errno_location() = self.0 };
     }

@@ -19,6 +19,7 @@ mod driver;
 mod dv;
 mod events;
 mod held;
+mod interpose;
 mod memory;
 mod objects;
 mod port_events;

@@ -98,7 +98,7 @@ impl Handle {
 /// # Safety
 ///
 /// `dlsym` accepts `handle`, and the symbol's address is a valid `T`.
-pub unsafe fn lookup<T>(handle: *mut c_void, name: &CStr) -> Option<T> {
+unsafe fn lookup<T>(handle: *mut c_void, name: &CStr) -> Option<T> {
     const { assert!(size_of::<T>() == size_of::<usize>()) };
     // SAFETY: the caller vouches for both.
     unsafe {

@@ -1,10 +1,9 @@
 //! Makes a stock libibverbs find `rfx0` and its siblings, which no kernel knows about.
 //!
-//! Every listing of devices starts by opening an RDMA netlink socket. `socket` is therefore the one
-//! libc function that this library replaces for the whole process, and nothing else runs before
-//! that moment, however late libibverbs is loaded. There we register the driver and redirect
-//! libibverbs' own file calls, then refuse the socket so that it lists devices from sysfs, where it
-//! now sees `rfx0` beside the kernel's.
+//! Every listing of devices starts by opening an RDMA netlink socket. This library therefore
+//! replaces `socket` for the whole process, which catches that moment however late libibverbs is
+//! loaded. There we register the driver and redirect libibverbs' own file calls, then refuse the
+//! socket so that it lists devices from sysfs, where it now sees `rfx0` beside the kernel's.
 
 mod clients;
 mod hooks;
@@ -16,13 +15,13 @@ mod sysfs;
 
 use std::ffi::c_int;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 pub use kernel::{has_kernel_devices, warn_of_rivals};
 pub use library::Library;
 pub use sysfs::number_of_uverbs;
 
 use crate::boundary::{Errno, guard, warn};
+use crate::interpose::{missing, next};
 use library::Handle;
 
 /// `None` inside if libibverbs was found, but cannot be served.
@@ -47,28 +46,8 @@ extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
             return -1;
         }
     }
-    next_socket()(domain, kind, protocol)
-}
-
-type Socket = extern "C" fn(c_int, c_int, c_int) -> c_int;
-
-/// libc's `socket`, or that of the next preloaded library.
-fn next_socket() -> Socket {
-    // Not a `OnceLock`: `socket` must stay usable in a signal handler and after a fork.
-    static NEXT: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());
-
-    extern "C" fn system_call(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
-        // SAFETY: takes no pointers.
-        unsafe { libc::syscall(libc::SYS_socket, domain, kind, protocol) as c_int }
-    }
-
-    if NEXT.load(Relaxed).is_null() {
-        // SAFETY: that is the type of `socket`.
-        let next = unsafe { library::lookup::<Socket>(libc::RTLD_NEXT, c"socket") };
-        NEXT.store(next.unwrap_or(system_call) as *mut (), Relaxed);
-    }
-    // SAFETY: only a `Socket` is ever stored.
-    unsafe { std::mem::transmute::<*mut (), Socket>(NEXT.load(Relaxed)) }
+    let next = next!(c"socket" as extern "C" fn(c_int, c_int, c_int) -> c_int);
+    next.get().map_or_else(missing, |next| next(domain, kind, protocol))
 }
 
 fn attached() -> bool {
