@@ -5,6 +5,7 @@ use rfx_wire::{Headers, Nak, Operation, Packet, Reth, feth};
 
 use super::Responder;
 use super::fetches::Request;
+use super::rxe_stall::StallGuard;
 use crate::digest::Sum;
 use crate::host::Context;
 use crate::limits::MAX_MESSAGE;
@@ -54,6 +55,7 @@ pub(super) struct Message {
     srq: Option<u32>,
     /// It is a WRITE that fills a shadow buffer.
     staged: bool,
+    pub stall_guard: StallGuard,
 }
 
 impl Responder {
@@ -120,7 +122,8 @@ impl Responder {
     ) -> Result<(), Refusal> {
         let position = operation.position();
         let Headers { reth: write, xrceth: srq, ieth, .. } = packet.headers;
-        let fresh = Message { first: self.next, placed: 0, write, srq, staged: false };
+        let stall_guard = StallGuard::default();
+        let fresh = Message { first: self.next, placed: 0, write, srq, staged: false, stall_guard };
         let mut message = self.message.unwrap_or(fresh);
         let mtu = cx.params.mtu.bytes() as usize;
         let least = if position.is_last() { usize::from(!position.is_first()) } else { mtu };
@@ -154,6 +157,7 @@ impl Responder {
         if position.is_last() {
             return self.finish(cx, message, packet);
         }
+        message.stall_guard.on_packet(&packet.headers.bth);
         self.message = Some(message);
         let packets = self.next + 1 - message.first;
         if packet.headers.bth.ack_req || packets.is_multiple_of(UNASKED_ACK_INTERVAL) {

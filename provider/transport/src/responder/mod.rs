@@ -9,6 +9,7 @@ mod gate;
 mod history;
 mod reflection;
 mod reply;
+mod rxe_stall;
 mod shadow;
 mod tracked;
 mod unreliable;

@@ -119,7 +119,7 @@ impl Responder {
                 return Some(self.emit(cx, seq, aeth, buffer));
             }
             self.owed.acks -= 1;
-            let (seq, msn) = self.owed.only.unwrap_or_else(|| self.frontier());
+            let (seq, msn) = self.owed.only.unwrap_or_else(|| self.ack_target());
             if self.must_report(cx) || !self.fetches.repeat_instead_of_ack(seq, cx.params.mtu) {
                 return Some(self.emit(cx, seq, Aeth { syndrome: Syndrome::ACK, msn }, buffer));
             }

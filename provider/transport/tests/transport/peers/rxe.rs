@@ -57,6 +57,8 @@ pub struct Rxe {
     inherited_timer: bool,
     early_timeouts: u32,
     rnr_timer: Option<Time>,
+    /// How many more packets it sends before it misses a wake-up. At 0 it is stalled.
+    until_stall: Option<u32>,
     renumbered: bool,
     failed: bool,
 }
@@ -64,6 +66,16 @@ pub struct Rxe {
 impl Rxe {
     pub fn new(params: Params) -> Self {
         Self { params, ..Self::default() }
+    }
+
+    /// Has it stall after so many more packets, as Linux 6.1 does when it waits for its network
+    /// driver and misses the wake-up. Only a retry or a new post ends that.
+    pub fn miss_wake_up_after(&mut self, packets: u32) {
+        self.until_stall = Some(packets);
+    }
+
+    fn wake(&mut self) {
+        self.until_stall.take_if(|left| *left == 0);
     }
 
     fn timeout(&self) -> Duration {
@@ -85,6 +97,7 @@ impl Rxe {
     }
 
     fn rewind(&mut self) {
+        self.wake();
         (self.cursor, self.next_psn) = (self.oldest, self.unacked);
         (self.must_rewind, self.mid_message) = (false, false);
         let started = self.entries[self.oldest..].iter_mut();
@@ -181,6 +194,7 @@ impl Rxe {
 
 impl Model for Rxe {
     fn post(&mut self, work: Work) {
+        self.wake();
         if self.oldest == self.entries.len() {
             self.inherited_timer = self.ack_timer.is_some();
         }
@@ -192,6 +206,7 @@ impl Model for Rxe {
             let earlier = self.entries.get(self.oldest..self.cursor).unwrap_or_default();
             let fetches = earlier.iter().filter(|entry| entry.work.fetches()).count();
             self.next_psn - self.unacked < WINDOW
+                && self.until_stall != Some(0)
                 && !(entry.work.fetches() && fetches >= self.params.max_rd_atomic.into())
         };
         !self.failed
@@ -226,6 +241,7 @@ impl Model for Rxe {
             self.since_ack_request = 0;
         }
         self.ack_timer = self.ack_timer.or(Some(now + self.timeout()));
+        self.until_stall = self.until_stall.map(|left| left - 1);
         Some(packet)
     }
 

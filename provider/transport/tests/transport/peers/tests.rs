@@ -266,6 +266,18 @@ fn rxe_renumbers_on_one_ack_before_another_retry() {
 }
 
 #[test]
+fn rxe_that_missed_its_wake_up_goes_on_only_if_a_packet_is_unacknowledged() {
+    for (acknowledged, sent) in [(84, 85), (83, 142)] {
+        let mut model = Rxe::new(params());
+        model.miss_wake_up_after(85);
+        let mut rig = Rig::new(model).send(141 * MTU);
+        rig.answer(ACK, acknowledged);
+        rig.wait(ms(100));
+        assert_eq!((rig.statuses(), rig.sent.len()), (vec![], sent));
+    }
+}
+
+#[test]
 fn rxe_with_a_short_timeout_fails_between_repeated_acks() {
     let mut rig = Rig::new(Rxe::new(Params { timeout: 10, ..params() })).send(8);
     rig.repeat(15, &[(ACK, -1)]);

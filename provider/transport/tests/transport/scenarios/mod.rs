@@ -1,4 +1,4 @@
-//! Scripted exchanges between two rfx queue pairs.
+//! Scripted exchanges between two rfx queue pairs, or between one and a modelled peer.
 
 mod congestion;
 mod delivery;
@@ -9,6 +9,7 @@ mod negotiation;
 mod operations;
 mod recovery;
 mod reflection;
+mod rxe_stall;
 mod services;
 mod states;
 mod verdicts;
