@@ -80,9 +80,10 @@ fn unlike_rxe_we_acknowledge_no_duplicate_in_mid_message_unasked() {
 }
 
 #[test]
-fn unlike_rxe_we_acknowledge_every_64th_packet_unasked() {
-    let only_ours = vec![answer(0x13f, Syndrome::ACK), answer(0x17f, Syndrome::ACK)];
-    check(&rxe("rc_write_long_ackreq"), Replay { only_ours, ..same(140, 3) });
+fn unlike_rxe_we_acknowledge_every_64th_packet_unasked_and_stop_one_short_within_a_message() {
+    let acks = |psns: &[u32]| psns.iter().map(|&psn| answer(psn, Syndrome::ACK)).collect();
+    let (only_ours, only_theirs) = (acks(&[0x13e, 0x140, 0x17e, 0x182]), acks(&[0x141, 0x183]));
+    check(&rxe("rc_write_long_ackreq"), Replay { only_ours, only_theirs, ..same(140, 1) });
 }
 
 fn rxe(name: &str) -> PathBuf {
