@@ -193,6 +193,13 @@ static void state(void) {
     reply("ok %u", attr.qp_state);
 }
 
+/* move STATE: to an enum ibv_qp_state that needs no other attribute */
+static void move(void) {
+    struct ibv_qp_attr attr = {.qp_state = next_number()};
+    require_zero(ibv_modify_qp(qp, &attr, IBV_QP_STATE), "ibv_modify_qp");
+    reply("ok");
+}
+
 /* post_recv ID OFFSET LENGTH */
 static void post_recv(void) {
     uint64_t id = next_number();
@@ -257,10 +264,17 @@ static void poll_recv(void) {
 }
 
 const struct command verbs_commands[] = {
-    {"open", open_device},    {"register", register_region},
-    {"fill", fill},           {"digest", digest},
-    {"create", create},       {"connect", connect_qp},
-    {"state", state},         {"post_recv", post_recv},
-    {"post_send", post_send}, {"poll_send", poll_send},
-    {"poll_recv", poll_recv}, {NULL, NULL},
+    {"open", open_device},
+    {"register", register_region},
+    {"fill", fill},
+    {"digest", digest},
+    {"create", create},
+    {"connect", connect_qp},
+    {"state", state},
+    {"move", move},
+    {"post_recv", post_recv},
+    {"post_send", post_send},
+    {"poll_send", poll_send},
+    {"poll_recv", poll_recv},
+    {NULL, NULL},
 };

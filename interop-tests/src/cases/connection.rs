@@ -56,6 +56,7 @@ pub(super) struct Connection<'a> {
     /// What the cases' settings are variations of.
     pub usual: Settings,
     pub settings: Settings,
+    pub responder_qpn: u64,
     relay: Option<&'a Relay>,
     next_psn: Psn,
     next_id: u64,
@@ -76,6 +77,7 @@ impl<'a> Connection<'a> {
             role,
             usual: settings,
             settings,
+            responder_qpn: 0,
             relay,
             next_psn: settings.psn,
             next_id: 1,
@@ -95,7 +97,8 @@ impl<'a> Connection<'a> {
         let (requester_gid, responder_gid) = (self.requester.gid, self.responder.gid);
         self.responder.tell(&format!("connect {requester_gid} {requester_qpn} {attributes}"));
         self.requester.tell(&format!("connect {responder_gid} {responder_qpn} {attributes}"));
-        (self.settings, self.next_psn) = (settings, settings.psn);
+        (self.settings, self.next_psn, self.responder_qpn) =
+            (settings, settings.psn, responder_qpn);
     }
 
     pub(super) fn relay(&self) -> Option<&'a Relay> {
@@ -201,7 +204,10 @@ impl<'a> Connection<'a> {
 
     #[track_caller]
     pub(super) fn next_completion(&mut self, work: &Work) -> Completion {
-        let Some(done) = self.requester.poll_send(DUE) else { panic!("{work:?} never completed") };
+        let Some(done) = self.requester.poll_send(DUE) else {
+            self.fail_if_rxe_stalled(work);
+            panic!("{work:?} never completed")
+        };
         assert_eq!(done.id, work.id, "{done:?} is out of order");
         done
     }

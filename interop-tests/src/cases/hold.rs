@@ -67,7 +67,10 @@ impl<'a> Hold<'a> {
     #[track_caller]
     pub(super) fn expect_arrival(&mut self, work: &Work) -> Arrival {
         let reply = self.responder.try_ask(&format!("poll_arrival {}", DUE.as_millis()));
-        let Some([seq, op, length, address]) = reply else { panic!("{work:?} never arrived") };
+        let Some([seq, op, length, address]) = reply else {
+            self.fail_if_rxe_stalled(work);
+            panic!("{work:?} never arrived")
+        };
         assert_eq!((op, length as usize), (work.op as u64, work.local.len()), "{work:?}");
         if work.op.is_write() && length > 0 {
             assert_eq!(address, self.responder.address(&work.remote), "{work:?}");

@@ -5,6 +5,7 @@ mod held;
 mod held_lossy;
 mod hold;
 mod peer;
+pub mod rxe_stall;
 mod staged;
 mod stock;
 mod transfer;

@@ -94,6 +94,10 @@ pub(super) mod access {
     pub const ALL: u32 = WRITE | READ | ATOMIC;
 }
 
+/// `IBV_QPS_RTS`.
+pub(super) const QP_READY_TO_SEND: u64 = 3;
+/// `IBV_QPS_SQD`.
+pub(super) const QP_DRAINED: u64 = 4;
 /// `IBV_QPS_ERR`.
 pub(super) const QP_IN_ERROR: u64 = 6;
 

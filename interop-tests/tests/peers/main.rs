@@ -15,7 +15,7 @@ use std::time::Instant;
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use rfx_interop::bed::{Bed, Guest};
-use rfx_interop::cases;
+use rfx_interop::cases::{self, Case, rxe_stall};
 
 const KERNELS: [&str; 2] = ["6.1", "6.12"];
 
@@ -34,9 +34,18 @@ fn main() -> ExitCode {
         }));
     }
     for kernel in KERNELS {
-        for case in cases::all() {
+        let can_stall = kernel == "6.1";
+        let run = if can_stall { rxe_stall::run_again_if_stalled } else { Case::run };
+        for case in cases::all().into_iter().chain([rxe_stall::ack_within_a_message_stops_short()])
+        {
             let name = case.name().to_owned();
-            trials.push(in_guest(kernel, &name, move |bed, _| Ok(case.run(bed)?)));
+            trials.push(in_guest(kernel, &name, move |bed, _| Ok(run(&case, bed)?)));
+        }
+        if can_stall {
+            trials.push(in_guest(kernel, "rxe_stall::only_the_stall_is_run_again", |bed, _| {
+                rxe_stall::only_the_stall_is_run_again(bed);
+                Ok(())
+            }));
         }
         trials.push(in_guest(kernel, "cm_rping", cm::rping_in_both_roles));
         trials.push(in_guest(kernel, "cm_refused", cm::each_side_refuses_a_port_that_is_closed));
