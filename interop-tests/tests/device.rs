@@ -126,13 +126,11 @@ fn each_kind_of_bad_frame_is_counted_and_dropped() {
 }
 
 #[test]
-fn with_checked_memory_a_hole_is_an_access_error() {
-    let mut config = Config::default();
-    config.checked_memory = true;
-    let bench = Bench::new(config);
+fn protected_memory_is_an_access_error() {
+    let bench = Bench::new(Config::default());
     let (rights, flags) =
         (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-    // SAFETY: the mapping is new, and with checked memory only the kernel touches it.
+    // SAFETY: the mapping is new, and only the device touches it.
     let (base, memory) = unsafe {
         let base = libc::mmap(ptr::null_mut(), 4096, rights, flags, -1, 0);
         (base, bench.domain.register(base.cast(), 4096, 0, Access::all()).unwrap())

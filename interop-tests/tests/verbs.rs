@@ -19,6 +19,8 @@ fn scenarios() -> PathBuf {
         "services",
         "extended",
         "regions",
+        "unmapping",
+        "faults",
         "staging",
         "chunks",
         "congestion",
@@ -63,6 +65,10 @@ silent_scenarios! {
     datagrams multicast shared_receives xrc_domains xrc_between_hosts
     built_requests all_or_nothing built_datagrams timestamps parent_domains
     offset_regions reregistration on_demand windows device_memory
+
+    memory_taken_away memory_that_stays unmapping_amid_writes
+    hooks_of_ucx_come_first hooks_of_ucx_come_later hooks_of_ucx_in_import_tables
+    hooks_of_open_mpi_come_and_go own_faults blocked_faults fatal_faults
 
     commit_settings polled explicit commit_then_exit_at_once poll_then_exit dying_commits_nothing
     named_counters reflection_settings lone_rejects required_commits

@@ -96,7 +96,6 @@ More settings, from the environment:
   RFX_KEEP_ALIVE_MS   How often a waiting peer is told to go on waiting
   RFX_PEER_RETRY_CNT  The peer's retry_cnt, if you know it
   RFX_PEER_RNR_RETRY  The peer's rnr_retry, if you know it
-  RFX_CHECKED_MEMORY  1 makes unmapped registered memory an access error instead of a crash
   RFX_RECORDS         The directory for flight records, or off. See `rfx triage --help`
   RFX_COUNTERS        A file that gets a line of JSON counters when the device closes
 

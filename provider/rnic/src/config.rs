@@ -41,9 +41,6 @@ pub struct Config {
     pub congestion: CongestionSettings,
     /// Whether each new RC queue pair uses digests.
     pub digest: DigestMode,
-    /// Reach the program's registered memory through the kernel, so that unmapping it gives an
-    /// access error rather than a crash. It costs a system call for each packet.
-    pub checked_memory: bool,
     /// A pcapng file that gets every frame that the device sends or receives, payloads included.
     /// An earlier capture in it is continued.
     pub capture: Option<PathBuf>,
@@ -126,7 +123,6 @@ impl Config {
             capture_limit: variable(get, "RFX_CAPTURE_LIMIT", "MiB, at least 1", |text| {
                 text.parse().ok().filter(|&mib: &u32| mib > 0).map(|mib| u64::from(mib) << 20)
             })?,
-            checked_memory: choice(get, "RFX_CHECKED_MEMORY", &switch)?.unwrap_or(false),
         })
     }
 }

@@ -90,6 +90,7 @@ pub use rfx_transport::{
     Access, CommitMode, CommitSettings, CongestionSettings, DigestMode, DigestState, Event, Kind,
     Reason, Remote, StageTimes, State, Status, VerdictError,
 };
+pub use rfx_usermem::{HookError, hook_memory_calls};
 pub use rfx_wire::{Features, Mtu};
 pub use srq::{SharedReceiveQueue, XrcDomain};
 pub use work::{Buffers, Slice, Work};

@@ -3,11 +3,12 @@
 //! The program can touch it at any moment, as it can under a hardware NIC, so no reference to it
 //! is ever made: bytes are copied in and out through raw pointers.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 use std::{io, ptr};
 
 use rfx_transport::Fault;
+use rfx_usermem::{Lent, page_size};
 
 use super::{Bytes, MemoryRegion, ProtectionDomain};
 use crate::{Access, Error};
@@ -16,8 +17,9 @@ use crate::{Access, Error};
 pub(super) struct Foreign {
     base: *mut u8,
     len: usize,
-    /// The kernel makes the copies, so that a hole is an error and not a signal.
-    pub checked: bool,
+    lent: Lent,
+    /// A peer may name any address in the range, mapped or not, so the kernel makes the copies.
+    on_demand: bool,
 }
 
 // SAFETY: `register`'s caller has lent the memory to every thread of the device.
@@ -30,13 +32,22 @@ impl ProtectionDomain {
     /// its first byte `iova`, which is usually `base`.
     ///
     /// Fails with [`Error::BadAddress`] if the memory is not mapped, or is read-only while
-    /// `access` allows writing. Its pages are faulted in, but not pinned.
+    /// `access` allows writing.
+    ///
+    /// A page that is unmapped, replaced or discarded through the C library or its allocator is
+    /// lost to the region for good, and reaching it is an access error. So is reaching one that is
+    /// protected, or beyond the end of its file. To that end, the first call
+    /// [hooks the C library](crate::hook_memory_calls) and installs fault handlers.
     ///
     /// # Safety
     ///
-    /// Until the region is dropped, the memory must stay mapped with those rights. The device
-    /// reads it, and writes it if `access` allows, from any thread at any time; so no Rust
-    /// reference to bytes that it may be using can exist.
+    /// Until the region is dropped, the device reads the memory, and writes it if `access` allows,
+    /// from any thread at any time; so no Rust reference to bytes that it may be using can exist.
+    /// That holds too for whatever comes to lie there without rfx seeing the pages go:
+    ///
+    /// - An allocator gives out freed memory again, mostly without unmapping it.
+    /// - A system call that bypasses the C library, as those of `rustix` do, is not seen.
+    /// - No call is seen if [`hook_memory_calls`](crate::hook_memory_calls) fails.
     pub unsafe fn register(
         &self,
         base: *mut u8,
@@ -54,8 +65,13 @@ impl ProtectionDomain {
                 _ => Error::system("fault the memory in")(error),
             }
         })?;
-        let checked = self.device.engine().config.checked_memory;
-        self.insert(Bytes::Foreign(Foreign { base, len, checked }), iova, len, access)
+        let lent = Lent::pages(base.addr()..base.addr() + len);
+        self.insert(
+            Bytes::Foreign(Foreign { base, len, lent, on_demand: false }),
+            iova,
+            len,
+            access,
+        )
     }
 
     /// As [`Self::register`], but the memory need not be mapped: reaching a hole is an access
@@ -64,8 +80,7 @@ impl ProtectionDomain {
     /// # Safety
     ///
     /// The device reads whatever is mapped in the range, and writes it if `access` allows, from
-    /// any thread at any time; so no Rust reference to bytes that it may be using can exist. A
-    /// page must not be unmapped or protected just while a peer's atomic or ATOMIC WRITE is on it.
+    /// any thread at any time; so no Rust reference to bytes that it may be using can exist.
     pub unsafe fn register_on_demand(
         &self,
         base: *mut u8,
@@ -75,7 +90,8 @@ impl ProtectionDomain {
     ) -> Result<MemoryRegion, Error> {
         super::check_request(iova, len, access)?;
         base.addr().checked_add(len).ok_or(Error::BadAddress)?;
-        self.insert(Bytes::Foreign(Foreign { base, len, checked: true }), iova, len, access)
+        let lent = Lent::on_demand();
+        self.insert(Bytes::Foreign(Foreign { base, len, lent, on_demand: true }), iova, len, access)
     }
 }
 
@@ -93,13 +109,15 @@ impl Foreign {
 
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
-        let from = self.at(offset, into.len())?;
-        if self.checked {
-            return kernel_copy(into.as_mut_ptr(), from, into.len());
+        let (to, len) = (into.as_mut_ptr(), into.len());
+        let from = self.at(offset, len)?;
+        if self.on_demand {
+            return kernel_copy(to, from, len);
         }
-        // SAFETY: the range is inside the lent memory, and `into` is a reference, so it is not.
-        unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
-        Ok(())
+        // SAFETY: the range is inside the lent memory, and `into` is a reference, so it is not. A
+        // copy can be abandoned.
+        unsafe { self.lent.access(from, len, move || ptr::copy_nonoverlapping(from, to, len)) }
+            .or(Err(Fault))
     }
 
     /// The caller has checked that the region may be written.
@@ -109,51 +127,91 @@ impl Foreign {
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
         let to = self.at(offset, bytes.len())?;
-        let end = to.addr().wrapping_add(bytes.len());
-        let fits = |&unit: &usize| unit <= bytes.len() && end.is_multiple_of(unit);
-        let Some(unit) = [8, 4, 2, 1].into_iter().find(fits) else { return Ok(()) };
-        let (body, tail) = bytes.split_at(bytes.len() - unit);
-        let last = to.wrapping_add(body.len());
-        if self.checked {
+        if self.on_demand {
+            let (body, tail) = split_last_unit(to, bytes);
             kernel_copy(to, body.as_ptr(), body.len())?;
             std::sync::atomic::fence(Release);
-            return kernel_copy(last, tail.as_ptr(), unit);
+            return kernel_copy(to.wrapping_add(body.len()), tail.as_ptr(), tail.len());
         }
-        // SAFETY: the range is inside the lent memory, which `bytes` is not, and `last` is
-        // aligned for a unit of `tail`'s length.
+        // SAFETY: the range is inside the lent memory, which `bytes` is not, and `tail` ends up
+        // aligned for its length. A copy can be abandoned.
         unsafe {
-            ptr::copy_nonoverlapping(body.as_ptr(), to, body.len());
-            match *tail {
-                [a] => AtomicU8::from_ptr(last).store(a, Release),
-                [a, b] => {
-                    AtomicU16::from_ptr(last.cast()).store(u16::from_ne_bytes([a, b]), Release)
-                }
-                [a, b, c, d] => {
-                    AtomicU32::from_ptr(last.cast())
-                        .store(u32::from_ne_bytes([a, b, c, d]), Release);
-                }
-                _ => {
-                    let word = tail.as_ptr().cast::<u64>().read_unaligned();
-                    AtomicU64::from_ptr(last.cast()).store(word, Release);
-                }
-            }
+            self.lent.access(to, bytes.len(), move || {
+                let (body, tail) = split_last_unit(to, bytes);
+                ptr::copy_nonoverlapping(body.as_ptr(), to, body.len());
+                store_whole(to.add(body.len()), tail);
+            })
         }
-        Ok(())
+        .or(Err(Fault))
     }
 
-    /// The caller has checked that the region may be written.
+    /// Fails if writing the range would stop half way, at a page that is gone or protected.
+    pub fn probe(&self, offset: usize, len: usize) -> Result<(), Fault> {
+        if self.on_demand {
+            return self.prefetch(offset, len, Access::LOCAL_WRITE);
+        }
+        let at = self.at(offset, len)?;
+        // SAFETY: each byte is inside the lent memory and keeps its value, so the loop can be
+        // abandoned.
+        unsafe {
+            self.lent.access(at, len, move || {
+                for offset in (0..len).step_by(page_size()).chain(len.checked_sub(1)) {
+                    // A store of a byte's own value, which undoes no one else's store.
+                    AtomicU8::from_ptr(at.add(offset)).update(
+                        Relaxed,
+                        Relaxed,
+                        std::hint::black_box,
+                    );
+                }
+            })
+        }
+        .or(Err(Fault))
+    }
+
+    /// The caller has checked that the region may be written. `change` only computes.
     pub fn update(&self, offset: usize, change: impl Fn(u64) -> u64) -> Result<u64, Fault> {
         let at = self.at(offset, 8)?;
-        let word = at.cast::<u64>();
-        // The kernel has no atomic copy, so even checked memory is only probed.
-        if !word.is_aligned() || self.checked && populate(at, 8, true).is_err() {
+        let (word, change) = (at.cast::<u64>(), &change);
+        // The kernel has no atomic copy, so it is only asked whether the word can be written.
+        if !word.is_aligned() || self.on_demand && populate(at, 8, true).is_err() {
             return Err(Fault);
         }
-        // SAFETY: the word is aligned, and inside the lent memory.
-        let word = unsafe { AtomicU64::from_ptr(word) };
-        let (Ok(original) | Err(original)) =
-            word.fetch_update(AcqRel, Acquire, |original| Some(change(original)));
-        Ok(original)
+        // SAFETY: the word is aligned and inside the lent memory, and an update can be abandoned.
+        unsafe {
+            self.lent
+                .access(at, 8, move || AtomicU64::from_ptr(word).update(AcqRel, Acquire, change))
+        }
+        .or(Err(Fault))
+    }
+}
+
+/// Splits off the widest unit of 1, 2, 4 or 8 bytes that ends `bytes` and is aligned when they are
+/// placed at `to`.
+#[inline]
+fn split_last_unit(to: *mut u8, bytes: &[u8]) -> (&[u8], &[u8]) {
+    let end = to.addr().wrapping_add(bytes.len());
+    let fits = |&unit: &usize| unit <= bytes.len() && end.is_multiple_of(unit);
+    bytes.split_at(bytes.len() - [8, 4, 2, 1].into_iter().find(fits).unwrap_or(0))
+}
+
+/// Stores a unit at once, after everything that this thread has stored before.
+///
+/// # Safety
+///
+/// `to` is writable, and aligned for the unit.
+#[inline]
+unsafe fn store_whole(to: *mut u8, unit: &[u8]) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if let Ok(word) = unit.try_into() {
+            AtomicU64::from_ptr(to.cast()).store(u64::from_ne_bytes(word), Release);
+        } else if let Ok(word) = unit.try_into() {
+            AtomicU32::from_ptr(to.cast()).store(u32::from_ne_bytes(word), Release);
+        } else if let Ok(word) = unit.try_into() {
+            AtomicU16::from_ptr(to.cast()).store(u16::from_ne_bytes(word), Release);
+        } else if let [byte] = *unit {
+            AtomicU8::from_ptr(to).store(byte, Release);
+        }
     }
 }
 
@@ -194,11 +252,6 @@ fn populate(base: *mut u8, len: usize, write: bool) -> io::Result<()> {
 fn populate_is_missing() -> bool {
     // SAFETY: an empty range touches nothing; only the advice is looked at.
     unsafe { libc::madvise(ptr::null_mut(), 0, libc::MADV_POPULATE_READ) != 0 }
-}
-
-fn page_size() -> usize {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 #[cfg(all(test, not(loom)))]

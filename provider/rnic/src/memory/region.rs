@@ -81,13 +81,11 @@ impl Region {
         Ok(())
     }
 
-    /// Fails if writing the range would stop half way, at a hole.
+    /// Fails if writing the range would stop half way.
     pub fn probe(&self, offset: usize, len: usize) -> Result<(), Fault> {
         match &self.bytes {
-            Bytes::Foreign(foreign) if foreign.checked => {
-                foreign.prefetch(offset, len, Access::LOCAL_WRITE)
-            }
-            _ => Ok(()),
+            Bytes::Owned(_) => Ok(()),
+            Bytes::Foreign(foreign) => foreign.probe(offset, len),
         }
     }
 

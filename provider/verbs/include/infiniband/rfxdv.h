@@ -308,7 +308,7 @@ int rfxdv_stage_mr(struct ibv_mr *mr);
  * first byte, and the buffer must lie outside the region.
  *
  * EINVAL  The region is not staged, or the range is not inside it.
- * EFAULT  An on-demand region has a hole there, or a region that is written lacks local write.
+ * EFAULT  A page there is unmapped or protected, or a region that is written lacks local write.
  */
 int rfxdv_read_mr(struct ibv_mr *mr, size_t offset, void *into, size_t length);
 int rfxdv_write_mr(struct ibv_mr *mr, size_t offset, const void *from, size_t length);

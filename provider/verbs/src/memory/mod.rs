@@ -5,6 +5,7 @@ pub mod window;
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rfx_link::sync::Mutex;
 use rfx_rnic::{Access, MemoryRegion, ProtectionDomain, Slice};
@@ -12,7 +13,7 @@ use rfx_rnic::{Access, MemoryRegion, ProtectionDomain, Slice};
 use self::device::DeviceMemory;
 use crate::abi::driver::verbs_mr;
 use crate::abi::verbs::*;
-use crate::boundary::{EBUSY, EINVAL, EOPNOTSUPP, Result, ensure, pointer, status};
+use crate::boundary::{EBUSY, EINVAL, EOPNOTSUPP, Result, ensure, pointer, status, warn};
 use crate::context::Context;
 use crate::domain::Pd;
 use crate::objects::Object;
@@ -60,6 +61,7 @@ impl Request {
         ensure(flags & IBV_ACCESS_FLUSH_PERSISTENT == 0, EOPNOTSUPP)?;
         let access = Access::from_bits(flags & !NOT_RIGHTS).ok_or(EINVAL)?;
         let iova = if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
+        warn_if_unhooked();
         // SAFETY: the caller's promise.
         Ok(unsafe {
             if flags & IBV_ACCESS_ON_DEMAND == 0 {
@@ -83,6 +85,16 @@ impl Request {
         let state = Mutex::new(Registration { region, request: self });
         // SAFETY: the domain's context is ours too.
         unsafe { Context::of(context) }.mrs.insert(|_| Ok((verbs_mr::new(mr, access), state)))
+    }
+}
+
+/// Says once that this process's regions are less safe than the manual promises.
+fn warn_if_unhooked() {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    if let Err(error) = rfx_rnic::hook_memory_calls()
+        && !WARNED.swap(true, Relaxed)
+    {
+        warn(format_args!("{error}; deregister memory before it is freed or unmapped"));
     }
 }
 

@@ -1,0 +1,14 @@
+//! What depends on the processor: system calls, checkpoints, and the machine code of the hooks.
+
+cfg_select! {
+    target_arch = "x86_64" => {
+        mod x86_64;
+        pub use x86_64::*;
+    }
+    _ => {
+        compile_error!("rfx runs on x86-64 and AArch64");
+    }
+}
+
+/// The flag of a signal action that names the code through which its handler returns.
+pub const SA_RESTORER: u64 = 0x0400_0000;

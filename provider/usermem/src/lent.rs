@@ -1,0 +1,57 @@
+//! A range of the program's memory, and the one way to touch it.
+
+use std::ops::Range;
+
+use crate::registry::Registration;
+use crate::{faults, hook_memory_calls, threads};
+
+/// The pages have been unmapped, replaced, discarded or protected, or their file has been cut short.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Unreachable;
+
+/// Addresses that the program has lent to a device.
+#[derive(Debug)]
+pub struct Lent(Option<Registration>);
+
+impl Lent {
+    /// The pages that are mapped at `addresses` now. One that is replaced is lost for good.
+    pub fn pages(addresses: Range<usize>) -> Self {
+        // Without the hooks, faults are still caught. Whoever wants to report that asks again.
+        let _ = hook_memory_calls();
+        Self((!addresses.is_empty()).then(|| Registration::new(addresses)))
+    }
+
+    /// Whatever is mapped at the time of each access, as with on-demand paging.
+    pub fn on_demand() -> Self {
+        Self::pages(0..0)
+    }
+
+    /// Runs `touch`, unless a page of the `len` bytes at `at` is lost. Until it returns, no other
+    /// thread can unmap them. If it faults on them, it is abandoned where it stands.
+    ///
+    /// # Safety
+    ///
+    /// `touch` may be abandoned at any access to those bytes, so it holds no lock and nothing that
+    /// must be dropped. It does not panic, and does not call this function.
+    #[inline]
+    pub unsafe fn access<T>(
+        &self,
+        at: *const u8,
+        len: usize,
+        touch: impl FnOnce() -> T + Copy,
+    ) -> Result<T, Unreachable> {
+        let addresses = at.addr()..at.addr().wrapping_add(len);
+        let thread = threads::current();
+        if !thread.takes_faults() {
+            faults::unblock(thread);
+        }
+        // The access is announced first and checked second. `registry::lose` marks first and looks
+        // for accesses second, so at least one of the two sees the other.
+        thread.begin(addresses.clone());
+        let lost = self.0.as_ref().is_some_and(|pages| pages.any_lost(addresses));
+        // SAFETY: the caller's promise.
+        let result = if lost { None } else { unsafe { thread.run(touch) } };
+        thread.end();
+        result.ok_or(Unreachable)
+    }
+}
