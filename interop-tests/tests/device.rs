@@ -148,6 +148,41 @@ fn protected_memory_is_an_access_error() {
 }
 
 #[test]
+fn a_late_duplicate_of_a_read_does_not_reach_a_later_mapping() {
+    let bench = Bench::new(Config::default());
+    let (rights, flags) =
+        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: the mapping is new, and only the device touches it.
+    let (base, memory) = unsafe {
+        let base = libc::mmap(ptr::null_mut(), 4096, rights, flags, -1, 0);
+        (base, bench.domain.register(base.cast(), 4096, 0, Access::all()).unwrap())
+    };
+    let mut frame = bench.write(memory.remote(0), b"read");
+    frame.packet.headers.bth.opcode = Opcode::new(Service::Rc, Operation::ReadRequest);
+    frame.packet.payload = &[];
+    bench.send(&frame, |_| {});
+    assert_eq!(bench.answer(), Syndrome::ACK);
+
+    // SAFETY: as above.
+    assert_eq!(unsafe { libc::mmap(base, 4096, rights, flags | libc::MAP_FIXED, -1, 0) }, base);
+    bench.send(&frame, |_| {});
+
+    // The duplicate gets no response, and the connection goes on.
+    frame.packet.headers.bth.psn = Psn::new(1);
+    let other = bench.domain.allocate(4, Access::all()).unwrap();
+    let Remote { addr, key } = other.remote(0);
+    frame.packet.headers.reth = Some(Reth { addr, rkey: key, len: 4 });
+    bench.send(&frame, |_| {});
+    let mut answered = Vec::new();
+    wait_until("the device answers", || {
+        let mut note =
+            |frame: &[u8]| answered.push(Frame::parse(frame).unwrap().packet.headers.bth.psn);
+        bench.peer.receive(&mut note) > 0
+    });
+    assert_eq!(answered, [Psn::new(1)]);
+}
+
+#[test]
 fn an_idle_device_never_wakes() {
     let bench = Bench::new(Config::default());
     let memory = bench.domain.allocate(4, Access::all()).unwrap();

@@ -66,7 +66,7 @@ silent_scenarios! {
     built_requests all_or_nothing built_datagrams timestamps parent_domains
     offset_regions reregistration on_demand windows device_memory
 
-    memory_taken_away memory_that_stays unmapping_amid_writes
+    memory_taken_away memory_taken_away_in_a_sandbox memory_that_stays unmapping_amid_writes
     hooks_of_ucx_come_first hooks_of_ucx_come_later hooks_of_ucx_in_import_tables
     hooks_of_open_mpi_come_and_go own_faults blocked_faults fatal_faults
 
@@ -93,6 +93,13 @@ fn required_digests_that_are_not_offered_fail_the_send_and_are_explained() {
     let Pair { a, b } = Pair::new();
     let stderr = play_with(&["--extensions", "reflection"], "digests_missing", &a, &b).stderr;
     assert!(stderr.contains("requires digests"), "{stderr}");
+}
+
+#[test]
+fn where_hooks_are_forbidden_that_is_said_once_and_a_hole_is_still_an_error() {
+    let Pair { a, b } = Pair::new();
+    let stderr = play("hooks_forbidden", &a, &b).stderr;
+    assert!(stderr.lines().count() == 1 && stderr.contains("may not change"), "{stderr}");
 }
 
 #[test]

@@ -2,9 +2,13 @@
 #include "rig.h"
 
 #include <dlfcn.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stddef.h>
+#include <sys/prctl.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
 
@@ -53,13 +57,18 @@ static uint8_t *second_half(void) {
     return map(2 * (size_t)SPAN, READ_WRITE) + SPAN;
 }
 
+/* Not malloc, which this program replaces: the allocator of UCX would not free its blocks. */
+static void allocate(size_t length) {
+    CHECK(block = memalign(_Alignof(max_align_t), length));
+}
+
 static uint8_t *large_block(void) {
-    CHECK(block = malloc(MAPPED_BLOCK));
+    allocate(MAPPED_BLOCK);
     return first_page_of((uint8_t *)block + MAPPED_BLOCK / 2);
 }
 
 static uint8_t *heap_block(void) {
-    CHECK(block = malloc(6 * (size_t)SPAN));
+    allocate(6 * (size_t)SPAN);
     return first_page_of((uint8_t *)block + SPAN);
 }
 
@@ -377,7 +386,7 @@ static void memory_that_stays_responder(void) {
 
     /* The block joins the one before it, so that what malloc hands out next lies ahead of it. */
     CHECK(mallopt(M_TRIM_THRESHOLD, MAPPED_BLOCK) && mallopt(M_MMAP_THRESHOLD, 16 * BUFFER));
-    CHECK(block = malloc(8 * (size_t)BUFFER));
+    allocate(8 * (size_t)BUFFER);
     struct ibv_mr *region = registered(first_page_of((uint8_t *)block + 7 * (size_t)BUFFER));
     free(block);
     be_used("free", region, false);
@@ -501,3 +510,41 @@ static void hooks_of_open_mpi_come_and_go_responder(void) {
     EQUAL(reports, 0);
 }
 PAIRED(hooks_of_open_mpi_come_and_go)
+
+/* Makes a system call fail, if its third argument has all of `bits`. */
+static void forbid(uint32_t number, uint32_t bits) {
+    struct sock_filter filter[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 4),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, bits),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, bits, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog program = {sizeof filter / sizeof *filter, filter};
+    OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program));
+}
+
+__attribute__((constructor)) static void confine_first(int argc, char **argv) {
+    const int calls[] = {SYS_userfaultfd,    SYS_process_vm_readv, SYS_process_vm_writev,
+                         SYS_io_uring_setup, SYS_membarrier,       SYS_ptrace};
+    if (argc > 1 && strcmp(argv[1], "memory_taken_away_in_a_sandbox") == 0)
+        for (size_t i = 0; i < sizeof calls / sizeof *calls; i++)
+            forbid(calls[i], 0);
+    /* As systemd's MemoryDenyWriteExecute does. */
+    if (argc > 1 && strcmp(argv[1], "hooks_forbidden") == 0)
+        forbid(SYS_mprotect, PROT_EXEC);
+}
+SCENARIO(memory_taken_away_in_a_sandbox, expect_losses, suffer_losses)
+
+static void hooks_forbidden(void) {
+    uint8_t *start = mapped();
+    struct ibv_mr *region = registered(start);
+    OK(rfxdv_stage_mr(region));
+    OK(rfxdv_write_mr(region, 0, "x", 1));
+    unmap(start);
+    EQUAL(rfxdv_write_mr(region, 0, "x", 1), EFAULT);
+}
+ALONE(hooks_forbidden)
