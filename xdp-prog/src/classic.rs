@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_LD,
-    BPF_RET, BPF_W, SKF_AD_OFF, SKF_AD_VLAN_TAG, SKF_AD_VLAN_TAG_PRESENT, sock_filter,
+    BPF_RET, BPF_W, SKF_AD_OFF, SKF_AD_VLAN_TAG, SKF_AD_VLAN_TAG_PRESENT, SKF_NET_OFF, sock_filter,
 };
 
 use crate::Filter;
@@ -19,9 +19,9 @@ const GROUP_BIT: u8 = 1;
 const MANAGEMENT_QP: u32 = 1;
 
 impl Filter {
-    /// A packet socket's filter. Besides what the steering program takes, it keeps what every
-    /// device on the interface must see: frames for QP1, multicast from other hosts, and pause
-    /// frames.
+    /// A packet socket's filter. Besides what the steering program takes, it keeps the device's
+    /// datagrams, and what every device on the interface must see: frames for QP1, multicast from
+    /// other hosts, and pause frames.
     pub fn for_packet_socket(&self) -> Vec<sock_filter> {
         let mut code = Code::default();
         code.load(BPF_H, MAC_ADDRESSES_LEN).if_equal(ETHERTYPE_MAC_CONTROL, Code::keep);
@@ -36,6 +36,32 @@ impl Filter {
         code.if_equal(ETHERTYPE_ROCE_V1, |code| self.grh(code));
         code.require(ETHERTYPE_IPV6);
         self.ipv6(&mut code);
+        code.0
+    }
+
+    /// A raw UDP socket's filter. It keeps multicast, connection management and the device's
+    /// datagrams.
+    pub fn for_raw_socket(&self, ipv6: bool) -> Vec<sock_filter> {
+        let mut code = Code::default();
+        // Only on an IPv4 socket does the datagram start with its IP header.
+        let (udp, destination, group_bits) = if ipv6 {
+            (0, IPV6_DESTINATION, [0xffu8, 0xff])
+        } else {
+            code.load(BPF_B, 0).require(IPV4_WITHOUT_OPTIONS);
+            (IPV4_LEN, IPV4_DESTINATION, [0xf0, 0xe0])
+        };
+        let bth = udp + UDP_LEN;
+        code.load(BPF_H, udp + UDP_DESTINATION).require(ROCE_PORT);
+        code.load(BPF_B, bth).and(SERVICE_MASK).require(SERVICE_UD);
+        code.load(BPF_B, SKF_NET_OFF + i32::from(destination)).and(group_bits[0]);
+        code.if_equal(group_bits[1], Code::keep);
+        code.load(BPF_W, bth + BTH_DESTINATION).and(QPN_MASK);
+        code.if_equal(MANAGEMENT_QP, |code| {
+            code.load(BPF_B, bth + MANAGEMENT_CLASS).require(CLASS_CM);
+            code.keep();
+        });
+        self.own_queue_pair(&mut code);
+        code.keep();
         code.0
     }
 
@@ -92,10 +118,13 @@ impl Filter {
             code.load(BPF_H, offset).require(u16::from_be_bytes(*pair));
         }
         code.load(BPF_W, bth + BTH_DESTINATION).and(QPN_MASK);
-        code.unless_equal(MANAGEMENT_QP, |code| {
-            code.branch(BPF_JGE, *self.qpns.start(), 1, 0).refuse();
-            code.branch(BPF_JGT, *self.qpns.end(), 0, 1).refuse();
-        });
+        code.unless_equal(MANAGEMENT_QP, |code| self.own_queue_pair(code));
+    }
+
+    /// Refuses the frame unless the QPN that was last loaded is the device's.
+    fn own_queue_pair(&self, code: &mut Code) {
+        code.branch(BPF_JGE, *self.qpns.start(), 1, 0).refuse();
+        code.branch(BPF_JGT, *self.qpns.end(), 0, 1).refuse();
     }
 }
 

@@ -32,6 +32,13 @@ pub const PROTOCOL_UDP: u8 = 17;
 pub const UDP_LEN: i16 = 8;
 pub const UDP_DESTINATION: i16 = 2;
 
+/// The bits of the opcode, which starts the BTH, that name the service.
+pub const SERVICE_MASK: u8 = 0xe0;
+pub const SERVICE_UD: u8 = 0x60;
 /// A reserved byte and the destination QPN.
 pub const BTH_DESTINATION: i16 = 4;
 pub const QPN_MASK: u32 = 0xff_ffff;
+
+/// A management datagram's class, counted from the BTH, and that of connection management.
+pub const MANAGEMENT_CLASS: i16 = 21;
+pub const CLASS_CM: u8 = 7;

@@ -3,7 +3,8 @@
 //! Stable Rust has no BPF target, so the program is assembled at run time, with the device's
 //! addresses as constants. Load a [`Program`] for a [`Filter`], attach it, and put one AF_XDP
 //! socket for each RX queue into its [`SocketMap`]. What the program passes can be picked up by
-//! a packet socket with [`Filter::for_packet_socket`].
+//! a packet socket with [`Filter::for_packet_socket`], and what the firewall then accepts of it by
+//! a raw socket with [`Filter::for_raw_socket`].
 
 #![deny(unsafe_code)]
 

@@ -1,4 +1,6 @@
 //! The steering program: RoCE for this device goes to its sockets, all else to the kernel.
+//!
+//! Datagrams go to the kernel too. Any host can send them, so the firewall must see them.
 
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
@@ -122,6 +124,9 @@ impl Steering {
 
     fn bth(&mut self, filter: &Filter) {
         self.require_len(BTH_DESTINATION + 4);
+        self.asm.load(Size::U8, FIELD, CURSOR, 0);
+        self.asm.and(FIELD, SERVICE_MASK.into());
+        self.asm.jump_if(FIELD, Cond::Eq, SERVICE_UD.into(), self.pass);
         self.asm.load(Size::U32, FIELD, CURSOR, BTH_DESTINATION);
         self.asm.swap_u32(FIELD);
         self.asm.and(FIELD, QPN_MASK.cast_signed());

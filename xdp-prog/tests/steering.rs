@@ -122,6 +122,17 @@ fn only_the_devices_queue_pairs_are_taken() {
 }
 
 #[test]
+fn datagrams_pass_so_that_the_firewall_sees_them() {
+    let steering = Steering::new(&[IPV4, IPV6], 0);
+    for mut frame in [frame(IPV4, &[]), frame(IPV6, &[0])] {
+        for opcode in 0..=u8::MAX {
+            frame.last_chunk_mut::<8>().unwrap()[0] = opcode;
+            assert_eq!(steering.takes(&frame), !(0x60..0x80).contains(&opcode), "{opcode:#x}");
+        }
+    }
+}
+
+#[test]
 fn truncated_headers_pass() {
     let steering = Steering::new(&[IPV4, IPV6], 0);
     for whole in [frame(IPV4, &[]), frame(IPV4, &[0]), frame(IPV6, &[]), frame(IPV6, &[0])] {

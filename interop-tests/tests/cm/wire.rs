@@ -177,7 +177,7 @@ fn data_establishes_a_connection_whose_rtu_was_lost() {
 fn a_flood_is_held_to_the_backlog() {
     let (envelope, first, req) = rxe_request();
     let stage = Stage::new(envelope, &req, 8);
-    let received = || stage.device.counters().get("packet_rx_frames").unwrap();
+    let received = || stage.device.counters().get("firewall_accepted_frames").unwrap();
     for n in 1..=5000 {
         stage.send(Datagram {
             message: Req { local_id: n, qpn: Qpn::new(n), ..req }.into(),

@@ -63,6 +63,8 @@ pub fn frame(mac: [u8; 6], address: IpAddr, number: usize, len: usize) -> Vec<u8
         }
     }
     frame.extend([number as u16, ROCE_PORT, 0, 0].map(u16::to_be_bytes).as_flattened());
+    // An opcode of RC, since AF_XDP takes no datagrams.
+    frame.push(0);
     frame.extend((frame.len()..len).map(|at| ((at + number) % 251) as u8));
     frame
 }

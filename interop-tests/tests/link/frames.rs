@@ -65,7 +65,7 @@ fn every_queue_is_served() {
     a.enter(|| {
         for _ in 0..FLOWS {
             let socket = UdpSocket::bind((a.ipv4(), 0)).unwrap();
-            socket.send_to(b"a new flow", (b.ipv4(), ROCE_PORT)).unwrap();
+            socket.send_to(&[0; 12], (b.ipv4(), ROCE_PORT)).unwrap();
         }
     });
     wait_until("every queue has frames", || readable(&link) == 4);

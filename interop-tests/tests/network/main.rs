@@ -3,6 +3,7 @@
 mod allowed;
 mod changes;
 mod end;
+mod firewall;
 mod interfaces;
 mod marks;
 mod narrow;

@@ -118,6 +118,16 @@ pub fn rfx_on_a_vlan_and_a_bond(bed: &Bed, _: &Guest) -> Result<(), Failed> {
     listener.succeed();
     assert_tagged("a007");
 
+    // A request passes the input rules on the VLAN's interface, not on the one that rfx reads.
+    let is_called_on = |iface: &str| {
+        let server = format!("{rfx} --iface {iface} -- stdbuf -oL rping -s -d -C 1 -a 198.18.0.2");
+        let mut listener = shell(bed, &server).start();
+        listener.wait_for_line("rdma_listen");
+        shell(bed, "rping -c -C 1 -a 198.18.0.2").run();
+        listener.succeed();
+    };
+    is_called_on("far.7");
+
     let bond = "ip -n far link delete far.7
         ip -n far link set far down
         ip -n far link add bond0 up type bond mode active-backup
@@ -126,6 +136,7 @@ pub fn rfx_on_a_vlan_and_a_bond(bed: &Bed, _: &Guest) -> Result<(), Failed> {
         ip -n far address add 198.18.0.2/24 dev bond0.7";
     shell(bed, bond).run();
     assert_eq!(pingpong("--iface bond0.7"), ("packet".into(), 0));
+    is_called_on("bond0.7");
     for (flags, words) in [
         ("--iface bond0 --link xdp", r#"a bond, which carries "bond0""#),
         ("--iface far", r#""far" is a member of the bond "bond0""#),

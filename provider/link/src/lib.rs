@@ -7,6 +7,7 @@ mod changes;
 mod driver;
 mod error;
 mod file_limit;
+mod firewall;
 #[allow(unsafe_code)]
 mod fork;
 mod icmp;
@@ -38,6 +39,7 @@ pub use changes::{Changed, Changes};
 pub use driver::Driver;
 pub use error::Error;
 pub use file_limit::check_file_limit;
+pub use firewall::Firewall;
 pub use fork::{Origin, PerProcess, Private, between_forks};
 pub use icmp::{Icmp, Report};
 pub use interface::Interface;

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use crate::fork::Private;
 use crate::local::LocalLink;
 use crate::{
-    Claim, Error, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, Node, PacketLink, Slot, XdpLink,
+    Claim, Error, Firewall, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, Node, PacketLink, Slot,
+    XdpLink,
 };
 
 /// How long to wait for a busy queue, with and without the packet link to fall back on. A
@@ -29,8 +30,10 @@ pub enum XdpUse {
 pub struct Links {
     /// Receives the slot's frames, on the one device that has the interface's queues.
     pub xdp: Option<Arc<dyn Link>>,
-    /// Receives QP1 and multicast, and those of the slot's frames that AF_XDP does not.
+    /// Receives QP1, multicast and datagrams, and the slot's other frames if AF_XDP does not.
     pub packet: Arc<dyn Link>,
+    /// Tells which of those frames the host's input rules accept.
+    pub firewall: Arc<Private<Firewall>>,
     /// Leads to every device on the interface, this one included.
     pub local: Arc<dyn Link>,
     pub slot: Arc<Slot>,
@@ -63,11 +66,13 @@ impl Links {
         };
         // Cells for the largest frames are twice the size, so there are half as many.
         let cells = if interface.mtu as usize > MAX_FRAME { 1024 } else { 2048 };
-        let capacity = if xdp.is_ok() { cells / 4 } else { cells };
         let packet = Private::open_with(
-            || PacketLink::open(interface, slot.qpns(), capacity),
+            || PacketLink::open(interface, slot.qpns(), cells),
             PacketLink::raw_descriptors,
         )?;
+        let firewall =
+            Private::open_with(|| Firewall::open(interface, slot.qpns()), |_| Vec::new())
+                .map_err(Error::system("open the raw IP sockets that follow the firewall"))?;
         let local = Private::open_with(|| LocalLink::open(slot.clone()), |_| Vec::new())
             .map_err(Error::system("connect to the interface's other rfx devices"))?;
 
@@ -78,8 +83,8 @@ impl Links {
             }
             Err(why) => (None, why, MAX_JUMBO_FRAME),
         };
-        let (packet, local) = (Arc::new(packet), Arc::new(local));
-        Ok(Self { xdp, packet, local, slot, reason, obstructed, max_frame, node: None })
+        let (packet, firewall, local) = (Arc::new(packet), Arc::new(firewall), Arc::new(local));
+        Ok(Self { xdp, packet, firewall, local, slot, reason, obstructed, max_frame, node: None })
     }
 }
 

@@ -24,6 +24,7 @@ stats! {
     PacketTx => "packet_tx_frames",
     LocalRx => "local_rx_frames",
     LocalTx => "local_tx_frames",
+    FirewallAccepted => "firewall_accepted_frames",
     NoRoom => "dropped_no_room",
     Malformed => "dropped_malformed",
     BadIcrc => "dropped_bad_icrc",
@@ -31,6 +32,7 @@ stats! {
     UnknownQp => "dropped_unknown_qp",
     ForeignSource => "dropped_foreign_source",
     NotAllowed => "dropped_not_allowed",
+    FirewallRefused => "dropped_by_firewall",
     Unwanted => "dropped_unwanted",
     Retransmit => "retransmitted_packets",
     Timeout => "timeouts",
@@ -112,10 +114,11 @@ impl Stats {
         self.0.all().map(|shard| shard[index].load(Relaxed)).sum()
     }
 
-    /// The link counts for itself the frames that it had no room for, and so does the recorder.
-    pub fn snapshot(&self, no_room: u64, records_lost: u64) -> Counters {
+    /// The links and the recorder count their own losses.
+    pub fn snapshot(&self, no_room: u64, refused: u64, records_lost: u64) -> Counters {
         let mut values = std::array::from_fn(|index| self.sum(index));
         values[Stat::NoRoom as usize] = no_room;
+        values[Stat::FirewallRefused as usize] = refused;
         values[Stat::RecordLost as usize] = records_lost;
         Counters(values)
     }

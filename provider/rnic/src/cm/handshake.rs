@@ -41,6 +41,7 @@ impl Id {
                 None => None,
             };
             (record.req, record.qpn) = (req.map(Box::new), Qpn::new(offer.qpn));
+            desk.engine.network.contacts.call(route.peer);
             let id = match req {
                 Some(req) => manager.connect(desk.now, desk, route, req, offer.options),
                 None => {

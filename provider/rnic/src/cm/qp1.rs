@@ -53,6 +53,13 @@ impl Engine {
         Ok(())
     }
 
+    /// Whether a frame for QP1 continues an exchange that is under way with its sender.
+    #[cold]
+    pub(crate) fn cm_expects(&self, Frame { envelope, packet }: &Frame) -> Result<bool, Stat> {
+        let datagram = Datagram::from_packet(packet).map_err(|_| Stat::Malformed)?;
+        Ok(self.qp1.0.lock().0.expects(envelope.ip.source(), &datagram.message))
+    }
+
     pub(crate) fn run_cm_timers(&self, now: Time) {
         if self.agenda.cm_is_due(now) {
             self.with_cm(|manager, desk| {

@@ -40,6 +40,10 @@ impl Groups {
         left
     }
 
+    pub fn is_joined(&self, group: IpAddr) -> bool {
+        self.0.read().contains_key(&group)
+    }
+
     pub fn has_member(&self, qp: &Arc<Qp>) -> bool {
         self.0.read().values().flat_map(|group| &group.members).any(|it| Arc::ptr_eq(it, qp))
     }

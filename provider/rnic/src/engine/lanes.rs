@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use rfx_link::{Link, Links, MemoryLink, Node, Tee};
+use rfx_link::{Firewall, Link, Links, MemoryLink, Node, Private, Tee};
 
 use crate::Error;
 use crate::counters::Stat;
@@ -62,8 +62,12 @@ pub(crate) struct Lanes {
     pub multicast: Lane,
     /// The way to other hosts.
     pub wire: Lane,
-    /// Beside AF_XDP, the packet socket for the frames that every process must see.
+    /// Beside AF_XDP, the packet socket for datagrams and the frames that every process must see.
     shared: Option<Lane>,
+    /// Holds the frames that need the consent of the host's input rules.
+    pub firewall: Option<Arc<Private<Firewall>>>,
+    /// Brings those frames back once they have it.
+    accepted: Option<Lane>,
     /// The way to our own address.
     pub local: Lane,
     pub in_use: LinkInUse,
@@ -71,7 +75,8 @@ pub(crate) struct Lanes {
 }
 
 impl Lanes {
-    pub fn ethernet(Links { xdp, packet, local, reason, obstructed, node, .. }: Links) -> Self {
+    pub fn ethernet(links: Links) -> Self {
+        let Links { xdp, packet, firewall, local, reason, obstructed, node, .. } = links;
         let packet = Lane { link: packet, received: Stat::PacketRx, sent: Stat::PacketTx };
         let (kind, wire, shared) = match xdp {
             Some(link) => {
@@ -80,7 +85,9 @@ impl Lanes {
             }
             None => (LinkKind::Packet, packet, None),
         };
-        Self { node, ..Self::new(wire, shared, local, LinkInUse { kind, reason, obstructed }) }
+        let accepted = Lane { link: firewall.clone(), received: Stat::FirewallAccepted, ..wire };
+        let lanes = Self::new(wire, shared, local, LinkInUse { kind, reason, obstructed });
+        Self { firewall: Some(firewall), accepted: Some(accepted), node, ..lanes }
     }
 
     pub fn memory(cable: Arc<dyn Link>) -> Result<Self, Error> {
@@ -96,13 +103,21 @@ impl Lanes {
     fn new(wire: Lane, shared: Option<Lane>, local: Arc<dyn Link>, in_use: LinkInUse) -> Self {
         let both = Arc::new(Tee { wire: wire.link.clone(), local: local.clone() });
         let multicast = Lane { link: both, ..wire };
-        Self { multicast, wire, shared, local: Lane::local(local), in_use, node: None }
+        let local = Lane::local(local);
+        Self { multicast, wire, shared, firewall: None, accepted: None, local, in_use, node: None }
     }
 
     /// The lanes that frames arrive on. Connection management comes after data, so that a
     /// disconnect is unlikely to overtake the last message.
     #[inline]
     pub fn all(&self) -> impl Iterator<Item = &Lane> {
-        [Some(&self.wire), self.shared.as_ref(), Some(&self.local)].into_iter().flatten()
+        let (shared, accepted) = (self.shared.as_ref(), self.accepted.as_ref());
+        [Some(&self.wire), shared, accepted, Some(&self.local)].into_iter().flatten()
+    }
+
+    /// Whether the firewall has accepted the frames of `lane`.
+    #[inline]
+    pub fn is_past_firewall(&self, lane: &Lane) -> bool {
+        self.accepted.as_ref().is_some_and(|accepted| std::ptr::eq(lane, accepted))
     }
 }

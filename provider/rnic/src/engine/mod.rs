@@ -150,11 +150,12 @@ impl Engine {
 
     pub fn counters(&self) -> Counters {
         let no_room = self.lanes.all().map(|lane| lane.link.dropped()).sum();
-        self.stats.snapshot(no_room, self.recorder.lost())
+        let refused = self.lanes.firewall.as_ref().map_or(0, |firewall| firewall.refused());
+        self.stats.snapshot(no_room, refused, self.recorder.lost())
     }
 
     fn frames_sent(&self) -> u64 {
-        self.lanes.all().map(|lane| self.stats.get(lane.sent)).sum()
+        self.stats.get(self.lanes.wire.sent) + self.stats.get(self.lanes.local.sent)
     }
 
     #[inline]
@@ -189,7 +190,7 @@ impl Engine {
             // 0 and 1 are for management, and the highest is for multicast.
             if let (2..0xff_ffff, Entry::Vacant(entry)) = (qpn.get(), qps.entry(qpn)) {
                 let qp = entry.insert(Arc::new(make(qpn)));
-                if matches!(qp.kind, QpType::Uc | QpType::Ud) {
+                if qp.kind == QpType::Uc {
                     self.lanes.wire.link.keep_all_room();
                 }
                 return Ok(qp.clone());
@@ -256,12 +257,12 @@ impl Engine {
         &self,
         now: Time,
         lane: &Lane,
-        frame: &[u8],
+        bytes: &[u8],
         touched: &mut Touched,
     ) -> Result<(), Stat> {
-        let frame = match Frame::parse(frame) {
+        let frame = match Frame::parse(bytes) {
             Ok(frame) => frame,
-            Err(rfx_wire::Error::NotRoce) => return self.receive_pause(now, frame),
+            Err(rfx_wire::Error::NotRoce) => return self.receive_pause(now, bytes),
             Err(rfx_wire::Error::Icrc) => return Err(Stat::BadIcrc),
             Err(_) => return Err(Stat::Malformed),
         };
@@ -273,9 +274,16 @@ impl Engine {
         if !bth.in_default_partition() {
             return Err(Stat::BadPkey);
         }
-        // This host's own frames come only over the local link.
-        if !std::ptr::eq(lane, &self.lanes.local) && self.network.is_own(source) {
-            return Err(Stat::ForeignSource);
+        // This host's own frames come only over the local link. As on rxe, no firewall sees them.
+        if !std::ptr::eq(lane, &self.lanes.local) {
+            if self.network.is_own(source) {
+                return Err(Stat::ForeignSource);
+            }
+            if self.lanes.is_past_firewall(lane) {
+                self.network.contacts.hear(source);
+            } else if !self.screen(&frame, bytes)? {
+                return Ok(());
+            }
         }
         if frame.envelope.ip.destination().is_multicast() {
             return self.deliver_to_group(now, &frame);

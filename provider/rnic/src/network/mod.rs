@@ -8,6 +8,7 @@ mod outage;
 mod pause;
 mod prefix;
 mod probe;
+mod strangers;
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use self::next_hop::NextHops;
 use self::outage::Outage;
 use self::pause::Pauses;
 pub use self::prefix::Prefix;
+use self::strangers::Contacts;
 use crate::Port;
 use crate::port::gid_of;
 use crate::sys::Bell;
@@ -54,6 +56,7 @@ pub(crate) struct Network {
     next_hops: NextHops,
     outage: Outage,
     pub pauses: Pauses,
+    pub contacts: Contacts,
     handler: Mutex<Option<Handler>>,
     /// The next hops that the monitor is to look at, and its bell.
     errands: Mutex<Vec<(Arc<NextHop>, Effort)>>,
@@ -69,6 +72,7 @@ impl Network {
             next_hops: NextHops::default(),
             outage: Outage::default(),
             pauses: Pauses::default(),
+            contacts: Contacts::default(),
             handler: Mutex::default(),
             errands: Mutex::default(),
             bell: Bell::new()?,

@@ -36,6 +36,7 @@ impl ProtectionDomain {
     /// not answer.
     pub fn address_handle(&self, address: &Address) -> Result<AddressHandle, Error> {
         let path = self.device.engine().resolve(address, Qpn::default(), Qpn::default())?;
+        self.device.engine().note_address_handle(&path);
         Ok(AddressHandle {
             path,
             flow_label: address.flow_label,

@@ -347,9 +347,11 @@ impl<'b> SendBatch<'_, 'b> {
     ) -> Result<(), Error> {
         let (source, destination) = (self.session()?.qp.qpn, Qpn::new(qpn));
         self.post_to(work, Target::Datagram { source, destination, qkey })?;
-        let locked = &mut *self.session()?.locked;
+        let Session { engine, locked, .. } = self.session()?;
         if locked.transport.state() != State::Error {
-            locked.datagrams.push_back(address.path(source, destination));
+            let path = address.path(source, destination);
+            engine.network.contacts.send(&path);
+            locked.datagrams.push_back(path);
         }
         Ok(())
     }

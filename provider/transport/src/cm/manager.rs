@@ -246,18 +246,7 @@ impl<V: Copy> Manager<V> {
         let (id, sender) = match &datagram.message {
             Message::Req(req) => return self.on_req(now, host, from, req, datagram),
             Message::SidrReq(req) => return self.on_sidr_req(now, host, from, req, datagram),
-            // Its sender gave up before it learnt our ID.
-            Message::Rej(rej) if rej.remote_id == 0 => {
-                let id = self.by_request.get(&(from.peer, rej.local_id, false));
-                (id.copied().unwrap_or(0), rej.local_id)
-            }
-            Message::Rej(rej) => (rej.remote_id, rej.local_id),
-            Message::Mra(mra) => (mra.remote_id, mra.local_id),
-            Message::Rep(rep) => (rep.remote_id, rep.local_id),
-            Message::Rtu(rtu) => (rtu.remote_id, rtu.local_id),
-            Message::Dreq(dreq) => (dreq.remote_id, dreq.local_id),
-            Message::Drep(drep) => (drep.remote_id, drep.local_id),
-            Message::SidrRep(rep) => (rep.request_id, 0),
+            message => self.ids_in(from.peer, message),
         };
         let exchange = self.entries.get(&id).map(|entry| &entry.exchange);
         match (exchange.filter(|exchange| exchange.route.peer == from.peer), &datagram.message) {
@@ -280,6 +269,32 @@ impl<V: Copy> Manager<V> {
                 disown(host, &from, datagram);
             }
             (None, _) => {}
+        }
+    }
+
+    /// Whether `message` belongs to an exchange that is under way with `peer`. No request does.
+    pub fn expects(&self, peer: IpAddr, message: &Message) -> bool {
+        let (id, _) = self.ids_in(peer, message);
+        self.entries.get(&id).is_some_and(|entry| entry.exchange.route.peer == peer)
+    }
+
+    /// Our ID for the exchange that a message from `peer` names, and the peer's. 0 stands for none.
+    fn ids_in(&self, peer: IpAddr, message: &Message) -> (u32, u32) {
+        match message {
+            Message::Req(req) => (0, req.local_id),
+            Message::SidrReq(req) => (0, req.request_id),
+            // Its sender gave up before it learnt our ID.
+            Message::Rej(rej) if rej.remote_id == 0 => {
+                let id = self.by_request.get(&(peer, rej.local_id, false));
+                (id.copied().unwrap_or(0), rej.local_id)
+            }
+            Message::Rej(rej) => (rej.remote_id, rej.local_id),
+            Message::Mra(mra) => (mra.remote_id, mra.local_id),
+            Message::Rep(rep) => (rep.remote_id, rep.local_id),
+            Message::Rtu(rtu) => (rtu.remote_id, rtu.local_id),
+            Message::Dreq(dreq) => (dreq.remote_id, dreq.local_id),
+            Message::Drep(drep) => (drep.remote_id, drep.local_id),
+            Message::SidrRep(rep) => (rep.request_id, 0),
         }
     }
 
