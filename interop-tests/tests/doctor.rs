@@ -1,7 +1,9 @@
 //! `rfx doctor` on hosts that have each condition. Where the remedy is a command, it must cure.
 
 use std::fs;
+use std::net::UdpSocket;
 use std::process::Command;
+use std::time::Duration;
 
 use rfx_interop::{CProgram, Host, IFACE, Link, Pair, Run, rfx_binary, scratch_dir, wait_until};
 use rfx_link::{Interface, Slot};
@@ -53,7 +55,7 @@ fn cures(host: &Host, name: &str, status: &str, words: &str) {
 fn a_healthy_host_passes_every_check() {
     let Pair { a, b: _b } = healthy();
     let checks = checks(&mut doctor(&a, ""));
-    assert!(checks.len() == 13 && checks.iter().all(|c| c["status"] == "ok"), "{checks:#?}");
+    assert!(checks.len() == 14 && checks.iter().all(|c| c["status"] == "ok"), "{checks:#?}");
     let text = doctor(&a, "").run().stdout;
     let package =
         Command::new("dpkg-query").args(["-Wf", "${Version}", "libibverbs1"]).run().stdout;
@@ -79,6 +81,76 @@ fn the_interface_and_its_settings() {
     finds(doctor(&b, "").args(["--iface", IFACE]), "interface", "fail", "ip link set");
     a.ip("address flush dev veth0");
     finds(doctor(&a, "").args(["--iface", IFACE]), "address", "warn", "GID 1 is empty");
+}
+
+/// Whether the kernel lets a datagram for RoCE's port through to each of `to`'s addresses.
+fn port_is_open(to: &Host, from: &Host) -> bool {
+    to.addresses().into_iter().zip(from.addresses()).all(|(near, far)| {
+        let receiver = to.enter(|| UdpSocket::bind((near, 4791))).unwrap();
+        receiver.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
+        from.enter(|| UdpSocket::bind((far, 0))).unwrap().send_to(&[0], (near, 4791)).unwrap();
+        receiver.recv(&mut [0]).is_ok()
+    })
+}
+
+#[test]
+fn the_reading_of_the_firewall_agrees_with_the_kernel() {
+    let nft = |policy: &str, rules: &str| {
+        format!(
+            "nft -f - <<'END'
+            table inet t {{
+                set ports {{ type inet_service; flags interval; elements = {{ 22, 4000-5000 }}; }}
+                chain zone {{ tcp dport 4791 accept; udp dport 53 accept; }}
+                chain roce {{ udp dport 4791 counter accept; }}
+                chain c {{
+                    type filter hook input priority 0; policy {policy}
+                    meta l4proto ipv6-icmp accept; iif lo accept; ct status dnat accept
+                    ct state established,related accept; ct state invalid drop
+                    {rules}
+                }}
+            }}\nEND"
+        )
+    };
+    let iptables = |backend: &str, rule: &str| {
+        format!(
+            "iptables-{backend} -P INPUT DROP; add() {{ iptables-{backend} -A INPUT \"$@\"; }}
+            add -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT; add -i lo -j ACCEPT
+            add -m limit --limit 3/min -j LOG; add -d 224.0.0.251 -j ACCEPT; add {rule}"
+        )
+    };
+    let (closed, open, choosy) = ("kept out", "no rule keeps", "choose which");
+    let mut cases = vec![
+        (nft("drop", ""), closed),
+        (nft("drop", "iifname eth0 accept; jump zone; ip daddr 224.0.0.0/4 accept"), closed),
+        (nft("drop", "iifname \"veth*\" goto zone; accept"), closed),
+        (nft("accept", "meta nfproto ipv6 udp dport > 1023 reject"), closed),
+        (nft("drop", "jump zone; meta l4proto { tcp, udp } th dport @ports accept"), open),
+        (nft("drop", "ct state vmap { invalid : drop, new : jump roce }"), open),
+        (nft("accept", "udp dport != 4791 drop; tcp dport != 22 drop"), open),
+        (nft("drop", "ip saddr 192.0.2.2 accept; ip6 saddr 2001:db8::2 accept"), choosy),
+    ];
+    for backend in ["nft", "legacy"] {
+        let ports = "-p udp -m comment --comment 'not -j DROP' -m multiport --dports";
+        cases.extend([
+            (iptables(backend, &format!("{ports} 1,4000:4790 -j ACCEPT")), closed),
+            (iptables(backend, &format!("! -i lo {ports} 1,4000:5000 -j ACCEPT")), open),
+        ]);
+    }
+    for (script, words) in cases {
+        let Pair { a, b } = healthy();
+        a.command("sh").args(["-ec", &script]).run();
+        assert_eq!(port_is_open(&a, &b), words != closed, "{script}");
+        if words == closed {
+            cures(&a, "firewall", "warn", words);
+            assert!(port_is_open(&a, &b), "{script}");
+        } else {
+            finds(&mut doctor(&a, ""), "firewall", "ok", words);
+        }
+    }
+
+    let Pair { a, b: _b } = healthy();
+    let unprivileged = "setpriv --bounding-set=-all,+dac_override,+net_raw";
+    finds(&mut doctor(&a, unprivileged), "firewall", "ok", "not known");
 }
 
 #[test]

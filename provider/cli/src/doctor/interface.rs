@@ -7,7 +7,7 @@ use rfx_link::{Channels, Driver, Interface, LockedMemory, Slot, Survey, XdpSuppo
 use rfx_rnic::{LinkChoice, Mtu, Port};
 
 use super::Level::{self, Fail, Warn};
-use super::{Finding, fine, software};
+use super::{Finding, fine, firewall, software};
 use crate::launch::quoted;
 
 /// The least MTU that fits a path MTU of 4096 behind every header, rounded up.
@@ -44,6 +44,7 @@ impl Patient {
             ("privileges", self.privileges()),
             ("interface", self.state()),
             ("address", self.address()),
+            ("firewall", firewall::check(&self.interface)),
             ("mtu", self.mtu()),
             ("driver", self.driver()),
             ("offloads", self.offloads()),

@@ -1,5 +1,6 @@
 //! `rfx doctor`: what stands between this host and a fast rfx, and how to remove it.
 
+mod firewall;
 mod interface;
 mod software;
 
