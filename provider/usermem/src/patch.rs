@@ -77,7 +77,7 @@ pub fn verify() -> Result<(), HookError> {
         unsafe {
             let libc = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
             let entry = libc::dlsym(libc, name.as_ptr());
-            !entry.is_null() && arch::is_jump(entry.cast::<[u8; 16]>().read())
+            !entry.is_null() && arch::is_jump(entry.cast::<[u8; 24]>().read())
         }
     };
     for ((name, number), diverted) in REQUIRED.into_iter().zip(&DIVERTED) {

@@ -105,3 +105,35 @@ fn on_demand_follows_the_mappings() {
     map_at(start, 1, libc::MAP_FIXED);
     assert_eq!(read(&lent, start), Ok(0));
 }
+
+#[test]
+fn a_fault_is_an_error_with_every_signal_blocked_and_a_handler_installed_later() {
+    extern "C" fn never(_: i32) {
+        std::process::abort();
+    }
+    let start = map_at(null_mut(), 1, 0);
+    let lent = lend(start, 1);
+    assert_eq!(read(&lent, start), Ok(0));
+    let never = never as *const () as usize;
+    // SAFETY: the page is this test's, and no test faults outside an access.
+    unsafe {
+        let mut all = std::mem::zeroed();
+        libc::sigfillset(&raw mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, null_mut());
+        let earlier = libc::signal(libc::SIGSEGV, never);
+        assert_eq!(libc::mprotect(start.cast(), page_size(), libc::PROT_NONE), 0);
+        assert_eq!(read(&lent, start), Err(Unreachable));
+        assert_eq!(libc::signal(libc::SIGSEGV, earlier), never);
+    }
+}
+
+#[test]
+fn a_call_through_syscall_is_seen() {
+    let start = map_at(null_mut(), 1, 0);
+    let lent = lend(start, 1);
+    // SAFETY: the page is this test's, and is not touched again.
+    unsafe {
+        assert_eq!(libc::syscall(libc::SYS_munmap, start, page_size()), 0);
+        assert_eq!(lent.access(start, 1, || ()), Err(Unreachable));
+    }
+}

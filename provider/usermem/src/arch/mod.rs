@@ -5,6 +5,10 @@ cfg_select! {
         mod x86_64;
         pub use x86_64::*;
     }
+    target_arch = "aarch64" => {
+        mod aarch64;
+        pub use aarch64::*;
+    }
     _ => {
         compile_error!("rfx runs on x86-64 and AArch64");
     }

@@ -137,7 +137,7 @@ fn number_of(run: &[u8]) -> Option<Option<c_long>> {
 }
 
 /// Whether a function starts with a jump, as those do that another library has hooked.
-pub fn is_jump(entry: [u8; 16]) -> bool {
+pub fn is_jump(entry: [u8; 24]) -> bool {
     const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
     // jmp rel32; jmp [rip + disp32]; mov rax or r11, imm64, for a jump through it
     let code = entry.strip_prefix(&ENDBR64).unwrap_or(&entry);
