@@ -182,13 +182,30 @@ impl Site {
         // SAFETY: the caller's promise.
         unsafe {
             if in_first_line >= JUMP_LEN {
-                return store_whole(self.address, &jump);
+                store_whole(self.address, &jump);
+            } else {
+                // No store changes two lines at once, so other threads are held at the start.
+                store_whole(self.address, &JUMP_TO_ITSELF);
+                store_whole(self.address + 2, &jump[2..]);
+                store_whole(self.address, &jump[..2]);
             }
-            // No store changes two lines at once, so other threads are held at the start meanwhile.
-            store_whole(self.address, &JUMP_TO_ITSELF);
-            store_whole(self.address + 2, &jump[2..]);
-            store_whole(self.address, &jump[..2]);
         }
+        tell_valgrind_of_new_code(self.address, JUMP_LEN);
+    }
+}
+
+/// Valgrind would go on running its translation of the old code.
+fn tell_valgrind_of_new_code(start: usize, len: usize) {
+    const DISCARD_TRANSLATIONS: usize = 0x1002;
+    let request = [DISCARD_TRANSLATIONS, start, len, 0, 0, 0];
+    // SAFETY: these instructions, by which Valgrind knows a request, change nothing without it.
+    unsafe {
+        asm!(
+            "rol rdi, 3; rol rdi, 13; rol rdi, 61; rol rdi, 51; xchg rbx, rbx",
+            in("rax") &raw const request,
+            inout("rdx") 0usize => _,
+            options(nostack),
+        );
     }
 }
 
