@@ -16,6 +16,7 @@ fn scenarios() -> PathBuf {
         "transfers",
         "commits",
         "forks",
+        "descriptors",
         "services",
         "extended",
         "regions",
@@ -58,6 +59,8 @@ silent_scenarios! {
     shared_channel channel_closed_by_the_program destroy_waits_for_acks cq_overrun
     no_event_outlives_its_object solicited_only connection_events forked_child
     cancelled_thread exit_in_a_signal_handler a_child_holds_nothing
+    descriptors_closed descriptors_closed_amid_calls descriptors_closed_by_a_child
+    ranges_are_closed_as_asked
 
     every_operation every_operation_over_ipv6 lists full_queues_and_flushes remote_access_errors
     local_access_errors bad_receives retries_run_out out_of_sequence no_allocation_per_message
@@ -121,6 +124,17 @@ fn on_one_host_and_on_the_packet_link() {
     {
         play(name, &a, &a);
         a.rfx(&["--link", "packet"], scenarios()).args([name, &b.namespace_path()]).run();
+    }
+}
+
+#[test]
+fn closing_descriptors_spares_those_of_every_link_and_of_the_capture() {
+    let Pair { a, b } = Pair::new();
+    let capture = scratch_dir("captures").join("descriptors.pcapng");
+    let flags = ["--link", "packet", "--capture", capture.to_str().unwrap()];
+    for responder in [&a, &b] {
+        assert_eq!(play_with(&flags, "descriptors_closed", &a, responder).stderr, "");
+        assert!(capture.metadata().unwrap().len() > 2 << 20);
     }
 }
 

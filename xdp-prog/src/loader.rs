@@ -29,9 +29,9 @@ impl SocketMap {
     }
 }
 
-impl AsFd for SocketMap {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+impl AsMut<OwnedFd> for SocketMap {
+    fn as_mut(&mut self) -> &mut OwnedFd {
+        &mut self.0
     }
 }
 
@@ -100,6 +100,12 @@ impl Program {
     }
 }
 
+impl AsMut<OwnedFd> for Program {
+    fn as_mut(&mut self) -> &mut OwnedFd {
+        &mut self.fd
+    }
+}
+
 /// Where an attached program runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -128,9 +134,9 @@ impl Attachment {
     }
 }
 
-impl AsFd for Attachment {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.link.as_fd()
+impl AsMut<OwnedFd> for Attachment {
+    fn as_mut(&mut self) -> &mut OwnedFd {
+        &mut self.link
     }
 }
 

@@ -5,11 +5,10 @@
 //! sees all of its descriptors or none.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
 use std::marker::PhantomData;
-use std::mem::{self, ManuallyDrop};
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
@@ -18,6 +17,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pipe::{PipeFlags, pipe_with};
 
+use crate::descriptors::{self, OwnCall, Pass, briefly};
 use crate::{Backlog, Error, Interface, Link};
 
 /// How long the parent waits for the child to let go. A debugger may be holding the child.
@@ -25,8 +25,7 @@ const HANDOVER: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
 /// How many forks lie between the first process and this one.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
-static REGISTRY: Mutex<Registry> =
-    Mutex::new(Registry { descriptors: BTreeSet::new(), changes: 0, forking: 0, handover: None });
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry { changes: 0, forking: 0, handover: None });
 static SETTLED: Condvar = Condvar::new();
 
 thread_local! {
@@ -35,12 +34,11 @@ thread_local! {
 }
 
 struct Registry {
-    descriptors: BTreeSet<RawFd>,
     /// How many [`Change`]s are under way, and how many forks wait for them.
     changes: usize,
     forking: usize,
     /// During a fork, a pipe that hangs up once the child has closed the descriptors.
-    handover: Option<(OwnedFd, OwnedFd)>,
+    handover: Option<[OwnedFd; 2]>,
 }
 
 fn registry() -> MutexGuard<'static, Registry> {
@@ -112,8 +110,10 @@ extern "C" fn before_fork() {
         .wait_while(registry, |registry| registry.changes > 0)
         .unwrap_or_else(PoisonError::into_inner);
     registry.forking -= 1;
-    if !registry.descriptors.is_empty() {
-        registry.handover = pipe_with(PipeFlags::CLOEXEC).ok();
+    if descriptors::any_is_listed() {
+        let _pass = Pass::for_rfx();
+        registry.handover = pipe_with(PipeFlags::CLOEXEC).ok().map(Into::into);
+        registry.handover.iter().flatten().for_each(|end| descriptors::list(end.as_raw_fd()));
     }
     HELD.set(Some(ManuallyDrop::new(registry)));
 }
@@ -121,19 +121,22 @@ extern "C" fn before_fork() {
 /// Waits for the child, so that what the parent closes next is free at once.
 extern "C" fn in_parent() {
     let Some(mut registry) = HELD.take().map(ManuallyDrop::into_inner) else { return };
-    let Some((reader, writer)) = registry.handover.take() else { return };
-    drop((writer, registry));
+    let Some([reader, writer]) = registry.handover.take() else { return };
+    let _own_call = OwnCall::begin();
+    let close = |end: OwnedFd| descriptors::close_own(end.as_raw_fd(), || drop(end));
+    close(writer);
+    drop(registry);
     let _ = poll(&mut [PollFd::new(&reader, PollFlags::IN)], Some(&HANDOVER));
+    close(reader);
 }
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Relaxed);
     let Some(mut registry) = HELD.take().map(ManuallyDrop::into_inner) else { return };
-    // Forgotten, since the program's allocator may not be usable yet.
-    for &descriptor in ManuallyDrop::new(mem::take(&mut registry.descriptors)).iter() {
-        // SAFETY: its owner is now inherited, so it is neither used nor closed again.
-        unsafe { rustix::io::close(descriptor) };
-    }
+    // The pipe is closed last.
+    registry.handover.iter().flatten().for_each(|end| descriptors::unlist(end.as_raw_fd()));
+    // SAFETY: its owner is now inherited, so it is neither used nor closed again.
+    descriptors::start_afresh(|descriptor| unsafe { rustix::io::close(descriptor) });
     (registry.forking, registry.handover) = (0, None);
 }
 
@@ -144,13 +147,14 @@ pub fn between_forks<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Forks wait while one exists. They may nest.
-pub(crate) struct Change(Origin);
+pub(crate) struct Change(());
 
 impl Change {
     pub fn begin() -> Self {
-        let origin = Origin::here();
+        // This installs the handlers.
+        Origin::here();
         registry().changes += 1;
-        Self(origin)
+        Self(())
     }
 }
 
@@ -164,7 +168,9 @@ impl Drop for Change {
     }
 }
 
-/// A value whose descriptors a forked child does not get.
+/// The owner of descriptors that the program cannot close, and that a forked child does not get.
+///
+/// In a child, using the value panics, since its numbers may be the program's by then.
 #[derive(Debug)]
 pub struct Private<T> {
     value: ManuallyDrop<T>,
@@ -172,28 +178,57 @@ pub struct Private<T> {
     origin: Origin,
 }
 
-impl<T: AsFd> Private<T> {
+impl<T: AsFd + FromRawFd> Private<T> {
+    /// `make` runs [`briefly`].
     pub fn open<E>(make: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
-        Self::open_with(make, |value| vec![value.as_fd().as_raw_fd()])
+        briefly(|| make().map(Self::new))
+    }
+
+    /// Takes over a descriptor, and gives it a number that is out of the program's way.
+    pub fn new(mut value: T) -> Self {
+        briefly(|| {
+            if let Some(raised) = descriptors::raised(&value) {
+                // SAFETY: it is the same file, and nothing else owns the duplicate.
+                value = unsafe { T::from_raw_fd(raised.into_raw_fd()) };
+            }
+            Self::listing(vec![value.as_fd().as_raw_fd()], value)
+        })
+    }
+}
+
+impl<T: AsMut<OwnedFd>> Private<T> {
+    /// As [`open`](Self::open), for a value that is more than its descriptor.
+    pub(crate) fn open_holder<E>(make: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
+        briefly(|| {
+            let mut value = make()?;
+            let fd = value.as_mut();
+            if let Some(raised) = descriptors::raised(&*fd) {
+                *fd = raised;
+            }
+            Ok(Self::listing(vec![fd.as_raw_fd()], value))
+        })
     }
 }
 
 impl<T> Private<T> {
-    /// `list` names the descriptors that the value owns for all its life, and has not made private.
+    /// For a value that takes long to make, and holds several descriptors. `list` names those that
+    /// it has not made private, because a C library opens them: see [`descriptors::open_own`].
     pub fn open_with<E>(
         make: impl FnOnce() -> Result<T, E>,
         list: impl FnOnce(&T) -> Vec<RawFd>,
     ) -> Result<Self, E> {
-        let change = Change::begin();
-        let value = make()?;
-        let descriptors = list(&value);
-        registry().descriptors.extend(&descriptors);
-        Ok(Self { value: ManuallyDrop::new(value), descriptors, origin: change.0 })
+        let (_change, _own_call) = (Change::begin(), OwnCall::begin());
+        make().map(|value| Self::listing(list(&value), value))
+    }
+
+    fn listing(descriptors: Vec<RawFd>, value: T) -> Self {
+        descriptors.iter().copied().for_each(descriptors::list);
+        Self { value: ManuallyDrop::new(value), descriptors, origin: Origin::here() }
     }
 
     /// The value, unless it is the parent's.
     #[inline]
-    fn own(&self) -> Option<&T> {
+    pub fn own(&self) -> Option<&T> {
         (!self.origin.is_inherited()).then_some(&self.value)
     }
 }
@@ -201,14 +236,15 @@ impl<T> Private<T> {
 impl<T> Deref for Private<T> {
     type Target = T;
 
+    #[inline]
     fn deref(&self) -> &T {
-        &self.value
+        self.own().expect("a forked child used an rfx object of its parent's")
     }
 }
 
 impl<T: AsFd> AsFd for Private<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.value.as_fd()
+        T::as_fd(self)
     }
 }
 
@@ -217,12 +253,11 @@ impl<T> Drop for Private<T> {
         if self.origin.is_inherited() {
             return;
         }
-        let _change = Change::begin();
-        for descriptor in &self.descriptors {
-            registry().descriptors.remove(descriptor);
-        }
-        // SAFETY: the value is not used again.
-        unsafe { ManuallyDrop::drop(&mut self.value) };
+        briefly(|| {
+            self.descriptors.iter().copied().for_each(descriptors::unlist);
+            // SAFETY: the value is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.value) };
+        });
     }
 }
 

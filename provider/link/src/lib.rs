@@ -4,6 +4,7 @@
 
 mod capture;
 mod changes;
+pub mod descriptors;
 mod driver;
 mod error;
 mod file_limit;

@@ -66,10 +66,8 @@ impl Links {
         };
         // Cells for the largest frames are twice the size, so there are half as many.
         let cells = if interface.mtu as usize > MAX_FRAME { 1024 } else { 2048 };
-        let packet = Private::open_with(
-            || PacketLink::open(interface, slot.qpns(), cells),
-            PacketLink::raw_descriptors,
-        )?;
+        let open = || PacketLink::open(interface, slot.qpns(), cells);
+        let packet = Private::open_with(open, |_| Vec::new())?;
         let firewall =
             Private::open_with(|| Firewall::open(interface, slot.qpns()), |_| Vec::new())
                 .map_err(Error::system("open the raw IP sockets that follow the firewall"))?;

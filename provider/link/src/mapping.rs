@@ -4,10 +4,11 @@
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU32;
-use std::{fs, io, ptr};
+use std::{io, ptr};
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 
+use crate::descriptors::read_file;
 use crate::fork::Change;
 
 #[derive(Debug)]
@@ -79,8 +80,8 @@ pub fn withhold(range: Range<usize>) -> io::Result<()> {
 pub fn withhold_mappings_of(sockets: &[BorrowedFd<'_>]) {
     let inodes = sockets.iter().flat_map(rustix::fs::fstat).map(|status| status.st_ino);
     let names: Vec<_> = inodes.map(|inode| format!(" socket:[{inode}]")).collect();
-    let maps = fs::read("/proc/thread-self/maps").unwrap_or_default();
-    for line in String::from_utf8_lossy(&maps).lines() {
+    let maps = read_file("/proc/thread-self/maps").unwrap_or_default();
+    for line in maps.lines() {
         if names.iter().any(|name| line.ends_with(name))
             && let mut bounds = line.split(['-', ' ']).map(|hex| usize::from_str_radix(hex, 16))
             && let (Some(Ok(start)), Some(Ok(end))) = (bounds.next(), bounds.next())

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, mem};
 
 use crate::sync::Mutex;
-use crate::{Error, Link, MAX_FRAME, MAX_JUMBO_FRAME, VLAN_TAG, sys};
+use crate::{Error, Link, MAX_FRAME, MAX_JUMBO_FRAME, Private, VLAN_TAG, sys};
 
 /// Frames in flight in one direction.
 const CAPACITY: usize = 1024;
@@ -123,7 +123,7 @@ struct Channel {
     draining: Mutex<Vec<Frame>>,
     /// Whether frames wait. It changes together with `event`, under the `state` lock.
     ready: AtomicBool,
-    event: File,
+    event: Private<File>,
 }
 
 #[derive(Default)]
@@ -141,7 +141,7 @@ impl Channel {
             state: Mutex::default(),
             draining: Mutex::default(),
             ready: AtomicBool::new(false),
-            event: sys::eventfd().map_err(Error::system("create an eventfd"))?,
+            event: Private::open(sys::eventfd).map_err(Error::system("create an eventfd"))?,
         }))
     }
 
@@ -185,9 +185,9 @@ impl Channel {
         self.ready.store(ready, Ordering::Release);
         // The counter only ever goes between zero and one, so neither call can fail.
         let _ = if ready {
-            (&self.event).write(&1u64.to_ne_bytes())
+            (&*self.event).write(&1u64.to_ne_bytes())
         } else {
-            (&self.event).read(&mut [0; 8])
+            (&*self.event).read(&mut [0; 8])
         };
     }
 }

@@ -9,7 +9,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::interface::embedded_mac;
 use crate::netlink::{Netlink, Route};
-use crate::{Error, Interface};
+use crate::{Error, Interface, Private};
 
 /// As long as the kernel itself tries: three solicitations, a second apart.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -149,7 +149,8 @@ impl Interface {
 
     fn send_discard(&self, address: IpAddr) -> io::Result<()> {
         let target = SocketAddr::new(address, DISCARD_PORT);
-        let socket = Socket::new(Domain::for_address(target), Type::DGRAM.nonblocking(), None)?;
+        let domain = Domain::for_address(target);
+        let socket = Private::open(|| Socket::new(domain, Type::DGRAM.nonblocking(), None))?;
         socket.bind_device(Some(self.name.as_bytes()))?;
         socket.send_to(&[], &target.into()).map(drop)
     }

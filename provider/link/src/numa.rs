@@ -4,11 +4,12 @@
 
 use std::ffi::c_ulong;
 use std::path::Path;
-use std::{fs, ptr};
+use std::ptr;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::Interface;
+use crate::descriptors::read_file;
 
 /// With fewer, the thread would have to share a core with a program that spins.
 const MIN_CORES: u32 = 2;
@@ -29,8 +30,7 @@ impl Node {
     }
 
     fn find(sysfs: &Path, interface: &str, mac: [u8; 6]) -> Option<Self> {
-        let read =
-            |path: String| Some(fs::read_to_string(sysfs.join(path)).ok()?.trim().to_owned());
+        let read = |path: String| Some(read_file(sysfs.join(path)).ok()?.trim().to_owned());
         let of_interface = |file| read(format!("class/net/{interface}/{file}"));
         // sysfs shows the namespace that mounted it, where the name may be another interface's.
         if of_interface("address")? != mac.map(|byte| format!("{byte:02x}")).join(":") {
@@ -104,6 +104,8 @@ fn set_policy(mode: i32, nodes: &[c_ulong; MAX_NODES / WORD]) {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     const MAC: [u8; 6] = [2, 0, 0, 0, 0, 0xab];

@@ -6,6 +6,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
 use std::os::unix::net::UnixDatagram;
 use std::ptr;
 
+use crate::Private;
+
 const ETHTOOL_GSET: u32 = 0x01;
 const ETHTOOL_GDRVINFO: u32 = 0x03;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
@@ -144,7 +146,7 @@ unsafe fn ethtool<const N: usize>(interface: &str, command: u32) -> io::Result<[
         *to = from as libc::c_char;
     }
     // Any socket will do; it selects the network namespace.
-    let socket = UnixDatagram::unbound()?;
+    let socket = Private::open(UnixDatagram::unbound)?;
     // SAFETY: the name is terminated, and the caller vouches for the size of `words`.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) })?;
     Ok(words)

@@ -3,9 +3,12 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 use std::{ptr, thread};
+
+use rfx_link::Private;
+use rustix::event::{EventfdFlags, eventfd};
 
 /// A number that a peer cannot guess.
 pub(crate) fn random() -> u32 {
@@ -48,26 +51,22 @@ pub fn peer_of(socket: impl AsFd) -> Option<(i32, u32)> {
 
 /// Wakes a [`Sleeper`].
 #[derive(Debug)]
-pub(crate) struct Bell(File);
+pub(crate) struct Bell(Private<File>);
 
 impl Bell {
     pub fn new() -> io::Result<Self> {
-        // SAFETY: the call takes no pointers.
-        match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) } {
-            -1 => Err(io::Error::last_os_error()),
-            // SAFETY: the descriptor is new, and nothing else owns it.
-            fd => Ok(Self(unsafe { File::from_raw_fd(fd) })),
-        }
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        Ok(Self(Private::open(|| eventfd(0, flags).map(File::from))?))
     }
 
     pub fn ring(&self) {
         // It can fail only when it is ringing already.
-        let _ = (&self.0).write(&1u64.to_ne_bytes());
+        let _ = self.0.own().map(|mut file| file.write(&1u64.to_ne_bytes()));
     }
 
     /// Returns whether it was ringing.
     pub fn silence(&self) -> bool {
-        (&self.0).read(&mut [0; 8]).is_ok()
+        self.0.own().is_some_and(|mut file| file.read(&mut [0; 8]).is_ok())
     }
 }
 

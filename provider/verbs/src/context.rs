@@ -2,13 +2,16 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
-use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
+
+use rfx_link::Private;
 
 use crate::abi::driver::{VERBS_CONTEXT_ROOM, verbs_context};
 use crate::abi::verbs::{ibv_context, ibv_device};
 use crate::address::Ah;
 use crate::boundary::{ENOENT, EOPNOTSUPP, Errno, Result, ensure, guard, pointer, warn};
+use crate::context_files::ContextFiles;
 use crate::cq::Cq;
 use crate::device::Lease;
 use crate::domain::{Pd, Td};
@@ -39,6 +42,7 @@ pub struct Context {
     _port_events: Arc<EventSource>,
     pub events: Arc<EventQueue>,
     pub device: Lease,
+    _files: ContextFiles,
     /// The start of the C allocation.
     extended: *mut verbs_context,
 }
@@ -79,13 +83,13 @@ pub unsafe extern "C" fn alloc_context(
 ) -> *mut verbs_context {
     pointer(|| {
         // SAFETY: libibverbs hands the descriptor over, whether or not we succeed.
-        let cmd_fd = unsafe { OwnedFd::from_raw_fd(cmd_fd) };
+        let cmd_fd = Private::new(unsafe { OwnedFd::from_raw_fd(cmd_fd) });
         // SAFETY: libibverbs has named the device.
         let number = attach::number_of_uverbs(unsafe { &(*device).dev_name }).ok_or(ENOENT)?;
         let lease = Lease::take(number)?;
         let (events, async_fd) = EventQueue::asynchronous()?;
         // SAFETY: libibverbs is opening this device.
-        let (extended, layout) = unsafe { allocate(device, cmd_fd) }?;
+        let (extended, layout) = unsafe { allocate(device, cmd_fd.as_raw_fd()) }?;
         let state = Box::into_raw(Box::new(Context {
             transfers: Objects::default(),
             guards: Objects::default(),
@@ -102,11 +106,12 @@ pub unsafe extern "C" fn alloc_context(
             _port_events: lease.audience.join(events.clone()),
             events,
             device: lease,
+            // SAFETY: the context is not shared yet, and is freed after its state.
+            _files: unsafe { ContextFiles::install(layout.cast(), cmd_fd, async_fd) },
             extended,
         }));
         // SAFETY: the allocation has room for a `Layout`, and is not shared yet.
         unsafe {
-            (*layout).public.async_fd = async_fd.into_raw_fd();
             (*layout).public.num_comp_vectors = 1;
             (&raw mut (*layout).calls).write(&dv::TABLE);
             (*layout).state = state;
@@ -116,20 +121,20 @@ pub unsafe extern "C" fn alloc_context(
 }
 
 /// Has libibverbs make its part of a context, with our operations.
+/// On failure it closes `cmd_fd`, which like any `close` of a private descriptor does nothing.
 ///
 /// # Safety
 ///
 /// `device` is live.
 unsafe fn allocate(
     device: *mut ibv_device,
-    cmd_fd: OwnedFd,
+    cmd_fd: c_int,
 ) -> Result<(*mut verbs_context, *mut Layout)> {
     const UNKNOWN_DRIVER: u32 = 0;
     let library = attach::library();
     let size = VERBS_CONTEXT_ROOM + size_of::<Layout>();
     // SAFETY: the size suffices for any supported release.
-    let extended =
-        unsafe { (library.alloc_context)(device, cmd_fd.into_raw_fd(), size, 0, UNKNOWN_DRIVER) };
+    let extended = unsafe { (library.alloc_context)(device, cmd_fd, size, 0, UNKNOWN_DRIVER) };
     ensure(!extended.is_null(), Errno::last())?;
 
     // `ibv_context` starts with the only pointer to the device.

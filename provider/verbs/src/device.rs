@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
 use rfx_link::sync::Mutex;
-use rfx_link::{Origin, PerProcess, check_file_limit};
+use rfx_link::{Origin, PerProcess, Private, check_file_limit};
 use rfx_rnic::{Config, Device, LinkInUse, Port};
 
 use crate::attach;
@@ -174,10 +174,10 @@ fn record_counters(device: &Device) {
     let link = format!("\"link\":\"{kind}\",\"link_reason\":{}", json_string(reason));
     // In one write, since other processes may be appending too.
     let line = format!("{{{link},{}}}\n", members.join(","));
-    let file = File::options().append(true).create(true).open(&path);
-    let append = |mut file: File| {
+    let file = Private::open(|| File::options().append(true).create(true).open(&path));
+    let append = |file: Private<File>| {
         check_file_limit(file.metadata()?.len() + line.len() as u64)?;
-        file.write_all(line.as_bytes())
+        (&*file).write_all(line.as_bytes())
     };
     if let Err(error) = file.and_then(append) {
         warn(format_args!("cannot write to {path:?}: {error}; set RFX_COUNTERS to another file"));

@@ -7,17 +7,18 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::task::{Wake, Waker};
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, pthread_cond_t, pthread_mutex_t};
-use rfx_link::PerProcess;
+use rfx_link::descriptors::briefly;
 use rfx_link::sync::Mutex;
+use rfx_link::{PerProcess, Private};
 
 use crate::abi::kernel::{ib_uverbs_async_event_desc as Record, ib_uverbs_comp_event_desc};
 use crate::boundary::{EINVAL, Errno, Result, ensure};
 
 /// Events on their way to the program. Adding one never blocks, and none is ever lost.
 pub struct EventQueue {
-    writer: OwnedFd,
+    writer: Private<OwnedFd>,
     /// Shares the program's end: takes events back, and keeps the socket from breaking.
-    reader: OwnedFd,
+    reader: Private<OwnedFd>,
     /// How much of a record the program is sent: a completion event is only the element.
     record_len: usize,
     /// What the socket has no room for yet. Its lock also orders all sends.
@@ -26,10 +27,11 @@ pub struct EventQueue {
 
 impl EventQueue {
     /// A context's queue, and its `async_fd`.
-    pub fn asynchronous() -> Result<(Arc<Self>, OwnedFd)> {
-        Self::new(size_of::<Record>())
+    pub fn asynchronous() -> Result<(Arc<Self>, Private<OwnedFd>)> {
+        briefly(|| Self::new(size_of::<Record>()).map(|(queue, fd)| (queue, Private::new(fd))))
     }
 
+    /// Call it [`briefly`].
     fn new(record_len: usize) -> Result<(Arc<Self>, OwnedFd)> {
         let (mut ends, kind) = ([0; 2], libc::SOCK_SEQPACKET | libc::SOCK_CLOEXEC);
         // SAFETY: `ends` has room for the two descriptors.
@@ -37,7 +39,7 @@ impl EventQueue {
         ensure(made == 0, Errno::last())?;
         // SAFETY: both are new, and nothing else owns them.
         let [theirs, writer] = ends.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
-        let reader = theirs.try_clone()?;
+        let (writer, reader) = (Private::new(writer), Private::new(theirs.try_clone()?));
         Ok((Arc::new(Self { writer, reader, record_len, backlog: Mutex::default() }), theirs))
     }
 
@@ -155,7 +157,7 @@ static CHANNELS: PerProcess<Mutex<BTreeMap<RawFd, Arc<EventQueue>>>> = PerProces
 
 /// Makes a completion channel, and returns the descriptor that libibverbs will own.
 pub fn open_channel() -> Result<RawFd> {
-    let (queue, fd) = EventQueue::new(size_of::<ib_uverbs_comp_event_desc>())?;
+    let (queue, fd) = briefly(|| EventQueue::new(size_of::<ib_uverbs_comp_event_desc>()))?;
     CHANNELS.get().lock().insert(fd.as_raw_fd(), queue);
     Ok(fd.into_raw_fd())
 }

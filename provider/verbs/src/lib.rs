@@ -12,6 +12,7 @@ mod attach;
 mod boundary;
 mod cm;
 mod context;
+mod context_files;
 mod cq;
 mod device;
 mod domain;

@@ -6,8 +6,8 @@ use std::fs::File;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::{Arc, Weak};
 
-use rfx_link::PerProcess;
 use rfx_link::sync::Mutex;
+use rfx_link::{PerProcess, Private};
 use rfx_rnic::{Device, XrcDomain};
 
 use crate::abi::verbs::*;
@@ -27,7 +27,7 @@ struct Shared {
     /// The receiving queue pairs, for `ibv_open_qp`.
     targets: Mutex<BTreeMap<u32, Weak<Pair>>>,
     /// Keeps the inode's number from passing to another file.
-    _file: Option<File>,
+    _file: Option<Private<File>>,
 }
 
 /// By the number of their RDMA device, and their file's device and inode.
@@ -35,7 +35,7 @@ type Named = BTreeMap<(usize, u64, u64), Weak<Shared>>;
 static NAMED: PerProcess<Mutex<Named>> = PerProcess::new();
 
 impl Shared {
-    fn new(device: &Device, file: Option<File>) -> Arc<Self> {
+    fn new(device: &Device, file: Option<Private<File>>) -> Arc<Self> {
         Arc::new(Self { domain: device.xrc_domain(), targets: Mutex::default(), _file: file })
     }
 
@@ -47,7 +47,8 @@ impl Shared {
         }
         // Closing a plain duplicate would release the program's locks on the file.
         let path = format!("/proc/thread-self/fd/{fd}");
-        let file = File::options().read(true).custom_flags(libc::O_PATH).open(path);
+        let file =
+            Private::open(|| File::options().read(true).custom_flags(libc::O_PATH).open(path));
         let file = file.or(Err(Errno(libc::EBADF)))?;
         let name = file.metadata().map(|status| (device.number, status.dev(), status.ino()))?;
 

@@ -45,7 +45,7 @@ impl Capture {
     /// Goes on with the capture at `path`, or begins one. It never grows past `limit` bytes.
     pub fn open(path: &Path, limit: u64) -> Result<Arc<Self>, Error> {
         let limit = limit.min(file_limit());
-        let file = Private::open(|| prepare(path, false)).map_err(refusal(path))?;
+        let file = prepare(path, false).map_err(refusal(path))?;
         let writer = Mutex::new(Writer { file, limit, buffer: Vec::new() });
         Ok(Arc::new(Self { path: path.into(), writer, stopped: OnceLock::new() }))
     }
@@ -88,10 +88,11 @@ fn refusal(path: &Path) -> impl Fn(io::Error) -> Error {
 }
 
 /// Opens the file, and sees to it that it starts with our header and that only we can read it.
-fn prepare(path: &Path, afresh: bool) -> io::Result<File> {
+fn prepare(path: &Path, afresh: bool) -> io::Result<Private<File>> {
     let mut options = File::options();
     options.read(true).append(true).create(true).mode(0o600);
-    let opened = options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
+    options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+    let opened = Private::open(|| options.open(path));
     let file = opened.map_err(|error| match error.raw_os_error() {
         Some(libc::ELOOP) => io::Error::other("it is a symbolic link"),
         _ => error,

@@ -3,7 +3,6 @@
 //!
 //! The caller makes the rings and needs no answer, so it can call a process that is stopped.
 
-use std::fs;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
@@ -20,7 +19,8 @@ use rustix::process::{Pid, geteuid};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::ring::{self, Reader, Writer};
-use crate::fork::{Change, Private};
+use crate::descriptors::{briefly, read_file};
+use crate::fork::Private;
 use crate::{Slot, sys};
 
 /// Of the greeting and the rings' layout.
@@ -49,7 +49,6 @@ impl Channel {
     /// Connects to the device in slot `peer`, if there is one that we may talk to.
     pub fn call(slot: &Slot, peer: u8) -> io::Result<Option<(Arc<Self>, Writer)>> {
         let Some(socket) = slot.call(peer)?.filter(is_trusted) else { return Ok(None) };
-        let _change = Change::begin();
         let (file, writer, reader) = ring::create()?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut rights, files) = (SendAncillaryBuffer::new(&mut space), [file.as_fd()]);
@@ -59,7 +58,11 @@ impl Channel {
     }
 
     pub fn answer(socket: Socket) -> Greeting {
-        let _change = Change::begin();
+        // The greeting brings a descriptor.
+        briefly(|| Self::hear(socket))
+    }
+
+    fn hear(socket: Socket) -> Greeting {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut rights, mut greeting) = (RecvAncillaryBuffer::new(&mut space), [0; 2]);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
@@ -112,8 +115,8 @@ pub fn is_trusted(socket: &Socket) -> bool {
 
 fn has_net_raw(process: Pid) -> bool {
     // Anyone has every capability in a user namespace of their own, but cannot give it our map.
-    let theirs = fs::read(format!("/proc/{}/uid_map", process.as_raw_nonzero()));
-    matches!((theirs, fs::read("/proc/self/uid_map")), (Ok(theirs), Ok(ours)) if theirs == ours)
+    let theirs = read_file(format!("/proc/{}/uid_map", process.as_raw_nonzero()));
+    matches!((theirs, read_file("/proc/self/uid_map")), (Ok(theirs), Ok(ours)) if theirs == ours)
         && capabilities(Some(process))
             .is_ok_and(|sets| sets.permitted.contains(CapabilitySet::NET_RAW))
 }

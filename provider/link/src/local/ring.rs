@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU32, fence};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use crate::MAX_JUMBO_FRAME;
+use crate::Private;
 use crate::mapping::Mapping;
 
 /// Bytes in flight in one direction. A power of two, so that positions can wrap.
@@ -40,9 +41,10 @@ pub fn capacity(frame_len: usize) -> usize {
 }
 
 /// Makes the memory, and returns the file to hand to the peer with this side's ends.
-pub fn create() -> io::Result<(OwnedFd, Writer, Reader)> {
+pub fn create() -> io::Result<(Private<OwnedFd>, Writer, Reader)> {
     crate::check_file_limit(FILE_LEN as u64)?;
-    let file = fs::memfd_create("rfx-local", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = Private::open(|| fs::memfd_create("rfx-local", flags))?;
     fs::ftruncate(&file, FILE_LEN as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     let (writer, reader) = ends(file.as_fd(), 0, RING_LEN)?;
@@ -162,7 +164,7 @@ impl Reader {
 mod tests {
     use super::*;
 
-    fn joined() -> (OwnedFd, Writer, Reader) {
+    fn joined() -> (Private<OwnedFd>, Writer, Reader) {
         let (file, writer, _) = create().unwrap();
         let (_, reader) = adopt(file.as_fd()).unwrap();
         (file, writer, reader)

@@ -22,13 +22,14 @@ use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
 pub use self::reply::{Device, Neighbour, Route};
 use self::reply::{parse_device, resolved_neighbour, unicast_route, usable_address};
+use crate::Private;
 
 #[derive(Debug)]
-pub struct Netlink(Socket);
+pub struct Netlink(Private<Socket>);
 
 impl Netlink {
     pub fn open() -> io::Result<Self> {
-        Socket::new(NETLINK_ROUTE).map(Self)
+        Private::open(|| Socket::new(NETLINK_ROUTE)).map(Self)
     }
 
     pub fn devices(&self) -> io::Result<Vec<Device>> {

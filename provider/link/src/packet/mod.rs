@@ -7,13 +7,14 @@ mod rx;
 mod tx;
 
 use std::ops::RangeInclusive;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{fmt, io};
 
 use libc::{PACKET_IGNORE_OUTGOING, PACKET_STATISTICS, SOL_PACKET};
 use socket2::{Domain, SockFilter, Socket, Type};
 
+use crate::fork::Private;
 use crate::port::PortGuard;
 use crate::{Backlog, Error, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, longest_frame, sys};
 
@@ -21,7 +22,7 @@ use crate::{Backlog, Error, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, longest
 pub struct PacketLink {
     ring: rx::Ring,
     queue: tx::Queue,
-    socket: Socket,
+    socket: Private<Socket>,
     qpns: RangeInclusive<u32>,
     max_frame: usize,
     /// The kernel's count starts again whenever it is read.
@@ -53,7 +54,7 @@ impl PacketLink {
         capacity: usize,
     ) -> io::Result<Self> {
         // With no protocol, it receives nothing until it is bound, and by then it has its filter.
-        let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
+        let socket = Private::open(|| Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None))?;
         attach_filter(&socket, interface, qpns.clone())?;
         sys::set_option(socket.as_fd(), SOL_PACKET, PACKET_IGNORE_OUTGOING, 1)?;
         let max_frame = longest_frame(interface.mtu, MAX_JUMBO_FRAME);
@@ -72,10 +73,6 @@ impl PacketLink {
             dropped: 0.into(),
             _port: port,
         })
-    }
-
-    pub(crate) fn raw_descriptors(&self) -> Vec<RawFd> {
-        vec![self.socket.as_raw_fd()]
     }
 }
 

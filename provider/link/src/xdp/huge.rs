@@ -1,15 +1,14 @@
 //! Whether packet memory can have huge pages, which spare the TLB and a NIC's IOMMU.
 
-use std::fs;
-
 use super::plan::CHUNK;
+use crate::descriptors::read_file;
 
 const PAGE_KIB: usize = 2048;
 const PAGE_CHUNKS: usize = (PAGE_KIB << 10) / CHUNK;
 
 /// `chunks` rounded up to whole huge pages, if the machine has reserved enough that nobody uses.
 pub fn rounded(chunks: usize) -> Option<usize> {
-    rounded_by(&fs::read_to_string("/proc/meminfo").ok()?, chunks)
+    rounded_by(&read_file("/proc/meminfo").ok()?, chunks)
 }
 
 fn rounded_by(meminfo: &str, chunks: usize) -> Option<usize> {

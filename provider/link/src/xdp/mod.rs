@@ -20,15 +20,15 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use rfx_xdp_prog::{Attachment, Mode, Program, SocketMap};
 
 pub(crate) use self::plan::Plan;
-use crate::{Backlog, Claim, Error, Interface, Link, between_forks, longest_frame, sys};
+use crate::{Backlog, Claim, Error, Interface, Link, Private, longest_frame, sys};
 
 /// Carries an interface's RoCEv2 frames past the kernel's network stack.
 ///
 /// Dropping it, or the death of the process, leaves nothing on the interface.
 pub struct XdpLink {
     // First, so that frames stop being redirected before the sockets close.
-    attachment: Attachment,
-    sockets: SocketMap,
+    attachment: Private<Attachment>,
+    sockets: Private<SocketMap>,
     qpns: RangeInclusive<u32>,
     receivers: Vec<rx::Receiver>,
     transmitter: tx::Transmitter,
@@ -68,13 +68,9 @@ impl XdpLink {
         self
     }
 
-    /// Every descriptor that holds on to the interface.
+    /// The descriptors that libxdp owns.
     pub(crate) fn raw_descriptors(&self) -> Vec<RawFd> {
-        self.descriptors()
-            .iter()
-            .chain([&self.attachment.as_fd(), &self.sockets.as_fd()])
-            .map(AsRawFd::as_raw_fd)
-            .collect()
+        self.descriptors().iter().map(AsRawFd::as_raw_fd).collect()
     }
 }
 
@@ -109,12 +105,9 @@ impl Link for XdpLink {
     }
 
     fn steer(&self, interface: &Interface) -> Result<(), Error> {
-        // A forked child must not keep the program's descriptor.
-        between_forks(|| {
-            Program::load(&interface.filter(self.qpns.clone()), &self.sockets)
-                .and_then(|program| self.attachment.replace(&program))
-        })
-        .map_err(Error::system("replace the XDP program"))
+        Private::open_holder(|| Program::load(&interface.filter(self.qpns.clone()), &self.sockets))
+            .and_then(|program| self.attachment.replace(&program))
+            .map_err(Error::system("replace the XDP program"))
     }
 
     fn backlog(&self) -> Option<Backlog> {

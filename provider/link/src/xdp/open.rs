@@ -13,8 +13,9 @@ use super::plan::{CHUNK_DATA, Plan};
 use super::rx::Receiver;
 use super::socket::{RxHalf, TxHalf, Unbound};
 use super::tx::Transmitter;
+use crate::descriptors::briefly;
 use crate::netlink::Device;
-use crate::{Error, Interface, Link, mapping, sys};
+use crate::{Error, Interface, Link, Private, mapping, sys};
 
 /// A predecessor's program stays while that process exits.
 const PROGRAM_PATIENCE: Duration = Duration::from_millis(200);
@@ -35,10 +36,10 @@ impl XdpLink {
     ) -> Result<Self, Error> {
         let device = interface.device()?;
         let filter = interface.filter(qpns.clone());
-        let sockets = SocketMap::new(device.max_rx_queues.max(1))
+        let sockets = Private::open_holder(|| SocketMap::new(device.max_rx_queues.max(1)))
             .map_err(explain(&device, "create the map of AF_XDP sockets"))?;
-        let program =
-            Program::load(&filter, &sockets).map_err(explain(&device, "load the XDP program"))?;
+        let program = Private::open_holder(|| Program::load(&filter, &sockets))
+            .map_err(explain(&device, "load the XDP program"))?;
         let attachment = attach(&program, interface, &device)?;
 
         // Only when needed: many drivers have zero-copy for single buffers alone.
@@ -97,12 +98,17 @@ impl XdpLink {
     }
 }
 
-fn attach(program: &Program, interface: &Interface, device: &Device) -> Result<Attachment, Error> {
+fn attach(
+    program: &Program,
+    interface: &Interface,
+    device: &Device,
+) -> Result<Private<Attachment>, Error> {
     // Only a predecessor's program is going to leave.
-    let name = device.xdp_program.and_then(|id| rfx_xdp_prog::program_name(id).ok());
+    let name = device.xdp_program.and_then(program_name);
     let foreign = name.is_some_and(|name| name != PROGRAM_NAME);
     let patience = if foreign { Duration::ZERO } else { PROGRAM_PATIENCE };
-    retry(libc::EBUSY, patience, || program.attach(device.index)).map_err(|error| {
+    let attach = || Private::open_holder(|| program.attach(device.index));
+    retry(libc::EBUSY, patience, attach).map_err(|error| {
         match error.raw_os_error() {
             Some(libc::EBUSY) => occupant(interface),
             // Generic mode suits any interface, so it is the request that was not understood.
@@ -112,11 +118,15 @@ fn attach(program: &Program, interface: &Interface, device: &Device) -> Result<A
     })
 }
 
+fn program_name(id: u32) -> Option<String> {
+    briefly(|| rfx_xdp_prog::program_name(id)).ok()
+}
+
 /// Says whose program is on the interface.
 fn occupant(interface: &Interface) -> Error {
     let id = interface.device().ok().and_then(|device| device.xdp_program);
     let interface = interface.name.clone();
-    match id.and_then(|id| rfx_xdp_prog::program_name(id).ok()) {
+    match id.and_then(program_name) {
         Some(name) if name == PROGRAM_NAME => Error::AnotherRfx { interface },
         program => Error::AnotherProgram { interface, program },
     }

@@ -10,6 +10,7 @@ use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue, Umem};
 
 use super::huge;
 use super::plan::{CHUNK, HEADROOM};
+use crate::descriptors::briefly;
 use crate::{mapping, sys};
 
 /// Packet memory that the kernel has locked, on a socket that is not yet bound.
@@ -81,11 +82,11 @@ impl Unbound {
             .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
             .bind_flags(flags)
             .build();
-        let interface = interface.parse().map_err(io::Error::other)?;
+        let interface = padded(interface).parse().map_err(io::Error::other)?;
         // SAFETY: libxdp loads no program, so it has none to release twice.
-        let (tx, rx, rings) =
-            unsafe { xsk_rs::Socket::new(config, &self.memory.umem, &interface, queue) }
-                .map_err(os_error)?;
+        let bind = || unsafe { xsk_rs::Socket::new(config, &self.memory.umem, &interface, queue) };
+        // It opens another socket to look the interface up.
+        let (tx, rx, rings) = briefly(bind).map_err(os_error)?;
         let (fill, completions) = rings.ok_or(io::ErrorKind::AlreadyExists)?;
 
         // libxdp opens the socket inheritable, and xsk-rs reveals it no sooner.
@@ -155,6 +156,13 @@ impl AsFd for Descriptor {
     }
 }
 
+/// libxdp copies 15 bytes of an interface's name however short it is, and xsk-rs cannot put any
+/// behind its end. The kernel ignores a name from its first colon on.
+fn padded(interface: &str) -> String {
+    let padding = (libc::IFNAMSIZ - 1).saturating_sub(interface.len());
+    interface.to_owned() + &":".repeat(padding)
+}
+
 fn ring_size(entries: usize) -> io::Result<QueueSize> {
     QueueSize::new(entries as u32).map_err(io::Error::other)
 }
@@ -163,4 +171,17 @@ fn ring_size(entries: usize) -> io::Result<QueueSize> {
 fn os_error(error: impl Error) -> io::Error {
     let code = error.source().and_then(|source| source.downcast_ref::<io::Error>()?.raw_os_error());
     code.map_or_else(|| io::Error::other(error.to_string()), io::Error::from_raw_os_error)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn libxdp_is_given_all_the_bytes_that_it_reads_of_a_name() {
+        for name in ["a", "veth0", "éé", "fourteen-bytes", "a-name-that-fit"] {
+            let padded = padded(name);
+            assert_eq!((padded.len(), padded.split(':').next()), (15, Some(name)));
+        }
+    }
 }

@@ -7,6 +7,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::task::Waker;
 
+use rfx_link::Private;
+use rfx_link::descriptors::briefly;
+
 use crate::Address;
 use crate::cq::Wakers;
 use crate::sync::Mutex;
@@ -99,14 +102,15 @@ struct Queue {
 /// peek, which obeys the program's `O_NONBLOCK` and `SA_RESTART`.
 #[derive(Debug)]
 struct Signal {
-    reader: UnixStream,
-    writer: UnixStream,
+    reader: Private<UnixStream>,
+    writer: Private<UnixStream>,
 }
 
 impl Channel {
     /// A channel with a [descriptor](Self::descriptor).
     pub fn pollable() -> io::Result<Self> {
-        let (reader, writer) = UnixStream::pair()?;
+        let pair = || UnixStream::pair().map(|ends| <[_; 2]>::from(ends).map(Private::new));
+        let [reader, writer] = briefly(pair)?;
         let signal = Some(Signal { reader, writer });
         Ok(Self(Arc::new(Shared { signal, ..Shared::default() })))
     }
@@ -154,11 +158,13 @@ impl Channel {
         let queue = &mut *self.0.queue.lock();
         let was_empty = queue.notices.is_empty();
         let result = change(queue);
-        if let Some(Signal { reader, writer }) = &self.0.signal {
+        if let Some(Signal { reader, writer }) = &self.0.signal
+            && let (Some(mut reader), Some(mut writer)) = (reader.own(), writer.own())
+        {
             // With one byte at most in the socket, neither call can block or fail.
             let _ = match (was_empty, queue.notices.is_empty()) {
-                (true, false) => (&*writer).write(&[0]),
-                (false, true) => (&*reader).read(&mut [0]),
+                (true, false) => writer.write(&[0]),
+                (false, true) => reader.read(&mut [0]),
                 _ => Ok(0),
             };
         }

@@ -10,6 +10,9 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{self, PathBuf};
 use std::{env, iter};
 
+use rfx_link::Private;
+use rfx_link::descriptors::briefly;
+
 use super::record::Record;
 use crate::sys;
 
@@ -64,14 +67,16 @@ impl Archive {
         let time = record.time.replace(['-', ':'], "");
         let path = self.0.join(format!("rfx-{time}-{}-{}.json", record.cause, record.id));
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
-        file.write_all(&line).inspect_err(|_| _ = fs::remove_file(&path))
+        let create = || File::options().write(true).create_new(true).mode(0o600).open(&path);
+        (&*Private::open(create)?).write_all(&line).inspect_err(|_| _ = fs::remove_file(&path))
     }
 
     /// Removes the oldest records of each cause that has too many, and no other file.
     pub fn prune(&self) {
-        let entries = fs::read_dir(&self.0).into_iter().flatten().map_while(Result::ok);
-        let mut names: Vec<_> = entries.flat_map(|entry| entry.file_name().into_string()).collect();
+        let mut names: Vec<_> = briefly(|| {
+            let entries = fs::read_dir(&self.0).into_iter().flatten().map_while(Result::ok);
+            entries.flat_map(|entry| entry.file_name().into_string()).collect()
+        });
         names.sort_unstable_by(|a, b| b.cmp(a));
         let mut counts = HashMap::new();
         for name in &names {

@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 use std::time::SystemTime;
-use std::{env, fs, process};
+use std::{env, process};
 
 use rfx_link::Driver;
+use rfx_link::descriptors::read_file;
 use serde::{Serialize, Serializer};
 
 use super::Cause;
@@ -92,7 +93,7 @@ pub(super) struct Machine {
 
 impl Machine {
     pub fn here() -> Self {
-        let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let cpuinfo = read_file("/proc/cpuinfo").unwrap_or_default();
         let fact = |name: &str| {
             let mut facts = cpuinfo.lines().filter_map(|line| line.split_once(':'));
             facts.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim().to_owned())

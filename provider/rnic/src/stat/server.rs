@@ -1,12 +1,13 @@
 //! Answers viewers, on threads that nothing else waits for.
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle, ScopedJoinHandle};
 use std::time::{Duration, Instant};
-use std::{fs, io};
 
 use rfx_link::Private;
+use rfx_link::descriptors::read_file;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
@@ -76,7 +77,7 @@ fn may_look(socket: &OwnedFd, owner: Uid) -> bool {
 
 /// In a user namespace, all the users that it does not map appear as one.
 fn stands_for_anybody(user: Uid) -> bool {
-    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let read = |path| read_file(path).unwrap_or_default();
     user.as_raw() == read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534)
         && !read("/proc/self/uid_map").trim().ends_with(&u32::MAX.to_string())
 }

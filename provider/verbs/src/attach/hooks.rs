@@ -9,6 +9,7 @@ use std::os::fd::{IntoRawFd, OwnedFd};
 use std::ptr::null_mut;
 
 use libc::{DIR, dirent};
+use rfx_link::descriptors::briefly;
 
 use super::sysfs::{self, Entry};
 use crate::abi::kernel::*;
@@ -119,7 +120,7 @@ unsafe extern "C" fn openat(at: c_int, path: *const c_char, flags: c_int, mode: 
             sysfs::at(name)
         };
         Ok(match entry.transpose()? {
-            Some(Entry::Text(text)) => file_holding(&text)?,
+            Some(Entry::Text(text)) => briefly(|| file_holding(&text))?,
             Some(Entry::Node) => File::options().read(true).write(true).open("/dev/null")?,
             None => return Ok(None),
         })

@@ -4,6 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use rfx_link::descriptors::{briefly, read_file};
+
 use crate::boundary::warn;
 
 /// Their directories under `class/infiniband`, when devices were first listed.
@@ -13,8 +15,11 @@ static DEVICES: OnceLock<Vec<PathBuf>> = OnceLock::new();
 pub fn survey(root: &str) {
     DEVICES.get_or_init(|| {
         let class = Path::new(root).join("class");
-        let uverbs = fs::read_dir(class.join("infiniband_verbs")).into_iter().flatten().flatten();
-        let names = uverbs.filter_map(|entry| read(&entry.path().join("ibdev")));
+        let uverbs: Vec<_> = briefly(|| {
+            let entries = fs::read_dir(class.join("infiniband_verbs")).into_iter().flatten();
+            entries.flatten().map(|entry| entry.path()).collect()
+        });
+        let names = uverbs.iter().filter_map(|path| read(&path.join("ibdev")));
         let devices: Vec<_> = names.map(|name| class.join("infiniband").join(name)).collect();
         for device in devices.iter().filter(|device| needs_netlink(device)) {
             warn(format_args!(
@@ -59,5 +64,5 @@ fn name(device: &Path) -> std::borrow::Cow<'_, str> {
 }
 
 fn read(file: &Path) -> Option<String> {
-    Some(fs::read_to_string(file).ok()?.trim_end().to_owned())
+    Some(read_file(file).ok()?.trim_end().to_owned())
 }

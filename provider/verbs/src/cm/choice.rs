@@ -42,7 +42,7 @@ fn source_for(peer: SocketAddr) -> Option<SocketAddr> {
     let ip = peer.ip().to_canonical();
     let any: IpAddr =
         if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0)).ok()?;
+    let socket = rfx_link::Private::open(|| UdpSocket::bind((any, 0))).ok()?;
     socket.connect((ip, DISCARD_PORT)).ok()?;
     socket.local_addr().ok()
 }

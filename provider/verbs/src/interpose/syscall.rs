@@ -18,8 +18,13 @@ unsafe extern "C-unwind" fn syscall(
     e: c_long,
     f: c_long,
 ) -> c_long {
+    let arguments = [a, b, c, d, e, f];
     // SAFETY: the program's own call.
-    unsafe { pass_on(number, [a, b, c, d, e, f]) }
+    if let Some(result) = unsafe { super::close::system_call(number, arguments) } {
+        return result;
+    }
+    // SAFETY: the program's own call.
+    unsafe { pass_on(number, arguments) }
 }
 
 /// Makes a system call that this library does not look at.

@@ -1,0 +1,71 @@
+//! A context's `cmd_fd` and `async_fd`. libibverbs writes to one, reads the other and closes both,
+//! so they must stay open as rfx's own descriptors do.
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rfx_link::{Private, between_forks};
+
+use crate::abi::verbs::ibv_context;
+
+/// Only locked [`between_forks`], so a child finds it whole and free.
+fn contexts() -> MutexGuard<'static, BTreeSet<usize>> {
+    static CONTEXTS: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+    CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub struct ContextFiles {
+    context: usize,
+    _descriptors: [Private<OwnedFd>; 2],
+}
+
+impl ContextFiles {
+    /// Lends the descriptors to `context`.
+    ///
+    /// # Safety
+    ///
+    /// `context` is not shared yet, and outlives the result.
+    pub unsafe fn install(
+        context: *mut ibv_context,
+        commands: Private<OwnedFd>,
+        events: Private<OwnedFd>,
+    ) -> Self {
+        static HANDLES_FORKS: AtomicBool = AtomicBool::new(false);
+        // SAFETY: the library is never unloaded, and the context is the caller's alone.
+        unsafe {
+            if !HANDLES_FORKS.swap(true, Relaxed) {
+                libc::pthread_atfork(None, None, Some(in_child));
+            }
+            ((*context).cmd_fd, (*context).async_fd) = (commands.as_raw_fd(), events.as_raw_fd());
+        }
+        let context = context.expose_provenance();
+        between_forks(|| contexts().insert(context));
+        Self { context, _descriptors: [commands, events] }
+    }
+}
+
+impl Drop for ContextFiles {
+    fn drop(&mut self) {
+        between_forks(|| contexts().remove(&self.context));
+        // SAFETY: the context outlives this value.
+        unsafe { withdraw(self.context) };
+    }
+}
+
+/// A forked child has closed the descriptors, and may open files under their numbers.
+extern "C" fn in_child() {
+    // SAFETY: a context is listed only while it lives.
+    contexts().iter().for_each(|&context| unsafe { withdraw(context) });
+}
+
+/// # Safety
+///
+/// `context` is the address of a live context.
+unsafe fn withdraw(context: usize) {
+    let context = with_exposed_provenance_mut::<ibv_context>(context);
+    // SAFETY: the caller's promise.
+    unsafe { ((*context).cmd_fd, (*context).async_fd) = (-1, -1) };
+}
