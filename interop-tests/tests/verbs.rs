@@ -17,6 +17,7 @@ fn scenarios() -> PathBuf {
         "commits",
         "forks",
         "descriptors",
+        "leaving",
         "services",
         "extended",
         "regions",
@@ -60,7 +61,7 @@ silent_scenarios! {
     no_event_outlives_its_object solicited_only connection_events forked_child
     cancelled_thread exit_in_a_signal_handler a_child_holds_nothing
     descriptors_closed descriptors_closed_amid_calls descriptors_closed_by_a_child
-    ranges_are_closed_as_asked
+    ranges_are_closed_as_asked exit_at_once_in_a_signal_handler
 
     every_operation every_operation_over_ipv6 lists full_queues_and_flushes remote_access_errors
     local_access_errors bad_receives retries_run_out out_of_sequence no_allocation_per_message
@@ -135,6 +136,32 @@ fn closing_descriptors_spares_those_of_every_link_and_of_the_capture() {
     for responder in [&a, &b] {
         assert_eq!(play_with(&flags, "descriptors_closed", &a, responder).stderr, "");
         assert!(capture.metadata().unwrap().len() > 2 << 20);
+    }
+}
+
+/// Each is tried a few times, since the ACK waits only while neither side has lost its core.
+#[test]
+fn the_last_message_is_acknowledged_however_the_receiver_leaves() {
+    let ways = "exit _exit _Exit quick_exit handler daemon execl execlp execle execv execvp execve \
+                execvpe fexecve abort assert raise kill sigqueue pthread_kill sys_exit_group \
+                sys_execve sys_kill sys_tgkill";
+    let Pair { a, b } = Pair::new();
+    for way in ways.split(' ') {
+        for (flags, responder) in [(&[][..], &b), (&["--extensions", "off"], &b), (&[], &a)] {
+            let arguments = ["leaving", &responder.namespace_path()];
+            a.rfx(flags, scenarios()).args(arguments).env("WAY", way).run();
+        }
+    }
+}
+
+#[test]
+fn no_ack_waits_in_a_program_with_the_runtime_of_go() {
+    let sources = ["interop-tests/tests/verbs/rig.c", "interop-tests/tests/verbs/leaving.c"];
+    let like_go = CProgram::new("like-go", &sources).flag("-Wl,--defsym=_cgo_topofstack=main");
+    let like_go = like_go.flag("-rdynamic").with_rfxdv().build();
+    let Pair { a, b } = Pair::new();
+    for _ in 0..10 {
+        a.rfx(&[], &like_go).args(["leaving", &b.namespace_path()]).env("WAY", "unseen").run();
     }
 }
 

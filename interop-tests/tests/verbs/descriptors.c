@@ -104,6 +104,10 @@ static void trade_bytes(struct ibv_qp *qp, unsigned seed) {
 }
 
 static void descriptors_closed(void) {
+    /* A channel's descriptor is the program's. */
+    OK(ibv_destroy_cq(cq));
+    OK(ibv_destroy_comp_channel(channel));
+    CHECK(cq = ibv_create_cq(context, DEPTH, NULL, NULL, 0));
     struct ibv_qp *qp = connect_qp(new_qp(cq));
     closefrom(FIRST);
     int of_rfx = count_open();

@@ -13,6 +13,7 @@ struct ibv_cq *cq;
 struct ibv_mr *mr;
 uint8_t *buffer;
 struct remote remote;
+int responder_signal;
 
 struct ibv_qp_attr settings = {
     .port_num = 1,
@@ -236,7 +237,7 @@ static void play_both(const struct scenario *scenario, const char *namespace) {
     }
     play(scenario->requester);
     EQUAL(waitpid(responder, &status, 0), responder);
-    OK(status);
+    EQUAL(status, responder_signal);
 }
 
 int main(int argc, char **argv) {

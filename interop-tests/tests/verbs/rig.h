@@ -43,6 +43,9 @@ extern struct remote remote;
 /* What connect_qp passes to ibv_modify_qp, apart from the peer's address. */
 extern struct ibv_qp_attr settings;
 
+/* The signal by which the requester expects the responder to end, or 0. */
+extern int responder_signal;
+
 /* A scenario without a responder runs in one process. */
 void add_scenario(const char *name, void (*requester)(void), void (*responder)(void));
 #define SCENARIO(name, requester, responder)                                                       \

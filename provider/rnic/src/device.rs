@@ -90,9 +90,10 @@ impl Device {
         Ok(Self(Arc::new(running)))
     }
 
-    /// A device whose background thread the caller plays.
+    /// A device whose background thread the caller plays. Its ACKs may wait for replies.
     #[cfg(test)]
     pub(crate) fn without_thread(engine: Engine) -> Self {
+        engine.owed_acks.let_wait(true);
         Self(Arc::new(Running {
             engine: Arc::new(engine),
             threads: Vec::new(),
@@ -144,11 +145,16 @@ impl Device {
         CompletionQueue::new(self.clone(), capacity)
     }
 
-    /// Sends every ACK that is still owed, and waits for flight records that are being written.
-    /// Call it before an exit that runs no destructors.
+    /// Lets the ACK of a message wait for the program's reply, which in a fast exchange saves a
+    /// frame each way. It waits a few milliseconds at most, and a commit's ACK never waits.
     ///
-    /// In a fast exchange of SENDs and replies, an ACK that carries no verdict can wait a few
-    /// milliseconds for the reply to go first. A commit's ACK never waits.
+    /// The program must then drop the device or [`flush`](Self::flush) it before the process ends.
+    /// Otherwise the sender of the last message can be told that it failed.
+    pub fn defer_acks(&self, allowed: bool) {
+        self.engine().owed_acks.let_wait(allowed);
+    }
+
+    /// Sends every ACK that is still owed, and waits for flight records that are being written.
     pub fn flush(&self) {
         if !self.engine().is_inherited() {
             self.engine().flush_all();

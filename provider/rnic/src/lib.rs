@@ -93,6 +93,8 @@ pub use rfx_transport::{
 pub use rfx_usermem::{HookError, hook_memory_calls};
 pub use rfx_wire::{Features, Mtu};
 pub use srq::{SharedReceiveQueue, XrcDomain};
+#[doc(hidden)]
+pub use sys::spawn_without_signals;
 pub use work::{Buffers, Slice, Work};
 
 /// The most of each thing that a device allows. Later releases may raise them.

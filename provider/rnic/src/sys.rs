@@ -122,7 +122,7 @@ impl<'a> Sleeper<'a> {
 }
 
 /// Starts a thread that never has a signal unblocked: those are the program's.
-pub(crate) fn spawn_without_signals(
+pub fn spawn_without_signals(
     name: &str,
     run: impl FnOnce() + Send + 'static,
 ) -> io::Result<thread::JoinHandle<()>> {

@@ -14,9 +14,9 @@ use rfx_link::sync::Mutex;
 use rfx_link::{Origin, PerProcess, Private, check_file_limit};
 use rfx_rnic::{Config, Device, LinkInUse, Port};
 
-use crate::attach;
 use crate::boundary::{Result, guard, warn};
 use crate::port_events::Audience;
+use crate::{attach, leaving};
 
 struct Shared {
     device: Device,
@@ -29,6 +29,8 @@ struct Shared {
 impl Shared {
     /// Sends the ACKs that are owed, and records the counters.
     fn finish(&mut self) {
+        // A later exit handler may yet take messages.
+        self.device.defer_acks(false);
         self.device.flush();
         if !std::mem::replace(&mut self.recorded, true) {
             record_counters(&self.device);
@@ -86,6 +88,7 @@ impl Lease {
             Entry::Occupied(shared) => shared.into_mut(),
             Entry::Vacant(place) => {
                 let device = open(number)?;
+                leaving::watch(number, &device)?;
                 place.insert(Shared {
                     audience: Audience::of(&device),
                     device,
@@ -124,7 +127,9 @@ impl Drop for Lease {
         let Entry::Occupied(mut held) = shared.entry(self.number) else { return };
         held.get_mut().leases -= 1;
         if held.get().leases == 0 {
-            held.remove().finish();
+            let mut closing = held.remove();
+            closing.finish();
+            leaving::forget(self.number);
         }
     }
 }

@@ -21,6 +21,7 @@ mod dv;
 mod events;
 mod held;
 mod interpose;
+mod leaving;
 mod memory;
 mod objects;
 mod port_events;

@@ -138,6 +138,7 @@ impl CompletionQueue {
             engine.recorder.settle();
             return Err(Error::Overrun);
         }
+        engine.acknowledge_seen();
         if batch.iter().any(|entry| entry.holder.is_some()) {
             self.hand_over(&mut batch);
         }

@@ -5,6 +5,7 @@ pub(crate) mod background;
 mod groups;
 mod hello;
 pub(crate) mod lanes;
+mod owed_acks;
 mod path;
 #[cfg(all(test, not(loom)))]
 pub(crate) mod rig;
@@ -28,6 +29,7 @@ use self::agenda::Agenda;
 pub(crate) use self::agenda::Sleep;
 use self::groups::Groups;
 pub(crate) use self::lanes::{Lane, Lanes};
+use self::owed_acks::OwedAcks;
 pub(crate) use self::path::Path;
 pub(crate) use self::rings::Loan;
 use self::rings::Rings;
@@ -80,6 +82,7 @@ pub(crate) struct Engine {
     pub regions: ReadMostly<Regions>,
     pub qp1: Qp1,
     pub agenda: Agenda,
+    pub owed_acks: OwedAcks,
     rings: Rings,
     pub activity: Activity,
     pub stats: Stats,
@@ -105,6 +108,7 @@ impl Engine {
             regions: ReadMostly::default(),
             qp1: Qp1::default(),
             agenda: Agenda::new().map_err(Error::system("create an eventfd"))?,
+            owed_acks: OwedAcks::default(),
             rings: Rings::default(),
             activity: Activity::default(),
             stats: Stats::new(),
@@ -249,6 +253,7 @@ impl Engine {
             self.activity.received(batch.now);
         }
         self.give_turns(&batch.touched, batch.now, caller, |session| session.answer());
+        self.owed_acks.on_answer();
         batch.now
     }
 
@@ -296,6 +301,7 @@ impl Engine {
             return Ok(());
         }
         if touched.last().is_none_or(|qp| qp.qpn != bth.dest_qp) {
+            self.owed_acks.on_delivery(bth.dest_qp);
             touched.push(self.qps.read().get(&bth.dest_qp).ok_or(Stat::UnknownQp)?.clone());
         }
         touched[touched.len() - 1].with(self, now, |session| session.receive(&frame))

@@ -168,7 +168,9 @@ impl MemoryRegion {
     /// Copies the bytes at `offset` out.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
         self.resolve(offset..offset.saturating_add(into.len()))?;
-        self.region.read(offset, into).map_err(|_| Error::BadAddress)
+        self.region.read(offset, into).map_err(|_| Error::BadAddress)?;
+        self.domain.device.engine().acknowledge_seen();
+        Ok(())
     }
 
     /// Copies `range` out.

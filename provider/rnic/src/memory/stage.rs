@@ -170,7 +170,10 @@ impl ReadGuard {
         region.read_snapshot(&self.snapshot, offset, into).map_err(|error| match error {
             SnapshotError::Fault => Error::BadAddress,
             SnapshotError::Lost => Error::Stale,
-        })
+        })?;
+        drop(regions);
+        engine.acknowledge_seen();
+        Ok(())
     }
 }
 

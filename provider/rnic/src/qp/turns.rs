@@ -112,7 +112,7 @@ impl Session<'_> {
     fn send_or_defer(&mut self, pending: Pending) -> usize {
         match pending {
             Pending::Nothing => 0,
-            Pending::Ack if self.defer_ack() => 0,
+            Pending::Ack if self.engine.owed_acks.may_wait() && self.defer_ack() => 0,
             _ => self.take_turn(),
         }
     }

@@ -7,8 +7,10 @@
 //! This library's own calls arrive here too, those of Rust's standard library included.
 
 mod close;
+mod exit;
 mod next;
 mod syscall;
 
+pub use exit::sees_every_exit;
 pub(crate) use next::next;
 pub use next::{Next, missing};

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 ///
 /// It is looked up when this library is loaded, because `dlsym` is not safe in a signal handler.
 macro_rules! next {
-    ($name:literal as $type:ty) => {{
-        static NEXT: $crate::interpose::Next<$type> = $crate::interpose::Next::new($name);
+    ($name:literal $(@ $version:ident)? as $type:ty) => {{
+        static NEXT: $crate::interpose::Next<$type> = $crate::interpose::Next::new($name)$(.preferring($version))?;
         extern "C" fn find() {
             NEXT.find();
         }
@@ -29,13 +29,24 @@ const ABSENT: *mut c_void = std::ptr::without_provenance_mut(1);
 /// Not a `OnceLock`, which a signal handler or a forked child could wait on for ever.
 pub struct Next<F> {
     name: &'static CStr,
+    version: Option<&'static CStr>,
     address: AtomicPtr<c_void>,
     function: std::marker::PhantomData<F>,
 }
 
 impl<F: Copy> Next<F> {
     pub const fn new(name: &'static CStr) -> Self {
-        Self { name, address: AtomicPtr::new(null_mut()), function: std::marker::PhantomData }
+        Self {
+            name,
+            version: None,
+            address: AtomicPtr::new(null_mut()),
+            function: std::marker::PhantomData,
+        }
+    }
+
+    /// Takes this version of the symbol, where there is one.
+    pub const fn preferring(self, version: &'static CStr) -> Self {
+        Self { version: Some(version), ..self }
     }
 
     /// The function, unless there is none.
@@ -63,7 +74,12 @@ impl<F: Copy> Next<F> {
         // SAFETY: the names are C strings, nothing is loaded, and errno is this thread's.
         let address = unsafe {
             let errno = *libc::__errno_location();
-            let mut address = libc::dlsym(libc::RTLD_NEXT, name);
+            let mut address = self.version.map_or(null_mut(), |version| {
+                libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr())
+            });
+            if address.is_null() {
+                address = libc::dlsym(libc::RTLD_NEXT, name);
+            }
             if address.is_null() {
                 // The C library may come before this one in the search order.
                 let c = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);

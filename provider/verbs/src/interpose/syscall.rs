@@ -24,7 +24,8 @@ unsafe extern "C-unwind" fn syscall(
         return result;
     }
     // SAFETY: the program's own call.
-    unsafe { pass_on(number, arguments) }
+    let call = || unsafe { pass_on(number, arguments) };
+    if super::exit::leaves(number, arguments) { crate::leaving::after_acks(call) } else { call() }
 }
 
 /// Makes a system call that this library does not look at.

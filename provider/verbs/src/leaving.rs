@@ -1,0 +1,110 @@
+//! Sends the ACKs that are owed before the process ends, is stopped, or becomes another program.
+//!
+//! That may be asked in a signal handler whose thread holds a lock of ours or of the allocator's.
+//! So the work falls to a thread that sleeps while any device is open, and is awaited only so long.
+
+use std::collections::BTreeMap;
+use std::process;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rfx_link::PerProcess;
+use rfx_link::sync::Mutex;
+use rfx_rnic::{Device, spawn_without_signals};
+use rustix::thread::futex::{self, Flags, Timespec};
+
+use crate::boundary::{Result, guard};
+use crate::interpose::sees_every_exit;
+
+const PATIENCE: Duration = Duration::from_secs(1);
+
+static DEVICES: PerProcess<Mutex<BTreeMap<usize, Device>>> = PerProcess::new();
+static THREAD: PerProcess<Mutex<Option<JoinHandle<()>>>> = PerProcess::new();
+/// The process in which the thread runs, or 0. A child, also of a `vfork`, has no ACKs to send.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
+/// How many threads are about to end the process.
+static LEAVING: AtomicU32 = AtomicU32::new(0);
+/// The number of the last request to the thread, and of the last that it has served.
+static ASKED: AtomicU32 = AtomicU32::new(0);
+static SERVED: AtomicU32 = AtomicU32::new(0);
+
+/// Takes on a device's ACKs, which may then wait for replies. Calls of this and of [`forget`] must
+/// not overlap.
+pub fn watch(number: usize, device: &Device) -> Result<()> {
+    let (mut devices, mut thread) = (DEVICES.get().lock(), THREAD.get().lock());
+    if thread.is_none() {
+        *thread = Some(spawn_without_signals("rfx-exit", serve)?);
+        PROCESS.store(process::id(), SeqCst);
+    }
+    device.defer_acks(LEAVING.load(SeqCst) == 0 && sees_every_exit());
+    devices.insert(number, device.clone());
+    Ok(())
+}
+
+/// Lets go of a device that has been flushed. The thread ends with the last.
+pub fn forget(number: usize) {
+    let mut devices = DEVICES.get().lock();
+    devices.remove(&number);
+    if devices.is_empty() {
+        drop(devices);
+        PROCESS.store(0, SeqCst);
+        ask();
+        THREAD.get().lock().take().map(JoinHandle::join);
+    }
+}
+
+/// Whether this process has a device that may owe ACKs.
+pub fn is_watched() -> bool {
+    let watched = PROCESS.load(SeqCst);
+    watched != 0 && watched == process::id()
+}
+
+/// Runs `leave` once the ACKs are out. Until it returns, if it does, no ACK waits for a reply.
+pub fn after_acks<T>(leave: impl FnOnce() -> T) -> T {
+    if !is_watched() {
+        return leave();
+    }
+    LEAVING.fetch_add(1, SeqCst);
+    await_service(ask());
+    let result = leave();
+    LEAVING.fetch_sub(1, SeqCst);
+    ask();
+    result
+}
+
+/// Returns the request's number.
+fn ask() -> u32 {
+    let request = ASKED.fetch_add(1, SeqCst).wrapping_add(1);
+    let _ = futex::wake(&ASKED, Flags::PRIVATE, 1);
+    request
+}
+
+fn await_service(request: u32) {
+    let start = Instant::now();
+    while let served = SERVED.load(SeqCst)
+        && request.wrapping_sub(served).cast_signed() > 0
+        && let Some(Ok(left)) = PATIENCE.checked_sub(start.elapsed()).map(Timespec::try_from)
+    {
+        let _ = futex::wait(&SERVED, Flags::PRIVATE, served, Some(&left));
+    }
+}
+
+fn serve() {
+    loop {
+        let request = ASKED.load(SeqCst);
+        let devices = DEVICES.get().lock();
+        let (leaving, is_last) = (LEAVING.load(SeqCst) > 0, devices.is_empty());
+        for device in devices.values() {
+            device.defer_acks(!leaving && sees_every_exit());
+            let _ = guard(|| Ok(leaving.then(|| device.flush())));
+        }
+        drop(devices);
+        SERVED.store(request, SeqCst);
+        let _ = futex::wake(&SERVED, Flags::PRIVATE, i32::MAX.cast_unsigned());
+        if is_last {
+            return;
+        }
+        let _ = futex::wait(&ASKED, Flags::PRIVATE, request, None);
+    }
+}
