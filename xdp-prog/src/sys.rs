@@ -48,10 +48,16 @@ pub fn create_socket_map(max_entries: u32) -> io::Result<OwnedFd> {
         key_size: u32,
         value_size: u32,
         max_entries: u32,
+        /// Valgrind checks these later fields whatever size the call gives.
+        unused: [u32; 8],
     }
+    let unused = [0; _];
     // SAFETY: the layout is this command's, and holds no address.
     unsafe {
-        open(MAP_CREATE, Attr { kind: MAP_TYPE_XSKMAP, key_size: 4, value_size: 4, max_entries })
+        open(
+            MAP_CREATE,
+            Attr { kind: MAP_TYPE_XSKMAP, key_size: 4, value_size: 4, max_entries, unused },
+        )
     }
 }
 

@@ -138,10 +138,9 @@ pub fn rx_drops(socket: BorrowedFd<'_>) -> io::Result<u64> {
 unsafe fn ethtool<const N: usize>(interface: &str, command: u32) -> io::Result<[u32; N]> {
     let mut words = [0; N];
     words[0] = command;
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: words.as_mut_ptr().cast() },
-    };
+    // SAFETY: all zeros is a valid request. The kernel reads the whole of its union.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
     for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(interface.bytes()) {
         *to = from as libc::c_char;
     }

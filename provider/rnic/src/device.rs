@@ -36,6 +36,7 @@ impl Device {
     /// Opens a device in the calling thread's network namespace, and starts taking the
     /// interface's RoCE frames. Connect its queue pairs from that same namespace.
     pub fn open(config: &Config) -> Result<Self, Error> {
+        rfx_usermem::guard_descriptors_with(rfx_link::descriptors::briefly_without_locks);
         let changes = Changes::subscribe().map_err(Error::link)?;
         let interface = Interface::find(config.interface.as_deref()).map_err(Error::link)?;
         let xdp = match config.link {

@@ -30,5 +30,6 @@ mod sys;
 mod threads;
 
 pub use lent::{Lent, Unreachable};
+pub use maps::guard_descriptors_with;
 pub use setup::{HookError, hook_memory_calls};
 pub use sys::page_size;

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use crate::sys;
 
@@ -13,8 +14,26 @@ pub struct Mapping {
     pub offset: usize,
 }
 
+static GUARD: OnceLock<fn(&mut dyn FnMut())> = OnceLock::new();
+
+/// Has `guard` run each use of a descriptor, so that it can keep other threads from closing that.
+/// It must neither allocate nor take a lock. Only the first call counts.
+pub fn guard_descriptors_with(guard: fn(&mut dyn FnMut())) {
+    let _ = GUARD.set(guard);
+}
+
 /// Shows `look` each mapping that holds any of `addresses`, lowest first.
 pub fn each_within(addresses: &Range<usize>, mut look: impl FnMut(Mapping)) -> io::Result<()> {
+    let mut result = Ok(());
+    let mut work = || result = read_within(addresses, &mut look);
+    match GUARD.get() {
+        Some(guard) => guard(&mut work),
+        None => work(),
+    }
+    result
+}
+
+fn read_within(addresses: &Range<usize>, mut look: impl FnMut(Mapping)) -> io::Result<()> {
     let (path, flags) = (c"/proc/thread-self/maps".as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC);
     // SAFETY: the path is a C string.
     let fd = unsafe {

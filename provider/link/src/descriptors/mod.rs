@@ -32,6 +32,12 @@ pub fn briefly<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
+/// As [`briefly`], for an allocator or a signal handler: it takes no lock, and does not hold up forks.
+pub fn briefly_without_locks(work: &mut dyn FnMut()) {
+    let _pass = Pass::for_rfx();
+    work();
+}
+
 /// The contents of a text file, with any invalid UTF-8 replaced.
 pub fn read_file(path: impl AsRef<Path>) -> io::Result<String> {
     let mut bytes = Vec::new();

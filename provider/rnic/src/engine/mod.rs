@@ -154,7 +154,12 @@ impl Engine {
 
     pub fn counters(&self) -> Counters {
         let no_room = self.lanes.all().map(|lane| lane.link.dropped()).sum();
-        let refused = self.lanes.firewall.as_ref().map_or(0, |firewall| firewall.refused());
+        let refused = self
+            .lanes
+            .firewall
+            .as_ref()
+            .and_then(|firewall| firewall.own())
+            .map_or(0, |own| own.refused());
         self.stats.snapshot(no_room, refused, self.recorder.lost())
     }
 

@@ -106,7 +106,7 @@ mod tests {
         for call in [pass_on, enter_kernel] {
             // SAFETY: neither call takes a pointer.
             unsafe {
-                assert_eq!(call(libc::SYS_getpid, [0; 6]), std::process::id().into());
+                assert_eq!(call(libc::SYS_getpid, [0; 6]), c_long::from(std::process::id()));
                 assert_eq!(call(libc::SYS_dup, [-1; 6]), -1);
             }
             assert_eq!(Errno::last(), Errno(libc::EBADF));
