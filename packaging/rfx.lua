@@ -7,6 +7,7 @@
 
 local UDP_PORT, BTH, ICRC = 4791, 12, 4
 local REPORT, PROBE, TIMES, DATA, STATUS, PADDED = 0xe0, 0xe1, 0xe2, 0xf0, 0xf1, 0xf2
+local MARKED_EXPLICIT, MARKED = 0xe4, 0xe8
 local MAX_PACKET, MAX_SPAN, WRAP = 4096 + 128, 2 * 1024 * 1024, 4294967296
 
 local names = {
@@ -14,7 +15,10 @@ local names = {
     [DATA] = "Data", [STATUS] = "Status", [PADDED] = "Padded",
 }
 for marks = 1, 7 do
-    names[0xe8 + marks] = "Marked request"
+    names[MARKED + marks] = "Marked request"
+end
+for marks = 0, 3 do
+    names[MARKED_EXPLICIT + marks] = "Marked request"
 end
 
 -- How many bytes of headers lie between the BTH and the digest, by RC opcode.
@@ -43,9 +47,10 @@ define("uint24", "destqp", "Destination queue pair", base.HEX)
 define("bool", "ackreq", "Asks for an answer", 8, nil, 0x80)
 define("uint24", "psn", "Sequence number")
 define("uint64", "digest", "Digest", base.HEX)
-define("bool", "mark.require_commit", "Requires a commit", 8, nil, 1)
-define("bool", "mark.lone_reject", "May be rejected alone", 8, nil, 2)
-define("bool", "mark.timed", "Asks for times", 8, nil, 4)
+define("bool", "mark.require_commit", "Requires a commit")
+define("bool", "mark.require_explicit", "Requires an explicit commit")
+define("bool", "mark.lone_reject", "May be rejected alone")
+define("bool", "mark.timed", "Asks for times")
 define("string", "hello.kind", "Kind")
 define("uint32", "hello.from", "From queue pair", base.HEX)
 define("uint32", "hello.to", "To queue pair", base.HEX)
@@ -56,7 +61,12 @@ define("uint32", "hello.max_frame", "Longest frame")
 define("uint32", "hello.epoch", "Epoch", base.HEX)
 define("uint32", "hello.echo", "Receiver's epoch", base.HEX)
 define("uint8", "hello.mode", "Commit mode", base.DEC, { [0] = "off", "polled", "explicit" })
+define("bool", "hello.has_tag", "Has the receiver's tag", 8, nil, 1)
+define("bool", "hello.filters", "Refuses untagged packets", 8, nil, 2)
+define("uint16", "hello.tag", "Tag", base.HEX)
 define("uint32", "hello.first_psn", "First PSN expected")
+define("uint32", "hello.sent_untagged", "PSNs sent without a tag")
+define("uint32", "hello.taken_untagged", "PSNs taken without a tag")
 define("uint8", "report.syndrome", "Syndrome", base.HEX, syndromes)
 define("uint24", "report.msn", "Message sequence number")
 define("bool", "report.waiting", "Go on waiting", 8, nil, 1)
@@ -112,13 +122,14 @@ local function hello(tvb, pinfo, root)
     if tvb(mad + 3, 1):uint() ~= 1 then
         kind = tvb(mad + 4, 2):uint() == 0 and "answer" or "refusal"
     end
-    local tree = root:add(rfx, tvb(mad, 72), "rfx Hello")
+    local tree = root:add(rfx, tvb(mad, 80), "rfx Hello")
     tree:add(fields["hello.kind"], tvb(mad + 3, 3), kind)
     add(tree, tvb(mad):tvb(), {
         "hello.from", 40, 4, "hello.to", 44, 4,
         "hello.reflection", 48, 4, "hello.digest", 48, 4, "hello.delivery", 48, 4,
         "hello.max_frame", 52, 4, "hello.epoch", 56, 4, "hello.echo", 60, 4, "hello.mode", 64, 1,
-        "hello.first_psn", 68, 4,
+        "hello.has_tag", 65, 1, "hello.filters", 65, 1, "hello.tag", 66, 2,
+        "hello.first_psn", 68, 4, "hello.sent_untagged", 72, 4, "hello.taken_untagged", 76, 4,
     })
     announce(pinfo, ("Hello (%s) from QP=0x%06x"):format(kind, tvb(mad + 40, 4):uint()))
 end
@@ -139,9 +150,11 @@ local function unwrap(tvb, tree)
     local opcode, flags, rest = tvb(0, 1):uint(), tvb(8, 1):uint(), tvb:raw(9)
     local digested = opcode < REPORT
     if not digested then
-        add(tree, tvb, {
-            "mark.require_commit", 0, 1, "mark.lone_reject", 0, 1, "mark.timed", 0, 1,
-        })
+        local marks = opcode < MARKED and 9 + 2 * (opcode - MARKED_EXPLICIT) or opcode - MARKED
+        for _, name in ipairs({ "require_commit", "lone_reject", "timed", "require_explicit" }) do
+            tree:add(fields["mark." .. name], tvb(0, 1), marks % 2)
+            marks = math.floor(marks / 2)
+        end
         opcode, digested = flags, flags % 0x80 >= 0x40
     end
     opcode = opcode % 0x20

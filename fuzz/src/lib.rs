@@ -32,3 +32,8 @@ impl<'a> Input<'a> {
         choices[usize::from(self.byte()) % N]
     }
 }
+
+/// Makes the calls that a device or a monitor can make at any time, even after a failure.
+fn query_everything(qp: &rfx_transport::QueuePair) {
+    std::hint::black_box((qp.would_gather(), qp.gauges(), qp.psns(), qp.awaiting_verdict()));
+}

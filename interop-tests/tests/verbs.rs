@@ -27,6 +27,7 @@ fn scenarios() -> PathBuf {
         "chunks",
         "congestion",
         "reflection",
+        "floor",
     ]
     .map(|name| format!("interop-tests/tests/verbs/{name}.c"));
     CProgram::new("scenarios", &sources.each_ref().map(String::as_str)).with_rfxdv().build()
@@ -75,7 +76,7 @@ silent_scenarios! {
     hooks_of_open_mpi_come_and_go own_faults blocked_faults fatal_faults
 
     commit_settings polled explicit commit_then_exit_at_once poll_then_exit dying_commits_nothing
-    named_counters reflection_settings lone_rejects required_commits
+    verdicts_in_any_order named_counters reflection_settings lone_rejects required_commits
 
     staged shadow_outlives_failure digests
 
@@ -104,6 +105,13 @@ fn where_hooks_are_forbidden_that_is_said_once_and_a_hole_is_still_an_error() {
     let Pair { a, b } = Pair::new();
     let stderr = play("hooks_forbidden", &a, &b).stderr;
     assert!(stderr.lines().count() == 1 && stderr.contains("may not change"), "{stderr}");
+}
+
+#[test]
+fn no_call_lowers_what_the_operator_requires() {
+    let Pair { a, b } = Pair::new();
+    play_with(&["--require-commit=explicit"], "commit_floor", &a, &b);
+    play_with(&["--digest", "required"], "digest_floor", &a, &b);
 }
 
 #[test]

@@ -70,6 +70,12 @@ impl Bth {
     pub fn in_default_partition(&self) -> bool {
         self.pkey | 0x8000 == Self::DEFAULT_PKEY
     }
+
+    /// Changes the P_Key of a packet that has been written.
+    #[inline]
+    pub fn set_pkey(packet: &mut [u8], pkey: u16) {
+        put(packet, 2, pkey);
+    }
 }
 
 impl Field<12> for Bth {

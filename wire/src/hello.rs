@@ -93,6 +93,16 @@ pub struct Hello {
     /// The first request that the sender expects in these epochs. What it says of earlier ones is
     /// about another connection.
     pub first_psn: Psn,
+    /// The sender has the tag of the epoch that it echoes, so `sent_untagged` is final.
+    pub has_tag: bool,
+    /// The sender refuses packets without its tag, so `taken_untagged` is final.
+    pub filters: bool,
+    /// What the receiver is to put in the P_Key of its packets, or 0 if the sender gives none.
+    pub tag: u16,
+    /// How many PSNs the sender used before it knew the receiver's tag.
+    pub sent_untagged: u32,
+    /// How far beyond `first_psn` the sender took requests without its tag, before it filtered.
+    pub taken_untagged: u32,
 }
 
 impl Hello {
@@ -129,7 +139,12 @@ impl Hello {
             epoch: get(bytes, 56),
             echo: get(bytes, 60),
             mode: bytes[64],
+            has_tag: bytes[65] & 1 != 0,
+            filters: bytes[65] & 2 != 0,
+            tag: get(bytes, 66),
             first_psn: Psn::new(get(bytes, 68)),
+            sent_untagged: get(bytes, 72),
+            taken_untagged: get(bytes, 76),
         };
         (is_hello && hello.epoch != 0).then_some(hello)
     }
@@ -160,7 +175,11 @@ impl Hello {
         put(bytes, 56, self.epoch);
         put(bytes, 60, self.echo);
         bytes[64] = self.mode;
+        bytes[65] = u8::from(self.has_tag) | u8::from(self.filters) << 1;
+        put(bytes, 66, self.tag);
         put(bytes, 68, self.first_psn.get());
+        put(bytes, 72, self.sent_untagged);
+        put(bytes, 76, self.taken_untagged);
         len
     }
 }

@@ -13,12 +13,16 @@ bitflags::bitflags! {
         const LONE_REJECT = 2;
         /// Send its [`Times`].
         const TIMED = 4;
+        /// Refuse it, unless that commit would be an explicit one. It comes with the first mark.
+        const REQUIRE_EXPLICIT = 8;
     }
 }
 
 /// A marked packet has this opcode with its marks added. Its own opcode moves to the seven reserved
 /// bits before the PSN, so it grows no longer.
 const MARKED: u8 = 0xe8;
+/// With both requirements, the opcode is this one plus half of the other two marks.
+const MARKED_EXPLICIT: u8 = 0xe4;
 /// Set among those seven bits.
 const MOVED: u8 = 0x20;
 
@@ -27,19 +31,33 @@ impl Marks {
     #[inline]
     pub(crate) fn wrap(self, opcode: Opcode) -> (u8, u8) {
         if self.is_empty() {
-            (opcode.0, 0)
-        } else {
-            (MARKED | self.bits(), opcode.0 & 0x5f | MOVED)
+            return (opcode.0, 0);
         }
+        let marked = match self.contains(Self::REQUIRE_EXPLICIT) {
+            true => MARKED_EXPLICIT | self.bits() >> 1 & 3,
+            false => MARKED | self.bits(),
+        };
+        (marked, opcode.0 & 0x5f | MOVED)
     }
 
     #[inline]
     pub(crate) fn unwrap(opcode: u8, reserved: u8) -> (Opcode, Self) {
-        if !(MARKED + 1..=MARKED + 7).contains(&opcode) || reserved & MOVED == 0 {
+        if !(MARKED_EXPLICIT..=MARKED + 7).contains(&opcode)
+            || opcode == MARKED
+            || reserved & MOVED == 0
+        {
             return (Opcode(opcode), Self::empty());
         }
         let family = if reserved & 0x40 == 0 { 0 } else { 0xc0 };
-        (Opcode(family | reserved & 0x1f), Self::from_bits_truncate(opcode))
+        let marks = match opcode {
+            MARKED.. => Self::from_bits_truncate(opcode & 7),
+            _ => {
+                Self::from_bits_truncate(opcode << 1 & 6)
+                    | Self::REQUIRE_COMMIT
+                    | Self::REQUIRE_EXPLICIT
+            }
+        };
+        (Opcode(family | reserved & 0x1f), marks)
     }
 }
 

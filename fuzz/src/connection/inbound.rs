@@ -10,7 +10,7 @@ use super::device::Touch;
 use super::place::{self, Place};
 
 /// A message that must not be acknowledged before its commit.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Uncommitted {
     last: Place,
     /// Its number, once it is placed.
@@ -18,7 +18,9 @@ struct Uncommitted {
     seen: bool,
     /// The program was handed its arrival.
     polled: bool,
+    /// The program rejected it, or dropped it. Only the first tells that it took no effect.
     refused: bool,
+    rejected: bool,
 }
 
 /// The memory that a request of the peer's names. For a WRITE, the part not yet written.
@@ -123,8 +125,7 @@ impl Inbound {
             _ => consumes_receive || operation.is_write(),
         };
         if held && operation.position().is_last() {
-            let (seen, polled, refused) = (false, false, false);
-            self.uncommitted.push_back(Uncommitted { last: at, seq: None, seen, polled, refused });
+            self.uncommitted.push_back(Uncommitted { last: at, ..Uncommitted::default() });
         }
     }
 
@@ -187,8 +188,9 @@ impl Inbound {
         !self.uncommitted.front().is_some_and(covered)
     }
 
-    pub fn refuse(&mut self, seq: u64) {
-        self.find(seq).expect("a verdict was taken for no undecided message").refused = true;
+    pub fn refuse(&mut self, seq: u64, dropped: bool) {
+        let message = self.find(seq).expect("a verdict was taken for no undecided message");
+        (message.refused, message.rejected) = (true, !dropped);
     }
 
     pub fn on_response(&mut self, headers: &Headers) {
@@ -217,7 +219,7 @@ impl Inbound {
                 if self.untold.take().is_some() {
                     assert_eq!(nak, Nak::InvalidRequest, "only this NAK leaves a commit in doubt");
                 }
-                let applied = held.filter(|held| held.last == at && held.seen && !held.refused);
+                let applied = held.filter(|held| held.last == at && held.seen && !held.rejected);
                 assert!(
                     nak != Nak::RemoteOperation || applied.is_none(),
                     "the peer was told that {applied:?} took no effect"

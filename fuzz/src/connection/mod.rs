@@ -243,6 +243,7 @@ impl World {
             }
         }
         self.device.log = log;
+        crate::query_everything(&self.qp);
         self.inbound.follow(self.qp.psns().1, self.qp.params.access);
         if self.qp.state() == State::Error {
             let outstanding = self.outbound.owes_completion() || self.inbound.has_receives();

@@ -43,7 +43,7 @@ impl World {
 
     /// Ends the connection as destroying or resetting does.
     pub(super) fn hang_up(&mut self) {
-        self.call(|qp, _, _| qp.hang_up());
+        self.call(|qp, _, device| qp.hang_up(device));
         self.outbound = Outbound::default();
         self.inbound.forget_receives();
         self.transmit(None);
@@ -179,17 +179,17 @@ impl World {
         self.audit();
     }
 
-    pub(super) fn refuse(&mut self, which: Which, in_its_turn: bool) {
+    pub(super) fn refuse(&mut self, which: Which, drops: bool) {
         let seq = self.choose(which);
         let result = self.call(|qp, now, device| {
-            if in_its_turn {
-                qp.abandon(now, device, seq, Reason::Dropped)
+            if drops {
+                qp.abandon(now, device, seq)
             } else {
                 qp.reject(now, device, seq, Reason::Rejected(1))
             }
         });
         if result.is_ok() {
-            self.inbound.refuse(seq);
+            self.inbound.refuse(seq, drops);
         }
         self.audit();
     }

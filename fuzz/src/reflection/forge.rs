@@ -12,7 +12,8 @@ pub fn forge(input: &mut Input, near: Psn, buffer: &mut [u8]) -> usize {
     let psn = |input: &mut Input| near - 8 + u32::from(input.byte() % 16);
     let epoch = |input: &mut Input| (EPOCH - 1).wrapping_add((input.byte() % 4).into());
     let qpn = Qpn::default();
-    match input.byte() % 5 {
+    let kind = input.byte() % 5;
+    let len = match kind {
         0 => Hello {
             kind: input.pick([HelloKind::Ask, HelloKind::Answer, HelloKind::Refusal]),
             from: qpn,
@@ -23,6 +24,11 @@ pub fn forge(input: &mut Input, near: Psn, buffer: &mut [u8]) -> usize {
             echo: epoch(input),
             mode: input.byte() % 4,
             first_psn: psn(input),
+            has_tag: input.flag(),
+            filters: input.flag(),
+            tag: input.pick([1, 2, 0, Bth::DEFAULT_PKEY]),
+            sent_untagged: input.pick([0, 1, u32::MAX]),
+            taken_untagged: input.pick([0, 1, u32::MAX]),
         }
         .emit(buffer),
         1 => {
@@ -48,5 +54,10 @@ pub fn forge(input: &mut Input, near: Psn, buffer: &mut [u8]) -> usize {
             let bth = Bth { marks, ..Bth::new(Opcode(input.byte() % 32), qpn, psn(input)) };
             Headers { reth: Some(Reth::default()), ..bth.into() }.emit(0, buffer).0
         }
+    };
+    if kind != 0 {
+        // The first tag that follows from the true epoch is 1.
+        Bth::set_pkey(buffer, input.pick([1, 1, 2, Bth::DEFAULT_PKEY]));
     }
+    len
 }

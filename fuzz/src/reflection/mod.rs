@@ -187,6 +187,7 @@ impl World {
 
     fn audit(&mut self) {
         let forged = self.depth.contains(Depth::FORGED);
+        self.ends.iter().for_each(|(qp, _)| crate::query_everything(qp));
         while let Some(Arrival { seq, written, .. }) = self.ends[1].1.arrivals.pop_front() {
             let index = written.map_or(0, |to| to.addr as usize);
             let Some(message) = self.messages.get_mut(index) else { continue };

@@ -5,11 +5,14 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use rfx_interop::{Run, release_dir, scratch_dir, workspace_dir};
+use rfx_interop::{Pair, Run, release_dir, scratch_dir, workspace_dir};
 
 use crate::in_both_places;
+
+static PROGRAM: LazyLock<PathBuf> = LazyLock::new(build);
 
 /// It shares the workspace's target directory, versions and profile, so that little is compiled.
 fn build() -> PathBuf {
@@ -41,16 +44,27 @@ fn build() -> PathBuf {
 
 #[test]
 fn it_opens_a_device_listens_connects_transfers_and_commits() {
-    let program = build();
-    let libraries = Command::new("ldd").arg(&program).run().stdout;
+    let program = &*PROGRAM;
+    let libraries = Command::new("ldd").arg(program).run().stdout;
     assert!(
         !["verbs", "rdma", "librfx"].iter().any(|name| libraries.contains(name)),
         "{libraries}"
     );
     in_both_places(|[near, far]| {
-        let mut server = near.command(&program).start();
+        let mut server = near.command(program).start();
         let address = format!("{}:{}", near.ipv4(), server.read_line());
-        assert_eq!(far.command(&program).arg(address).run().stdout, "Success\nRemoteOperation\n");
+        assert_eq!(far.command(program).arg(address).run().stdout, "Success\nRemoteOperation\n");
         server.succeed();
     });
+}
+
+#[test]
+fn the_default_config_keeps_to_what_the_operator_requires() {
+    let (program, Pair { a, b }) = (&*PROGRAM, Pair::new());
+    let mut server = a.command(program).env("RFX_DIGEST", "required").start();
+    let address = format!("{}:{}", a.ipv4(), server.read_line());
+    let confined = b.command(program).arg(&address).env("RFX_ALLOW", "203.0.113.0/24").output();
+    let complaint = String::from_utf8(confined.unwrap().stderr).unwrap();
+    assert!(complaint.contains("not an allowed peer"), "{complaint}");
+    assert_eq!(b.command(program).arg(address).run().stdout, "RemoteOperation\nFlushed\n");
 }

@@ -53,16 +53,18 @@ impl Bed {
         let (done, completed) = (AtomicBool::new(false), AtomicU64::new(0));
         let start = Instant::now();
         let running = || !done.load(Relaxed) && start.elapsed() < Duration::from_secs(30);
-        let post =
-            || a.qp.post(Work::write(a.memory.slice(..load.size), b.memory.remote(0))).unwrap();
+        // Each has a place of its own, or it would wait for the verdict on the one before.
+        let post = |number: usize| {
+            let to = b.memory.remote(number % load.depth * load.size % b.memory.len());
+            a.qp.post(Work::write(a.memory.slice(..load.size), to)).unwrap();
+        };
         thread::scope(|scope| {
             scope.spawn(|| {
-                (0..load.depth).for_each(|_| post());
+                (0..load.depth).for_each(post);
                 while running() {
                     if let Some(completion) = a.cq.wait(Some(TICK)).unwrap() {
                         assert_eq!(completion.status, rfx_rnic::Status::Success);
-                        completed.fetch_add(1, Relaxed);
-                        post();
+                        post(completed.fetch_add(1, Relaxed) as usize);
                         sleep(load.pause);
                     }
                 }

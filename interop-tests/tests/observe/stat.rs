@@ -90,7 +90,9 @@ fn every_format_shows_held_messages_and_drops_and_no_secret() {
     receiver.qp.set_commit_mode(CommitMode::Explicit).unwrap();
     sender.join_across(&receiver, [&a, &b]);
     let to = receiver.memory.remote(0);
-    (0..3).for_each(|_| sender.qp.post(Work::write(b"top secret", to)).unwrap());
+    for offset in [0, 16, 32] {
+        sender.qp.post(Work::write(b"top secret", receiver.memory.remote(offset))).unwrap();
+    }
     let [lost, gone] = devices.each_ref().map(End::new);
     lost.join_across(&gone, [&a, &b]);
     drop(gone);

@@ -79,10 +79,12 @@ PAIRED(polled)
 static void explicit_requester(void) {
     struct ibv_qp *qp = connect_qp(new_qp(cq));
     fill(buffer, 3000, 1);
-    remote.address += 8192;
     meet();
-    for (enum ibv_wr_opcode opcode = IBV_WR_RDMA_WRITE; opcode <= IBV_WR_RDMA_READ; opcode++)
+    /* Each message has a page of its own, or it would wait for the verdict on the one before. */
+    for (enum ibv_wr_opcode opcode = IBV_WR_RDMA_WRITE; opcode <= IBV_WR_RDMA_READ; opcode++) {
         OK(post_simple(qp, opcode, opcode, 3000));
+        remote.address += 4096;
+    }
     meet();
     CHECK(stays_empty(cq));
     meet();
@@ -98,7 +100,7 @@ static void explicit_requester(void) {
 static void explicit_responder(void) {
     struct ibv_qp *qp = connect_qp(qp_in_mode(RFXDV_COMMIT_EXPLICIT));
     for (int id = 1; id <= 3; id++)
-        OK(post_receive(qp, id, piece(0, 4096)));
+        OK(post_receive(qp, id, piece((size_t)id * 4096, 4096)));
     OK(ibv_req_notify_cq(cq, 0));
     meet();
     OK(ibv_get_cq_event(channel, &(struct ibv_cq *){0}, &(void *){0}));
@@ -112,13 +114,13 @@ static void explicit_responder(void) {
         EQUAL(arrival.opcode, opcode);
         EQUAL(arrival.wr_id, opcode);
         EQUAL(be32toh(arrival.imm_data), opcode % 2 ? 0x01020304 : 0);
-        CHECK(arrival.data == (opcode < IBV_WR_SEND ? buffer + 8192 : NULL));
-        CHECK(filled(arrival.data ? arrival.data : buffer, 3000, 1));
+        uint8_t *page = buffer + (size_t)opcode * 4096;
+        CHECK(arrival.data == (opcode < IBV_WR_SEND ? page : NULL) && filled(page, 3000, 1));
     }
     EQUAL(commit_attr(qp).undecided, 4);
     EQUAL(rfxdv_set_commit_mode(qp, RFXDV_COMMIT_OFF), EBUSY);
     EQUAL(rfxdv_commit(qp, first + 4), EINVAL);
-    EQUAL(rfxdv_reject(qp, first + 1, 0), EINVAL);
+    EQUAL(rfxdv_reject(qp, first + 4, 0), EINVAL);
     COMPLETES(cq, 1, IBV_WC_SUCCESS);
     COMPLETES(cq, 2, IBV_WC_SUCCESS);
     meet();
@@ -131,6 +133,34 @@ static void explicit_responder(void) {
     EQUAL(state_of(qp), IBV_QPS_ERR);
 }
 PAIRED(explicit)
+
+static void verdicts_in_any_order_requester(void) {
+    struct ibv_qp *qp = connect_qp(new_qp(cq));
+    for (int id = 1; id <= 4; id++, remote.address += 8)
+        OK(post_simple(qp, id, IBV_WR_RDMA_WRITE, 8));
+    meet();
+    CHECK(stays_empty(cq));
+    meet();
+    COMPLETES(cq, 1, IBV_WC_SUCCESS);
+    COMPLETES(cq, 2, IBV_WC_SUCCESS);
+    EQUAL(COMPLETES(cq, 3, IBV_WC_REM_OP_ERR).vendor_err, 0);
+    COMPLETES(cq, 4, IBV_WC_WR_FLUSH_ERR);
+    meet();
+}
+
+static void verdicts_in_any_order_responder(void) {
+    struct ibv_qp *qp = connect_qp(qp_in_mode(RFXDV_COMMIT_EXPLICIT));
+    uint64_t seqs[4];
+    for (int i = 0; i < 4; i++)
+        seqs[i] = next_arrival().seq;
+    EQUAL(rfxdv_reject(qp, seqs[2], (uint32_t)-EINVAL), EINVAL);
+    OK(rfxdv_commit_one(qp, seqs[1]));
+    meet();
+    meet();
+    EQUAL(rfxdv_commit(qp, seqs[3]), ECANCELED);
+    meet();
+}
+PAIRED(verdicts_in_any_order)
 
 static void write_succeeds(void) {
     OK(post_simple(connect_qp(new_qp(cq)), 1, IBV_WR_RDMA_WRITE, 8));

@@ -34,7 +34,7 @@ ALONE(reflection_settings)
 static void lone_rejects_requester(void) {
     struct ibv_qp *qp = reflecting_qp(RFXDV_COMMIT_OFF, RFXDV_LONE_REJECTS | RFXDV_STAGE_TIMES);
     await_guarantee(qp, RFXDV_GUARANTEE_COMMITTED);
-    for (int id = 1; id <= 3; id++)
+    for (int id = 1; id <= 3; id++, remote.address += 4096)
         OK(post_simple(qp, id, IBV_WR_RDMA_WRITE, 3000));
     while (reflection(qp).awaiting_verdict < 3)
         usleep(1000);
@@ -61,8 +61,8 @@ static void lone_rejects_responder(void) {
     meet();
     OK(rfxdv_commit(qp, next_arrival().seq));
     uint64_t rejected = next_arrival().seq;
-    EQUAL(rfxdv_reject(qp, rejected, RFXDV_REASON_EXPIRED), EINVAL);
     OK(rfxdv_reject(qp, rejected, 42));
+    EQUAL(rfxdv_reject(qp, rejected, 43), ECANCELED);
     EQUAL(rfxdv_commit(qp, rejected), ECANCELED);
     OK(rfxdv_commit(qp, next_arrival().seq));
     meet();

@@ -33,9 +33,11 @@ pub struct Settings {
     /// When a received message is acknowledged [default: off] [env: RFX_COMMIT]
     #[arg(long, value_name = "MODE")]
     commit: Option<Commit>,
-    /// Fail each SEND and WRITE that the peer's program does not commit [env: RFX_REQUIRE_COMMIT]
-    #[arg(long)]
-    require_commit: bool,
+    /// Fail each SEND and WRITE that the peer's program does not commit, in this mode or a
+    /// stronger one [env: RFX_REQUIRE_COMMIT]
+    #[arg(long, value_name = "MODE", require_equals = true, num_args = 0..=1)]
+    #[arg(default_missing_value = "polled")]
+    require_commit: Option<Required>,
     /// What to offer other rfx devices: on, off, or a comma list of reflection, digest and
     /// delivery [default: on] [env: RFX_EXTENSIONS]
     #[arg(long, value_name = "LIST", value_parser = parse_features)]
@@ -60,6 +62,14 @@ enum Commit {
     Off,
     /// Once the program has polled its receive completion
     Polled,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+enum Required {
+    /// The peer's program polled the message's receive completion, or committed the message
+    Polled,
+    /// The peer's program committed the message
+    Explicit,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -119,7 +129,7 @@ impl Settings {
             let prefixes: Vec<_> = self.allow.iter().map(Prefix::to_string).collect();
             variables.push(("RFX_ALLOW", prefixes.join(",").into()));
         }
-        variables.extend(self.require_commit.then(|| ("RFX_REQUIRE_COMMIT", "1".into())));
+        variables.extend(self.require_commit.map(|mode| ("RFX_REQUIRE_COMMIT", word(mode))));
         variables.extend(self.extensions.map(|list| ("RFX_EXTENSIONS", list.to_string().into())));
         variables.extend(self.digest.map(|mode| ("RFX_DIGEST", word(mode))));
         if let Some(file) = self.capture.as_ref().or(config.capture.as_ref()) {

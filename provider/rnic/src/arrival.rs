@@ -5,14 +5,18 @@ use std::sync::Arc;
 use rfx_transport::{Sge, Shadow};
 
 use crate::memory::Place;
-use crate::qp::{Qp, program_reason};
-use crate::{Access, Device, Error, Reason, Remote};
+use crate::qp::Qp;
+use crate::{Access, Device, Error, Remote};
 
 /// A SEND or WRITE that is placed in full, and whose sender is waiting for a verdict.
 ///
-/// Dropping it rejects it in its turn, unless a commit has covered it already; no later commit
-/// does. A verdict must never wait for a later message: the peer may be unable to send one.
-#[must_use = "dropping an arrival rejects it"]
+/// While it exists, only its owner can decide it. Verdicts take effect in the order of the
+/// messages, so one may wait for those before it. A verdict must never wait for a later message:
+/// the peer may be unable to send one.
+///
+/// Dropping it ends the connection, and its sender learns that the outcome is unknown, by
+/// [`Status::RemoteInvalidRequest`](crate::Status::RemoteInvalidRequest).
+#[must_use = "dropping an arrival fails its message and ends the connection"]
 pub struct Arrival {
     device: Device,
     qp: Arc<Qp>,
@@ -78,8 +82,8 @@ impl Arrival {
         self.shadow.as_ref().map(|shadow| &shadow[..])
     }
 
-    /// Copies out a WRITE's bytes. Unless they are [staged](Self::staged), a later WRITE to the
-    /// same place can have changed them.
+    /// Copies out a WRITE's bytes. No later message on its queue pair or shared receive queue
+    /// changes them before the verdict.
     pub fn to_vec(&self) -> Result<Vec<u8>, Error> {
         if let Some(bytes) = self.staged() {
             return Ok(bytes.to_vec());
@@ -110,46 +114,66 @@ impl Arrival {
         self.device.engine().regions.read().pointer(self.qp.user(), range).ok()
     }
 
-    /// Commits this arrival and all before it on its queue pair: their senders see success.
+    /// Commits this arrival and no other. Its sender sees success once all earlier arrivals on the
+    /// queue pair are decided, unless one of those ends the connection.
     ///
     /// Fails with [`VerdictError::Void`](crate::VerdictError::Void) if it is too late.
     pub fn commit(mut self) -> Result<(), Error> {
-        // With no other owner, the shadow buffer can be used again.
-        (self.settled, self.shadow) = (true, None);
-        self.qp.decide(self.device.engine(), |qp, now, host| qp.commit(now, host, self.seq()))
+        let seq = self.settle();
+        self.qp.decide(self.device.engine(), |qp, now, host| qp.commit_one(now, host, seq))
     }
 
-    /// Rejects this arrival, once all before it are committed. Its sender sees
+    /// Commits each of `arrivals`, with one ACK for each run that a queue pair has among them.
+    ///
+    /// If any is void, the rest are committed all the same, and the first error is returned.
+    pub fn commit_all(arrivals: impl IntoIterator<Item = Self>) -> Result<(), Error> {
+        let mut arrivals: Vec<_> = arrivals.into_iter().collect();
+        let commit_run = |run: &mut [Self]| {
+            let seqs: Vec<_> = run.iter_mut().map(Self::settle).collect();
+            run[0].qp.decide(run[0].device.engine(), |qp, now, host| {
+                seqs.iter().map(|&seq| qp.commit_one(now, host, seq)).fold(Ok(()), Result::and)
+            })
+        };
+        let runs = arrivals.chunk_by_mut(|a, b| Arc::ptr_eq(&a.qp, &b.qp));
+        runs.map(commit_run).fold(Ok(()), Result::and)
+    }
+
+    /// Rejects this arrival, once all before it are decided. Its sender sees
     /// [`Status::RemoteOperation`](crate::Status::RemoteOperation). Later arrivals are void and the
     /// queue pair fails, unless both ends set [`lone_rejects`](crate::CommitSettings::lone_rejects).
     ///
-    /// An rfx sender learns `reason`. One above [`Reason::MAX_PROGRAM_CODE`] is an error, and the
-    /// arrival counts as dropped.
+    /// An rfx sender learns `reason`. One above
+    /// [`Reason::MAX_PROGRAM_CODE`](crate::Reason::MAX_PROGRAM_CODE) is an error, and the arrival
+    /// is rejected without a reason.
     pub fn reject(mut self, reason: u32) -> Result<(), Error> {
-        let reason = program_reason(reason)?;
-        self.settled = true;
-        self.abandon(reason)
+        let seq = self.settle();
+        self.qp.reject(self.device.engine(), seq, reason)
     }
 
-    /// Leaves the verdict to [`QueuePair::commit`](crate::QueuePair::commit),
-    /// [`QueuePair::reject`](crate::QueuePair::reject) or a later arrival's commit, and returns
-    /// the number to give it by.
+    /// Leaves the verdict to [`QueuePair::commit`](crate::QueuePair::commit), of this number or a
+    /// later one, or to [`QueuePair::reject`](crate::QueuePair::reject).
     pub fn into_seq(mut self) -> u64 {
-        self.settled = true;
-        self.seq()
+        let seq = self.settle();
+        if !self.device.engine().is_inherited() {
+            self.qp.locked.lock().transport.set_owned(seq, false);
+        }
+        seq
     }
 
-    fn abandon(&self, reason: Reason) -> Result<(), Error> {
-        self.qp
-            .decide(self.device.engine(), |qp, now, host| qp.abandon(now, host, self.seq(), reason))
+    /// Has the drop do nothing, and returns the number to give the verdict by.
+    fn settle(&mut self) -> u64 {
+        // With no other owner, the shadow buffer can be used again.
+        (self.settled, self.shadow) = (true, None);
+        self.seq()
     }
 }
 
 impl Drop for Arrival {
     fn drop(&mut self) {
         if !self.settled {
-            // It fails if the message is committed or void already.
-            let _ = self.abandon(Reason::Dropped);
+            let (engine, seq) = (self.device.engine(), self.seq());
+            // It fails if the message is decided or void already.
+            let _ = self.qp.decide(engine, |qp, now, host| qp.abandon(now, host, seq));
         }
     }
 }

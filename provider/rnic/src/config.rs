@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use rfx_transport::Floor;
+
 use crate::{
     CommitMode, CommitSettings, CongestionSettings, DigestMode, Error, Features, Prefix, Records,
 };
@@ -30,7 +32,8 @@ pub struct Config {
     pub interface: Option<String>,
     /// How frames reach it.
     pub link: LinkChoice,
-    /// The only hosts whose frames are taken, this one included. Empty allows all.
+    /// The only hosts whose frames are taken, this one included. Empty allows all. `RFX_ALLOW`
+    /// narrows it further.
     pub allowed_peers: Vec<Prefix>,
     /// How long timers wait for our own link to come back, before retries are spent again. `None`
     /// is 10 seconds.
@@ -84,10 +87,9 @@ impl Config {
 
         let links =
             [("auto", LinkChoice::Auto), ("xdp", LinkChoice::Xdp), ("packet", LinkChoice::Packet)];
-        let digests =
-            [("off", DigestMode::Off), ("on", DigestMode::On), ("required", DigestMode::Required)];
         let switch = [("0", false), ("1", true), ("off", false), ("on", true)];
-        commit.require_commit = choice(get, "RFX_REQUIRE_COMMIT", &switch)?.unwrap_or(false);
+        let Mandate { floor, allowed_peers } = Mandate::from_variables(get)?;
+        let commit = floor.raise(commit);
         let mut congestion = CongestionSettings::default();
         congestion.ecn = choice(get, "RFX_ECN", &switch)?.unwrap_or(congestion.ecn);
         for number in congestion.numbers() {
@@ -102,7 +104,7 @@ impl Config {
             .map_err(|why| Error::invalid(format!("in the RFX_* variables, {why}")))?;
         Ok(Self {
             interface: interfaces(get)?.into_iter().next(),
-            allowed_peers: list(get, "RFX_ALLOW", "prefixes such as 192.0.2.0/24")?,
+            allowed_peers,
             outage_limit: variable(
                 get,
                 "RFX_OUTAGE_LIMIT_MS",
@@ -112,7 +114,7 @@ impl Config {
             link: choice(get, "RFX_LINK", &links)?.unwrap_or_default(),
             commit,
             congestion,
-            digest: choice(get, "RFX_DIGEST", &digests)?.unwrap_or_default(),
+            digest: digest_mode(get)?,
             records: Records::Auto,
             extensions: variable(get, "RFX_EXTENSIONS", Features::SYNTAX, Features::parse)?
                 .unwrap_or_default(),
@@ -125,6 +127,42 @@ impl Config {
             })?,
         })
     }
+}
+
+/// What the operator demands of every device in the process. No [`Config`] or call lowers it.
+#[derive(Debug, Default)]
+pub(crate) struct Mandate {
+    pub floor: Floor,
+    pub allowed_peers: Vec<Prefix>,
+}
+
+impl Mandate {
+    pub fn from_env() -> Result<Self, Error> {
+        Self::from_variables(&|name| std::env::var_os(name))
+    }
+
+    fn from_variables(get: Lookup) -> Result<Self, Error> {
+        use CommitMode::{Explicit, Off, Polled};
+        let commits = [
+            ("0", Off),
+            ("1", Polled),
+            ("off", Off),
+            ("on", Polled),
+            ("polled", Polled),
+            ("explicit", Explicit),
+        ];
+        let floor = Floor {
+            commit: choice(get, "RFX_REQUIRE_COMMIT", &commits)?.unwrap_or_default(),
+            digest: digest_mode(get)? == DigestMode::Required,
+        };
+        Ok(Self { floor, allowed_peers: list(get, "RFX_ALLOW", "prefixes such as 192.0.2.0/24")? })
+    }
+}
+
+fn digest_mode(get: Lookup) -> Result<DigestMode, Error> {
+    let modes =
+        [("off", DigestMode::Off), ("on", DigestMode::On), ("required", DigestMode::Required)];
+    Ok(choice(get, "RFX_DIGEST", &modes)?.unwrap_or_default())
 }
 
 type Lookup<'a> = &'a dyn Fn(&str) -> Option<OsString>;

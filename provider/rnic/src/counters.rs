@@ -86,6 +86,7 @@ impl From<Counter> for Stat {
             Counter::FrameLost => Self::FrameLost,
             Counter::FrameRepeated => Self::FrameRepeated,
             Counter::Probe => Self::Probe,
+            Counter::BadPkey => Self::BadPkey,
             Counter::Garbled => Self::Malformed,
         }
     }

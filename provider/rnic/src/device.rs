@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rfx_link::{Capture, Changes, Interface, Link, Links, MAX_FRAME, MemoryLink, Slot, XdpUse};
 
+use crate::config::Mandate;
 use crate::engine::{Engine, Lanes, background};
 use crate::network::Monitor;
 use crate::stat::Server;
@@ -35,7 +36,11 @@ struct Running {
 impl Device {
     /// Opens a device in the calling thread's network namespace, and starts taking the
     /// interface's RoCE frames. Connect its queue pairs from that same namespace.
+    ///
+    /// Whatever `config` says, the device keeps to `RFX_REQUIRE_COMMIT`, `RFX_DIGEST=required` and
+    /// `RFX_ALLOW`, which are how `rfx run` passes on what the operator demands.
     pub fn open(config: &Config) -> Result<Self, Error> {
+        let mandate = Mandate::from_env()?;
         rfx_usermem::guard_descriptors_with(rfx_link::descriptors::briefly_without_locks);
         let changes = Changes::subscribe().map_err(Error::link)?;
         let interface = Interface::find(config.interface.as_deref()).map_err(Error::link)?;
@@ -53,11 +58,9 @@ impl Device {
         }
         let port = Port::new(&interface, links.max_frame)?;
         let (slot, monitor) = (links.slot.clone(), Monitor::new(changes, &interface));
-        Self::start_with(
-            Engine::new(config, port, Lanes::ethernet(links), slot)?,
-            capture,
-            Some(monitor),
-        )
+        let mut engine = Engine::new(config, port, Lanes::ethernet(links), slot)?;
+        engine.mandate = mandate;
+        Self::start_with(engine, capture, Some(monitor))
     }
 
     /// Two devices that are joined in memory, for tests. They need no interface or privilege.
@@ -77,7 +80,7 @@ impl Device {
     ) -> Result<Self, Error> {
         let engine = Arc::new(engine);
         let shared = engine.clone();
-        let run = move || shared.recorder.watch(|| background::run(&shared));
+        let run = move || background::run(&shared);
         let thread = sys::spawn_without_signals("rfx", run)
             .map_err(Error::system("start the background thread"))?;
         let mut running =
@@ -110,8 +113,8 @@ impl Device {
 
     /// Has `handler` called with each event of the port, on any thread, in place of any other.
     ///
-    /// It also gets the port as it is now. It must not block or use the device. Nor may it own the
-    /// device or anything made from it, which would keep the device open for ever.
+    /// It also gets the port as it is now. It runs outside the device's locks, but should not
+    /// block. It must not own the device or anything made from it, which would keep it open for ever.
     pub fn on_event(&self, handler: impl Fn(&Port, PortEvent) + Send + Sync + 'static) {
         self.engine().network.set_handler(Arc::new(handler));
     }

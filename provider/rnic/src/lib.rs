@@ -38,6 +38,7 @@
 #![warn(missing_docs)]
 
 mod arrival;
+mod callbacks;
 #[doc(hidden)]
 pub mod cm;
 mod config;
@@ -58,6 +59,7 @@ mod port;
 mod qp;
 mod recorder;
 mod sharded;
+mod shared_claims;
 mod srq;
 #[doc(hidden)]
 pub mod stat;

@@ -8,9 +8,11 @@ use std::task::Waker;
 use rfx_transport::ReceiveRequest;
 use rustc_hash::FxHashMap;
 
-use crate::cq::{Cq, Wakers};
+use crate::callbacks::Callbacks;
+use crate::cq::Cq;
 use crate::error::at_most;
 use crate::limits::{MAX_QUEUE_PAIRS, MAX_SGES, MAX_WORK_REQUESTS};
+use crate::shared_claims::SharedClaims;
 use crate::sync::{Mutex, RwLock};
 use crate::{
     CompletionQueue, Device, Error, ProtectionDomain, QpOptions, QpType, QueuePair, Slice, sys,
@@ -21,6 +23,7 @@ pub(crate) struct Srq {
     pub domain: u64,
     /// Where an XRC queue's receives complete.
     pub cq: Option<Arc<Cq>>,
+    pub claims: SharedClaims,
     max_slices: u32,
     contents: Mutex<Contents>,
 }
@@ -33,11 +36,11 @@ struct Contents {
 }
 
 impl Srq {
-    pub fn take(&self, wake: &mut Wakers) -> Option<ReceiveRequest> {
+    pub fn take(&self, callbacks: &mut Callbacks) -> Option<ReceiveRequest> {
         let mut contents = self.contents.lock();
         let receive = contents.receives.pop_front()?;
         let left = contents.receives.len();
-        wake.extend(contents.limit.take_if(|(limit, _)| left < *limit as usize).map(|(_, w)| w));
+        callbacks.wake(contents.limit.take_if(|(limit, _)| left < *limit as usize).map(|(_, w)| w));
         Some(receive)
     }
 }
@@ -85,7 +88,13 @@ impl ProtectionDomain {
         check_capacity(capacity)?;
         at_most("the number of buffers in a receive", max_slices, MAX_SGES)?;
         let contents = Mutex::new(Contents { receives: VecDeque::new(), capacity, limit: None });
-        Ok(Arc::new(Srq { domain: self.id, cq, max_slices, contents }))
+        Ok(Arc::new(Srq {
+            domain: self.id,
+            cq,
+            claims: SharedClaims::default(),
+            max_slices,
+            contents,
+        }))
     }
 }
 
@@ -142,9 +151,11 @@ impl SharedReceiveQueue {
     /// Has `waker` woken once, when a message leaves fewer than `limit` receives. 0 disarms.
     pub fn arm_limit(&self, limit: u32, waker: &Waker) -> Result<(), Error> {
         self.0.domain.device.engine().refuse_if_inherited()?;
+        // Declared first, so that whichever waker it ends up with is dropped after the lock.
+        let mut other = (limit > 0).then(|| (limit, waker.clone()));
         let mut contents = self.shared().contents.lock();
         at_most("the limit", limit, contents.capacity)?;
-        contents.limit = (limit > 0).then(|| (limit, waker.clone()));
+        std::mem::swap(&mut contents.limit, &mut other);
         Ok(())
     }
 }

@@ -48,7 +48,8 @@ struct Relay(Mutex<Waker>);
 
 impl Wake for Relay {
     fn wake(self: Arc<Self>) {
-        let task = self.0.lock().clone();
+        // The task sets its waker anew each time that it polls.
+        let task = std::mem::replace(&mut *self.0.lock(), Waker::noop().clone());
         task.wake();
     }
 }
@@ -70,7 +71,8 @@ pub(crate) async fn until<T>(
     let relay = Arc::new(Relay(Mutex::new(Waker::noop().clone())));
     let armed = Armed(relay.clone().into(), disarm);
     poll_fn(|cx| {
-        let last = std::mem::replace(&mut *relay.0.lock(), cx.waker().clone());
+        let task = cx.waker().clone();
+        let last = std::mem::replace(&mut *relay.0.lock(), task);
         drop(last);
         take_or_arm(&armed.0).map_or(Poll::Pending, Poll::Ready)
     })

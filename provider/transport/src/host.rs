@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use rfx_wire::{Bth, Opcode, Operation, Service};
 
+use crate::commit::Acked;
 use crate::negotiation::Negotiation;
 use crate::seq::Seq;
 use crate::{
-    Arrival, Binding, Completion, DigestMode, Params, ReceiveRequest, Remote, Snapshot,
+    Arrival, Binding, Claim, Completion, DigestMode, Params, ReceiveRequest, Remote, Sge, Snapshot,
     SnapshotError, Time,
 };
 
@@ -90,6 +91,8 @@ pub enum Event {
     /// The queue pair failed because a WRITE to a staged region was larger than its shadow limit,
     /// or than the memory that could be had.
     ShadowExhausted,
+    /// The queue pair failed because rfx panicked while it was working on it.
+    InternalError,
 }
 
 /// Things worth counting.
@@ -122,6 +125,8 @@ pub enum Counter {
     Marked,
     CnpSent,
     CnpReceived,
+    /// A packet's P_Key was neither the default nor this connection's tag.
+    BadPkey,
 }
 
 /// Is shown bytes where they lie.
@@ -210,6 +215,25 @@ pub trait Host {
         None
     }
 
+    /// Exchanges `claim` for one on `ranges`, so that no other message is placed there. A host
+    /// keeps one set of [`Claims`](crate::Claims) for the queue pair, or for its shared queue.
+    ///
+    /// It returns false if another message has part of the place. If that is another queue pair's,
+    /// the host calls [`QueuePair::use_receives`](crate::QueuePair::use_receives) once it is free.
+    fn claim(
+        &mut self,
+        _claim: &mut Claim,
+        _ranges: impl Iterator<Item = Sge>,
+        _access: Access,
+    ) -> bool {
+        true
+    }
+
+    /// Whether any queue pair of the shared queue has ever made a claim. From then on all do.
+    fn shares_claims(&self) -> bool {
+        false
+    }
+
     /// Makes the XRC queue with this number the shared queue, and its memory the memory.
     fn select(&mut self, _srq: u32) -> Result<(), Fault> {
         Err(Fault)
@@ -282,9 +306,13 @@ impl<H> Context<'_, H> {
         matches!(self.service, Service::Rc | Service::Xrc)
     }
 
-    /// The BTH of a packet for the peer.
     #[inline]
-    pub fn bth(&self, operation: Operation, seq: Seq) -> Bth {
+    pub fn request_bth(&self, operation: Operation, seq: Seq) -> Bth {
         Bth::new(Opcode::new(self.service, operation), self.params.dest_qp, seq.psn())
+    }
+
+    #[inline]
+    pub fn response_bth(&self, operation: Operation, acked: Acked) -> Bth {
+        Bth::new(Opcode::new(self.service, operation), self.params.dest_qp, acked.psn())
     }
 }

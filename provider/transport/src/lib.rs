@@ -8,7 +8,9 @@
 #![forbid(unsafe_code)]
 
 mod chunks;
+mod claims;
 pub mod cm;
+mod commit;
 mod congestion;
 mod delivery;
 mod digest;
@@ -27,17 +29,18 @@ mod time;
 mod work;
 
 pub use chunks::{Selection, Tally};
+pub use claims::{Claim, Claims};
+pub use commit::VerdictError;
 pub use congestion::CongestionSettings;
 pub use delivery::DeliveryState;
 pub use digest::{DigestMode, DigestState};
 pub use gauge::{Gauge, Gauges, Progress, Stall};
 pub use host::{Access, Atomic, Counter, Event, Fault, Host, Inspector, Overrun};
 pub use negotiation::{Agreement, Offer};
-pub use params::{Capacity, CommitMode, CommitSettings, Params, limits};
+pub use params::{Capacity, CommitMode, CommitSettings, Floor, Params, SettingsError, limits};
 pub use queue_pair::{Pending, PostError, QueuePair, State};
 pub use reason::Reason;
-pub use responder::Shadow;
-pub use responder::{GRH_LEN, SettingsError, VerdictError};
+pub use responder::{GRH_LEN, Shadow};
 pub use snapshots::{Snapshot, SnapshotError, Snapshots};
 pub use stages::StageTimes;
 pub use time::Time;

@@ -3,11 +3,16 @@
 //! A hello counts only once it echoes our epoch, which proves that it is not from an earlier
 //! connection. From then on, a later epoch means that the peer has reset, and an earlier one is
 //! stale.
+//!
+//! Such a hello also brings the peer's tag. An end *filters* packets by its tag once the peer says
+//! that it has that, and the agreement is *confirmed* once both are known to filter.
 
+use std::ops::Range;
 use std::time::Duration;
 
-use rfx_wire::{Features, Hello, HelloKind, Psn, Qpn};
+use rfx_wire::{Bth, Features, Hello, HelloKind, Psn, Qpn};
 
+use crate::seq::Seq;
 use crate::{CommitMode, Time};
 
 /// The wait after the first ask. Each later one is twice as long: 4 to 6 s in all.
@@ -38,8 +43,40 @@ pub struct Agreement {
     /// It changes if the peer resets and connects again.
     pub peer_epoch: u32,
     pub peer_max_frame: u32,
-    /// The first of our requests that the peer expects in these epochs.
-    pub peer_first_psn: Psn,
+}
+
+/// Where the peer's responder began in these epochs.
+#[derive(Debug, Default, Clone, Copy)]
+pub(crate) struct PeerStart {
+    /// The first of our requests that it expected.
+    pub first_psn: Psn,
+    /// How many PSNs from there on it took without knowing whose they were.
+    pub untagged: u32,
+}
+
+/// How far the negotiation has come.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Standing {
+    /// The epoch that we have agreed with.
+    pub peer_epoch: Option<u32>,
+    /// It is not the first that we have agreed with on this connection.
+    pub peer_has_reset: bool,
+    pub filters: bool,
+    pub is_confirmed: bool,
+    pub our_tag: u16,
+}
+
+/// What the peer puts in the P_Key of its packets for us. It is never that of a partition.
+#[derive(Debug, Default, Clone, Copy)]
+struct Tag(u16);
+
+impl Tag {
+    /// Counting makes it differ from the last 65532.
+    fn next(self) -> Self {
+        let next = self.0.wrapping_add(1);
+        let is_reserved = next == 0 || next | 0x8000 == Bth::DEFAULT_PKEY;
+        if is_reserved { Self(next).next() } else { Self(next) }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -50,8 +87,24 @@ pub(crate) struct Negotiation {
     pub peer_mode: Option<CommitMode>,
     /// The peer's epoch, to be echoed.
     heard: u32,
-    /// The request that we expected when we connected, or when that epoch last changed.
-    first_psn: Psn,
+    heard_features: Features,
+    /// Whether each end has the other's tag for these epochs, as far as we know.
+    has_tag: bool,
+    peer_has_tag: bool,
+    peer_filters: bool,
+    peer_has_reset: bool,
+    peers_start: PeerStart,
+    /// It changes with either end's epoch.
+    our_tag: Tag,
+    /// An outdated one stays, so that a peer which has reset takes nothing until it has the new one.
+    peers_tag: Option<u16>,
+    /// How many PSNs we had used when we first learned the peer's tag, and how many the peer had.
+    sent_untagged: u32,
+    peer_sent_untagged: u32,
+    /// The request that we expected when we connected, or when the peer's epoch last changed.
+    first: Seq,
+    /// How far beyond that we have taken requests without a tag.
+    taken_untagged: u32,
     /// The queue pair that we last agreed with, which a reset does not forget.
     last_peer: Option<Qpn>,
     /// This is the first round since we connected to it again. It may not have reset.
@@ -68,25 +121,27 @@ pub(crate) struct Negotiation {
 enum Due {
     /// The next ask of a round.
     Ask,
-    /// A reply, which is itself an ask while a round is on.
+    /// A reply, which is itself an ask until the agreement is confirmed.
     Reply,
     Refusal(Hello),
 }
 
 impl Negotiation {
     pub fn new(offer: Offer) -> Self {
-        Self { offer: Some(Offer { epoch: offer.epoch.max(1), ..offer }), ..Self::default() }
+        let offer = Offer { epoch: offer.epoch.max(1), ..offer };
+        Self { offer: Some(offer), our_tag: Tag(offer.epoch as u16).next(), ..Self::default() }
     }
 
     pub fn reset(&mut self) {
         let next = |offer: Offer| Self::new(Offer { epoch: offer.epoch.wrapping_add(1), ..offer });
-        *self = Self { last_peer: self.last_peer, ..self.offer.map(next).unwrap_or_default() };
+        let (last_peer, our_tag) = (self.last_peer, self.our_tag.next());
+        *self = Self { last_peer, our_tag, ..self.offer.map(next).unwrap_or_default() };
     }
 
     /// The queue pair has entered RTR.
-    pub fn connect(&mut self, peer: Qpn, first_psn: Psn) {
+    pub fn connect(&mut self, peer: Qpn, first: Seq) {
         self.start();
-        self.first_psn = first_psn;
+        self.first = first;
         self.rejoining = self.last_peer == Some(peer) && self.is_asking();
     }
 
@@ -110,6 +165,83 @@ impl Negotiation {
     #[inline]
     pub fn has(&self, feature: Features) -> bool {
         self.agreement.is_some_and(|agreed| agreed.features.contains(feature))
+    }
+
+    /// Whether the peer has offered `feature`, as we have. It accepts those packets even before
+    /// it has heard from us.
+    #[inline]
+    pub fn peer_understands(&self, feature: Features) -> bool {
+        self.heard != 0 && (self.heard_features & self.offered()).contains(feature)
+    }
+
+    /// Whether a peer that has said nothing so far may yet turn out to share `feature`.
+    pub fn may_yet_hear(&self, feature: Features) -> bool {
+        self.heard == 0 && self.is_asking() && self.offered().contains(feature)
+    }
+
+    /// Whether we refuse packets without our tag, but for those that the peer sent before it had it.
+    #[inline]
+    pub fn filters(&self) -> bool {
+        self.peer_has_tag || self.peer_has_reset
+    }
+
+    /// Whether neither end takes anyone else's packets any more, and we know what the peer took.
+    #[inline]
+    pub fn is_confirmed(&self) -> bool {
+        self.peer_has_tag && self.peer_filters
+    }
+
+    #[inline]
+    pub fn can_require_commit(&self) -> bool {
+        self.is_confirmed() && self.has(Features::REFLECTION)
+    }
+
+    /// Whether the peer has reset, and has yet to tell what it took before it heard from us again.
+    #[inline]
+    pub fn awaits_reset_peer(&self) -> bool {
+        self.peer_has_reset && !self.is_confirmed()
+    }
+
+    pub fn standing(&self) -> Standing {
+        Standing {
+            peer_epoch: self.agreement.map(|agreed| agreed.peer_epoch),
+            peer_has_reset: self.peer_has_reset,
+            filters: self.filters(),
+            is_confirmed: self.is_confirmed(),
+            our_tag: self.our_tag(),
+        }
+    }
+
+    pub fn peers_start(&self) -> Option<PeerStart> {
+        self.agreement.map(|_| self.peers_start)
+    }
+
+    #[inline]
+    pub fn our_tag(&self) -> u16 {
+        self.our_tag.0
+    }
+
+    #[inline]
+    pub fn peers_tag(&self) -> Option<u16> {
+        self.peers_tag
+    }
+
+    pub fn sent_untagged(&self) -> u32 {
+        self.sent_untagged
+    }
+
+    /// Whether to take a request that has these PSNs and no tag. Once we filter, we take only those
+    /// that the peer has owned up to, and no duplicate: the peer's own resend has the tag.
+    #[inline]
+    pub fn admits_untagged(&mut self, request: Range<Seq>, expected: Seq) -> bool {
+        if self.filters() {
+            return expected <= request.start
+                && request.end <= self.first + self.peer_sent_untagged;
+        }
+        if request.start == expected && self.first < request.end {
+            self.taken_untagged = (request.end - self.first).try_into().unwrap_or(u32::MAX);
+        }
+        true
     }
 
     /// The features whose packets we must accept.
@@ -148,52 +280,93 @@ impl Negotiation {
         self.due.take_if(|due| matches!(due, Due::Ask));
     }
 
-    /// `expected` is the next request that the responder would take.
-    pub fn receive(&mut self, now: Time, peer: Qpn, hello: Hello, expected: Psn) {
-        let Some(offer) = self.offer else { return };
+    /// Returns whether the hello told anything about the peer. `expected` is the next request that
+    /// the responder would take, and `sent` how many PSNs the requester has used.
+    pub fn receive(
+        &mut self,
+        now: Time,
+        peer: Qpn,
+        hello: Hello,
+        expected: Seq,
+        sent: u32,
+    ) -> bool {
+        let Some(offer) = self.offer else { return false };
         if (hello.addressee(), hello.correspondent()) != (offer.qpn, peer) {
-            return;
+            return false;
         }
+        let is_before = |epoch: u32| hello.epoch.wrapping_sub(epoch).cast_signed() < 0;
         match hello.kind {
-            HelloKind::Ask if offer.features.is_empty() => self.due = Some(Due::Refusal(hello)),
-            _ if offer.features.is_empty() => {}
             // It may come from a kernel beside the peer, so a hello is still welcome after it.
             HelloKind::Refusal if hello.epoch == offer.epoch && !self.rejoining => {
-                self.stop_asking()
+                self.stop_asking();
             }
-            HelloKind::Refusal => {}
-            HelloKind::Ask | HelloKind::Answer => self.hear(now, offer, hello, expected),
+            HelloKind::Refusal => return false,
+            // Without a tag, the peer's packets could not be told from another connection's.
+            kind if offer.features.is_empty() || hello.tag == 0 => {
+                self.stop_asking();
+                if kind == HelloKind::Ask {
+                    self.due = Some(Due::Refusal(hello));
+                }
+            }
+            _ if self.agreement.is_some_and(|agreed| is_before(agreed.peer_epoch)) => return false,
+            HelloKind::Ask | HelloKind::Answer => {
+                self.note(hello, expected);
+                self.agree(offer, hello, sent);
+                self.carry_on(now, offer, hello);
+            }
         }
+        true
     }
 
-    fn hear(&mut self, now: Time, offer: Offer, hello: Hello, expected: Psn) {
-        let is_before = |epoch: u32| hello.epoch.wrapping_sub(epoch).cast_signed() < 0;
-        if self.agreement.is_some_and(|agreed| is_before(agreed.peer_epoch)) {
+    /// Takes from a hello what does not wait for the agreement.
+    fn note(&mut self, hello: Hello, expected: Seq) {
+        if ![0, hello.epoch].contains(&self.heard) {
+            (self.first, self.taken_untagged, self.peer_sent_untagged) = (expected, 0, 0);
+            (self.has_tag, self.peer_has_tag, self.peer_filters) = (false, false, false);
+            self.our_tag = self.our_tag.next();
+            self.peer_has_reset = self.agreement.is_some();
+        }
+        (self.heard, self.heard_features) = (hello.epoch, hello.features);
+    }
+
+    fn agree(&mut self, offer: Offer, hello: Hello, sent: u32) {
+        let is_fresh = hello.echo == offer.epoch;
+        if !is_fresh && self.agreement.is_none() {
             return;
         }
-        if ![0, hello.epoch].contains(&self.heard) {
-            self.first_psn = expected;
+        // A hello from before the peer heard of our reset tells of another start, and another tag.
+        // Once the peer filters, neither changes any more.
+        let is_news = is_fresh && !self.peer_filters;
+        if is_news || self.agreement.is_some_and(|agreed| agreed.peer_epoch != hello.epoch) {
+            self.peers_start =
+                PeerStart { first_psn: hello.first_psn, untagged: hello.taken_untagged };
         }
-        self.heard = hello.epoch;
-        let fresh = hello.echo == offer.epoch;
-        if fresh || self.agreement.is_some() {
-            // A hello from before the peer heard of our reset has an outdated one.
-            let known = self.agreement.filter(|agreed| agreed.peer_epoch == hello.epoch);
-            let peer_first_psn = known.map_or(hello.first_psn, |agreed| agreed.peer_first_psn);
-            self.last_peer = Some(hello.from);
-            self.peer_mode = MODES.get(usize::from(hello.mode)).copied();
-            self.agreement = Some(Agreement {
-                features: offer.features & hello.features,
-                our_epoch: offer.epoch,
-                peer_epoch: hello.epoch,
-                peer_max_frame: hello.max_frame,
-                peer_first_psn,
-            });
+        if is_news && self.peers_tag.replace(hello.tag).is_none() {
+            self.sent_untagged = sent;
         }
-        if fresh {
-            self.stop_asking();
-        } else if self.agreement.is_none() {
+        if is_fresh {
+            self.has_tag = true;
+            self.peer_has_tag |= hello.has_tag;
+            self.peer_filters |= hello.filters;
+            self.peer_sent_untagged = self.peer_sent_untagged.max(hello.sent_untagged);
+        }
+        self.last_peer = Some(hello.from);
+        self.peer_mode = MODES.get(usize::from(hello.mode)).copied();
+        self.rejoining = false;
+        self.agreement = Some(Agreement {
+            features: offer.features & hello.features,
+            our_epoch: offer.epoch,
+            peer_epoch: hello.epoch,
+            peer_max_frame: hello.max_frame,
+        });
+    }
+
+    /// Decides which hello of ours is to follow.
+    fn carry_on(&mut self, now: Time, offer: Offer, hello: Hello) {
+        if !self.is_confirmed() {
             self.ask(now);
+        } else if hello.echo == offer.epoch {
+            self.stop_asking();
         }
         if hello.kind == HelloKind::Ask {
             self.due.get_or_insert(Due::Reply);
@@ -220,7 +393,7 @@ impl Negotiation {
             Due::Refusal(ask) => {
                 return Some(Hello { kind: HelloKind::Refusal, ..ask }.emit(buffer));
             }
-            Due::Reply if self.agreement.is_some() => HelloKind::Answer,
+            Due::Reply if self.is_confirmed() => HelloKind::Answer,
             Due::Reply => HelloKind::Ask,
             Due::Ask => {
                 // Queue pairs that connected together must not all ask again together.
@@ -231,8 +404,23 @@ impl Negotiation {
                 HelloKind::Ask
             }
         };
-        let (from, to, echo, first_psn) = (qpn, peer, self.heard, self.first_psn);
-        let hello = Hello { kind, from, to, features, max_frame, epoch, echo, mode, first_psn };
+        let hello = Hello {
+            kind,
+            from: qpn,
+            to: peer,
+            features,
+            max_frame,
+            epoch,
+            echo: self.heard,
+            mode,
+            has_tag: self.has_tag,
+            filters: self.filters(),
+            tag: self.our_tag(),
+            first_psn: self.first.psn(),
+            // Once the peer has reset, it has had nothing from us without a tag.
+            sent_untagged: if self.peer_has_reset { 0 } else { self.sent_untagged },
+            taken_untagged: self.taken_untagged,
+        };
         Some(hello.emit(buffer))
     }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use rfx_wire::{Marks, Mtu, Psn, Qpn, RnrTimer};
 
+use self::limits::MAX_COMMIT_WINDOW;
 use crate::Access;
 
 pub mod limits {
@@ -133,6 +134,9 @@ pub struct CommitSettings {
     /// Each SEND and WRITE that is posted from now on fails unless the peer's program commits it.
     /// Only an rfx peer can promise that.
     pub require_commit: bool,
+    /// As `require_commit`, and the peer's mode must be [`CommitMode::Explicit`]: a poll is not
+    /// enough.
+    pub require_explicit: bool,
     /// Where both ends set this, a reject fails only its own message and the connection stays up.
     pub lone_rejects: bool,
     /// Keep the [`StageTimes`](crate::StageTimes) of each SEND and WRITE that is posted or held.
@@ -150,6 +154,7 @@ impl Default for CommitSettings {
             peer_retry_cnt: None,
             peer_rnr_retry: None,
             require_commit: false,
+            require_explicit: false,
             lone_rejects: false,
             stage_times: false,
         }
@@ -157,13 +162,53 @@ impl Default for CommitSettings {
 }
 
 impl CommitSettings {
-    pub(crate) const MIN_KEEP_ALIVE: Duration = Duration::from_micros(100);
+    const MIN_KEEP_ALIVE: Duration = Duration::from_micros(100);
+
+    /// These settings, with whatever differs between `before` and `after` taken from `after`.
+    #[doc(hidden)]
+    pub fn with_changes(self, before: Self, after: Self) -> Self {
+        macro_rules! merged {
+            ($($field:ident),*) => {
+                Self { $($field: if before.$field == after.$field { self } else { after }.$field),* }
+            };
+        }
+        merged!(
+            mode,
+            hold_limit,
+            keep_alive,
+            window,
+            shadow_limit,
+            peer_retry_cnt,
+            peer_rnr_retry,
+            require_commit,
+            require_explicit,
+            lone_rejects,
+            stage_times
+        )
+    }
+
+    pub(crate) fn check(&self) -> Result<(), &'static str> {
+        if !(1..=MAX_COMMIT_WINDOW).contains(&self.window) {
+            return Err("the commit window must be from 1 to 65536 messages");
+        }
+        if self.hold_limit.is_zero() {
+            return Err("the hold limit must not be zero");
+        }
+        if self.keep_alive.is_some_and(|every| every < Self::MIN_KEEP_ALIVE) {
+            return Err("the keep-alive interval must be at least 100 microseconds");
+        }
+        if self.peer_retry_cnt.max(self.peer_rnr_retry) > Some(7) {
+            return Err("the peer's retry counts must be from 0 to 7");
+        }
+        Ok(())
+    }
 
     /// What the SENDs and WRITEs that are posted under these settings ask of the peer.
     #[inline]
     pub(crate) fn marks(&self) -> Marks {
         let mut marks = Marks::empty();
-        marks.set(Marks::REQUIRE_COMMIT, self.require_commit);
+        marks.set(Marks::REQUIRE_COMMIT, self.require_commit || self.require_explicit);
+        marks.set(Marks::REQUIRE_EXPLICIT, self.require_explicit);
         marks.set(Marks::LONE_REJECT, self.lone_rejects);
         marks.set(Marks::TIMED, self.stage_times);
         marks
@@ -195,5 +240,33 @@ impl CommitSettings {
             }
             _ => self.hold_limit,
         }
+    }
+}
+
+/// Why settings were refused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum SettingsError {
+    #[error("the commit mode cannot change while a message is undecided")]
+    Undecided,
+    #[error("{0}")]
+    OutOfRange(&'static str),
+}
+
+/// What the operator requires of a queue pair, whatever its program sets.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct Floor {
+    /// The weakest mode in which a peer may commit a SEND or WRITE.
+    pub commit: CommitMode,
+    /// Every request needs a digest, in either direction.
+    pub digest: bool,
+}
+
+impl Floor {
+    /// `settings`, with no less required than the floor does.
+    #[inline]
+    pub fn raise(self, mut settings: CommitSettings) -> CommitSettings {
+        settings.require_commit |= self.commit != CommitMode::Off;
+        settings.require_explicit |= self.commit == CommitMode::Explicit;
+        settings
     }
 }

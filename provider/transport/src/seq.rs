@@ -7,7 +7,7 @@ use rfx_wire::Psn;
 /// A packet's place in a connection. Its low 24 bits are the PSN.
 ///
 /// One 2 GiB message can span half of all PSNs, so a queue of them cannot be ordered by PSN.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Seq(u64);
 
 impl Seq {

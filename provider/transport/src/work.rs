@@ -38,6 +38,16 @@ impl SgList {
         self.0.iter().map(|sge| u64::from(sge.len)).sum()
     }
 
+    /// The ranges that hold the first `len` bytes.
+    #[inline]
+    pub(crate) fn prefix(&self, mut len: u32) -> impl Iterator<Item = Sge> {
+        self.0.iter().map(move |&sge| {
+            let taken = sge.len.min(len);
+            len -= taken;
+            Sge { len: taken, ..sge }
+        })
+    }
+
     /// Checks the whole list. The key of an empty entry is never looked at.
     pub(crate) fn check(&self, host: &mut impl Host, access: Access) -> Result<(), Fault> {
         let mut entries = self.0.iter().filter(|sge| sge.len > 0);
@@ -286,7 +296,8 @@ pub enum Status {
     Bind = 6,
     /// The peer's response did not fit the request.
     BadResponse = 7,
-    /// The peer found the request invalid, or a hold expired after its program saw the message.
+    /// The peer found the request invalid, or its program saw the message and gave no verdict.
+    /// The outcome is unknown.
     RemoteInvalidRequest = 9,
     /// The remote key, range or access right is wrong.
     RemoteAccess = 10,

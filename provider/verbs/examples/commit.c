@@ -11,6 +11,7 @@
 #include <errno.h>
 #include <infiniband/rfxdv.h>
 #include <stdio.h>
+#include <sys/random.h>
 #include <unistd.h>
 
 enum {
@@ -22,7 +23,7 @@ enum {
 struct endpoint {
     union ibv_gid gid;
     uint64_t address;
-    uint32_t qp_num, rkey;
+    uint32_t qp_num, rkey, psn;
 };
 
 static uint64_t number;
@@ -43,7 +44,7 @@ static int meet(const char *receiver) {
     return accept(fd, NULL, NULL);
 }
 
-static void connect_qp(struct ibv_qp *qp, const struct endpoint *peer) {
+static void connect_qp(struct ibv_qp *qp, const struct endpoint *own, const struct endpoint *peer) {
     struct ibv_qp_attr attr = {
         .port_num = 1,
         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
@@ -52,6 +53,8 @@ static void connect_qp(struct ibv_qp *qp, const struct endpoint *peer) {
         .ah_attr = {.is_global = 1,
                     .port_num = 1,
                     .grh = {.dgid = peer->gid, .sgid_index = IPV4_GID, .hop_limit = 64}},
+        .rq_psn = peer->psn,
+        .sq_psn = own->psn,
         .min_rnr_timer = 12,
         .timeout = 14,
         .retry_cnt = 7,
@@ -132,12 +135,16 @@ int main(int argc, char **argv) {
     if (!receiver)
         OK(rfxdv_set_commit_mode(qp, RFXDV_COMMIT_EXPLICIT));
 
-    struct endpoint peer, own = {.address = (uintptr_t)&number, qp->qp_num, mr->rkey};
+    struct endpoint peer,
+        own = {.address = (uintptr_t)&number, .qp_num = qp->qp_num, .rkey = mr->rkey};
     MUST(ibv_query_gid(context, 1, IPV4_GID, &own.gid) == 0);
+    /* Queue pair numbers get reused. A random PSN keeps an old connection's packets out. */
+    MUST(getrandom(&own.psn, sizeof own.psn, 0) == sizeof own.psn);
+    own.psn >>= 8;
     int tcp = meet(receiver);
     MUST(write(tcp, &own, sizeof own) == sizeof own);
     MUST(recv(tcp, &peer, sizeof peer, MSG_WAITALL) == sizeof peer);
-    connect_qp(qp, &peer);
+    connect_qp(qp, &own, &peer);
 
     char signal = 0;
     if (receiver) {

@@ -11,7 +11,7 @@ use rfx_link::Private;
 use rfx_link::descriptors::briefly;
 
 use crate::Address;
-use crate::cq::Wakers;
+use crate::callbacks::Callbacks;
 use crate::sync::Mutex;
 use crate::wait::until;
 
@@ -139,10 +139,10 @@ impl Channel {
         until(|waker| self.take_or_arm(waker), disarm).await
     }
 
-    pub(super) fn push(&self, notice: Notice, wake: &mut Wakers) {
+    pub(super) fn push(&self, notice: Notice, callbacks: &mut Callbacks) {
         self.change(|queue| {
             queue.notices.push_back(notice);
-            wake.extend(queue.wakers.drain(..));
+            callbacks.wake(queue.wakers.drain(..));
         });
     }
 

@@ -14,7 +14,7 @@ use rfx_wire::{Envelope, Mtu, Psn, Qpn};
 use super::ports::{Ports, claim_name};
 use super::record::{Hop, Record, Stage};
 use super::{Channel, Event, Key, Notice, Offer};
-use crate::cq::Wakers;
+use crate::callbacks::Callbacks;
 use crate::engine::Engine;
 use crate::{Address, sys};
 
@@ -50,7 +50,7 @@ pub(super) struct Desk<'a> {
     pub engine: &'a Engine,
     pub now: Time,
     pub ids: &'a mut Ids,
-    pub wakers: &'a mut Wakers,
+    pub callbacks: &'a mut Callbacks,
 }
 
 impl Desk<'_> {
@@ -59,7 +59,7 @@ impl Desk<'_> {
     }
 
     pub fn tell(&mut self, key: Key, event: Event) {
-        self.ids.records[&key].channel.push(Notice { key, event }, self.wakers);
+        self.ids.records[&key].channel.push(Notice { key, event }, self.callbacks);
     }
 
     pub fn set_alarm(&mut self, key: Key, after: Duration, event: Event) {

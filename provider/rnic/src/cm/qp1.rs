@@ -11,8 +11,8 @@ use rfx_wire::cm::Datagram;
 use super::desk::{Desk, Ids};
 use super::record::Hop;
 use crate::Address;
+use crate::callbacks::Callbacks;
 use crate::counters::Stat;
-use crate::cq::Wakers;
 use crate::engine::Engine;
 use crate::port::{FIRST_ROCE_V1, gid_of};
 use crate::sync::Mutex;
@@ -22,22 +22,34 @@ pub(crate) struct Qp1(Mutex<(Manager<Hop>, Ids)>);
 
 impl Engine {
     pub(super) fn with_cm<T>(&self, work: impl FnOnce(&mut Manager<Hop>, &mut Desk) -> T) -> T {
-        let mut wakers = Wakers::default();
+        let mut callbacks = Callbacks::default();
+        let result = self.lock_cm(&mut callbacks, work);
+        callbacks.run(self);
+        result
+    }
+
+    fn lock_cm<T>(
+        &self,
+        callbacks: &mut Callbacks,
+        work: impl FnOnce(&mut Manager<Hop>, &mut Desk) -> T,
+    ) -> T {
         let result = {
             let (manager, ids) = &mut *self.qp1.0.lock();
-            let mut desk = Desk { engine: self, now: self.now(), ids, wakers: &mut wakers };
-            let result = work(manager, &mut desk);
+            let result = work(manager, &mut Desk { engine: self, now: self.now(), ids, callbacks });
             self.agenda.call_cm_at(manager.deadline().into_iter().chain(ids.next_alarm()).min());
             result
         };
         self.flush();
-        wakers.wake();
         result
     }
 
     /// Takes a frame for QP1, or says why it is dropped.
     #[cold]
-    pub(crate) fn receive_cm(&self, Frame { envelope, packet }: &Frame) -> Result<(), Stat> {
+    pub(crate) fn receive_cm(
+        &self,
+        Frame { envelope, packet }: &Frame,
+        callbacks: &mut Callbacks,
+    ) -> Result<(), Stat> {
         let datagram = Datagram::from_packet(packet).map_err(|_| Stat::Malformed)?;
         let (local, peer) = (envelope.ip.destination(), envelope.ip.source());
         let index = self.port().index_of(local).ok_or(Stat::UnknownQp)?;
@@ -47,7 +59,7 @@ impl Engine {
         }
         // Answers go back the way that it came: finding a neighbour could take seconds.
         let via = Hop { address: Address::new(gid_of(peer), index), mac: envelope.source_mac };
-        self.with_cm(|manager, desk| {
+        self.lock_cm(callbacks, |manager, desk| {
             manager.receive(desk.now, desk, Route { local, peer, via }, &datagram);
         });
         Ok(())

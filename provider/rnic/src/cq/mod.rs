@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 
-pub(crate) use self::queue::{Cq, Entry, Wakers};
+pub(crate) use self::queue::{Cq, Entry};
 pub use self::ready::Notifier;
 use crate::engine::Caller;
 use crate::error::at_most;
@@ -76,6 +76,22 @@ impl Drop for Handle {
     }
 }
 
+/// The entries of a batch that the program has not been handed yet. If its code panics, they go
+/// back to the queue: their senders may have been told that it has them.
+struct Undelivered<'a> {
+    queue: &'a CompletionQueue,
+    entries: std::slice::Iter<'a, Entry>,
+}
+
+impl Drop for Undelivered<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.entries.len() > 0 {
+            self.queue.shared().put_back(self.queue.device().engine(), self.entries.as_slice());
+        }
+    }
+}
+
 fn check_capacity(capacity: u32) -> Result<(), Error> {
     if capacity == 0 {
         return Err(Error::invalid("a completion queue needs room for at least one entry"));
@@ -114,7 +130,8 @@ impl CompletionQueue {
     /// none, it first takes in the frames that are waiting. It never blocks, except that a failure
     /// waits for its flight record to be written, and for a second at most.
     ///
-    /// In [`CommitMode::Polled`](crate::CommitMode::Polled), this commits the messages.
+    /// In [`CommitMode::Polled`](crate::CommitMode::Polled), this commits the messages. An ACK
+    /// that finds the link full leaves as soon as there is room.
     #[inline]
     pub fn poll(&self, max: usize, mut each: impl FnMut(Completion)) -> Result<usize, Error> {
         self.device().engine().refuse_if_inherited()?;
@@ -142,7 +159,8 @@ impl CompletionQueue {
         if batch.iter().any(|entry| entry.holder.is_some()) {
             self.hand_over(&mut batch);
         }
-        for &Entry { completion: done, qpn, peer_qpn, grh, at, .. } in &batch {
+        let mut rest = Undelivered { queue: self, entries: batch.iter() };
+        for &Entry { completion: done, qpn, peer_qpn, grh, at, .. } in &mut rest.entries {
             if done.status != Status::Success {
                 engine.await_record(qpn);
             }
@@ -200,7 +218,9 @@ impl CompletionQueue {
             let (qp, arrival) = self.shared().take_arrival()?;
             let (stands, shadow) = qp.with(engine, engine.now(), |session| {
                 session.step(|qp, now, host| {
-                    (qp.hand_over_arrival(now, host, arrival.seq), qp.shadow(arrival.seq))
+                    let stands = qp.hand_over_arrival(now, host, arrival.seq);
+                    qp.set_owned(arrival.seq, true);
+                    (stands, qp.shadow(arrival.seq))
                 })
             });
             if stands {

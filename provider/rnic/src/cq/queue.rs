@@ -10,26 +10,10 @@ use rfx_wire::Qpn;
 use smallvec::SmallVec;
 
 use crate::Grh;
+use crate::callbacks::Callbacks;
 use crate::engine::Engine;
 use crate::qp::Qp;
 use crate::sync::{AtomicBool, Mutex};
-
-/// Wakers are collected under the locks, and woken after them. Nearly always there is none.
-#[derive(Debug, Default)]
-pub(crate) struct Wakers(Option<SmallVec<[Waker; 1]>>);
-
-impl Wakers {
-    pub fn extend(&mut self, wakers: impl IntoIterator<Item = Waker>) {
-        self.0.get_or_insert_default().extend(wakers);
-    }
-
-    #[inline]
-    pub fn wake(self) {
-        if let Some(wakers) = self.0 {
-            wakers.into_iter().for_each(Waker::wake);
-        }
-    }
-}
 
 #[derive(Debug)]
 pub(crate) struct Entry {
@@ -103,27 +87,38 @@ impl Cq {
     }
 
     #[inline]
-    pub fn push(&self, engine: &Engine, entry: Entry, wake: &mut Wakers) -> Result<(), Overrun> {
+    pub fn push(
+        &self,
+        engine: &Engine,
+        entry: Entry,
+        callbacks: &mut Callbacks,
+    ) -> Result<(), Overrun> {
         let mut contents = self.contents.lock();
         self.has_completions.store(true, Release);
         contents.overrun |= contents.completions.len() >= contents.capacity as usize;
         if contents.overrun {
-            wake.extend(contents.overrun_waker.take());
-            contents.notify(engine, true, wake);
+            callbacks.wake(contents.overrun_waker.take());
+            contents.notify(engine, true, callbacks);
             return Err(Overrun);
         }
         let Completion { solicited, status, .. } = entry.completion;
         contents.completions.push_back(entry);
-        contents.notify(engine, solicited || status != Status::Success, wake);
+        contents.notify(engine, solicited || status != Status::Success, callbacks);
         Ok(())
     }
 
-    pub fn push_arrival(&self, engine: &Engine, qp: Arc<Qp>, arrival: Arrival, wake: &mut Wakers) {
+    pub fn push_arrival(
+        &self,
+        engine: &Engine,
+        qp: Arc<Qp>,
+        arrival: Arrival,
+        callbacks: &mut Callbacks,
+    ) {
         let mut contents = self.contents.lock();
         self.has_arrivals.store(true, Release);
         contents.arrivals.push_back((qp, arrival));
         // A plain WRITE cannot be marked as solicited, yet its sender waits for this program.
-        contents.notify(engine, arrival.solicited || arrival.receive.is_none(), wake);
+        contents.notify(engine, arrival.solicited || arrival.receive.is_none(), callbacks);
     }
 
     /// Gives `each` up to `max` completions, under the lock. Those from before an overrun come first.
@@ -140,6 +135,22 @@ impl Cq {
         }
         self.has_completions.store(contents.overrun || !contents.completions.is_empty(), Release);
         Ok(())
+    }
+
+    /// Returns entries that [`Self::take`] gave, and that have been handed over already.
+    #[cold]
+    pub fn put_back(&self, engine: &Engine, entries: &[Entry]) {
+        let mut callbacks = Callbacks::default();
+        let mut contents = self.contents.lock();
+        for entry in entries.iter().rev() {
+            let completion = Completion { held: None, ..entry.completion };
+            contents.completions.push_front(Entry { completion, holder: None, ..*entry });
+            contents.taken -= 1;
+        }
+        self.has_completions.store(true, Release);
+        contents.notify(engine, true, &mut callbacks);
+        drop(contents);
+        callbacks.run(engine);
     }
 
     pub fn take_arrival(&self) -> Option<(Arc<Qp>, Arrival)> {
@@ -169,15 +180,16 @@ impl Cq {
     }
 
     pub fn arm(&self, engine: &Engine, solicited_only: bool, waker: &Waker) {
+        // Cloning or dropping a waker runs the program's code, so neither is done under the lock.
+        let mut waker = Some(waker.clone());
         let mut contents = self.contents.lock();
         if contents.wakers.is_empty() {
             engine.activity.armed();
             contents.solicited_only = true;
         }
         contents.solicited_only &= solicited_only;
-        if !contents.wakers.iter().any(|armed| armed.will_wake(waker)) {
-            contents.wakers.push(waker.clone());
-        }
+        let new = waker.take_if(|new| !contents.wakers.iter().any(|armed| armed.will_wake(new)));
+        contents.wakers.extend(new);
         drop(contents);
         engine.agenda.program_waits();
     }
@@ -186,22 +198,27 @@ impl Cq {
     pub fn disarm(&self, engine: &Engine, waker: Option<&Waker>) {
         let mut contents = self.contents.lock();
         let was_armed = !contents.wakers.is_empty();
-        contents.wakers.retain(|armed| waker.is_some_and(|waker| !armed.will_wake(waker)));
+        let (_taken, kept): (SmallVec<[_; 1]>, _) = std::mem::take(&mut contents.wakers)
+            .into_iter()
+            .partition(|armed| waker.is_none_or(|waker| armed.will_wake(waker)));
+        contents.wakers = kept;
         if was_armed && contents.wakers.is_empty() {
             engine.activity.disarmed();
         }
+        drop(contents);
     }
 
     pub fn on_overrun(&self, waker: Waker) {
-        self.contents.lock().overrun_waker = Some(waker);
+        let old = self.contents.lock().overrun_waker.replace(waker);
+        drop(old);
     }
 }
 
 impl Contents {
     #[inline]
-    fn notify(&mut self, engine: &Engine, solicited: bool, wake: &mut Wakers) {
+    fn notify(&mut self, engine: &Engine, solicited: bool, callbacks: &mut Callbacks) {
         if !self.wakers.is_empty() && (solicited || !self.solicited_only) {
-            wake.extend(self.wakers.drain(..));
+            callbacks.wake(self.wakers.drain(..));
             engine.activity.disarmed();
         }
     }

@@ -1,5 +1,6 @@
 //! The background thread: timers always, and frames while the program is elsewhere.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use rfx_link::Link;
@@ -18,8 +19,18 @@ const LINGER: Duration = Duration::from_micros(30);
 const LULL: Duration = Duration::from_millis(8);
 /// How long the links' bells can go unheard while the thread is too busy to sleep.
 const INATTENTION: Duration = Duration::from_millis(1);
+/// How long the thread rests after a panic, which may well come again at once.
+const REST_AFTER_PANIC: Duration = Duration::from_millis(1);
 
+/// Runs until the device closes. A panic does not end it, since every queue pair needs its timers.
 pub(crate) fn run(engine: &Engine) {
+    while let Err(payload) = catch_unwind(AssertUnwindSafe(|| take_turns(engine))) {
+        engine.recorder.panicked(&*payload);
+        std::thread::sleep(REST_AFTER_PANIC);
+    }
+}
+
+fn take_turns(engine: &Engine) {
     sys::prefer_prompt_wakeups();
     if let Some(node) = &engine.lanes.node {
         node.attract_thread();

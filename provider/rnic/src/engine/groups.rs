@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Engine, Touched};
 use crate::Error;
+use crate::callbacks::Callbacks;
 use crate::counters::Stat;
 use crate::limits::{MAX_GROUP_MEMBERS, MAX_GROUPS};
 use crate::qp::Qp;
@@ -71,11 +72,16 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn deliver_to_group(&self, now: Time, frame: &Frame) -> Result<(), Stat> {
+    pub(super) fn deliver_to_group(
+        &self,
+        now: Time,
+        frame: &Frame,
+        callbacks: &mut Callbacks,
+    ) -> Result<(), Stat> {
         let address = frame.envelope.ip.destination();
         let members = self.groups.0.read().get(&address).map(|group| group.members.clone());
         for qp in members.ok_or(Stat::UnknownQp)? {
-            qp.with(self, now, |session| session.receive(frame))?;
+            qp.receive(self, now, frame, callbacks)?;
         }
         Ok(())
     }

@@ -1,9 +1,9 @@
 //! Hellos: they come to QP1, but are for one RC queue pair.
 
-use rfx_transport::{Offer, Time};
+use rfx_transport::Offer;
 use rfx_wire::{Frame, Hello, Qpn};
 
-use super::{Engine, Touched};
+use super::{Batch, Engine};
 use crate::{QpType, sys};
 
 impl Engine {
@@ -17,17 +17,11 @@ impl Engine {
     /// Every process on the host sees each hello, and a peer may be the first to connect. So one
     /// that finds no connection is not counted as dropped.
     #[cold]
-    pub(super) fn deliver_hello(
-        &self,
-        now: Time,
-        frame: &Frame,
-        hello: &Hello,
-        touched: &mut Touched,
-    ) {
+    pub(super) fn deliver_hello(&self, frame: &Frame, hello: &Hello, batch: &mut Batch) {
         if let Some(qp) = self.find_qp(hello.addressee()).filter(|qp| qp.kind == QpType::Rc)
-            && qp.with(self, now, |session| session.receive(frame)).is_ok()
+            && qp.receive(self, batch.now, frame, &mut batch.callbacks).is_ok()
         {
-            touched.push(qp);
+            batch.touched.push(qp);
         }
     }
 }

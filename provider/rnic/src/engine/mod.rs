@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use rfx_link::{Membership, Origin, Slot};
 use rfx_transport::Time;
-use rfx_wire::{Frame, Hello, Qpn};
+use rfx_wire::{Frame, Hello, Qpn, Service};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -34,7 +34,9 @@ pub(crate) use self::path::Path;
 pub(crate) use self::rings::Loan;
 use self::rings::Rings;
 use self::watch::Activity;
+use crate::callbacks::Callbacks;
 use crate::cm::Qp1;
+use crate::config::Mandate;
 use crate::counters::{Stat, Stats};
 use crate::limits::MAX_QUEUE_PAIRS;
 use crate::memory::Regions;
@@ -68,11 +70,14 @@ pub(crate) type Touched = SmallVec<[Arc<Qp>; 16]>;
 struct Batch {
     now: Time,
     touched: Touched,
+    /// They wait until no link's RX ring is locked.
+    callbacks: Callbacks,
 }
 
 #[derive(Debug)]
 pub(crate) struct Engine {
     pub config: Config,
+    pub mandate: Mandate,
     pub network: Network,
     pub lanes: Lanes,
     /// Our share of the interface. It follows the lanes, so that it is the last to be given up.
@@ -100,6 +105,7 @@ impl Engine {
         Ok(Self {
             recorder: Recorder::new(&config.records, &port.interface, lanes.in_use.kind, driver),
             config: config.clone(),
+            mandate: Mandate::default(),
             network: Network::new(port).map_err(Error::system("create an eventfd"))?,
             lanes,
             slot,
@@ -229,7 +235,7 @@ impl Engine {
         for lane in self.lanes.all() {
             frames += self.take_in(lane, &mut batch);
         }
-        let now = batch.as_ref().map(|batch| self.answer(batch, caller));
+        let now = batch.as_mut().map(|batch| self.answer(batch, caller));
         if let Some(at) = self.agenda.near_deadline().filter(|_| caller == Caller::Program)
             && let Some(now) = now.or_else(|| self.now_and_then())
             && at <= now
@@ -242,9 +248,12 @@ impl Engine {
     #[inline]
     fn take_in(&self, lane: &Lane, batch: &mut Option<Batch>) -> usize {
         let count = lane.link.receive(&mut |frame| {
-            let Batch { now, touched } =
-                batch.get_or_insert_with(|| Batch { now: self.now(), touched: Touched::new() });
-            if let Err(dropped) = self.deliver(*now, lane, frame, touched) {
+            let batch = batch.get_or_insert_with(|| Batch {
+                now: self.now(),
+                touched: Touched::new(),
+                callbacks: Callbacks::default(),
+            });
+            if let Err(dropped) = self.deliver(lane, frame, batch) {
                 self.stats.add(dropped, 1);
             }
         });
@@ -253,7 +262,8 @@ impl Engine {
     }
 
     /// Returns the batch's time.
-    fn answer(&self, batch: &Batch, caller: Caller) -> Time {
+    fn answer(&self, batch: &mut Batch, caller: Caller) -> Time {
+        batch.callbacks.run(self);
         if caller == Caller::Program {
             self.activity.received(batch.now);
         }
@@ -263,16 +273,12 @@ impl Engine {
     }
 
     #[inline]
-    fn deliver(
-        &self,
-        now: Time,
-        lane: &Lane,
-        bytes: &[u8],
-        touched: &mut Touched,
-    ) -> Result<(), Stat> {
+    fn deliver(&self, lane: &Lane, bytes: &[u8], batch: &mut Batch) -> Result<(), Stat> {
+        let Batch { now, touched, callbacks } = batch;
+        let now = *now;
         let frame = match Frame::parse(bytes) {
             Ok(frame) => frame,
-            Err(rfx_wire::Error::NotRoce) => return self.receive_pause(now, bytes),
+            Err(rfx_wire::Error::NotRoce) => return self.receive_pause(now, bytes, callbacks),
             Err(rfx_wire::Error::Icrc) => return Err(Stat::BadIcrc),
             Err(_) => return Err(Stat::Malformed),
         };
@@ -281,7 +287,8 @@ impl Engine {
             return Err(Stat::NotAllowed);
         }
         let bth = frame.packet.headers.bth;
-        if !bth.in_default_partition() {
+        // A connection's packets may have its tag there instead, which the queue pair checks.
+        if !bth.in_default_partition() && bth.opcode.service() == Some(Service::Ud) {
             return Err(Stat::BadPkey);
         }
         // This host's own frames come only over the local link. As on rxe, no firewall sees them.
@@ -296,20 +303,20 @@ impl Engine {
             }
         }
         if frame.envelope.ip.destination().is_multicast() {
-            return self.deliver_to_group(now, &frame);
+            return self.deliver_to_group(now, &frame, callbacks);
         }
         if bth.dest_qp == rfx_wire::cm::QPN {
             let Some(hello) = Hello::from_packet(&frame.packet) else {
-                return self.receive_cm(&frame);
+                return self.receive_cm(&frame, callbacks);
             };
-            self.deliver_hello(now, &frame, &hello, touched);
+            self.deliver_hello(&frame, &hello, batch);
             return Ok(());
         }
         if touched.last().is_none_or(|qp| qp.qpn != bth.dest_qp) {
             self.owed_acks.on_delivery(bth.dest_qp);
             touched.push(self.qps.read().get(&bth.dest_qp).ok_or(Stat::UnknownQp)?.clone());
         }
-        touched[touched.len() - 1].with(self, now, |session| session.receive(&frame))
+        touched[touched.len() - 1].receive(self, now, &frame, callbacks)
     }
 
     /// Gives each queue pair that is waiting to send one turn.
@@ -326,7 +333,7 @@ impl Engine {
         turn: impl Fn(&mut Session) -> usize,
     ) {
         for qp in qps {
-            let sent = qp.with(self, now, &turn);
+            let sent = qp.serve(self, now, &turn);
             if caller == Caller::Program {
                 self.activity.moved(sent);
             }
@@ -335,11 +342,15 @@ impl Engine {
     }
 
     /// Rings the link's doorbell. This is the system call, so no lock is held over it.
+    ///
+    /// Returns false if the kernel has left frames in the ring. They are tried again later.
     #[inline]
-    pub fn flush(&self) {
-        if !self.lanes.wire.link.flush() {
+    pub fn flush(&self) -> bool {
+        let is_flushed = self.lanes.wire.link.flush();
+        if !is_flushed {
             self.agenda.flush_later();
         }
+        is_flushed
     }
 
     pub fn flush_all(&self) {
@@ -361,13 +372,13 @@ impl Engine {
     /// Returns whether any frame was sent. The caller flushes the link.
     pub fn send_deferred_acks(&self, now: Time) -> bool {
         let due = std::iter::from_fn(|| self.agenda.pop_deferred(now));
-        due.map(|qp| qp.with(self, now, |session| session.end_deferral())).sum::<usize>() > 0
+        due.map(|qp| qp.serve(self, now, |session| session.end_deferral())).sum::<usize>() > 0
     }
 
     fn run_qp_timers(&self, now: Time, only_far: bool) {
         let mut fired = self.send_deferred_acks(now);
         while let Some(qp) = self.agenda.pop_due(now, only_far) {
-            qp.with(self, now, |session| self.on_timer(session));
+            qp.serve(self, now, |session| self.on_timer(session));
             fired = true;
         }
         // An idle flush would only contend with the program's.

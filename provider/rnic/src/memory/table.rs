@@ -198,6 +198,14 @@ impl Regions {
         })
     }
 
+    /// Where a place lies in the process, which is the same under every key that shows it.
+    pub fn locate(&self, user: User, at: Place, access: Access) -> Result<u64, Fault> {
+        self.reach(user, at.range(0)?, access, |region, offset| match &region.bytes {
+            Bytes::Foreign(foreign) => Ok(foreign.at(offset, 0)?.addr() as u64),
+            Bytes::Owned(bytes) => Ok((bytes.lock().as_ptr().addr() + offset) as u64),
+        })
+    }
+
     pub fn prefetch(&self, domain: u64, range: Sge, access: Access) -> Result<(), Fault> {
         let region = self.region(domain, range.key)?;
         let offset = region.offset(range.addr, range.len as usize, access)?;

@@ -108,7 +108,7 @@ impl Network {
         drop(old);
     }
 
-    fn raise(&self, event: PortEvent) {
+    pub fn raise(&self, event: PortEvent) {
         let handler = self.handler.lock().clone();
         if let Some(handler) = handler {
             handler(&self.port(), event);

@@ -56,7 +56,7 @@ impl Engine {
             std::mem::take(&mut *parked)
         };
         for qp in parked {
-            qp.with(self, self.now(), |session| session.on_timeout());
+            qp.serve(self, self.now(), |session| session.on_timeout());
         }
         self.flush();
     }

@@ -8,6 +8,7 @@ use rfx_transport::Time;
 use rfx_wire::Pause;
 
 use super::PortEvent;
+use crate::callbacks::Callbacks;
 use crate::counters::Stat;
 use crate::engine::{Engine, Path};
 
@@ -56,7 +57,12 @@ impl Watchdog {
 impl Engine {
     /// Takes a frame that is not RoCE, or says why it is dropped.
     #[cold]
-    pub fn receive_pause(&self, now: Time, frame: &[u8]) -> Result<(), Stat> {
+    pub fn receive_pause(
+        &self,
+        now: Time,
+        frame: &[u8],
+        callbacks: &mut Callbacks,
+    ) -> Result<(), Stat> {
         let Pause { quanta } = Pause::parse(frame).ok_or(Stat::Malformed)?;
         let (port, pauses) = (self.port(), &self.network.pauses);
         let speed = u64::from(port.speed.unwrap_or(USUAL_SPEED));
@@ -73,7 +79,7 @@ impl Engine {
         self.stats.add(Stat::Pause, 1);
         if !storms.is_empty() {
             self.stats.add(Stat::PauseStorm, 1);
-            self.network.raise(PortEvent::Warning(format!(
+            callbacks.raise(PortEvent::Warning(format!(
                 "priorities {storms:?} of {:?} were paused for {WATCHDOG:?} without a break, so \
                  pause frames are ignored until they stop; look for a stalled receiver",
                 port.interface
@@ -117,16 +123,19 @@ mod tests {
 
         // So far ahead that the pause outlasts the test.
         let (engine, later) = (device.engine(), Time(0) + Duration::from_secs(3600));
-        engine.receive_pause(later, &pause_frame(3, 1)).unwrap();
+        let pause = |at, priority, quanta| {
+            engine
+                .receive_pause(at, &pause_frame(priority, quanta), &mut Callbacks::default())
+                .unwrap();
+        };
+        pause(later, 3, 1);
         let _qps = [send(3, 0), send(0, 104), send(2, 104), send(0, 0)];
         assert_eq!(count("local_tx_frames"), 2);
-        engine.receive_pause(Time(0), &pause_frame(3, 0)).unwrap();
+        pause(Time(0), 3, 0);
         assert_eq!(count("local_tx_frames"), 4);
 
         for ms in 0..300 {
-            engine
-                .receive_pause(later + Duration::from_millis(ms), &pause_frame(5, 0xffff))
-                .unwrap();
+            pause(later + Duration::from_millis(ms), 5, 0xffff);
         }
         assert_eq!(count("pause_storms"), 1);
     }

@@ -60,8 +60,8 @@ impl fmt::Display for Prefix {
 impl Engine {
     #[inline]
     pub fn allows(&self, peer: IpAddr) -> bool {
-        let allowed = &self.config.allowed_peers;
-        allowed.is_empty() || allowed.iter().any(|prefix| prefix.contains(peer))
+        let allows = |list: &[Prefix]| list.is_empty() || list.iter().any(|it| it.contains(peer));
+        allows(&self.config.allowed_peers) && allows(&self.mandate.allowed_peers)
     }
 
     /// Refuses to address a host whose answers would be dropped.

@@ -23,16 +23,16 @@ impl QueuePair {
     }
 
     /// Changes them, in any state: all that `change` does, or nothing. They outlast a reset.
-    ///
-    /// `change` runs under the queue pair's lock, so it must not use the device.
     pub fn change_congestion_settings(
         &self,
         change: impl FnOnce(&mut CongestionSettings),
     ) -> Result<(), Error> {
         self.device.engine().refuse_if_inherited()?;
+        let before = self.congestion_settings();
+        let mut after = before;
+        change(&mut after);
         self.qp.act(self.device.engine(), |qp, _, _| {
-            let mut settings = *qp.congestion_settings();
-            change(&mut settings);
+            let settings = qp.congestion_settings().with_changes(before, after);
             qp.set_congestion_settings(settings).map_err(Error::invalid)
         })
     }

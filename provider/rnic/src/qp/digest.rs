@@ -5,7 +5,7 @@ use crate::{DigestMode, DigestState, Error, QueuePair};
 /// The end-to-end digest.
 impl QueuePair {
     /// Sets whether messages are checked from the sender's memory to the receiver's. Set before
-    /// RTR, no message escapes it.
+    /// RTR, no message escapes it. Under `rfx run --digest required` it stays required.
     ///
     /// A mismatch fails the work request and the queue pair, and the end that finds it raises
     /// [`Event::DigestMismatch`](crate::Event::DigestMismatch).

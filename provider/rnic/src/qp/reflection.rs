@@ -1,11 +1,6 @@
 //! What a sender learns from an rfx peer beyond its completions.
 
-use crate::error::at_most;
-use crate::{CommitMode, Error, QueuePair, Reason, StageTimes};
-
-pub(crate) fn program_reason(code: u32) -> Result<Reason, Error> {
-    at_most("a reject's reason", code, Reason::MAX_PROGRAM_CODE).map(|()| Reason::Rejected(code))
-}
+use crate::{CommitMode, QueuePair, StageTimes};
 
 /// Reflection. [`CommitSettings`](crate::CommitSettings) has its switches.
 impl QueuePair {

@@ -2,23 +2,27 @@
 //! queues, a link and the agenda.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::thread;
 
-use rfx_transport::{QueuePair as Transport, State, Time, VerdictError};
+use rfx_transport::{QueuePair as Transport, State, Time};
 use rfx_wire::{Bth, Frame, Ip, Operation, Psn, Qpn};
 
-use super::surroundings::{Carriage, Events, Sources, Surroundings};
+use super::events::Events;
+use super::surroundings::{Carriage, Sources, Surroundings};
 use super::turns::Turns;
 use super::{Attributes, QpType};
+use crate::callbacks::Callbacks;
 use crate::counters::Stat;
-use crate::cq::{Cq, Wakers};
+use crate::cq::Cq;
 use crate::engine::{Engine, Path, persist};
 use crate::memory::{Regions, User};
 use crate::network::NextHop;
 use crate::recorder::Trail;
 use crate::srq::{Srq, XrcQueues};
 use crate::sync::Mutex;
-use crate::{Error, Grh, sys};
+use crate::{Grh, sys};
 
 pub(crate) struct Qp {
     pub qpn: Qpn,
@@ -78,7 +82,27 @@ impl Qp {
         User { domain: self.domain, qpn: self.qpn }
     }
 
-    /// Runs `work` under the queue pair's lock, then sets its timer and wakes who waits.
+    /// Runs `work` under the queue pair's lock, and then sets its timer. If either panics, the
+    /// queue pair has failed before the lock is released.
+    #[inline]
+    fn lock<T>(
+        self: &Arc<Self>,
+        engine: &Engine,
+        now: Time,
+        callbacks: &mut Callbacks,
+        work: impl FnOnce(&mut Session) -> T,
+    ) -> thread::Result<T> {
+        let locked = &mut *self.locked.lock();
+        let regions = &*engine.regions.read();
+        let mut session = Session { engine, qp: self, now, locked, regions, callbacks };
+        let result = session.attempt(work);
+        if result.is_err() {
+            session.recover();
+        }
+        result
+    }
+
+    /// Runs `work` for a call of the program's on this queue pair. A panic goes on to the caller.
     #[inline]
     pub fn with<T>(
         self: &Arc<Self>,
@@ -86,62 +110,84 @@ impl Qp {
         now: Time,
         work: impl FnOnce(&mut Session) -> T,
     ) -> T {
-        let mut wakers = Wakers::default();
-        let result = {
-            let locked = &mut *self.locked.lock();
-            let regions = &*engine.regions.read();
-            let mut session =
-                Session { engine, qp: self, now, locked, regions, wakers: &mut wakers };
-            let result = work(&mut session);
-            session.set_timer();
-            session.settle_loan();
-            if session.locked.events.cause.is_some() {
-                session.record();
-            }
-            result
-        };
-        wakers.wake();
-        result
+        let mut callbacks = Callbacks::default();
+        let result = self.lock(engine, now, &mut callbacks, work);
+        callbacks.run(engine);
+        result.unwrap_or_else(|payload| {
+            engine.flush();
+            engine.recorder.panicked(&*payload);
+            resume_unwind(payload)
+        })
     }
 
-    /// Takes one step for the program, and has what follows from it on its way before returning.
+    /// Runs `work` for the device, which goes on to its other queue pairs even after a panic.
+    #[inline]
+    pub fn serve<T: Default>(
+        self: &Arc<Self>,
+        engine: &Engine,
+        now: Time,
+        work: impl FnOnce(&mut Session) -> T,
+    ) -> T {
+        let mut callbacks = Callbacks::default();
+        let result = self.lock(engine, now, &mut callbacks, work);
+        let result = result.map_err(|payload| callbacks.record(payload));
+        callbacks.run(engine);
+        result.unwrap_or_default()
+    }
+
+    /// Takes a frame, or says why it is dropped. The caller may hold an RX ring's lock.
+    #[inline]
+    pub fn receive(
+        self: &Arc<Self>,
+        engine: &Engine,
+        now: Time,
+        frame: &Frame,
+        callbacks: &mut Callbacks,
+    ) -> Result<(), Stat> {
+        self.lock(engine, now, callbacks, |session| session.receive(frame)).unwrap_or_else(
+            |payload| {
+                callbacks.record(payload);
+                Ok(())
+            },
+        )
+    }
+
+    /// Takes one step for the program, and sends what follows from it as far as the link has room.
     #[inline]
     pub fn act<T>(
         self: &Arc<Self>,
         engine: &Engine,
         step: impl FnOnce(&mut Transport, Time, &mut Surroundings) -> T,
     ) -> T {
+        let (result, _) =
+            self.with(engine, engine.now(), |session| (session.step(step), session.transmit()));
+        engine.flush();
+        result
+    }
+
+    /// As [`Self::act`], but it waits until the kernel has every answer that the peer is owed.
+    #[inline]
+    pub fn act_and_answer<T>(
+        self: &Arc<Self>,
+        engine: &Engine,
+        step: impl FnOnce(&mut Transport, Time, &mut Surroundings) -> T,
+    ) -> T {
         let (result, owing) = self
             .with(engine, engine.now(), |session| (session.step(step), session.transmit_answers()));
-        engine.flush();
-        if owing {
-            self.pay_answers(engine);
+        if !engine.flush() || owing {
+            persist(|| self.try_to_pay(engine));
         }
         result
     }
 
-    /// Sends the ACKs that are owed even if the link is full for now: the program may exit next.
-    pub fn pay_answers(self: &Arc<Self>, engine: &Engine) {
-        persist(|| self.try_to_pay(engine));
-    }
-
-    /// Returns whether there is nothing left to wait for.
+    /// Sends the answers that are owed. Returns whether there is nothing left to wait for.
     pub fn try_to_pay(self: &Arc<Self>, engine: &Engine) -> bool {
-        let owing = self.with(engine, engine.now(), |session| {
-            // Peers on this host do not need the port.
-            session.transmit_answers() && (session.locked.next_hop.is_none() || engine.port().up)
+        let (owing, is_remote) = self.serve(engine, engine.now(), |session| {
+            (session.transmit_answers(), session.locked.next_hop.is_some())
         });
-        engine.flush();
-        !owing
-    }
-
-    pub fn decide(
-        self: &Arc<Self>,
-        engine: &Engine,
-        verdict: impl FnOnce(&mut Transport, Time, &mut Surroundings) -> Result<(), VerdictError>,
-    ) -> Result<(), Error> {
-        engine.refuse_if_inherited()?;
-        Ok(engine.recorder.watch(|| self.act(engine, verdict))?)
+        let is_flushed = engine.flush();
+        // A peer on this host needs no port, and one elsewhere cannot be reached without it.
+        if is_remote { !owing && is_flushed || !engine.port().up } else { !owing }
     }
 }
 
@@ -158,10 +204,39 @@ pub(crate) struct Session<'a> {
     pub(super) now: Time,
     pub locked: &'a mut Locked,
     regions: &'a Regions,
-    wakers: &'a mut Wakers,
+    callbacks: &'a mut Callbacks,
 }
 
 impl Session<'_> {
+    #[inline]
+    fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> thread::Result<T> {
+        catch_unwind(AssertUnwindSafe(|| {
+            let result = work(self);
+            self.set_timer();
+            self.settle_loan();
+            if self.locked.sources.awaits_claim {
+                self.settle_claim();
+            }
+            if self.locked.events.cause.is_some() {
+                self.record();
+            }
+            result
+        }))
+    }
+
+    /// Fails the queue pair after a panic. If that panics too, it is cut off from the device.
+    #[cold]
+    fn recover(&mut self) {
+        let failed = self.attempt(|session| {
+            session.step(|qp, _, host| qp.recover(host));
+            session.transmit();
+        });
+        if failed.is_err() {
+            let _ = self.attempt(|session| session.step(|qp, _, host| qp.hang_up(host)));
+            let _ = catch_unwind(AssertUnwindSafe(|| self.disconnect()));
+        }
+    }
+
     #[inline]
     pub fn step<T>(
         &mut self,
@@ -177,14 +252,14 @@ impl Session<'_> {
             sources,
             carriage,
             events,
-            wakers: self.wakers,
+            callbacks: self.callbacks,
         };
         step(transport, self.now, &mut host)
     }
 
     /// Takes a frame, or says why it is dropped.
     #[inline]
-    pub fn receive(&mut self, frame: &Frame) -> Result<(), Stat> {
+    fn receive(&mut self, frame: &Frame) -> Result<(), Stat> {
         if self.qp.kind == QpType::Ud {
             self.receive_datagram(frame);
             return Ok(());
@@ -264,6 +339,16 @@ impl Session<'_> {
         let Some(cause) = events.cause.take() else { return };
         if transport.state() == State::Error && !std::mem::replace(&mut events.recorded, true) {
             self.engine.record(cause, self.qp, path.as_ref(), &events.trail, self.now);
+        }
+    }
+
+    /// A queue pair with no message left to place must not keep others waiting behind it.
+    #[cold]
+    fn settle_claim(&mut self) {
+        let Locked { transport, sources, .. } = &mut *self.locked;
+        if let Some(srq) = sources.srq.as_ref().filter(|_| !transport.has_backlog()) {
+            sources.awaits_claim = false;
+            srq.claims.stop_waiting(self.engine, self.qp);
         }
     }
 

@@ -4,31 +4,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rfx_transport::{
-    Arrival, Atomic, Binding, Completion, Counter, Fault, Host, Inspector, Overrun, ReceiveRequest,
-    Remote, Sge, Snapshot, SnapshotError, Time,
+    Arrival, Atomic, Binding, Claim, Claims, Completion, Counter, Fault, Host, Inspector, Overrun,
+    ReceiveRequest, Remote, Sge, Snapshot, SnapshotError, Time,
 };
 use rfx_wire::Qpn;
 
 use super::Qp;
+use super::events::Events;
 use super::transfer::Transfers;
-use crate::cq::{Cq, Entry, Wakers};
+use crate::callbacks::Callbacks;
+use crate::cq::{Cq, Entry};
 use crate::engine::{Engine, Loan};
 use crate::memory::{Place, Regions, User};
-use crate::recorder::{Cause, Trail};
+use crate::recorder::Cause;
 use crate::srq::Srq;
 use crate::{Access, Event, Grh};
-
-#[derive(Default)]
-pub(crate) struct Events {
-    pub handler: Option<Box<dyn Fn(Event) + Send>>,
-    pub failure: Option<Event>,
-    pub report_drained: bool,
-    /// The first thing to go wrong since the queue pair was locked.
-    pub cause: Option<Cause>,
-    /// This connection's failure has its flight record.
-    pub recorded: bool,
-    pub trail: Trail,
-}
 
 /// Where the message being received gets its receive, or is tracked.
 #[derive(Default)]
@@ -39,6 +29,10 @@ pub(crate) struct Sources {
     pub cq: Option<Arc<Cq>>,
     pub grh: Option<Grh>,
     pub transfers: Transfers,
+    /// Where its undecided messages lie, unless it has a shared queue.
+    pub claims: Claims,
+    /// It is among the waiters of its shared queue's claims.
+    pub awaits_claim: bool,
 }
 
 /// What the delivery layer needs to know of the way to the peer.
@@ -60,7 +54,7 @@ pub(crate) struct Surroundings<'a> {
     pub sources: &'a mut Sources,
     pub carriage: &'a mut Carriage,
     pub events: &'a mut Events,
-    pub wakers: &'a mut Wakers,
+    pub callbacks: &'a mut Callbacks,
 }
 
 impl Surroundings<'_> {
@@ -155,7 +149,7 @@ impl Host for Surroundings<'_> {
     }
 
     fn placed(&mut self, at: Remote, len: u32) {
-        self.sources.transfers.placed(at, len, self.now, self.wakers);
+        self.sources.transfers.placed(at, len, self.now, self.callbacks);
     }
 
     #[inline]
@@ -190,7 +184,33 @@ impl Host for Surroundings<'_> {
     fn take_receive(&mut self) -> Option<ReceiveRequest> {
         let srq = self.sources.srq.as_ref()?;
         self.sources.cq.clone_from(&srq.cq);
-        srq.take(self.wakers)
+        srq.take(self.callbacks)
+    }
+
+    #[inline]
+    fn claim(
+        &mut self,
+        claim: &mut Claim,
+        ranges: impl Iterator<Item = Sge>,
+        access: Access,
+    ) -> bool {
+        // A range that cannot be found cannot be written either.
+        let locate = |Sge { addr, len, key }| {
+            let start = self.regions.locate(self.user(), Place { key, addr }, access).ok()?;
+            Some(start..start.saturating_add(len.into()))
+        };
+        let wanted = ranges.filter_map(locate).collect();
+        let Some(srq) = &self.sources.srq else {
+            return self.sources.claims.exchange(claim, wanted).is_ok();
+        };
+        let is_granted = srq.claims.exchange(self.engine, self.qp, claim, wanted);
+        self.sources.awaits_claim |= !is_granted;
+        is_granted
+    }
+
+    #[inline]
+    fn shares_claims(&self) -> bool {
+        self.sources.srq.as_ref().is_some_and(|srq| srq.claims.is_in_use())
     }
 
     fn select(&mut self, srq: u32) -> Result<(), Fault> {
@@ -209,25 +229,15 @@ impl Host for Surroundings<'_> {
         let cq = if completion.is_receive() { receive_cq } else { &qp.send_cq };
         let (holder, grh) = (completion.held.map(|_| qp.clone()), self.sources.grh);
         let entry = Entry { completion, qpn: qp.qpn, peer_qpn, grh, at, holder };
-        cq.push(self.engine, entry, self.wakers)
+        cq.push(self.engine, entry, self.callbacks)
     }
 
     fn arrive(&mut self, arrival: Arrival) {
-        self.qp.receive_cq.push_arrival(self.engine, self.qp.clone(), arrival, self.wakers);
+        self.qp.receive_cq.push_arrival(self.engine, self.qp.clone(), arrival, self.callbacks);
     }
 
     fn raise(&mut self, event: Event) {
-        match event {
-            Event::Drained if !self.events.report_drained => return,
-            Event::Drained | Event::Established | Event::LastReceiveTaken => {}
-            failure => {
-                self.events.failure.get_or_insert(failure);
-                self.events.cause.get_or_insert(Cause::of_event(failure));
-            }
-        }
-        if let Some(handler) = &self.events.handler {
-            handler(event);
-        }
+        self.events.raise(event, self.qp, self.callbacks);
     }
 
     fn clock(&self) -> Time {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rfx_transport::{Binding, Data, Selection, Tally, Time};
 
 use super::Qp;
-use crate::cq::Wakers;
+use crate::callbacks::Callbacks;
 use crate::engine::Caller;
 use crate::limits::MAX_TRANSFERS;
 use crate::{
@@ -207,13 +207,13 @@ impl Transfers {
         self.find(key).is_some()
     }
 
-    pub fn placed(&mut self, at: Remote, len: u32, now: Time, wakers: &mut Wakers) {
+    pub fn placed(&mut self, at: Remote, len: u32, now: Time, callbacks: &mut Callbacks) {
         if let Some(tracker) = self.find(at.key)
             && tracker.tally.mark(at.addr, len)
         {
             tracker.news_at = now;
             if tracker.tally.is_complete() {
-                wakers.extend(tracker.waiters.drain(..));
+                callbacks.wake(tracker.waiters.drain(..));
             }
         }
     }

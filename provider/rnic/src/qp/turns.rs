@@ -1,6 +1,7 @@
 //! When a queue pair sends, and how much at a time.
 
 use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use rfx_transport::{Pending, Time};
@@ -56,6 +57,9 @@ impl Session<'_> {
     /// Takes the turn that the ready list gave.
     pub fn resume(&mut self) -> usize {
         self.locked.turns.ready = false;
+        if self.locked.sources.awaits_claim {
+            self.step(|qp, now, host| qp.use_receives(now, host));
+        }
         self.transmit_patiently()
     }
 
@@ -190,9 +194,9 @@ impl Session<'_> {
         // A loan that was queued for is used up: part of one would not ask for a report.
         let queued = self.locked.carriage.loan.as_mut().is_some_and(Loan::take_was_called);
         let limit = if queued { limit } else { limit.min(TURN_BYTES / max_len) };
-        let mut end = None;
+        let (mut end, mut panic) = (None, None);
         let sent = self.step(|qp, now, host| {
-            lane.link.transmit_to(path.remote.get(), max_len, limit, &mut |frame| {
+            let mut build = |frame: &mut [u8]| {
                 if end.is_some() {
                     return None;
                 }
@@ -208,9 +212,18 @@ impl Session<'_> {
                 host.regions.corrupter.sending(&mut frame[offset..][..len]);
                 host.events.trail.note(now, true, &frame[offset..]);
                 Some(envelope.seal(frame, len))
+            };
+            // A panic must not unwind through the link, which has set room aside for the frames.
+            lane.link.transmit_to(path.remote.get(), max_len, limit, &mut |frame| {
+                let built =
+                    panic.is_none().then(|| catch_unwind(AssertUnwindSafe(|| build(frame))));
+                built?.map_err(|payload| panic = Some(payload)).ok()?
             })
         });
         engine.stats.add(lane.sent, sent);
+        if let Some(payload) = panic {
+            resume_unwind(payload);
+        }
         (sent, end.unwrap_or(if sent < limit { End::LinkFull } else { End::Spent }))
     }
 }

@@ -75,6 +75,7 @@ impl Cause {
                 "cq_overrun",
                 "a completion queue overran: it is too small, or the program polls too seldom",
             ),
+            Event::InternalError => return Self::PANIC,
             Event::DigestMismatch => return Self::DIGEST_MISMATCH,
             Event::DigestMissing => (
                 "digest_missing",

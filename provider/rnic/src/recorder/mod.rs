@@ -106,7 +106,7 @@ impl Recorder {
     }
 
     #[cold]
-    fn panicked(self: &Arc<Self>, payload: &(dyn Any + Send)) {
+    pub fn panicked(self: &Arc<Self>, payload: &(dyn Any + Send)) {
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or_default();
         let message: String = text.chars().take(256).collect();

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
-use rfx_rnic::{CommitMode, Error, Event, Status, VerdictError, Work};
+use rfx_rnic::{Arrival, CommitMode, Device, Error, Event, Reason, Status, VerdictError, Work};
 
-use crate::Side;
+use crate::{Side, join};
 
 fn write_three(a: &Side, b: &Side) {
     for id in 0..3 {
@@ -10,31 +10,104 @@ fn write_three(a: &Side, b: &Side) {
     }
 }
 
-#[test]
-fn a_commit_covers_the_arrivals_before_it_and_none_after() {
-    let (a, b) = Side::pair(CommitMode::Explicit);
-    write_three(&a, &b);
-    let [first, second, third] = [(); 3].map(|()| b.arrival());
-    assert_eq!(third.to_vec().unwrap(), [2]);
-    assert!(matches!(b.qp.set_commit_mode(CommitMode::Off), Err(Error::Busy(_))));
+fn outcomes<const N: usize>(side: &Side) -> [(Status, Option<Reason>); N] {
+    [(); N].map(|()| side.completion()).map(|done| (done.status, done.reason))
+}
 
-    second.commit().unwrap();
-    assert!(matches!(first.reject(0), Err(Error::Verdict(VerdictError::Committed))));
-    assert_eq!([(); 2].map(|()| a.completion().status), [Status::Success; 2]);
-    assert_eq!(a.cq.wait(Some(Duration::from_millis(50))).unwrap(), None);
-    third.commit().unwrap();
-    assert_eq!(a.completion().status, Status::Success);
+fn stays_quiet(side: &Side) -> bool {
+    side.cq.wait(Some(Duration::from_millis(50))).unwrap().is_none()
+}
+
+fn with_lone_rejects() -> (Side, Side) {
+    let (a, b) = Side::pair(CommitMode::Explicit);
+    for side in [&a, &b] {
+        side.qp.change_commit_settings(|it| it.lone_rejects = true).unwrap();
+    }
+    (a, b)
+}
+
+const SUCCESS: (Status, Option<Reason>) = (Status::Success, None);
+const FLUSHED: (Status, Option<Reason>) = (Status::Flushed, None);
+
+#[test]
+fn no_commit_covers_an_arrival_that_someone_else_holds() {
+    let commits: [fn(&Side, Arrival); 3] = [
+        |_, arrival| arrival.commit().unwrap(),
+        |_, arrival| Arrival::commit_all([arrival]).unwrap(),
+        |b, arrival| b.qp.commit(arrival.into_seq()).unwrap(),
+    ];
+    for commit in commits {
+        let (a, b) = Side::pair(CommitMode::Explicit);
+        write_three(&a, &b);
+        let [first, second, third] = [(); 3].map(|()| b.arrival());
+        assert_eq!(third.to_vec().unwrap(), [2]);
+        assert!(matches!(b.qp.set_commit_mode(CommitMode::Off), Err(Error::Busy(_))));
+
+        commit(&b, second);
+        assert!(stays_quiet(&a));
+        first.reject(7).unwrap();
+        assert_eq!(
+            outcomes(&a),
+            [(Status::RemoteOperation, Some(Reason::Rejected(7))), FLUSHED, FLUSHED]
+        );
+        assert!(matches!(third.commit(), Err(Error::Verdict(VerdictError::Void))));
+    }
 }
 
 #[test]
-fn a_dropped_arrival_is_rejected_in_its_turn() {
-    let (a, b) = Side::pair(CommitMode::Explicit);
+fn a_group_commit_covers_its_arrivals_and_none_after() {
+    let commits: [fn(&Side, [Arrival; 2]); 2] = [
+        |_, [first, second]| Arrival::commit_all([second, first]).unwrap(),
+        |b, both| b.qp.commit(both.map(Arrival::into_seq)[1]).unwrap(),
+    ];
+    for commit in commits {
+        let (a, b) = Side::pair(CommitMode::Explicit);
+        write_three(&a, &b);
+        let [first, second, third] = [(); 3].map(|()| b.arrival());
+        commit(&b, [first, second]);
+        assert!(outcomes(&a) == [SUCCESS; 2] && stays_quiet(&a));
+        third.commit().unwrap();
+        assert_eq!(outcomes(&a), [SUCCESS]);
+    }
+}
+
+#[test]
+fn a_dropped_arrival_has_an_unknown_outcome_even_with_lone_rejects() {
+    let (a, b) = with_lone_rejects();
     write_three(&a, &b);
-    let [_first, second, third] = [(); 3].map(|()| b.arrival());
+    let [first, second, third] = [(); 3].map(|()| b.arrival());
     drop(second);
     assert!(matches!(third.commit(), Err(Error::Verdict(VerdictError::Void))));
-    let expected = [Status::Success, Status::RemoteOperation, Status::Flushed];
-    assert_eq!([(); 3].map(|()| a.completion().status), expected);
+    first.commit().unwrap();
+    let unknown = (Status::RemoteInvalidRequest, Some(Reason::Dropped));
+    assert_eq!(outcomes(&a), [SUCCESS, unknown, FLUSHED]);
+}
+
+#[test]
+fn a_reject_with_a_reason_out_of_range_still_rejects() {
+    let (a, b) = with_lone_rejects();
+    write_three(&a, &b);
+    let [_, second, third] = [(); 3].map(|()| b.arrival().into_seq());
+    assert!(matches!(b.qp.reject(second, u32::MAX), Err(Error::Invalid(_))));
+    b.qp.commit(third).unwrap();
+    assert_eq!(outcomes(&a), [SUCCESS, (Status::RemoteOperation, None), SUCCESS]);
+}
+
+#[test]
+fn the_first_message_of_a_connection_gets_its_reason() {
+    let (left, right) = Device::pair().unwrap();
+    for round in 1..=100 {
+        let (a, b) = (Side::new(&left), Side::new(&right));
+        b.qp.set_commit_mode(CommitMode::Explicit).unwrap();
+        if round % 2 == 0 {
+            join(&a.qp, &b.qp)
+        } else {
+            join(&b.qp, &a.qp)
+        }
+        a.qp.post(Work::write(b"x", b.memory.remote(0))).unwrap();
+        b.arrival().reject(round).unwrap();
+        assert_eq!(a.completion().reason, Some(Reason::Rejected(round)));
+    }
 }
 
 #[test]
@@ -62,8 +135,7 @@ fn an_unseen_message_expires_on_both_sides() {
 fn closing_right_after_a_commit_keeps_its_ack_and_commits_no_more() {
     let (a, b) = Side::pair(CommitMode::Explicit);
     write_three(&a, &b);
-    let [first, second] = [(); 2].map(|()| b.arrival().into_seq());
-    assert!(matches!(b.qp.reject(second, 0), Err(Error::Verdict(VerdictError::OutOfTurn))));
+    let [first, _] = [(); 2].map(|()| b.arrival().into_seq());
     b.qp.commit(first).unwrap();
     drop(b);
     let expected = [Status::Success, Status::RemoteInvalidRequest, Status::Flushed];

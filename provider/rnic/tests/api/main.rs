@@ -3,12 +3,16 @@
 // Loom has its own tests, and none of what these depend on.
 #![cfg(not(loom))]
 
+mod callbacks;
 mod chunks;
+mod claims;
 mod commits;
 mod connections;
 mod digests;
 mod memory;
 mod negotiation;
+mod panics;
+mod recovery;
 mod rings;
 mod services;
 mod staging;

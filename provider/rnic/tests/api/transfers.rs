@@ -109,15 +109,15 @@ fn a_peer_that_missed_a_reset_does_not_take_new_messages_for_duplicates() {
 #[test]
 fn gathered_requests_leave_though_their_sender_makes_no_further_call() {
     let (a, b) = Side::pair(CommitMode::Explicit);
-    let post = || a.qp.post(Work::write(b"x", b.memory.remote(0))).unwrap();
+    let post = |offset| a.qp.post(Work::write(b"x", b.memory.remote(offset))).unwrap();
     let mut held = Vec::new();
-    for _ in 0..120 {
+    for offset in 0..120 {
         // Polling has the background thread stand by, which is when requests are gathered.
         (0..100).for_each(|_| assert_eq!(a.cq.poll_one().unwrap(), None));
-        post();
+        post(offset);
         held.push(b.arrival());
     }
-    held.pop().unwrap().commit().unwrap();
+    rfx_rnic::Arrival::commit_all(held).unwrap();
     assert!((0..120).all(|_| a.completion().status == Status::Success));
 }
 

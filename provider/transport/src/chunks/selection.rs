@@ -52,7 +52,7 @@ impl Selection {
         let start = self.starts.get((offset / self.chunk_size) as usize).unwrap_or(&0);
         let at = u64::from(start + offset % self.chunk_size);
         let headers = Headers {
-            bth: cx.bth(Operation::WriteOnly, seq),
+            bth: cx.request_bth(Operation::WriteOnly, seq),
             reth: Some(Reth { addr: to.addr.wrapping_add(at), rkey: to.key, len }),
             ..Headers::default()
         };

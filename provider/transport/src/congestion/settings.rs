@@ -29,6 +29,15 @@ macro_rules! settings {
                 [$(Number { name: stringify!($name), range: $range, value: &mut self.$name },)*]
                     .into_iter()
             }
+
+            /// These settings, with whatever differs between `before` and `after` taken from `after`.
+            #[doc(hidden)]
+            pub fn with_changes(self, before: Self, after: Self) -> Self {
+                Self {
+                    ecn: if before.ecn == after.ecn { self.ecn } else { after.ecn },
+                    $($name: if before.$name == after.$name { self.$name } else { after.$name },)*
+                }
+            }
         }
     };
 }

@@ -117,10 +117,9 @@ impl QueuePair {
     /// A peer that has reset knows nothing of the streams. The requester's timer recovers what was
     /// in them.
     pub(super) fn drop_outdated_carrier(&mut self) {
-        let Some(agreed) = self.agreement() else { return };
-        let since =
-            |carrier: &Carrier| agreed.peer_epoch.wrapping_sub(carrier.delivery.ends.peer_epoch);
-        if self.carrier.take_if(|carrier| since(carrier).cast_signed() > 0).is_some() {
+        // A frame can have started the streams before any agreement.
+        let Some((_, heard)) = self.negotiation.epochs() else { return };
+        if self.carrier.take_if(|carrier| carrier.delivery.ends.peer_epoch != heard).is_some() {
             self.requester.window = SEND_WINDOW;
         }
     }

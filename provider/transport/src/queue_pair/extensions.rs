@@ -61,9 +61,7 @@ impl QueuePair {
     pub(super) fn receive_reflection(&mut self, now: Time, host: &mut impl Host, packet: &Packet) {
         match packet.headers.bth.opcode {
             _ if !self.offered().contains(Features::REFLECTION) => {}
-            Opcode::REPORT if self.requester.distrusts(packet.headers.bth.psn) => {
-                self.renegotiate(now)
-            }
+            Opcode::REPORT if self.distrusts(&packet.headers.bth) => self.renegotiate(now),
             Opcode::REPORT => self.request(now, host, |half, cx| half.on_report(cx, packet)),
             Opcode::PROBE => self.respond(now, host, |half, cx| half.on_probe(cx, packet)),
             Opcode::TIMES => self.requester.on_times(packet),
@@ -72,24 +70,20 @@ impl QueuePair {
     }
 
     #[cold]
-    pub(super) fn receive_hello(&mut self, now: Time, packet: &Packet) {
-        if let Some(hello) = Hello::from_packet(packet).filter(|_| self.connected) {
-            let before = self.agreement();
-            self.negotiation.receive(now, self.params.dest_qp, hello, self.responder.expected());
-            self.check_first_psn(before);
-            self.drop_outdated_carrier();
-        }
+    pub(super) fn transmit_hello(&mut self, now: Time, buffer: &mut [u8]) -> Option<usize> {
+        let mode = self.commit_settings().mode;
+        self.negotiation.transmit(now, self.params.dest_qp, mode, buffer)
     }
 
-    /// After a reset of one end alone, the peer can acknowledge PSNs that it never had from us.
-    pub(super) fn check_first_psn(&mut self, before: Option<Agreement>) {
-        let Some(Agreement { peer_epoch, peer_first_psn, .. }) = self.agreement() else { return };
-        match before {
-            None => self.requester.meet_peer(self.params.sq_psn, peer_first_psn),
-            Some(before) if before.peer_epoch != peer_epoch => {
-                self.requester.meet_reset_peer(peer_first_psn);
-            }
-            Some(_) => {}
+    #[cold]
+    pub(super) fn receive_hello(&mut self, now: Time, packet: &Packet) {
+        let Some(hello) = Hello::from_packet(packet).filter(|_| self.connected) else { return };
+        let before = self.negotiation.standing();
+        let (expected, sent) = (self.responder.expected(), self.requester.sent_psns());
+        if self.negotiation.receive(now, self.params.dest_qp, hello, expected, sent) {
+            self.responder.on_hello();
+            self.follow_negotiation(before);
+            self.drop_outdated_carrier();
         }
     }
 }

@@ -16,10 +16,11 @@ pub enum Pending {
 }
 
 impl QueuePair {
-    /// Takes a packet whose ICRC, source address and P_Key have been checked.
+    /// Takes a packet whose ICRC and source address have been checked.
     pub fn receive(&mut self, now: Time, host: &mut impl Host, packet: &Packet) {
         match packet.headers.bth.opcode {
             _ if !self.connected => {}
+            _ if !self.admits_pkey(now, host, packet) => {}
             Opcode::CNP => self.on_cnp(now, host),
             opcode if delivery::is_frame(opcode) => self.receive_frame(now, host, packet),
             opcode if opcode.service() == Some(Service::Ud) => self.receive_hello(now, packet),
@@ -51,14 +52,14 @@ impl QueuePair {
                 self.respond(now, host, |responder, cx| responder.on_unreliable(cx, packet))
             }
             // The peer may have reset since, and its hello been lost.
-            Some(_) if self.requester.distrusts(packet.headers.bth.psn) => self.renegotiate(now),
+            Some(_) if self.distrusts(&packet.headers.bth) => self.renegotiate(now),
             Some(op) => {
                 self.request(now, host, |requester, cx| requester.on_response(cx, op, packet))
             }
             None => {
                 let expected = self.responder.expected();
                 self.respond(now, host, |responder, cx| responder.on_request(cx, packet));
-                if packet.headers.bth.psn.since(expected) < 0 {
+                if packet.headers.bth.psn.since(expected.psn()) < 0 {
                     self.on_duplicate(now, opcode);
                 }
             }
@@ -121,20 +122,16 @@ impl QueuePair {
         buffer: &mut [u8],
     ) -> Option<usize> {
         if self.negotiation.is_due() {
-            return self.negotiation.transmit(
-                now,
-                self.params.dest_qp,
-                self.commit_settings().mode,
-                buffer,
-            );
+            return self.transmit_hello(now, buffer);
         }
-        if self.congestion.is_paced() {
+        let len = if self.congestion.is_paced() {
             self.transmit_paced(now, host, buffer)
         } else if self.is_carried(host) {
             self.transmit_frame(now, host, buffer)
         } else {
             self.transmit_packet(now, host, buffer)
-        }
+        };
+        len.inspect(|_| self.tag(buffer))
     }
 
     pub(super) fn transmit_packet(
@@ -198,7 +195,7 @@ impl QueuePair {
     /// When [`Self::on_timeout`] is next needed.
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
-        let halves = sooner(self.requester.deadline(), self.responder.gate.deadline());
+        let halves = sooner(self.requester.deadline(), self.responder.deadline());
         let carrier = self.carrier.as_ref().and_then(|carrier| carrier.delivery.deadline());
         let rest = sooner(self.negotiation.deadline(), self.congestion.closed_until());
         sooner(sooner(halves, carrier), rest)

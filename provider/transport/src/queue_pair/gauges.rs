@@ -43,7 +43,7 @@ impl QueuePair {
             commit_window: (gate.settings().mode != CommitMode::Off).then(|| Gauge {
                 credits: gate.settings().window.into(),
                 used: gate.undecided() as u64,
-                passed: gate.oldest_seq(),
+                passed: gate.oldest_number(),
             }),
             held_since: gate.oldest().map(|held| held.since),
         }

@@ -5,13 +5,24 @@ use std::time::Duration;
 use rfx_wire::Service;
 
 use super::{QueuePair, State};
-use crate::{CommitMode, CommitSettings, Host, Reason, SettingsError, Time, VerdictError};
+use crate::commit::Verdict;
+use crate::{CommitMode, CommitSettings, Floor, Host, Reason, SettingsError, Time, VerdictError};
 
 impl QueuePair {
     pub fn commit_settings(&self) -> CommitSettings {
-        *self.responder.gate.settings()
+        let settings = *self.responder.gate.settings();
+        if self.service == Service::Rc { self.floor.raise(settings) } else { settings }
     }
 
+    /// Has it meet `floor` from now on, whatever is set. Call it before any work is posted.
+    ///
+    /// Only RC can, so on other types all work that the floor is about fails.
+    pub fn set_floor(&mut self, floor: Floor) {
+        self.floor = floor;
+        self.keep_digest_floor();
+    }
+
+    /// What is required in them is never less than the floor.
     pub fn set_commit_settings(
         &mut self,
         now: Time,
@@ -54,22 +65,39 @@ impl QueuePair {
         self.respond(now, host, |responder, cx| responder.hand_over(cx, seq, true))
     }
 
-    /// Whether message `seq` of this connection is committed.
-    pub fn is_committed(&mut self, seq: u64) -> bool {
-        self.responder.gate.find(seq).is_err_and(|error| error == VerdictError::Committed)
+    /// Whether message `seq` of this connection is committed, and all before it are decided.
+    pub fn is_committed(&self, seq: u64) -> bool {
+        self.responder.gate.is_committed(seq)
     }
 
-    /// Commits arrival `seq` and all before it.
+    /// While polled arrival `seq` is owned, [`Self::commit`] of a later one leaves it alone.
+    pub fn set_owned(&mut self, seq: u64, owned: bool) {
+        self.responder.gate.set_owned(seq, owned);
+    }
+
+    /// Commits arrival `seq`, and all before it that are polled and have no verdict and no owner.
+    ///
+    /// Like every verdict, it takes effect once all earlier arrivals have theirs.
     pub fn commit(
         &mut self,
         now: Time,
         host: &mut impl Host,
         seq: u64,
     ) -> Result<(), VerdictError> {
-        self.respond(now, host, |responder, cx| responder.commit(cx, seq))
+        self.respond(now, host, |responder, cx| responder.commit(cx, seq, true))
     }
 
-    /// Rejects the oldest undecided arrival. Unless rejects are lone, that ends the connection.
+    /// Commits arrival `seq` and no other.
+    pub fn commit_one(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        seq: u64,
+    ) -> Result<(), VerdictError> {
+        self.respond(now, host, |responder, cx| responder.commit(cx, seq, false))
+    }
+
+    /// Rejects arrival `seq`. Unless rejects are lone, that ends the connection.
     pub fn reject(
         &mut self,
         now: Time,
@@ -77,17 +105,17 @@ impl QueuePair {
         seq: u64,
         reason: Reason,
     ) -> Result<(), VerdictError> {
-        self.respond(now, host, |responder, cx| responder.reject(cx, seq, reason))
+        self.respond(now, host, |responder, cx| responder.decide(cx, seq, Verdict::Reject(reason)))
     }
 
-    /// Rejects arrival `seq` in its turn. No later commit covers it.
+    /// The program has let go of arrival `seq` without a verdict. That ends the connection, and its
+    /// sender learns only that the outcome is unknown.
     pub fn abandon(
         &mut self,
         now: Time,
         host: &mut impl Host,
         seq: u64,
-        reason: Reason,
     ) -> Result<(), VerdictError> {
-        self.respond(now, host, |responder, cx| responder.abandon(cx, seq, reason))
+        self.respond(now, host, |responder, cx| responder.decide(cx, seq, Verdict::Dropped))
     }
 }

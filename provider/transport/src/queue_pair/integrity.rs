@@ -10,13 +10,20 @@ impl QueuePair {
         self.digest
     }
 
-    /// It holds from the next packet on, and outlasts a reset.
+    /// It holds from the next packet on, outlasts a reset, and is never less than the floor.
     pub fn set_digest_mode(&mut self, mode: DigestMode) -> Result<(), SettingsError> {
         if self.service != Service::Rc && mode != DigestMode::Off {
             return Err(SettingsError::OutOfRange("only an RC queue pair can use digests"));
         }
         self.digest = mode;
+        self.keep_digest_floor();
         Ok(())
+    }
+
+    pub(super) fn keep_digest_floor(&mut self) {
+        if self.floor.digest {
+            self.digest = DigestMode::Required;
+        }
     }
 
     pub fn digest_state(&self) -> DigestState {

@@ -1,5 +1,6 @@
 //! A queue pair: a requester and a responder that share a state.
 
+mod admission;
 mod carrier;
 mod extensions;
 mod flow;
@@ -19,8 +20,8 @@ use crate::negotiation::Negotiation;
 use crate::requester::{Failed, Requester};
 use crate::responder::Responder;
 use crate::{
-    Capacity, Completion, Data, DigestMode, Event, Host, Kind, Params, ReceiveRequest, SendOp,
-    SendRequest, Status, Target, Time,
+    Capacity, Completion, Data, DigestMode, Event, Floor, Host, Kind, Params, ReceiveRequest,
+    SendOp, SendRequest, Status, Target, Time,
 };
 
 /// A queue pair's state. The values are those of `enum ibv_qp_state`.
@@ -63,6 +64,7 @@ pub struct QueuePair {
     negotiation: Negotiation,
     congestion: Congestion,
     digest: DigestMode,
+    floor: Floor,
     carrier: Option<Box<Carrier>>,
     /// It reached RTR, so it has a peer to answer even in the error state.
     connected: bool,
@@ -90,6 +92,7 @@ impl QueuePair {
             negotiation: Negotiation::default(),
             congestion: Congestion::default(),
             digest: DigestMode::Off,
+            floor: Floor::default(),
             carrier: None,
             connected: false,
             established: false,
@@ -113,7 +116,13 @@ impl QueuePair {
 
     /// The PSNs of the next request to be posted and of the next to be received.
     pub fn psns(&self) -> (Psn, Psn) {
-        (self.requester.posted().psn(), self.responder.expected())
+        (self.requester.posted().psn(), self.responder.expected().psn())
+    }
+
+    /// Whether a request has arrived that cannot be executed yet.
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        self.responder.has_backlog()
     }
 
     /// Moves to `state`. The caller has checked that the transition is legal.
@@ -122,7 +131,7 @@ impl QueuePair {
     pub fn enter(&mut self, host: &mut impl Host, state: State) {
         match (self.state, state) {
             (_, State::Reset) => {
-                self.responder.reset();
+                self.responder.reset(host);
                 self.negotiation.reset();
                 self.congestion = Congestion::new(*self.congestion.settings());
                 self.carrier = None;
@@ -134,11 +143,11 @@ impl QueuePair {
             (State::Init, State::Rtr) => {
                 self.responder.start(self.params.rq_psn);
                 self.connected = true;
-                self.negotiation.connect(self.params.dest_qp, self.params.rq_psn);
+                self.negotiation.connect(self.params.dest_qp, self.responder.expected());
             }
             (State::Rtr, State::Rts) => {
                 self.requester = Requester::new(self.params.sq_psn);
-                self.check_first_psn(None);
+                self.check_peers_start();
             }
             (State::Rts, State::Sqd) => self.draining = true,
             (State::Sqd, State::Rts) => self.draining = false,
@@ -153,14 +162,22 @@ impl QueuePair {
 
     /// Ends the connection without completing anything, as destroying or resetting does.
     /// Nothing is committed by it, but ACKs that are owed can still be sent.
-    pub fn hang_up(&mut self) {
+    pub fn hang_up(&mut self, host: &mut impl Host) {
         self.state = State::Error;
-        self.requester.flush().for_each(drop);
+        self.requester.flush(drop);
         self.negotiation.stop_asking();
         self.responder.receives.clear();
         self.responder.revoke();
         self.part();
         self.abandon_stream_if_failed();
+        self.responder.release_claims(host);
+    }
+
+    /// Fails the queue pair after a call on it has panicked, wherever that left off.
+    pub fn recover(&mut self, host: &mut impl Host) {
+        self.responder.revoke();
+        host.raise(Event::InternalError);
+        self.flush(host);
     }
 
     pub fn post_send(
@@ -196,9 +213,9 @@ impl QueuePair {
         } else if self.requester.outstanding() >= self.capacity.sends as usize {
             return Err(PostError::Full);
         } else {
-            let marks = self.responder.gate.settings().marks();
+            let marks = self.floor.raise(*self.responder.gate.settings()).marks();
             // The peer may have connected long after our last ask.
-            if marks.contains(Marks::REQUIRE_COMMIT) && self.agreement().is_none() {
+            if marks.contains(Marks::REQUIRE_COMMIT) && !self.negotiation.is_confirmed() {
                 self.negotiation.start();
             }
             self.requester.post(&self.params, request, target, len);
@@ -372,10 +389,12 @@ impl QueuePair {
         self.draining = false;
         self.negotiation.stop_asking();
         self.abandon_stream_if_failed();
-        let receives = self.responder.receives.drain(..);
-        let receives = receives.map(|r| Completion::new(r.id, Kind::Receive, Status::Flushed, 0));
-        for completion in self.requester.flush().chain(receives) {
-            let _ = host.complete(completion);
+        self.responder.release_claims(host);
+        // Work leaves its queue only once it has completed, so that a panic loses none.
+        self.requester.flush(|completion| _ = host.complete(completion));
+        while let Some(receive) = self.responder.receives.front() {
+            let _ = host.complete(Completion::new(receive.id, Kind::Receive, Status::Flushed, 0));
+            self.responder.receives.pop_front();
         }
         if newly && host.shares_receives() {
             host.raise(Event::LastReceiveTaken);

@@ -44,6 +44,8 @@ enum Timer {
 pub(crate) struct Requester {
     /// Work that has not completed, oldest first.
     queue: VecDeque<Wqe>,
+    /// The connection's first packet.
+    start: Seq,
     /// The oldest packet that is not acknowledged. It belongs to the front of `queue`.
     unacked: Seq,
     /// The next packet to send, and the index of its work in `queue`.
@@ -71,8 +73,10 @@ pub(crate) struct Requester {
     backoff: Option<Box<Backoff>>,
     /// The peer has repeated its last ACK, and acknowledged nothing since.
     kept_waiting: bool,
-    /// The peer starts beyond our work, so its answers from here on are not about that.
-    distrusted: Option<Seq>,
+    /// The peer starts beyond our work, so its answers are not about that.
+    pub distrusts_peer: bool,
+    /// Answers for the packets before this one may still come with this outdated tag.
+    late_answers: Option<(Seq, u16)>,
     /// The work that has completed, and how much of it was READs and atomics.
     done: Progress,
     fetched: u64,
@@ -83,6 +87,7 @@ impl Requester {
         let start = Seq::start(psn);
         Self {
             queue: VecDeque::new(),
+            start,
             unacked: start,
             next: start,
             cursor: 0,
@@ -100,7 +105,8 @@ impl Requester {
             window: SEND_WINDOW,
             backoff: None,
             kept_waiting: false,
-            distrusted: None,
+            distrusts_peer: false,
+            late_answers: None,
             done: Progress::default(),
             fetched: 0,
         }
@@ -259,10 +265,14 @@ impl Requester {
         }
     }
 
-    /// Empties the queue, and returns what each request's completion would be.
-    pub fn flush(&mut self) -> impl Iterator<Item = Completion> {
+    /// Empties the queue, and gives `complete` each request's completion.
+    pub fn flush(&mut self, mut complete: impl FnMut(Completion)) {
         (self.timer, self.backoff, self.probe) = (None, None, None);
-        self.queue.drain(..).map(|wqe| wqe.completion(Status::Flushed))
+        (self.next, self.sent, self.cursor, self.fetches) = (self.unacked, self.unacked, 0, 0);
+        while let Some(wqe) = self.queue.front() {
+            complete(wqe.completion(Status::Flushed));
+            self.queue.pop_front();
+        }
     }
 
     #[inline]
@@ -324,10 +334,11 @@ impl Requester {
             self.fetches -= u8::from(wqe.fetches());
         }
         let reported = wqe.is_signaled() || status != Status::Success;
-        let completion = reported.then(|| Completion { reason, ..wqe.completion(status) });
+        let overran =
+            reported && cx.host.complete(Completion { reason, ..wqe.completion(status) }).is_err();
         self.queue.pop_front();
         self.stop_watch(cx.host, end);
-        if completion.is_some_and(|completion| cx.host.complete(completion).is_err()) {
+        if overran {
             cx.host.raise(Event::Fatal);
             return Err(Failed);
         }
@@ -349,10 +360,11 @@ impl Requester {
     }
 
     fn fail_because(&mut self, cx: &mut Context<impl Host>, status: Status, reason: u32) -> Failed {
-        if let Some(wqe) = self.queue.pop_front() {
+        if let Some(wqe @ &Wqe { end, .. }) = self.queue.front() {
             // The queue pair is failing anyway, and the completion queue reports its own overrun.
             let _ = cx.host.complete(Completion { reason, ..wqe.completion(status) });
-            self.stop_watch(cx.host, wqe.end);
+            self.queue.pop_front();
+            self.stop_watch(cx.host, end);
         }
         Failed
     }

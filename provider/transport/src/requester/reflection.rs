@@ -92,15 +92,18 @@ impl Requester {
     /// Whether marked work, at the cursor, has to wait: for the peer's hello, or for its turn to fail.
     #[cold]
     pub(super) fn awaits_reflection(&self, wqe: &Wqe, negotiation: &Negotiation) -> bool {
-        !negotiation.has(Features::REFLECTION)
-            && (negotiation.agreement().is_none() && negotiation.is_asking()
-                || wqe.marks.contains(Marks::REQUIRE_COMMIT) && self.cursor > 0)
+        if wqe.marks.contains(Marks::REQUIRE_COMMIT) {
+            !negotiation.can_require_commit()
+                && (self.cursor > 0 || !negotiation.is_confirmed() && negotiation.is_asking())
+        } else {
+            negotiation.agreement().is_none() && negotiation.is_asking()
+        }
     }
 
     /// Marked work, at the cursor, is about to send a packet.
     pub(super) fn start_marked(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
         let wqe = &self.queue[self.cursor];
-        if wqe.marks.contains(Marks::REQUIRE_COMMIT) && !cx.negotiation.has(Features::REFLECTION) {
+        if wqe.marks.contains(Marks::REQUIRE_COMMIT) && !cx.negotiation.can_require_commit() {
             // What has been sent may yet be committed.
             let sent = wqe.first < self.sent;
             let status = if sent { Status::RetryExceeded } else { Status::RemoteOperation };

@@ -1,33 +1,51 @@
 //! A responder acknowledges every PSN before its first. After a reset of one end alone, those can
 //! be the PSNs of work that it never had, which must time out instead.
 
-use rfx_wire::Psn;
+use rfx_wire::{Bth, Marks};
 
 use super::Requester;
-use crate::seq::Seq;
+use crate::negotiation::PeerStart;
 
 impl Requester {
-    /// We have connected at `start`, to a peer that expects `first`. That may count the requests
-    /// which overtook our hello.
-    pub fn meet_peer(&mut self, start: Psn, first: Psn) {
-        let start = Seq::start(start);
-        self.distrusted = (start.nearest(first) > self.sent).then(|| start.previous());
+    /// How many PSNs this connection has used.
+    pub fn sent_psns(&self) -> u32 {
+        (self.sent - self.start).try_into().unwrap_or(u32::MAX)
     }
 
-    /// The peer has connected anew, and expects `first`. What it answered before may still come.
-    pub fn meet_reset_peer(&mut self, first: Psn) {
-        let first = self.unacked.nearest(first);
-        let distrusted = (first > self.unacked).then(|| first.previous());
-        // Its answers may have overtaken its hello.
-        if std::mem::replace(&mut self.distrusted, distrusted).is_some() && self.unacked < self.sent
-        {
+    /// Checks where the peer's responder started. We sent so many PSNs without its tag. If it took
+    /// more than that, they came from another connection.
+    pub fn meet_peer(&mut self, peer: PeerStart, sent_untagged: u32) {
+        let is_ahead = self.start.nearest(peer.first_psn) > self.start;
+        self.distrusts_peer = is_ahead || peer.untagged > sent_untagged;
+    }
+
+    /// The peer has connected anew, and has had nothing from us since.
+    pub fn meet_reset_peer(&mut self, peer: PeerStart) {
+        let first = self.unacked.nearest(peer.first_psn);
+        self.distrusts_peer = first + peer.untagged > self.unacked;
+        // A stale hello may have given it our old tag. Its own answers start at this PSN.
+        if let Some((end, _)) = self.late_answers.as_mut().filter(|_| self.distrusts_peer) {
+            *end = first.previous().min(*end);
+        }
+    }
+
+    /// Sends again what is not acknowledged, since the peer or we have dropped it or its answers.
+    pub fn start_over(&mut self) {
+        if self.unacked < self.sent && !self.queue.is_empty() {
             self.go_back();
         }
     }
 
-    /// Whether an answer for `psn` is to be ignored.
-    #[inline]
-    pub fn distrusts(&self, psn: Psn) -> bool {
-        self.distrusted.is_some_and(|from| self.unacked.nearest(psn) >= from)
+    /// The peer's answers are to have another tag from now on. Those that are on their way with
+    /// `tag` still count, unless work that requires a commit would rest on them.
+    pub fn expect_late_answers(&mut self, tag: u16) {
+        let mut sent = self.queue.iter().take_while(|wqe| wqe.first < self.sent);
+        let is_required = sent.any(|wqe| wqe.marks.contains(Marks::REQUIRE_COMMIT));
+        self.late_answers = (!is_required).then_some((self.sent, tag));
+    }
+
+    pub fn is_late_answer(&self, bth: &Bth) -> bool {
+        self.late_answers
+            .is_some_and(|(end, tag)| bth.pkey == tag && self.unacked.nearest(bth.psn) < end)
     }
 }

@@ -145,7 +145,7 @@ impl Wqe {
             ack_req: cx.is_reliable()
                 && (operation.position().is_last()
                     || (seq + 1 - self.first).is_multiple_of(ACK_REQUEST_INTERVAL.into())),
-            ..cx.bth(operation, seq)
+            ..cx.request_bth(operation, seq)
         };
         if !self.marks.is_empty() && cx.negotiation.has(Features::REFLECTION) {
             headers.bth.marks = self.marks;

@@ -12,7 +12,7 @@ use crate::limits::MAX_MESSAGE;
 use crate::seq::Seq;
 use crate::{
     Access, Arrival, Atomic, CommitMode, Completion, Event, Fault, Host, Kind, Reason,
-    ReceiveRequest, Remote, Status,
+    ReceiveRequest, Remote, Sge, Status,
 };
 
 /// Hardware may ask for no ACK within a message, so one is sent unasked this often.
@@ -22,6 +22,8 @@ const UNASKED_ACK_INTERVAL: u64 = 64;
 pub(super) enum Refusal {
     /// Something before it has to finish first.
     Wait,
+    /// Its place holds an undecided message.
+    Occupied,
     /// No receive is posted.
     NotReady,
     Fatal(Nak, Event),
@@ -96,15 +98,15 @@ impl Responder {
             return Err(Refusal::Wait);
         }
         let request = execute_fetch(cx, operation, packet)?;
-        self.msn = self.msn.next();
-        self.fetches.push(cx, request, self.next, self.msn, packet.headers.digest.is_some());
+        let (first, msn) = (self.gate.next(), self.gate.msn().next());
+        self.fetches.push(cx, request, first, msn, packet.headers.digest.is_some());
         self.leave_ack_to_result();
         Ok(())
     }
 
     /// The receive that the next message fills, taken from the shared queue if need be.
     #[inline]
-    pub(super) fn claim_receive(
+    pub(super) fn next_receive(
         &mut self,
         host: &mut impl Host,
     ) -> Result<&ReceiveRequest, Refusal> {
@@ -123,7 +125,8 @@ impl Responder {
         let position = operation.position();
         let Headers { reth: write, xrceth: srq, ieth, .. } = packet.headers;
         let stall_guard = StallGuard::default();
-        let fresh = Message { first: self.next, placed: 0, write, srq, staged: false, stall_guard };
+        let fresh =
+            Message { first: self.gate.next(), placed: 0, write, srq, staged: false, stall_guard };
         let mut message = self.message.unwrap_or(fresh);
         let mtu = cx.params.mtu.bytes() as usize;
         let least = if position.is_last() { usize::from(!position.is_first()) } else { mtu };
@@ -144,7 +147,13 @@ impl Responder {
                 }
                 self.place_write(cx, reth, &mut message, packet)?;
             }
-            None => self.place_send(cx, message.placed, packet.payload)?,
+            None => {
+                if (position.is_first() || position.is_last()) && self.claims_places(cx.host) {
+                    // Only the last packet tells how much of the receive the message takes.
+                    self.claim_buffers(cx.host, if position.is_last() { end } else { u32::MAX })?;
+                }
+                self.place_send(cx, message.placed, packet.payload)?;
+            }
         }
         if cx.digest.checks(packet) && !message.staged {
             self.read_back(cx, &message, packet)?;
@@ -159,7 +168,7 @@ impl Responder {
         }
         message.stall_guard.on_packet(&packet.headers.bth);
         self.message = Some(message);
-        let packets = self.next + 1 - message.first;
+        let packets = self.gate.next() + 1 - message.first;
         if packet.headers.bth.ack_req || packets.is_multiple_of(UNASKED_ACK_INTERVAL) {
             self.ack_placed();
         }
@@ -179,21 +188,46 @@ impl Responder {
             check_range(cx, reth, Access::REMOTE_WRITE)?;
         }
         if packet.headers.immediate.is_some() {
-            self.claim_receive(cx.host)?;
+            self.next_receive(cx.host)?;
         }
         if packet.payload.is_empty() {
             return Ok(());
         }
         // A transfer counts each packet as it comes, so none of them may wait in a shadow.
-        if offset == 0 && cx.host.is_staged(reth.rkey, reth.addr) && !cx.host.tracks(reth.rkey) {
+        message.staged |=
+            offset == 0 && cx.host.is_staged(reth.rkey, reth.addr) && !cx.host.tracks(reth.rkey);
+        // The last packet claims too, in case the mode has changed since the first.
+        let is_edge = offset == 0 || offset + packet.payload.len() as u32 == reth.len;
+        let awaits_verdict_in_shadow = message.staged && self.is_explicit();
+        if is_edge && !awaits_verdict_in_shadow && self.claims_places(cx.host) {
+            let range = Sge { addr: reth.addr, len: reth.len, key: reth.rkey };
+            self.reservations.claim(cx.host, [range].into_iter(), Access::REMOTE_WRITE)?;
+        }
+        if offset == 0 && message.staged {
             self.open_shadow(cx, reth.len)?;
-            message.staged = true;
         }
         if let Some(shadows) = self.shadows.as_mut().filter(|_| message.staged) {
             return shadows.append(cx, packet).map_err(Refusal::unsound);
         }
         let addr = reth.addr.wrapping_add(offset.into());
         cx.host.write(reth.rkey, addr, packet.payload, Access::REMOTE_WRITE).map_err(|_| DENIED)
+    }
+
+    #[inline]
+    fn is_explicit(&self) -> bool {
+        self.gate.settings().mode == CommitMode::Explicit
+    }
+
+    /// Whether a message could meet an undecided one where it is placed.
+    #[inline]
+    pub(super) fn claims_places(&self, host: &impl Host) -> bool {
+        self.is_explicit() || host.shares_claims()
+    }
+
+    /// Claims the first `len` bytes of the receive that the message fills.
+    pub(super) fn claim_buffers(&mut self, host: &mut impl Host, len: u32) -> Result<(), Refusal> {
+        self.next_receive(host)?;
+        self.reservations.claim(host, self.receives[0].buffers.prefix(len), Access::LOCAL_WRITE)
     }
 
     /// Checks the bytes of `packet`, the next of `message`, where they now lie.
@@ -221,7 +255,7 @@ impl Responder {
         offset: u32,
         payload: &[u8],
     ) -> Result<(), Refusal> {
-        let buffers = &self.claim_receive(cx.host)?.buffers;
+        let buffers = &self.next_receive(cx.host)?.buffers;
         if u64::from(offset) + payload.len() as u64 > buffers.bytes() {
             return Err(Refusal::BadReceive(Nak::InvalidRequest, Status::LocalLength));
         }
@@ -230,7 +264,7 @@ impl Responder {
             .map_err(|_| Refusal::BadReceive(Nak::RemoteOperation, Status::LocalProtection))
     }
 
-    /// Tells the program of a whole message, and acknowledges or holds it.
+    /// Tells the program of a whole message, and acknowledges it unless the gate will hold it.
     fn finish(
         &mut self,
         cx: &mut Context<impl Host>,
@@ -240,15 +274,14 @@ impl Responder {
         let (immediate, solicited) = (packet.headers.immediate, packet.headers.bth.solicited);
         let consumes = message.write.is_none() || immediate.is_some();
         let receive = self.receives.front().filter(|_| consumes).map(|receive| receive.id);
-        let mode = self.gate.settings().mode;
-        let holds = mode == CommitMode::Explicit || mode == CommitMode::Polled && consumes;
-        let held = holds.then(|| self.gate.next_seq());
+        let held = self.gate.number_for(packet);
+        let arrival = held.filter(|_| self.is_explicit());
 
         if let (true, Some(to), Some(shadows)) = (message.staged, message.write, &mut self.shadows)
         {
-            match (held, mode) {
-                (Some(seq), CommitMode::Explicit) => shadows.hold(seq, to),
-                _ => shadows.publish_now(cx, to)?,
+            match arrival {
+                Some(seq) => shadows.hold(seq, to),
+                None => shadows.publish_now(cx, to)?,
             }
         }
         if let Some(id) = receive {
@@ -265,18 +298,15 @@ impl Responder {
                 .map_err(|_| Refusal::OVERRUN)?;
             self.receives.pop_front();
         }
-        match held {
-            Some(_) => {
-                self.gate.hold(cx, message.first, self.next, self.msn, packet.headers.bth.marks)
-            }
-            None => self.ack_placed(),
+        if held.is_none() {
+            self.ack_placed();
         }
-        if let (Some(seq), CommitMode::Explicit) = (held, mode) {
+        self.reservations.end_message(cx.host, arrival);
+        if let Some(seq) = arrival {
             let written = message.write.map(|reth| Remote { addr: reth.addr, key: reth.rkey });
             let len = message.placed;
             cx.host.arrive(Arrival { seq, len, written, receive, immediate, solicited });
         }
-        self.msn = self.msn.next();
         self.message = None;
         Ok(())
     }

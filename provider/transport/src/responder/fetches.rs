@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 
 use rfx_wire::{Aeth, AtomicEth, Headers, Msn, Mtu, Operation, Packet, Position, Reth, Syndrome};
 
+use crate::commit::Gate;
 use crate::digest::{Scratch, Sum};
 use crate::host::Context;
 use crate::limits::{MAX_RD_ATOMIC, SEND_WINDOW};
 use crate::seq::Seq;
-use crate::{Access, Counter, Host, Snapshot, SnapshotError};
+use crate::{Access, CommitMode, Counter, Host, Snapshot, SnapshotError};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Request {
@@ -244,16 +245,21 @@ impl Fetches {
     }
 
     /// Writes the next packet of the oldest result, or nothing if that turns out unreadable.
-    ///
-    /// `save` keeps a copy of a READ's last packet.
     pub fn transmit(
         &mut self,
         cx: &mut Context<impl Host>,
-        save: bool,
+        gate: &Gate,
         buffer: &mut [u8],
     ) -> Result<Option<usize>, Vanished> {
         let mut streams = self.recent.iter_mut().filter_map(|f| f.stream.map(|stream| (f, stream)));
         let Some((fetch, Stream { seq, left, opens })) = streams.next() else { return Ok(None) };
+        let Some(acked) = gate.allow_ack(seq) else {
+            (fetch.stream, fetch.fresh) = (None, false);
+            self.update_streaming();
+            return Ok(None);
+        };
+        // A READ's last packet keeps the peer waiting, should the next message be held.
+        let save = gate.settings().mode != CommitMode::Off;
         let len = left.min(cx.params.mtu.bytes());
         let closes = len == left;
         let (operation, atomic_ack) = match fetch.request {
@@ -263,7 +269,7 @@ impl Fetches {
         let mut headers = Headers {
             aeth: (opens || closes).then_some(Aeth { syndrome: Syndrome::ACK, msn: fetch.msn }),
             atomic_ack,
-            ..cx.bth(operation, seq).into()
+            ..cx.response_bth(operation, acked).into()
         };
         let mut fill = |payload: &mut [u8]| match fetch.request {
             Request::Read(..) if len == 0 => Ok(()),

@@ -5,10 +5,11 @@
 
 mod execute;
 mod fetches;
-mod gate;
 mod history;
+mod keep_alive;
 mod reflection;
 mod reply;
+mod reservations;
 mod rxe_stall;
 mod shadow;
 mod tracked;
@@ -18,23 +19,26 @@ mod verdict;
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use rfx_wire::{Headers, Msn, Mtu, Nak, Operation, Packet, Psn};
+use rfx_wire::{Headers, Mtu, Nak, Operation, Packet, Psn};
 
 use self::execute::{Message, Refusal};
 use self::fetches::{Fetches, Replay};
-use self::gate::Gate;
-pub use self::gate::{SettingsError, VerdictError};
 use self::history::{History, Shape};
+use self::keep_alive::HoldState;
 use self::reflection::Reflection;
 use self::reply::Owed;
+use self::reservations::Reservations;
 pub use self::shadow::Shadow;
 use self::shadow::Shadows;
 use self::tracked::Tracked;
 pub use self::unreliable::GRH_LEN;
+use crate::commit::{Closed, Gate};
 use crate::host::Context;
 use crate::limits::MAX_BACKLOG;
 use crate::seq::Seq;
-use crate::{CommitMode, Completion, Counter, Event, Host, Kind, Progress, ReceiveRequest, Status};
+use crate::{
+    CommitMode, Completion, Counter, Event, Host, Kind, Progress, ReceiveRequest, Status, Time,
+};
 
 /// A request that waits its turn.
 #[derive(Debug)]
@@ -59,30 +63,22 @@ enum Gap {
     Reported,
 }
 
-/// The end of the connection. What came before it is still answered.
-#[derive(Debug, Clone, Copy)]
-struct Closed {
-    /// The first packet of the message that failed.
-    from: Seq,
-    /// The answer to every packet from there on, and its PSN.
-    nak: Option<(Nak, Seq)>,
-    msn: Msn,
-}
-
 #[derive(Debug)]
 pub(crate) struct Responder {
     pub receives: VecDeque<ReceiveRequest>,
     pub gate: Gate,
     /// What the requests that were executed have brought.
     pub taken: Progress,
-    /// The next packet to take from the wire, and the next to execute. The backlog lies between.
+    /// The next packet to take from the wire. The backlog lies between the gate and it.
     expected: Seq,
-    next: Seq,
     backlog: VecDeque<Parked>,
-    /// How packet `next` failed, while its NAK waits for the verdicts before it.
+    /// How the next packet failed, while its NAK waits for the verdicts before it.
     failure: Option<Refusal>,
     gap: Gap,
-    msn: Msn,
+    hold: HoldState,
+    reservations: Reservations,
+    /// Since when the next packet has waited for a place that another queue pair has claimed.
+    blocked_since: Option<Time>,
     /// The SEND or WRITE whose last packet has not come yet.
     message: Option<Message>,
     tracked: Tracked,
@@ -90,42 +86,46 @@ pub(crate) struct Responder {
     fetches: Fetches,
     shadows: Option<Box<Shadows>>,
     owed: Owed,
-    closed: Option<Closed>,
     reflection: Reflection,
 }
 
 impl Responder {
     pub fn new(gate: Gate) -> Self {
-        let start = Seq::start(Psn::default());
         Self {
             receives: VecDeque::new(),
+            expected: gate.next(),
             gate,
             taken: Progress::default(),
-            expected: start,
-            next: start,
             backlog: VecDeque::new(),
             failure: None,
             gap: Gap::None,
-            msn: Msn::default(),
+            hold: HoldState::default(),
+            reservations: Reservations::default(),
+            blocked_since: None,
             message: None,
             tracked: Tracked::default(),
             history: History::default(),
             fetches: Fetches::default(),
             shadows: None,
             owed: Owed::default(),
-            closed: None,
             reflection: Reflection::default(),
         }
     }
 
     /// Forgets the connection, but not the commit settings.
-    pub fn reset(&mut self) {
+    pub fn reset(&mut self, host: &mut impl Host) {
+        self.release_claims(host);
         *self = Self::new(self.gate.renewed());
     }
 
     pub fn start(&mut self, psn: Psn) {
-        self.expected = Seq::start(psn);
-        self.next = self.expected;
+        self.gate.start(psn);
+        self.expected = self.gate.next();
+    }
+
+    /// For a connection that has ended.
+    pub fn release_claims(&mut self, host: &mut impl Host) {
+        self.reservations.release_all(host);
     }
 
     /// Frees the record of past packets, for a peer that never loses its place.
@@ -133,13 +133,14 @@ impl Responder {
         self.history = History::default();
     }
 
-    pub fn expected(&self) -> Psn {
-        self.expected.psn()
+    #[inline]
+    pub fn expected(&self) -> Seq {
+        self.expected
     }
 
     #[inline]
     pub fn is_closed(&self) -> bool {
-        self.closed.is_some()
+        self.gate.closed().is_some()
     }
 
     #[inline]
@@ -149,7 +150,7 @@ impl Responder {
 
     pub fn on_request(&mut self, cx: &mut Context<impl Host>, packet: &Packet) {
         let seq = self.expected.nearest(packet.headers.bth.psn);
-        if let Some(closed) = self.closed.filter(|closed| seq >= closed.from) {
+        if let Some(closed) = self.gate.closed().filter(|closed| seq >= closed.from) {
             self.owed.fatal = closed.nak.is_some();
         } else if seq < self.expected {
             cx.host.count(Counter::Duplicate);
@@ -180,21 +181,30 @@ impl Responder {
         }
     }
 
-    /// Deals with packet `next`, or returns false if it has to wait.
+    /// Deals with the next packet, or returns false if it has to wait.
     fn take_turn(&mut self, cx: &mut Context<impl Host>, packet: &Packet) -> bool {
-        let is_plain = packet.headers.bth.marks.is_empty() && !self.reflection.has_rejections();
+        let is_plain = packet.headers.bth.marks.is_empty() && !self.has_rejections();
         let outcome = match self.failure.take() {
             Some(failure) => Err(failure),
             None if is_plain => self.execute(cx, packet),
             None => self.execute_reflected(cx, packet),
         };
+        let blocked_since = self.blocked_since.take();
         match outcome {
             Ok(()) => {
-                self.count(packet);
-                self.history.record(self.next, Shape::of(packet), self.msn);
-                self.next += psns(packet, cx.params.mtu);
+                let seq = self.gate.next();
+                self.pass(cx, packet);
+                self.history.record(seq, Shape::of(packet), self.gate.msn());
             }
-            Err(Refusal::Wait) => return false,
+            // No verdict of ours is due, so this wait needs keep-alives and a limit of its own.
+            Err(Refusal::Occupied) if self.gate.is_open() => {
+                if blocked_since.is_none() {
+                    self.hold = HoldState::new(cx.now, self.gate.settings(), cx.params);
+                }
+                self.blocked_since = blocked_since.or(Some(cx.now));
+                return false;
+            }
+            Err(Refusal::Wait | Refusal::Occupied) => return false,
             // Any NAK for this packet would complete the held messages before it.
             Err(Refusal::NotReady) if !self.gate.is_open() => return false,
             Err(failure) if !self.gate.is_open() => {
@@ -203,14 +213,14 @@ impl Responder {
             }
             Err(Refusal::NotReady) => {
                 self.backlog.clear();
-                self.expected = self.next;
+                self.expected = self.gate.next();
                 self.gap = Gap::Reported;
                 self.owed.rnr = true;
             }
             Err(Refusal::Fatal(nak, event)) => self.fail(cx, nak, event),
             Err(Refusal::Reject(reason, event)) => {
                 self.fail(cx, Nak::RemoteOperation, event);
-                self.explain(reason);
+                self.explain(cx, reason, cx.now);
             }
             Err(Refusal::BadReceive(nak, status)) => {
                 self.fail_receive(cx.host, status);
@@ -220,7 +230,17 @@ impl Responder {
         true
     }
 
-    /// `packet` has just been executed.
+    /// Takes `packet`, which has just been executed, through the gate.
+    #[inline]
+    fn pass(&mut self, cx: &Context<impl Host>, packet: &Packet) {
+        let was_open = self.gate.is_open();
+        self.gate.pass(cx.now, packet, psns(packet, cx.params.mtu), || cx.host.clock());
+        if was_open && !self.gate.is_open() {
+            self.hold = HoldState::new(cx.now, self.gate.settings(), cx.params);
+        }
+        self.count(packet);
+    }
+
     #[inline]
     fn count(&mut self, packet: &Packet) {
         let messages = self.message.is_none().into();
@@ -229,16 +249,16 @@ impl Responder {
 
     fn on_duplicate(&mut self, cx: &mut Context<impl Host>, seq: Seq, packet: &Packet) {
         // It may be a READ that waits for a confirmation which was lost.
-        if self.reflection.has_rejections() {
+        if self.has_rejections() {
             self.owed.ack(false);
         }
         let shape = Shape::of(packet);
-        let (original, msn) = if seq >= self.next {
+        let (original, msn) = if seq >= self.gate.next() {
             let parked = self.backlog.iter().find(|parked| parked.seq == seq);
             (parked.map(|parked| Shape::of(&parked.packet())), None)
         } else {
             match self.fetches.replay(seq, packet, cx.params.mtu) {
-                Replay::Started => return self.gate.on_duplicate(seq),
+                Replay::Started => return self.hold.on_duplicate(self.gate.settings(), false),
                 Replay::Differs => return self.on_lost_place(cx, seq),
                 Replay::Unknown => self.history.find(seq).unzip(),
             }
@@ -247,11 +267,13 @@ impl Responder {
             return self.on_lost_place(cx, seq);
         }
 
-        self.gate.on_duplicate(seq);
+        let (frontier, _) = self.gate.frontier();
+        let is_held = self.waiting_since().is_some() && seq == frontier + 1;
+        self.hold.on_duplicate(self.gate.settings(), is_held);
         let bth = packet.headers.bth;
         let message = bth.opcode.operation().filter(|op| op.is_send() || op.is_write());
         if message.is_some_and(|operation| bth.ack_req || operation.position().is_last()) {
-            let decided = seq <= self.frontier().0;
+            let decided = seq <= frontier;
             let twice = decided && self.gate.settings().mode != CommitMode::Off;
             // An ACK that runs ahead of a retransmission makes rxe lose its place.
             self.owed.ack_duplicate(msn.filter(|_| decided).map(|msn| (seq, msn)), twice);
@@ -263,21 +285,11 @@ impl Responder {
         if self.is_closed() {
             return;
         }
-        let (frontier, msn) = self.frontier();
+        let (frontier, msn) = self.gate.frontier();
         let at = seq.min(frontier + 1);
         let from = self.gate.oldest().map_or(at, |held| held.first.min(at));
         cx.host.raise(Event::InvalidRequest);
         self.close(Closed { from, nak: Some((Nak::InvalidRequest, at)), msn });
-    }
-
-    /// The newest packet that may be acknowledged, and the MSN that goes with it.
-    #[inline]
-    fn frontier(&self) -> (Seq, Msn) {
-        match (self.closed, self.gate.oldest()) {
-            (Some(closed), _) => (closed.from.previous(), closed.msn),
-            (None, Some(held)) => (held.last.previous(), held.msn_before),
-            (None, None) => (self.next.previous(), self.msn),
-        }
     }
 
     fn fail(&mut self, cx: &mut Context<impl Host>, nak: Nak, event: Event) {
@@ -286,20 +298,22 @@ impl Responder {
     }
 
     fn fail_receive(&mut self, host: &mut impl Host, status: Status) {
-        if let Some(receive) = self.receives.pop_front() {
+        if let Some(receive) = self.receives.front() {
             let _ = host.complete(Completion::new(receive.id, Kind::Receive, status, 0));
+            self.receives.pop_front();
         }
     }
 
     fn close_at_next(&mut self, nak: Option<Nak>) {
-        let from = self.message.map_or(self.next, |message| message.first);
-        self.close(Closed { from, nak: nak.map(|nak| (nak, self.next)), msn: self.msn });
+        let (next, msn) = (self.gate.next(), self.gate.msn());
+        let from = self.message.map_or(next, |message| message.first);
+        self.close(Closed { from, nak: nak.map(|nak| (nak, next)), msn });
     }
 
     fn close(&mut self, closed: Closed) {
-        self.closed = Some(closed);
+        self.gate.close(closed);
         self.reflection.reason = 0;
-        self.gate.void();
+        (self.hold.pending_nak, self.blocked_since) = (None, None);
         self.backlog = VecDeque::new();
         self.message = None;
         self.gap = Gap::None;
@@ -310,7 +324,7 @@ impl Responder {
 
 /// How many PSNs a request takes.
 #[inline]
-fn psns(packet: &Packet, mtu: Mtu) -> u32 {
+pub(crate) fn psns(packet: &Packet, mtu: Mtu) -> u32 {
     match packet.headers.reth {
         Some(reth) if packet.headers.bth.opcode.operation() == Some(Operation::ReadRequest) => {
             mtu.packets(reth.len)

@@ -5,18 +5,21 @@
 //! and atomics wait.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use rfx_wire::{Aeth, Features, Marks, Nak, Operation, Packet, Rejection, Report, Syndrome, Times};
 
-use super::gate::Held;
 use super::{Refusal, Responder};
+use crate::commit::Held;
 use crate::host::Context;
 use crate::seq::Seq;
 use crate::stages::keep;
-use crate::{CommitMode, Event, Host, Reason, StageTimes};
+use crate::{CommitMode, Event, Host, Reason, StageTimes, Time};
 
 /// How far we run ahead of an unconfirmed rejection, whose PSN must stay unambiguous.
 const MAX_LEAD: u64 = 1 << 22;
+/// The longest that a NAK with a reason waits for the peer's first hello.
+const HELLO_PATIENCE: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Default)]
 pub(super) struct Reflection {
@@ -26,8 +29,6 @@ pub(super) struct Reflection {
     pub reason: u32,
     /// The next answer must be a report.
     probed: bool,
-    /// The last packet and the reason of each that is not confirmed, oldest first.
-    rejections: VecDeque<(Seq, u32)>,
     /// For the requester, and for our own program.
     pub outgoing: VecDeque<Times>,
     finished: VecDeque<StageTimes>,
@@ -36,28 +37,25 @@ pub(super) struct Reflection {
 impl Reflection {
     #[inline]
     pub fn is_agreed(&self, cx: &Context<impl Host>) -> bool {
-        self.understood || cx.negotiation.has(Features::REFLECTION)
-    }
-
-    #[inline]
-    pub fn has_rejections(&self) -> bool {
-        !self.rejections.is_empty()
+        self.understood || cx.negotiation.peer_understands(Features::REFLECTION)
     }
 }
 
 impl Responder {
+    #[inline]
+    pub(super) fn has_rejections(&self) -> bool {
+        !self.gate.rejections().is_empty()
+    }
+
     pub fn on_probe(&mut self, cx: &mut Context<impl Host>, packet: &Packet) {
-        let unacked = self.next.nearest(packet.headers.bth.psn);
+        let unacked = self.gate.next().nearest(packet.headers.bth.psn);
         self.reflection.understood = true;
         // Some did not fit the last report, or the peer wants one anyway.
-        if self.reflection.rejections.len() > Report::MAX_REJECTIONS || packet.headers.bth.ack_req {
+        if self.gate.rejections().len() > Report::MAX_REJECTIONS || packet.headers.bth.ack_req {
             self.reflection.probed = true;
             self.repeat_answer();
         }
-        // A requester cannot be past what we have executed.
-        if unacked <= self.next {
-            while self.reflection.rejections.pop_front_if(|(last, _)| *last < unacked).is_some() {}
-        }
+        self.gate.confirm(unacked);
         self.resume(cx);
     }
 
@@ -65,7 +63,7 @@ impl Responder {
         self.reflection.finished.pop_front()
     }
 
-    /// Executes packet `next`, which is marked or follows a rejection.
+    /// Executes the next packet, which is marked or follows a rejection.
     #[inline(never)]
     pub(super) fn execute_reflected(
         &mut self,
@@ -77,16 +75,17 @@ impl Responder {
         let message = operation.filter(|operation| operation.is_send() || operation.is_write());
         self.reflection.understood |= !marks.is_empty();
 
-        let rejections = &self.reflection.rejections;
+        let rejections = self.gate.rejections();
         if let Some(&(oldest, _)) = rejections.front()
             && (message.is_none()
                 || rejections.len() >= Report::MAX_REJECTIONS
-                || self.next - oldest > MAX_LEAD)
+                || self.gate.next() - oldest > MAX_LEAD)
         {
             return Err(Refusal::Wait);
         }
         let escapes = match self.gate.settings().mode {
             CommitMode::Off => message.is_some(),
+            CommitMode::Polled if marks.contains(Marks::REQUIRE_EXPLICIT) => message.is_some(),
             CommitMode::Polled => {
                 matches!(message, Some(Operation::WriteLast | Operation::WriteOnly))
             }
@@ -97,28 +96,31 @@ impl Responder {
         }
 
         self.execute(cx, packet)?;
-        let is_held = self.gate.newest().is_some_and(|held| held.last == self.next);
+        let is_held = self.gate.number_for(packet).is_some();
         let ends = message.is_some_and(|operation| operation.position().is_last());
         if ends && !is_held && marks.contains(Marks::TIMED) {
             let stages = [Some(cx.host.clock().0), None, None];
-            keep(&mut self.reflection.outgoing, Times { psn: self.next.psn(), stages });
+            keep(&mut self.reflection.outgoing, Times { psn: self.gate.next().psn(), stages });
         }
         Ok(())
     }
 
-    /// Both ends must have asked for it.
-    pub(super) fn fails_alone(&self, marks: Marks) -> bool {
-        self.gate.settings().lone_rejects && marks.contains(Marks::LONE_REJECT)
-    }
-
-    pub(super) fn reject_alone(&mut self, last: Seq, reason: Reason) {
-        self.reflection.rejections.push_back((last, reason.code()));
-        self.owed.ack(false);
-    }
-
-    /// Gives the NAK that has just ended the connection its reason.
-    pub(super) fn explain(&mut self, reason: Reason) {
+    /// Gives the NAK that has just ended the connection its reason. The peer has been waiting
+    /// `since` then.
+    ///
+    /// A connection's first message can overtake the hello by which its sender says that it
+    /// understands reasons, so the NAK waits for that, well within what any peer would bear.
+    pub(super) fn explain(&mut self, cx: &Context<impl Host>, reason: Reason, since: Time) {
         self.reflection.reason = reason.code();
+        if !self.reflection.understood && cx.negotiation.may_yet_hear(Features::REFLECTION) {
+            let patience = HELLO_PATIENCE.min(self.gate.settings().peer_wait(cx.params) / 4);
+            self.owed.nak_waits_until = Some(since + patience).filter(|&until| cx.now < until);
+        }
+    }
+
+    /// The peer has sent a hello, or refused ours.
+    pub fn on_hello(&mut self) {
+        self.owed.nak_waits_until = None;
     }
 
     /// The oldest undecided message is getting its verdict.
@@ -134,7 +136,7 @@ impl Responder {
         }
         if self.gate.settings().stage_times {
             let times =
-                StageTimes { id: self.gate.oldest_seq(), received: true, ..Default::default() };
+                StageTimes { id: self.gate.oldest_number(), received: true, ..Default::default() };
             keep(&mut self.reflection.finished, times.at_responder(stages));
         }
     }
@@ -143,8 +145,8 @@ impl Responder {
     #[inline]
     pub(super) fn must_report(&self, cx: &Context<impl Host>) -> bool {
         self.reflection.probed
-            || self.reflection.has_rejections()
-            || (!self.gate.is_open() || self.reflection.reason != 0)
+            || self.has_rejections()
+            || (self.waiting_since().is_some() || self.reflection.reason != 0)
                 && self.reflection.is_agreed(cx)
     }
 
@@ -154,21 +156,24 @@ impl Responder {
         mut seq: Seq,
         mut aeth: Aeth,
         buffer: &mut [u8],
-    ) -> usize {
-        let waiting = !self.gate.is_open() || self.has_backlog();
-        let Reflection { probed, rejections, reason, .. } = &mut self.reflection;
-        *probed = false;
+    ) -> Option<usize> {
+        self.reflection.probed = false;
         // It must stop short of the first rejection that it has no room for.
         if let Some(&(last, _)) =
-            rejections.get(Report::MAX_REJECTIONS).filter(|(at, _)| *at <= seq)
+            self.gate.rejections().get(Report::MAX_REJECTIONS).filter(|(at, _)| *at <= seq)
         {
             (seq, aeth.syndrome) = (last.previous(), Syndrome::ACK);
         }
+        let (acked, listed) = self.gate.allow_report(seq, aeth.syndrome == Syndrome::ACK)?;
         let fatal = matches!(aeth.syndrome, Syndrome::Nak(nak) if nak != Nak::Sequence);
-        let reason = if fatal { *reason } else { 0 };
-        let report = Report { psn: seq.psn(), aeth, waiting, placed: self.next.psn(), reason };
-        let listed = rejections.iter().take(Report::MAX_REJECTIONS);
-        let listed = listed.map(|&(last, reason)| Rejection { psn: last.psn(), reason });
-        report.emit(cx.params.dest_qp, listed, buffer)
+        let report = Report {
+            psn: acked.psn(),
+            aeth,
+            waiting: !self.gate.is_open() || self.has_backlog(),
+            placed: self.gate.next().psn(),
+            reason: if fatal { self.reflection.reason } else { 0 },
+        };
+        let listed = listed.map(|(last, reason)| Rejection { psn: last.psn(), reason });
+        Some(report.emit(cx.params.dest_qp, listed, buffer))
     }
 }

@@ -1,12 +1,13 @@
-//! Choosing the next response. Every ACK and NAK leaves through here.
+//! Choosing the next response. The gate has the last word on each.
 
 use rfx_wire::{Aeth, Headers, Msn, Nak, Operation, Syndrome};
 
 use super::fetches::Vanished;
-use super::{Closed, Gap, Responder};
+use super::{Gap, Responder};
+use crate::commit::Closed;
 use crate::host::Context;
 use crate::seq::Seq;
-use crate::{CommitMode, Counter, Event, Host, Pending};
+use crate::{CommitMode, Counter, Event, Host, Pending, Time};
 
 /// The answers that are due. Their PSNs are chosen when they are sent, which coalesces them.
 #[derive(Debug, Default)]
@@ -18,6 +19,8 @@ pub(super) struct Owed {
     verdict_in: Option<Seq>,
     pub rnr: bool,
     pub fatal: bool,
+    /// The fatal NAK has a reason, and waits this long to hear whether the peer can be told it.
+    pub nak_waits_until: Option<Time>,
 }
 
 impl Owed {
@@ -46,15 +49,21 @@ impl Owed {
     /// A commit's ACK stays owed; it goes out ahead of the NAK.
     pub fn close(&mut self, nak: bool) {
         (self.only, self.rnr, self.fatal) = (None, false, nak);
+        self.nak_waits_until = None;
+    }
+
+    #[inline]
+    fn fatal_is_due(&self) -> bool {
+        self.fatal && self.nak_waits_until.is_none()
     }
 }
 
 impl Responder {
     #[inline]
     pub fn pending(&self) -> Pending {
-        let Owed { acks, rnr, fatal, .. } = self.owed;
-        if self.fetches.is_streaming() || rnr || fatal || self.gate.has_prod() || self.gap_is_due()
-        {
+        let Owed { acks, rnr, .. } = self.owed;
+        let has_nak = rnr || self.owed.fatal_is_due() || self.hold.pending_nak.is_some();
+        if self.fetches.is_streaming() || has_nak || self.gap_is_due() {
             Pending::Packets
         } else if acks == 0 {
             Pending::Nothing
@@ -79,10 +88,10 @@ impl Responder {
         }
     }
 
-    /// The result of packet `next` will acknowledge all before it.
+    /// The result of the next packet will acknowledge all before it.
     pub(super) fn leave_ack_to_result(&mut self) {
         if self.owed.acks > 0 && self.gate.settings().mode != CommitMode::Off {
-            self.owed.verdict_in = Some(self.next);
+            self.owed.verdict_in = Some(self.gate.next());
         }
         self.owed.cancel_ack();
     }
@@ -95,7 +104,7 @@ impl Responder {
     /// Has the latest ACK sent again, and the NAK that ended the connection.
     pub fn repeat_answer(&mut self) {
         self.owed.ack(false);
-        self.owed.fatal = self.closed.is_some_and(|closed| closed.nak.is_some());
+        self.owed.fatal = self.gate.closed().is_some_and(|closed| closed.nak.is_some());
     }
 
     /// Writes the next response, if one is due.
@@ -116,19 +125,18 @@ impl Responder {
             }
             if self.owed.acks == 0 {
                 let (seq, aeth) = self.next_nak(cx)?;
-                return Some(self.emit(cx, seq, aeth, buffer));
+                return self.emit(cx, seq, aeth, buffer);
             }
             self.owed.acks -= 1;
             let (seq, msn) = self.owed.only.unwrap_or_else(|| self.ack_target());
             if self.must_report(cx) || !self.fetches.repeat_instead_of_ack(seq, cx.params.mtu) {
-                return Some(self.emit(cx, seq, Aeth { syndrome: Syndrome::ACK, msn }, buffer));
+                return self.emit(cx, seq, Aeth { syndrome: Syndrome::ACK, msn }, buffer);
             }
         }
     }
 
     fn transmit_result(&mut self, cx: &mut Context<impl Host>, buffer: &mut [u8]) -> Option<usize> {
-        let save = self.gate.settings().mode != CommitMode::Off;
-        match self.fetches.transmit(cx, save, buffer) {
+        match self.fetches.transmit(cx, &self.gate, buffer) {
             Ok(len) => {
                 self.resume(cx);
                 len
@@ -138,7 +146,7 @@ impl Responder {
                 self.close(Closed {
                     from: seq,
                     nak: Some((Nak::RemoteAccess, seq)),
-                    msn: self.msn,
+                    msn: self.gate.msn(),
                 });
                 None
             }
@@ -153,9 +161,10 @@ impl Responder {
 
     /// Every NAK is for the packet after the frontier, or for the message that failed.
     fn next_nak(&mut self, cx: &mut Context<impl Host>) -> Option<(Seq, Aeth)> {
-        let (frontier, msn) = self.frontier();
-        let (syndrome, seq) = if std::mem::take(&mut self.owed.fatal) {
-            let (nak, seq) = self.closed?.nak?;
+        let (frontier, msn) = self.gate.frontier();
+        let (syndrome, seq) = if self.owed.fatal_is_due() {
+            self.owed.fatal = false;
+            let (nak, seq) = self.gate.closed()?.nak?;
             (Syndrome::Nak(nak), seq)
         } else if std::mem::take(&mut self.owed.rnr) {
             (Syndrome::Rnr(cx.params.min_rnr_timer), frontier + 1)
@@ -163,20 +172,30 @@ impl Responder {
             self.gap = Gap::Reported;
             (Syndrome::Nak(Nak::Sequence), frontier + 1)
         } else {
-            (self.gate.take_prod()?, frontier + 1)
+            (self.hold.take_nak()?, frontier + 1)
         };
         let rnr = matches!(syndrome, Syndrome::Rnr(_));
         cx.host.count(if rnr { Counter::RnrSent } else { Counter::NakSent });
         Some((seq, Aeth { syndrome, msn }))
     }
 
-    fn emit(&mut self, cx: &Context<impl Host>, seq: Seq, aeth: Aeth, buffer: &mut [u8]) -> usize {
-        let acknowledged = if aeth.syndrome == Syndrome::ACK { seq } else { seq.previous() };
-        debug_assert!(self.gate.oldest().is_none_or(|held| acknowledged < held.last));
-        if self.must_report(cx) {
-            return self.emit_report(cx, seq, aeth, buffer);
-        }
-        let bth = cx.bth(Operation::Ack, seq);
-        Headers { aeth: Some(aeth), ..bth.into() }.emit(0, buffer).0
+    /// Writes an ACK or NAK, unless the gate withholds it. That would be a bug of the caller's.
+    fn emit(
+        &mut self,
+        cx: &Context<impl Host>,
+        seq: Seq,
+        aeth: Aeth,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
+        let len = if self.must_report(cx) {
+            self.emit_report(cx, seq, aeth, buffer)
+        } else {
+            let is_ack = aeth.syndrome == Syndrome::ACK;
+            let acked = if is_ack { self.gate.allow_ack(seq) } else { self.gate.allow_nak(seq) };
+            let bth = acked.map(|acked| cx.response_bth(Operation::Ack, acked));
+            bth.map(|bth| Headers { aeth: Some(aeth), ..bth.into() }.emit(0, buffer).0)
+        };
+        debug_assert!(len.is_some(), "the gate withheld {aeth:?} for {seq:?}");
+        len
     }
 }

@@ -41,8 +41,15 @@ impl Responder {
     /// the same either way.
     #[inline]
     pub(super) fn ack_target(&self) -> (Seq, Msn) {
-        let (frontier, msn) = self.frontier();
+        let (frontier, msn) = self.gate.frontier();
         let guarded = self.message.is_some_and(|message| message.stall_guard.leaves_out_newest);
-        (if guarded && frontier + 1 == self.next { frontier.previous() } else { frontier }, msn)
+        (
+            if guarded && frontier + 1 == self.gate.next() {
+                frontier.previous()
+            } else {
+                frontier
+            },
+            msn,
+        )
     }
 }

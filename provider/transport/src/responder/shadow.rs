@@ -84,7 +84,7 @@ impl Responder {
     ) -> Result<(), Refusal> {
         const TOO_LARGE: Refusal = Refusal::Fatal(Nak::RemoteOperation, Event::ShadowExhausted);
         let shadows = self.shadows.get_or_insert_default();
-        shadows.release_before(cx.host, self.gate.oldest_seq());
+        shadows.release_before(cx.host, self.gate.oldest_number());
         let limit = self.gate.settings().shadow_limit;
         if len > limit {
             return Err(TOO_LARGE);
@@ -106,7 +106,7 @@ impl Responder {
     #[inline]
     pub(super) fn publish_oldest(&mut self, cx: &mut Context<impl Host>) -> Result<(), Nak> {
         let Some(shadows) = &mut self.shadows else { return Ok(()) };
-        let seq = self.gate.oldest_seq();
+        let seq = self.gate.oldest_number();
         let Some(whole) = shadows.find(seq) else { return Ok(()) };
         if let Err(Refusal::Fatal(nak, event)) = publish(cx, whole.to, &whole.bytes, whole.sum) {
             cx.host.raise(event);

@@ -6,15 +6,15 @@ use rfx_wire::Packet;
 use super::Responder;
 use super::execute::Refusal;
 use crate::host::Context;
-use crate::seq::Seq;
-use crate::{Access, Completion, Counter, Event, Host, Kind, Status};
+use crate::{Access, Completion, Counter, DigestMode, Event, Host, Kind, Status};
 
 /// The network header that takes the first bytes of a datagram's receive.
 pub const GRH_LEN: usize = 40;
 
 impl Responder {
     pub fn on_unreliable(&mut self, cx: &mut Context<impl Host>, packet: &Packet) {
-        let tracked = self.tracked.locate(cx, packet);
+        // No UC packet has a digest.
+        let tracked = self.tracked.locate(cx, packet).filter(|_| cx.digest != DigestMode::Required);
         let executed = self.take_in_sequence(cx, packet);
         if let Some(at) = tracked
             && (executed
@@ -30,23 +30,20 @@ impl Responder {
         let Some(operation) = bth.opcode.operation() else { return false };
         if operation.position().is_first() {
             // A message that was cut short leaves its receive to this one.
-            self.message = None;
-            self.next = Seq::start(bth.psn);
+            self.forget_message(cx.host);
+            self.gate.start(bth.psn);
         }
-        if bth.psn != self.next.psn() {
-            self.message = None;
+        if bth.psn != self.gate.next().psn() {
+            self.forget_message(cx.host);
             cx.host.count(Counter::OutOfSequence);
             return false;
         }
         let outcome = self.execute(cx, packet);
         match outcome {
-            Ok(()) => {
-                self.count(packet);
-                self.next += 1;
-            }
+            Ok(()) => self.pass(cx, packet),
             Err(refusal) => self.drop_message(cx, refusal),
         }
-        self.expected = self.next;
+        self.expected = self.gate.next();
         self.owed.cancel_ack();
         outcome.is_ok()
     }
@@ -73,11 +70,18 @@ impl Responder {
         let fits = payload.len() <= cx.params.mtu.bytes() as usize;
         let deth = headers.deth.filter(|deth| fits && deth.qkey == cx.params.qkey);
         let source = Some(deth.ok_or(Refusal::NotReady)?.source_qp);
+        if cx.digest == DigestMode::Required {
+            return Err(Refusal::NotReady);
+        }
+        let len = (GRH_LEN + payload.len()) as u32;
+        if self.claims_places(cx.host) {
+            self.claim_buffers(cx.host, len)?;
+        }
         self.place_send(cx, GRH_LEN as u32, payload)?;
         self.place_send(cx, 0, grh)?;
 
-        let id = self.claim_receive(cx.host)?.id;
-        let len = (GRH_LEN + payload.len()) as u32;
+        self.forget_message(cx.host);
+        let id = self.next_receive(cx.host)?.id;
         let completion = Completion {
             immediate: headers.immediate,
             solicited: headers.bth.solicited,
@@ -89,9 +93,15 @@ impl Responder {
         Ok(())
     }
 
+    #[inline]
+    fn forget_message(&mut self, host: &mut impl Host) {
+        self.message = None;
+        self.reservations.end_message(host, None);
+    }
+
     /// Only a fault of our own program's ends the queue pair. Nothing that a sender does can.
     fn drop_message(&mut self, cx: &mut Context<impl Host>, refusal: Refusal) {
-        self.message = None;
+        self.forget_message(cx.host);
         cx.host.count(Counter::Unwanted);
         match refusal {
             Refusal::BadReceive(_, status) => {

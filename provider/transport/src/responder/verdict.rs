@@ -2,79 +2,128 @@
 
 use rfx_wire::Nak;
 
-use super::gate::{Held, KeepAlive};
-use super::{Closed, Gap, Responder, VerdictError};
+use super::keep_alive::KeepAlive;
+use super::{Gap, Responder};
+use crate::commit::{Closed, Held, Verdict};
 use crate::host::Context;
 use crate::limits::MAX_BACKLOG;
-use crate::{CommitMode, Counter, Event, Host, Reason};
+use crate::{CommitMode, Counter, Event, Host, Reason, Time, VerdictError};
 
 impl Responder {
     /// Notes that the program is being shown message `seq`. False if the message is void.
     pub fn hand_over(&mut self, cx: &mut Context<impl Host>, seq: u64, as_arrival: bool) -> bool {
-        match self.gate.find(seq) {
-            Ok(held) => {
-                if let [Some(_), seen @ None] = &mut held.stages {
-                    *seen = Some(cx.host.clock());
-                }
-                held.seen = true;
-                held.reported |= as_arrival;
-            }
-            Err(error) => return error == VerdictError::Committed,
+        if let Ok(Held { stages: [Some(_), seen @ None], .. }) = self.gate.show(seq, as_arrival) {
+            *seen = Some(cx.host.clock());
         }
-        self.gate.settings().mode != CommitMode::Polled || self.commit_through(cx, seq).is_ok()
+        if self.gate.settings().mode == CommitMode::Polled && self.gate.stands(seq).is_ok() {
+            self.gate.commit_up_to(seq);
+            self.carry_out_verdicts(cx);
+        }
+        self.gate.stands(seq).is_ok()
     }
 
-    pub fn commit(&mut self, cx: &mut Context<impl Host>, seq: u64) -> Result<(), VerdictError> {
-        match self.check_reported(seq) {
-            Ok(()) => self.commit_through(cx, seq),
-            Err(VerdictError::Committed) => Ok(()),
+    /// Commits polled arrival `seq`. With `earlier`, also those before it that have no owner.
+    pub fn commit(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        seq: u64,
+        earlier: bool,
+    ) -> Result<(), VerdictError> {
+        if earlier && self.gate.has_polled(seq) {
+            self.gate.commit_up_to(seq);
+        }
+        match self.decide(cx, seq, Verdict::Commit) {
+            // Publishing it, or one before it, may have failed.
+            Ok(()) | Err(VerdictError::Committed) => self.gate.stands(seq),
             Err(error) => Err(error),
         }
     }
 
-    pub fn reject(
+    pub fn decide(
         &mut self,
         cx: &mut Context<impl Host>,
         seq: u64,
-        reason: Reason,
+        verdict: Verdict,
     ) -> Result<(), VerdictError> {
-        self.check_reported(seq)?;
-        if seq != self.gate.oldest_seq() {
-            return Err(VerdictError::OutOfTurn);
-        }
-        self.abandon(cx, seq, reason)
+        let decided = self.gate.decide(seq, verdict);
+        self.carry_out_verdicts(cx);
+        decided
     }
 
-    /// Rejects message `seq` once all before it are committed.
-    pub fn abandon(
-        &mut self,
-        cx: &mut Context<impl Host>,
-        seq: u64,
-        reason: Reason,
-    ) -> Result<(), VerdictError> {
-        self.gate.find(seq)?.abandoned.get_or_insert(reason);
-        self.reject_if_abandoned(cx);
+    /// Has each verdict take effect whose turn has come, and executes what waited for them.
+    fn carry_out_verdicts(&mut self, cx: &mut Context<impl Host>) {
+        while let Some(&Held { verdict: Some(verdict), since, .. }) = self.gate.oldest() {
+            if verdict == Verdict::Commit
+                && let Err(nak) = self.publish_oldest(cx)
+            {
+                return self.close_at_held(nak);
+            }
+            self.time_verdict(cx.host);
+            match verdict {
+                Verdict::Commit => {
+                    cx.host.committed_after(cx.now - since);
+                    cx.host.count(Counter::Committed);
+                    self.owed.ack(self.hold.resending);
+                }
+                Verdict::RejectAlone(_) => {
+                    cx.host.count(Counter::Rejected);
+                    self.owed.ack(false);
+                }
+                Verdict::Reject(reason) => {
+                    cx.host.count(Counter::Rejected);
+                    self.close_at_held(Nak::RemoteOperation);
+                    return self.explain(cx, reason, since);
+                }
+                Verdict::Dropped => {
+                    cx.host.count(Counter::Rejected);
+                    self.give_up();
+                    return self.explain(cx, Reason::Dropped, since);
+                }
+            }
+            self.gate.release_oldest();
+            self.hold.on_verdict(cx.now);
+        }
+        self.reservations.release_before(cx.host, self.gate.oldest_number());
         self.resume(cx);
-        Ok(())
+    }
+
+    /// Since when the peer has been kept waiting for its oldest message: for that message's
+    /// verdict, or for another queue pair's verdict that frees the message's place.
+    #[inline]
+    pub(super) fn waiting_since(&self) -> Option<Time> {
+        self.gate.oldest().map(|held| held.since).or(self.blocked_since)
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Option<Time> {
+        let expiry = self.waiting_since().map(|since| since + self.gate.settings().hold_limit);
+        expiry.or(self.owed.nak_waits_until).map(|end| end.min(self.hold.keep_alive_at))
     }
 
     /// `sending` says whether this queue pair has sends outstanding, for the diagnosis.
     pub fn on_timeout(&mut self, cx: &mut Context<impl Host>, sending: bool) {
-        if self.gate.expiry().is_some_and(|expiry| expiry <= cx.now) {
+        self.owed.nak_waits_until.take_if(|until| *until <= cx.now);
+        if self.owed.nak_waits_until.is_some() && self.hold.keep_alive_at <= cx.now {
+            self.hold.keep_alive_at = cx.now + self.gate.settings().keep_alive_interval(cx.params);
+            self.owed.ack(false);
+        }
+        let Some(since) = self.waiting_since() else { return };
+        if since + self.gate.settings().hold_limit <= cx.now {
             let seen = self.gate.oldest().is_some_and(|held| held.seen);
             cx.host.count(Counter::Expired);
             cx.host.raise(Event::HoldExpired { seen, sending });
             self.give_up();
-            return self.explain(Reason::Expired);
+            return self.explain(cx, Reason::Expired, since);
         }
         // A resend is of no use while there is no room for it.
         let gap = self.gap == Gap::Seen && self.backlog.len() < MAX_BACKLOG;
-        let reflects = self.reflection.is_agreed(cx);
-        let Some(keep_alive) = self.gate.keep_alive(cx.now, cx.params, gap, reflects) else {
+        let (settings, reflects) = (self.gate.settings(), self.reflection.is_agreed(cx));
+        let Some(keep_alive) = self.hold.keep_alive(cx.now, (settings, cx.params), gap, reflects)
+        else {
             return;
         };
         if keep_alive == KeepAlive::ResultAndAck {
-            self.fetches.repeat_read_ending_at(self.frontier().0, cx.params.mtu);
+            self.fetches.repeat_read_ending_at(self.gate.frontier().0, cx.params.mtu);
         }
         self.owed.ack(false);
     }
@@ -86,7 +135,7 @@ impl Responder {
             // The program may have applied what it saw, so we cannot promise that it did not.
             Some(held) if held.seen => self.close_at_held(Nak::InvalidRequest),
             Some(_) => self.close_at_held(Nak::RemoteOperation),
-            None => self.close_at_next(None),
+            None => self.close_at_next(self.blocked_since.and(Some(Nak::RemoteOperation))),
         }
     }
 
@@ -95,59 +144,11 @@ impl Responder {
         self.give_up();
         self.fetches.revoke();
         // A READ's response was to acknowledge all before it. Now an ACK or NAK has to.
-        if let Some(Closed { nak: None, .. }) = self.closed
+        if let Some(Closed { nak: None, .. }) = self.gate.closed()
             && let Some((from, msn)) = self.fetches.oldest_unsent_read()
         {
             self.close(Closed { from, nak: None, msn });
             self.owed.ack(true);
-        }
-    }
-
-    fn check_reported(&mut self, seq: u64) -> Result<(), VerdictError> {
-        if self.gate.find(seq)?.reported { Ok(()) } else { Err(VerdictError::Unknown) }
-    }
-
-    fn commit_through(
-        &mut self,
-        cx: &mut Context<impl Host>,
-        seq: u64,
-    ) -> Result<(), VerdictError> {
-        while self.gate.oldest_seq() <= seq {
-            if self.is_closed() {
-                return Err(VerdictError::Void);
-            }
-            if let Err(nak) = self.publish_oldest(cx) {
-                self.close_at_held(nak);
-                return Err(VerdictError::Void);
-            }
-            self.time_verdict(cx.host);
-            if let Some(held) = self.gate.oldest() {
-                cx.host.committed_after(cx.now - held.since);
-            }
-            let twice = self.gate.commit_oldest(cx.now);
-            self.owed.ack(twice);
-            cx.host.count(Counter::Committed);
-            self.reject_if_abandoned(cx);
-        }
-        self.resume(cx);
-        // It may itself have been abandoned, and rejected alone.
-        match self.gate.find(seq) {
-            Err(VerdictError::Committed) => Ok(()),
-            _ => Err(VerdictError::Void),
-        }
-    }
-
-    fn reject_if_abandoned(&mut self, cx: &mut Context<impl Host>) {
-        while let Some(&Held { abandoned: Some(reason), last, marks, .. }) = self.gate.oldest() {
-            cx.host.count(Counter::Rejected);
-            self.time_verdict(cx.host);
-            if self.fails_alone(marks) {
-                self.gate.reject_oldest(cx.now);
-                self.reject_alone(last, reason);
-            } else {
-                self.close_at_held(Nak::RemoteOperation);
-                self.explain(reason);
-            }
         }
     }
 

@@ -22,6 +22,9 @@
 extern "C" {
 #endif
 
+/* For the calls whose failure changes what a completion means. */
+#define RFXDV_MUST_CHECK __attribute__((warn_unused_result))
+
 /* Whether the device is rfx's, so that the functions below work on its objects. */
 bool rfxdv_is_supported(struct ibv_device *device);
 
@@ -42,7 +45,7 @@ enum rfxdv_commit_mode {
  * EINVAL  The mode is unknown.
  * EBUSY   A message is undecided.
  */
-int rfxdv_set_commit_mode(struct ibv_qp *qp, enum rfxdv_commit_mode mode);
+RFXDV_MUST_CHECK int rfxdv_set_commit_mode(struct ibv_qp *qp, enum rfxdv_commit_mode mode);
 
 enum rfxdv_commit_attr_mask {
     RFXDV_COMMIT_ATTR_MODE = 1 << 0,
@@ -92,7 +95,7 @@ struct rfxdv_commit_attr {
  * EOPNOTSUPP  comp_mask has a bit that this library does not know.
  * EBUSY       The mode would change while a message is undecided.
  */
-int rfxdv_modify_commit(struct ibv_qp *qp, const struct rfxdv_commit_attr *attr);
+RFXDV_MUST_CHECK int rfxdv_modify_commit(struct ibv_qp *qp, const struct rfxdv_commit_attr *attr);
 
 /* Fills *attr. comp_mask names what is known: the peer's counts are not, until they are set. */
 int rfxdv_query_commit(struct ibv_qp *qp, struct rfxdv_commit_attr *attr);
@@ -104,7 +107,7 @@ struct rfxdv_arrival {
     uint64_t seq;
     /* Where a WRITE's bytes lie. NULL for an empty WRITE, for one whose key this program has since
      * revoked, and for a SEND, whose bytes lie in the buffers of its receive.
-     * A later WRITE can overwrite them even before the verdict.
+     * No later message on this queue pair or its SRQ overwrites them before the verdict.
      * For a staged region it is the WRITE's own shadow buffer, which must not be written. That
      * lasts until a commit or reject of the message, or the queue pair's reset or destruction. */
     void *data;
@@ -131,32 +134,41 @@ struct rfxdv_arrival {
 int rfxdv_poll_arrivals(struct ibv_cq *recv_cq, int max, struct rfxdv_arrival *arrivals);
 
 /*
- * Commits the arrival seq and all before it: their work requests complete at the peer with
- * IBV_WC_SUCCESS. The ACK is sent even if the program exits at once. Committing again succeeds.
+ * Commits the arrival seq, and all before it that have no verdict yet: their work requests complete
+ * at the peer with IBV_WC_SUCCESS. The ACK is sent even if the program exits at once. Committing
+ * again succeeds.
  *
  * EINVAL     No such arrival has been polled.
- * ECANCELED  It is too late: the hold expired, an earlier arrival was rejected, or the queue pair
- *            left its connection. The peer does not see success. Earlier arrivals may have been
- *            committed all the same, and their staged data freed.
+ * ECANCELED  It is too late: it or an earlier arrival was rejected, the hold expired, or the queue
+ *            pair left its connection. The peer does not see success. Earlier arrivals may have
+ *            been committed all the same, and their staged data freed.
  */
-int rfxdv_commit(struct ibv_qp *qp, uint64_t seq);
+RFXDV_MUST_CHECK int rfxdv_commit(struct ibv_qp *qp, uint64_t seq);
 
 /*
- * Rejects the oldest undecided arrival: its work request completes at the peer with
- * IBV_WC_REM_OP_ERR. Unless staged, its bytes stay where they were placed. Later arrivals are void
- * and the queue pair enters the error state, unless both ends set RFXDV_LONE_REJECTS. The reason is
- * the program's own code. An rfx peer finds it in ibv_wc.vendor_err; a stock peer does not.
+ * As rfxdv_commit, for the arrival seq alone: use it where several threads decide. Verdicts take
+ * effect in order, so the peer sees this one once all earlier arrivals have theirs, unless one of
+ * those ends the connection.
+ */
+RFXDV_MUST_CHECK int rfxdv_commit_one(struct ibv_qp *qp, uint64_t seq);
+
+/*
+ * Rejects the arrival seq, so that no commit covers it. Once all earlier arrivals have their
+ * verdicts, its work request completes at the peer with IBV_WC_REM_OP_ERR. Unless staged, its bytes
+ * stay where they were placed. Later arrivals are void and the queue pair enters the error state,
+ * unless both ends set RFXDV_LONE_REJECTS. The reason is the program's own code. An rfx peer finds
+ * it in ibv_wc.vendor_err; a stock peer does not.
  *
- * EINVAL     seq is not the oldest undecided arrival or has not been polled, or the reason is
- *            above RFXDV_REASON_MAX.
+ * EINVAL     No such arrival has been polled, or it is committed already. Or the reason is above
+ *            RFXDV_REASON_MAX: the arrival is then rejected all the same, with reason 0.
  * ECANCELED  It is too late, as for rfxdv_commit.
  */
-int rfxdv_reject(struct ibv_qp *qp, uint64_t seq, uint32_t reason);
+RFXDV_MUST_CHECK int rfxdv_reject(struct ibv_qp *qp, uint64_t seq, uint32_t reason);
 
 /* ibv_wc.vendor_err of a SEND or WRITE that failed. 0 is no reason, and the codes up to
  * RFXDV_REASON_MAX are those that the peer's program gave rfxdv_reject. */
 #define RFXDV_REASON_MAX 0xfffffeffu
-/* The peer's program dropped the arrival without a verdict. */
+/* The peer's program dropped the arrival without a verdict. The outcome is unknown. */
 #define RFXDV_REASON_DROPPED 0xffffff00u
 /* It had no verdict within the peer's hold limit. */
 #define RFXDV_REASON_EXPIRED 0xffffff01u
@@ -175,16 +187,19 @@ enum rfxdv_reflection_flags {
     RFXDV_LONE_REJECTS = 1 << 1,
     /* Keep times for rfxdv_poll_stage_times. */
     RFXDV_STAGE_TIMES = 1 << 2,
+    /* As RFXDV_REQUIRE_COMMIT, and the peer's mode must be explicit: a poll is not enough. */
+    RFXDV_REQUIRE_EXPLICIT = 1 << 3,
 };
 
 /*
  * Replaces the flags of an RC queue pair, in any state. Work keeps those that it was posted under.
  * With any flag, it is sent only once the peer has answered, or has been silent for about 6 s.
+ * What `rfx run --require-commit` requires stays required, whatever the flags.
  *
  * EINVAL      The queue pair is not RC.
  * EOPNOTSUPP  A flag is unknown.
  */
-int rfxdv_set_reflection(struct ibv_qp *qp, uint32_t flags);
+RFXDV_MUST_CHECK int rfxdv_set_reflection(struct ibv_qp *qp, uint32_t flags);
 
 /* What the success of a SEND or WRITE means. */
 enum rfxdv_guarantee {
@@ -301,7 +316,7 @@ int rfxdv_post_chunks(struct ibv_qp *qp, const struct ibv_send_wr *wr, uint32_t 
  * A peer's READ sees the region as it was at one moment, and so do the calls below. Plain loads
  * from the region are whole only while nothing is being published, and plain stores never are.
  */
-int rfxdv_stage_mr(struct ibv_mr *mr);
+RFXDV_MUST_CHECK int rfxdv_stage_mr(struct ibv_mr *mr);
 
 /*
  * Copy length bytes out of or into a staged region, in one step. offset counts from the region's
@@ -351,10 +366,11 @@ enum rfxdv_digest_mode {
 /*
  * Sets the mode, in any queue pair state. Set before RTR, no message escapes it. A mismatch fails
  * the work request and the queue pair, and the end that finds it gets IBV_EVENT_QP_FATAL.
+ * Under `rfx run --digest required` the mode stays REQUIRED.
  *
  * EINVAL  The mode is unknown, or the queue pair is not RC.
  */
-int rfxdv_set_digest_mode(struct ibv_qp *qp, enum rfxdv_digest_mode mode);
+RFXDV_MUST_CHECK int rfxdv_set_digest_mode(struct ibv_qp *qp, enum rfxdv_digest_mode mode);
 
 /* What protects a queue pair's requests now. */
 enum rfxdv_digest_state {

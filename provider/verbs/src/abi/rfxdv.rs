@@ -91,6 +91,7 @@ mirror! {
     const RFXDV_REQUIRE_COMMIT: u32 = 1 << 0;
     const RFXDV_LONE_REJECTS: u32 = 1 << 1;
     const RFXDV_STAGE_TIMES: u32 = 1 << 2;
+    const RFXDV_REQUIRE_EXPLICIT: u32 = 1 << 3;
 
     const RFXDV_GUARANTEE_UNKNOWN: u32 = 0;
     const RFXDV_GUARANTEE_PLACED: u32 = 1;

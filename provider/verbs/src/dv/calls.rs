@@ -155,6 +155,11 @@ pub unsafe extern "C" fn commit(qp: *mut ibv_qp, seq: u64) -> c_int {
     status(|| Ok(unsafe { Qp::at(qp) }.pair.commit(seq)?))
 }
 
+pub unsafe extern "C" fn commit_one(qp: *mut ibv_qp, seq: u64) -> c_int {
+    // SAFETY: the queue pair is ours.
+    status(|| Ok(unsafe { Qp::at(qp) }.pair.commit_one(seq)?))
+}
+
 pub unsafe extern "C" fn reject(qp: *mut ibv_qp, seq: u64, reason: u32) -> c_int {
     // SAFETY: the queue pair is ours.
     status(|| Ok(unsafe { Qp::at(qp) }.pair.reject(seq, reason)?))

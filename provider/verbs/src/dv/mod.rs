@@ -46,10 +46,12 @@ pub struct Table {
     poll_stage_times: unsafe extern "C" fn(*mut ibv_qp, c_int, *mut rfxdv_stage_times) -> c_int,
     modify_congestion: unsafe extern "C" fn(*mut ibv_qp, *const rfxdv_congestion_attr) -> c_int,
     query_congestion: unsafe extern "C" fn(*mut ibv_qp, *mut rfxdv_congestion_attr) -> c_int,
+    /// From version 2 on.
+    commit_one: unsafe extern "C" fn(*mut ibv_qp, u64) -> c_int,
 }
 
 pub static TABLE: Table = Table {
-    version: 1,
+    version: 2,
     modify_commit: calls::modify_commit,
     query_commit: calls::query_commit,
     poll_arrivals: calls::poll_arrivals,
@@ -73,6 +75,7 @@ pub static TABLE: Table = Table {
     poll_stage_times: reflection::poll_stage_times,
     modify_congestion: congestion::modify,
     query_congestion: congestion::query,
+    commit_one: calls::commit_one,
 };
 
 /// # Safety
@@ -136,6 +139,18 @@ unsafe extern "C" fn rfxdv_poll_arrivals(
 unsafe extern "C" fn rfxdv_commit(qp: *mut ibv_qp, seq: u64) -> c_int {
     // SAFETY: the header's contract.
     unsafe { table_of(qp).map_or_else(|errno| errno.0, |table| (table.commit)(qp, seq)) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rfxdv_commit_one(qp: *mut ibv_qp, seq: u64) -> c_int {
+    // SAFETY: the header's contract.
+    unsafe {
+        match table_of(qp) {
+            Ok(table) if table.version >= 2 => (table.commit_one)(qp, seq),
+            Ok(_) => EOPNOTSUPP.0,
+            Err(errno) => errno.0,
+        }
+    }
 }
 
 #[unsafe(no_mangle)]

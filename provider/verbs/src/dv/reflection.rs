@@ -11,11 +11,12 @@ use crate::abi::verbs::ibv_qp;
 use crate::boundary::{EOPNOTSUPP, count, ensure, status};
 use crate::qp::Qp;
 
-fn switches(settings: &mut CommitSettings) -> [(u32, &mut bool); 3] {
+fn switches(settings: &mut CommitSettings) -> [(u32, &mut bool); 4] {
     [
         (RFXDV_REQUIRE_COMMIT, &mut settings.require_commit),
         (RFXDV_LONE_REJECTS, &mut settings.lone_rejects),
         (RFXDV_STAGE_TIMES, &mut settings.stage_times),
+        (RFXDV_REQUIRE_EXPLICIT, &mut settings.require_explicit),
     ]
 }
 
@@ -23,7 +24,8 @@ pub unsafe extern "C" fn set(qp: *mut ibv_qp, flags: u32) -> c_int {
     // SAFETY: the queue pair is ours.
     let qp = unsafe { Qp::at(qp) };
     status(|| {
-        const KNOWN: u32 = RFXDV_REQUIRE_COMMIT | RFXDV_LONE_REJECTS | RFXDV_STAGE_TIMES;
+        const KNOWN: u32 =
+            RFXDV_REQUIRE_COMMIT | RFXDV_LONE_REJECTS | RFXDV_STAGE_TIMES | RFXDV_REQUIRE_EXPLICIT;
         ensure(flags & !KNOWN == 0, EOPNOTSUPP)?;
         Ok(qp.pair.change_commit_settings(|settings| {
             for (flag, switch) in switches(settings) {

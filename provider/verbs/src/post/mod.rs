@@ -65,7 +65,7 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: the queue pair is ours.
     let qp = unsafe { Qp::at(qp) };
     let outcome = status(|| {
-        qp.pair.post_batch(|batch| {
+        qp.pair.post_locked(|batch| {
             // SAFETY: the list, and all that it points to, is readable.
             while let Some(request) = unsafe { next.as_ref() } {
                 let destination = Destination::of(request, qp.shape.qp_type)?;

@@ -81,6 +81,7 @@ fn explain(qp_num: u32, event: Event) {
             "a WRITE to a staged region did not fit in shadow memory; split it, or raise \
              shadow_limit with rfxdv_modify_commit",
         ),
+        Event::InternalError => Some("rfx met a bug of its own; `rfx triage` has the record"),
         _ => None,
     };
     if let Some(cause) = cause {

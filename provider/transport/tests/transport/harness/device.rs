@@ -1,11 +1,13 @@
 //! A host that records all that a queue pair does to it.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Duration;
 
 use rfx_transport::{
-    Access, Arrival, Atomic, Completion, Counter, Event, Fault, Host, Overrun, Snapshot,
-    SnapshotError, Snapshots, Time,
+    Access, Arrival, Atomic, Claim, Claims, Completion, Counter, Event, Fault, Host, Overrun,
+    ReceiveRequest, Sge, Snapshot, SnapshotError, Snapshots, Time,
 };
 
 /// All of [`Device::memory`], with every right. An address is an index.
@@ -36,6 +38,10 @@ pub struct Device {
     pub published: Vec<Range<usize>>,
     /// The ranges that READs have taken snapshots of.
     pub snapshots: Vec<Range<usize>>,
+    /// Some if undecided messages keep their bytes. Most tests send many to one place.
+    pub claims: Option<Claims>,
+    /// How many more calls it takes before one panics.
+    pub calls_until_panic: Cell<Option<u32>>,
     counts: [u64; 32],
 }
 
@@ -63,7 +69,17 @@ impl Device {
         u64::from_ne_bytes(*self.memory[addr..].first_chunk().unwrap())
     }
 
+    fn called(&self) {
+        let left = self.calls_until_panic.take();
+        self.calls_until_panic.set(left.and_then(|left| left.checked_sub(1)));
+        if left == Some(0) {
+            // Unlike `panic!`, this prints nothing.
+            std::panic::resume_unwind(Box::new("injected"));
+        }
+    }
+
     fn find(&self, key: u32, addr: u64, len: usize, access: Access) -> Result<Range<usize>, Fault> {
+        self.called();
         assert_ne!(len, 0, "a host is never asked about an empty range");
         let (rights, size) = match key {
             KEY => (Access::all(), self.memory.len()),
@@ -116,6 +132,7 @@ impl Host for Device {
     }
 
     fn is_staged(&mut self, _: u32, _: u64) -> bool {
+        self.called();
         self.stage.is_some()
     }
 
@@ -135,6 +152,7 @@ impl Host for Device {
     }
 
     fn snapshot(&mut self, _: u32, addr: u64, len: u32) -> Option<Snapshot> {
+        self.called();
         let range = addr as usize..addr as usize + len as usize;
         let snapshot = self.stage.as_mut()?.open(self.now, range.clone(), true);
         self.snapshots.push(range);
@@ -152,7 +170,14 @@ impl Host for Device {
         self.stage.as_mut().unwrap().read(self.now, snapshot, offset, into, reader(&self.memory))
     }
 
+    fn claim(&mut self, claim: &mut Claim, ranges: impl Iterator<Item = Sge>, _: Access) -> bool {
+        self.called();
+        let wanted = ranges.map(|sge| sge.addr..sge.addr + u64::from(sge.len)).collect();
+        self.claims.as_mut().is_none_or(|claims| claims.exchange(claim, wanted).is_ok())
+    }
+
     fn complete(&mut self, completion: Completion) -> Result<(), Overrun> {
+        self.called();
         if self.queues_are_full {
             return Err(Overrun);
         }
@@ -162,18 +187,86 @@ impl Host for Device {
     }
 
     fn arrive(&mut self, arrival: Arrival) {
+        self.called();
         self.arrivals.push_back(arrival);
     }
 
     fn raise(&mut self, event: Event) {
+        self.called();
         self.events.push(event);
     }
 
     fn clock(&self) -> Time {
+        self.called();
         self.now
     }
 
     fn count(&mut self, counter: Counter) {
+        self.called();
         self.counts[counter as usize] += 1;
+    }
+
+    // The rest do what the trait's own do, and are here so that they can panic too.
+
+    fn committed_after(&mut self, _: Duration) {
+        self.called();
+    }
+
+    fn tracks(&mut self, _: u32) -> bool {
+        self.called();
+        false
+    }
+
+    fn wants_delivery(&self) -> bool {
+        self.called();
+        true
+    }
+
+    fn longest_packet(&self, peers: usize) -> usize {
+        self.called();
+        peers.saturating_sub(rfx_wire::Envelope::MAX_OVERHEAD)
+    }
+
+    fn credit(&mut self) -> u16 {
+        self.called();
+        u16::MAX
+    }
+
+    fn has_room(&mut self, _: u32) -> bool {
+        self.called();
+        true
+    }
+
+    fn carried(&mut self, _: bool, _: &[u8]) {
+        self.called();
+    }
+
+    fn shares_receives(&self) -> bool {
+        self.called();
+        false
+    }
+
+    fn shares_claims(&self) -> bool {
+        self.called();
+        false
+    }
+
+    fn take_receive(&mut self) -> Option<ReceiveRequest> {
+        self.called();
+        None
+    }
+
+    fn spare_buffer(&mut self, _: usize) -> Vec<u8> {
+        self.called();
+        Vec::new()
+    }
+
+    fn recycle(&mut self, _: Vec<u8>) {
+        self.called();
+    }
+
+    fn invalidate(&mut self, _: u32) -> Result<(), Fault> {
+        self.called();
+        Err(Fault)
     }
 }

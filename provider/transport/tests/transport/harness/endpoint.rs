@@ -62,7 +62,11 @@ impl Endpoint {
 
     /// Has it negotiate. Both ends of a harness have queue pair number 0.
     pub fn offer(&mut self, features: Features, epoch: u32) {
-        self.qp.offer(Offer { qpn: Qpn::default(), features, max_frame: MAX_FRAME as u32, epoch });
+        self.offer_as(Qpn::default(), features, epoch);
+    }
+
+    pub fn offer_as(&mut self, qpn: Qpn, features: Features, epoch: u32) {
+        self.qp.offer(Offer { qpn, features, max_frame: MAX_FRAME as u32, epoch });
     }
 
     pub fn connect(&mut self, params: Params) {
@@ -74,6 +78,16 @@ impl Endpoint {
 
     pub fn enter(&mut self, state: State) {
         self.qp.enter(&mut self.device, state);
+    }
+
+    /// Makes the calls that a device or a monitor can make at any time, even after a failure.
+    pub fn query_everything(&self) {
+        let Self { qp, .. } = self;
+        std::hint::black_box((qp.would_gather(), qp.gauges(), qp.psns(), qp.awaiting_verdict()));
+    }
+
+    pub fn hang_up(&mut self) {
+        self.qp.hang_up(&mut self.device);
     }
 
     pub fn configure(&mut self, change: impl FnOnce(&mut CommitSettings)) {
@@ -168,11 +182,15 @@ impl Endpoint {
         self.qp.commit(self.now, &mut self.device, seq)
     }
 
+    pub fn commit_one(&mut self, seq: u64) -> Result<(), VerdictError> {
+        self.qp.commit_one(self.now, &mut self.device, seq)
+    }
+
     pub fn reject(&mut self, seq: u64) -> Result<(), VerdictError> {
         self.qp.reject(self.now, &mut self.device, seq, Reason::Rejected(REASON))
     }
 
     pub fn abandon(&mut self, seq: u64) -> Result<(), VerdictError> {
-        self.qp.abandon(self.now, &mut self.device, seq, Reason::Dropped)
+        self.qp.abandon(self.now, &mut self.device, seq)
     }
 }

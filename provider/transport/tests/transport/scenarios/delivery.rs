@@ -299,7 +299,7 @@ fn a_last_commit_is_not_stuck_behind_a_lost_frame() {
         cable.ends[1].commit(seq).unwrap();
         cable.wait(PACE);
     }
-    cable.ends[1].qp.hang_up();
+    cable.ends[1].hang_up();
     cable.wait(3 * PACE);
     cable.lose(|_| true);
     cable.complete(2);
@@ -380,7 +380,7 @@ fn a_reject_by_hanging_up_is_not_stuck_behind_a_lost_frame() {
     cable.lose_data(1, &[0]);
     cable.ends[1].write(1000, 64);
     cable.wait(PACE);
-    cable.ends[1].qp.hang_up();
+    cable.ends[1].hang_up();
     cable.wait(ms(1));
     assert_eq!(cable.ends[0].sent(), [RemoteOperation]);
 }

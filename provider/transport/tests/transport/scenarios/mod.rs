@@ -1,14 +1,18 @@
 //! Scripted exchanges between two rfx queue pairs, or between one and a modelled peer.
 
+mod claims;
 mod congestion;
 mod delivery;
 mod digests;
 mod errors;
+mod floor;
 mod hold;
 mod negotiation;
 mod operations;
+mod panics;
 mod recovery;
 mod reflection;
+mod reuse;
 mod rxe_stall;
 mod services;
 mod states;

@@ -17,13 +17,13 @@ fn is_quiet(pair: &Pair) -> bool {
 }
 
 #[test]
-fn three_hellos_settle_on_what_both_offer() {
+fn five_hellos_settle_on_what_both_offer() {
     let mut pair = Pair::offering([Some(Features::all()), Some(Features::DIGEST)], params());
     pair.run();
     let [a, b] = agreements(&pair).map(Option::unwrap);
     assert_eq!((a.features, b.features), (Features::DIGEST, Features::DIGEST));
     assert_eq!((a.our_epoch, a.peer_epoch), (b.peer_epoch, b.our_epoch));
-    assert_eq!(hellos(&mut pair).len(), 3);
+    assert_eq!(hellos(&mut pair).len(), 5);
     assert!(is_quiet(&pair));
 }
 
@@ -154,18 +154,60 @@ fn a_refusal_from_beside_the_peer_lets_no_request_go_before_its_answer() {
 
 #[test]
 fn requests_that_were_taken_before_a_late_hello_are_not_held_against_the_peer() {
-    let mut pair = after_a_lone_reset();
+    let mut pair = Pair::offering([Some(Features::REFLECTION); 2], params());
     pair.lose(|packet| packet.hello().is_some());
-    pair.a.qp.params.sq_psn = START + 1;
-    pair.a.enter(State::Rts);
-    pair.a.write(64, 64);
+    pair.a.write(0, 600);
     pair.wait(ms(7000));
     pair.heal();
     pair.a.qp.renegotiate(pair.a.now);
     pair.run();
-    pair.a.write(128, 64);
+    pair.a.write(600, 64);
     pair.run();
-    assert!(pair.a.sent() == [Success; 2] && pair.agree(0, 192));
+    assert!(pair.a.sent() == [Success; 2] && pair.agree(0, 664));
+}
+
+#[test]
+fn requests_and_answers_that_the_hellos_overtake_still_count() {
+    for late_answers in [false, true] {
+        let mut pair = Pair::offering([Some(Features::REFLECTION); 2], params());
+        pair.lose(move |packet| {
+            packet.hello().is_some() || packet.answer().is_some() == late_answers
+        });
+        pair.a.write(0, 600);
+        pair.run();
+        hellos(&mut pair);
+        let late = if late_answers { pair.responses() } else { pair.requests() };
+        pair.heal();
+        pair.wait(ms(13));
+        assert!(agreements(&pair).iter().all(Option::is_some));
+        let to = if late_answers { &mut pair.a } else { &mut pair.b };
+        late.iter().for_each(|packet| to.receive(&packet.packet()));
+        pair.run();
+        assert_eq!((pair.a.sent(), pair.a.device.counted(Counter::Retransmit)), (vec![Success], 0));
+    }
+}
+
+#[test]
+fn a_requester_that_resets_alone_is_not_served_until_its_hello_comes() {
+    let mut pair = after_a_lone_reset();
+    pair.lose(|packet| packet.hello().is_some());
+    pair.a.enter(State::Rts);
+    pair.a.write(64, 64);
+    pair.wait(ms(8000));
+    assert!(pair.a.sent() == [RetryExceeded] && !pair.agree(64, 64));
+}
+
+#[test]
+fn a_hello_without_a_tag_is_refused() {
+    let mut pair = Pair::offering([Some(Features::all()), None], params());
+    let mut buffer = [0; 512];
+    let ours = Hello::from_packet(&pair.a.transmit(&mut buffer).unwrap()).unwrap();
+    let len = Hello { epoch: 7, echo: ours.epoch, tag: 0, ..ours }.emit(&mut buffer);
+    pair.a.receive(&Packet::parse(&buffer[..len]).unwrap());
+    pair.run();
+    let kinds: Vec<_> = hellos(&mut pair).iter().map(|it| it.hello().unwrap().kind).collect();
+    assert_eq!((kinds, pair.a.qp.agreement()), (vec![HelloKind::Refusal], None));
+    assert!(is_quiet(&pair));
 }
 
 #[test]
@@ -177,9 +219,9 @@ fn a_peer_that_resets_second_may_use_its_old_psns_though_its_hello_is_lost() {
     pair.b.enter(State::Reset);
     pair.b.connect(params());
     pair.b.transmit(&mut [0; 512]).unwrap();
-    // No time passes, so no timer helps.
     pair.a.read(64, 64);
-    pair.run();
+    // The second ask is due by then, but no resend.
+    pair.wait(ms(13));
     assert!(pair.a.sent() == [Success] && pair.agree(64, 64));
 }
 

@@ -128,9 +128,39 @@ fn a_reason_reaches_only_a_peer_that_reflects() {
     assert_eq!(fail(reflecting(), reject), REJECTED);
     assert_eq!(fail(Pair::holding(CommitMode::Explicit), reject), (RemoteOperation, None));
     let dropped = fail(reflecting(), |pair, seq| pair.b.abandon(seq).unwrap());
-    assert_eq!(dropped, (RemoteOperation, Some(Reason::Dropped)));
+    assert_eq!(dropped, (RemoteInvalidRequest, Some(Reason::Dropped)));
     let expired = fail(reflecting(), |pair, _| pair.wait(Duration::from_secs(30)));
     assert_eq!(expired, (RemoteInvalidRequest, Some(Reason::Expired)));
+}
+
+/// `b` has rejected the first message of a connection, whose hellos are all lost so far.
+fn with_first_message_rejected(offer: Option<Features>) -> Pair {
+    let mut pair = Pair::offering([offer, Some(Features::all())], params());
+    pair.b.configure(|settings| settings.mode = CommitMode::Explicit);
+    pair.lose(|packet| packet.hello().is_some());
+    pair.a.write(0, 8);
+    pair.run();
+    let seq = pair.b.poll_arrival().unwrap().seq;
+    pair.b.reject(seq).unwrap();
+    pair.run();
+    assert_eq!((pair.b.qp.state(), pair.a.sent()), (State::Error, vec![]));
+    pair
+}
+
+#[test]
+fn the_first_message_gets_its_reason_though_it_overtakes_the_hellos() {
+    let mut pair = with_first_message_rejected(Some(Features::all()));
+    pair.heal();
+    pair.wait(ms(13));
+    assert_eq!(outcomes(&mut pair.a), [REJECTED]);
+}
+
+#[test]
+fn a_peer_that_says_nothing_gets_its_nak_before_it_spends_a_retry() {
+    let mut pair = with_first_message_rejected(None);
+    pair.wait(ms(250));
+    assert_eq!(outcomes(&mut pair.a), [(RemoteOperation, None)]);
+    assert_eq!(pair.a.device.counted(Counter::Timeout), 0);
 }
 
 #[test]

@@ -83,6 +83,7 @@ fn arbitrary_packet(rng: &mut fastrand::Rng, service: Service, psn: Psn) -> Vec<
     headers.deth = headers.deth.map(|deth| Deth { qkey: rng.u32(..2), ..deth });
     bytes.resize(400, 0);
     let len = Packet { headers, payload: &payload }.emit(&mut bytes);
+    rfx_wire::Bth::set_pkey(&mut bytes, rfx_wire::Bth::DEFAULT_PKEY);
     bytes.truncate(len);
     bytes
 }

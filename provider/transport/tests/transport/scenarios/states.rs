@@ -80,7 +80,7 @@ fn a_reset_drops_work_and_the_queue_pair_connects_again() {
     p.a.send(1 << 16);
     p.burst(true);
     for side in [&mut p.a, &mut p.b] {
-        side.qp.hang_up();
+        side.hang_up();
         side.enter(State::Reset);
         side.connect(params());
     }

@@ -38,7 +38,6 @@ fn a_commit_covers_all_before_it_and_wrong_verdicts_change_nothing() {
     for seq in [0, 4, 5, u64::MAX] {
         assert_eq!([p.b.commit(seq), p.b.reject(seq)], [Err(VerdictError::Unknown); 2]);
     }
-    assert_eq!(p.b.reject(2), Err(VerdictError::OutOfTurn));
     assert_eq!([p.b.commit(2), p.b.commit(1)], [Ok(()); 2]);
     assert_eq!(p.b.reject(2), Err(VerdictError::Committed));
     p.wait(ms(100));
@@ -68,7 +67,7 @@ fn settings_are_checked() {
 fn a_verdict_from_before_a_reset_finds_nothing() {
     let mut p = with_arrivals(1);
     for side in [&mut p.a, &mut p.b] {
-        side.qp.hang_up();
+        side.hang_up();
         side.enter(State::Reset);
         side.connect(params());
     }
@@ -108,13 +107,49 @@ fn rule_6_a_lost_reject_is_repeated() {
 }
 
 #[test]
-fn rule_6_no_commit_covers_an_abandoned_arrival() {
+fn rule_6_a_reject_waits_for_its_turn_and_no_commit_covers_it() {
+    let mut p = with_arrivals(3);
+    p.b.reject(2).unwrap();
+    p.wait(ms(100));
+    assert_eq!((p.a.sent(), p.b.commit(3)), (vec![], Err(VerdictError::Void)));
+    p.run();
+    assert_eq!(p.a.sent(), [Success, RemoteOperation, Flushed]);
+}
+
+#[test]
+fn a_commit_of_one_waits_for_its_turn_and_decides_no_other() {
+    for (commits_first, sent) in [(true, [Success; 2]), (false, [RemoteOperation, Flushed])] {
+        let mut p = with_arrivals(2);
+        assert_eq!((p.b.commit_one(2), p.b.reject(2)), (Ok(()), Err(VerdictError::Committed)));
+        p.wait(ms(100));
+        assert_eq!(p.a.sent(), []);
+        if commits_first { p.b.commit_one(1) } else { p.b.reject(1) }.unwrap();
+        p.run();
+        assert_eq!(p.a.sent(), sent);
+    }
+}
+
+#[test]
+fn a_commit_leaves_an_owned_arrival_alone_until_it_is_given_up() {
+    let mut p = with_arrivals(4);
+    p.b.qp.set_owned(2, true);
+    p.b.commit(3).unwrap();
+    p.run();
+    assert_eq!(p.a.sent(), [Success]);
+    p.b.qp.set_owned(2, false);
+    p.b.commit(4).unwrap();
+    p.run();
+    assert_eq!(p.a.sent(), [Success; 3]);
+}
+
+#[test]
+fn rule_7_an_abandoned_arrival_is_unknown_and_no_commit_covers_it() {
     let mut p = with_arrivals(3);
     p.b.abandon(2).unwrap();
     p.wait(ms(100));
     assert_eq!((p.a.sent(), p.b.commit(3)), (vec![], Err(VerdictError::Void)));
     p.run();
-    assert_eq!(p.a.sent(), [Success, RemoteOperation, Flushed]);
+    assert_eq!(p.a.sent(), [Success, RemoteInvalidRequest, Flushed]);
     assert_eq!([1, 2, 3].map(|seq| p.b.qp.is_committed(seq)), [true, false, false]);
 }
 
@@ -176,7 +211,7 @@ fn rule_8_hanging_up_sends_the_commit_and_commits_no_more() {
         (0..2).for_each(|_| p.a.send(8));
         p.run();
         p.commit_one();
-        p.b.qp.hang_up();
+        p.b.hang_up();
         p.burst(false);
         assert_eq!(p.a.sent(), [Success, RemoteOperation]);
     });
@@ -190,7 +225,7 @@ fn rule_8_a_read_that_is_cut_off_does_not_take_the_commit_with_it() {
         p.a.read(0, 8);
         p.run();
         p.commit_one();
-        p.b.qp.hang_up();
+        p.b.hang_up();
         p.burst(false);
         assert_eq!((p.distinct_answers(), p.a.sent()), (vec![Ack(0)], vec![Success]));
     });
@@ -211,7 +246,7 @@ fn a_committed_receive_that_is_handed_over_after_a_reset_still_stands() {
     p.run();
     p.b.device.receives.swap(0, 1);
     assert_eq!(p.b.poll_receive().unwrap().status, Success);
-    p.b.qp.hang_up();
+    p.b.hang_up();
     p.b.enter(State::Reset);
     assert_eq!(p.b.received(), [Success, Flushed]);
 }

@@ -19,7 +19,9 @@ impl World<'_> {
                 ledger.rejected == Some(i) || given_up || self.cannot_have_its_commit(flow, i)
             }
             Status::RemoteInvalidRequest => {
-                message.flaw == Some(Flaw::ShortReceive) || given_up && ledger.seen[i]
+                message.flaw == Some(Flaw::ShortReceive)
+                    || given_up && ledger.seen[i]
+                    || ledger.dropped == Some(i)
             }
             Status::RnrRetryExceeded => {
                 // A repeated or delayed RNR NAK can come after the message was taken.
@@ -45,7 +47,8 @@ impl World<'_> {
                 let is_fatal = !self.plan.has_lone_rejects() || !self.surely_reflects();
                 let rejected =
                     other.rejected.is_some() || ledger.lone_rejects && ledger.rejected.is_some();
-                rejected && is_fatal || other.expired || other.denied_a_commit || flawed
+                let gave_up = other.expired || other.dropped.is_some();
+                rejected && is_fatal || gave_up || other.denied_a_commit || flawed
             }
             _ => false,
         }

@@ -88,7 +88,8 @@ impl World<'_> {
         let (ledger, i) = (&self.ledgers[flow], completion.id as usize);
         let Some(reason) = Reason::from_code(completion.reason) else { return Ok(()) };
         let is_true = match reason {
-            Reason::Rejected(REASON) | Reason::Dropped => ledger.refused[i],
+            Reason::Rejected(REASON) => ledger.refused[i],
+            Reason::Dropped => ledger.dropped == Some(i),
             Reason::Expired => ledger.expired,
             Reason::NotHeld | Reason::NoReflection => self.cannot_have_its_commit(flow, i),
             _ => false,

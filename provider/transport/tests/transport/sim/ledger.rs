@@ -51,7 +51,9 @@ pub struct Ledger<'a> {
     initial: [&'a [u8]; 2],
     pub seen: Vec<bool>,
     pub committed: Vec<bool>,
-    /// The first message that the program rejected or abandoned.
+    /// The message whose arrival the program dropped.
+    pub dropped: Option<usize>,
+    /// The first message that the program rejected.
     pub rejected: Option<usize>,
     /// All that it did.
     pub refused: Vec<bool>,
@@ -91,6 +93,7 @@ impl<'a> Ledger<'a> {
             requires_commits: plan.requires_commits(index),
             denied_a_commit: false,
             staged: plan.staged,
+            dropped: None,
             rejected: None,
             expired: false,
             completed: 0,
@@ -192,6 +195,7 @@ impl<'a> Ledger<'a> {
 
     pub fn on_commit(&mut self, i: usize) -> Checked {
         let void = self.refused[i]
+            || self.dropped.is_some_and(|dropped| dropped <= i)
             || !self.lone_rejects && self.rejected.is_some_and(|rejected| rejected <= i);
         ensure!(!void, FalseSuccess, "a commit covered message {i}, which is void");
         let denied = self.failure == Some((i, Status::RemoteOperation));

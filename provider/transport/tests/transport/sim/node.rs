@@ -23,6 +23,7 @@ impl Node {
         // Any number will do for an epoch, and the memory is random.
         let epoch = u32::from_ne_bytes(*memory.last_chunk().unwrap());
         let mut end = Endpoint::new(memory);
+        end.device.claims = Some(Default::default());
         end.device.stage = plan.staged.then(Default::default);
         if let Some(features) = plan.extensions.offers[index] {
             end.offer(features, epoch);

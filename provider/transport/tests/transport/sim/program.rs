@@ -84,13 +84,23 @@ impl<'a> Program<'a> {
         }
         if self.fate() == Some(Fate::Abandon) && !std::mem::replace(&mut self.abandoned, true) {
             let (seq, message) = self.undecided[self.rng.usize(..self.undecided.len())];
-            if end.abandon(seq).is_ok() {
-                ledger.on_reject(message);
+            // The reject is most likely out of turn.
+            match self.rng.bool() {
+                true if end.abandon(seq).is_ok() => ledger.dropped = Some(message),
+                false if end.reject(seq).is_ok() => ledger.on_reject(message),
+                _ => {}
             }
         }
 
         let count = self.rng.usize(1..=self.undecided.len());
-        let result = end.commit(self.undecided[count - 1].0);
+        let newest = self.undecided[count - 1].0;
+        let result = if one_in(&mut self.rng, 4) {
+            let out_of_turn = end.commit_one(newest);
+            (oldest..newest).rev().for_each(|seq| _ = end.commit_one(seq));
+            out_of_turn.and_then(|()| end.commit_one(newest))
+        } else {
+            end.commit(newest)
+        };
         assert!(matches!(result, Ok(()) | Err(VerdictError::Void)), "{result:?}");
         for (seq, message) in self.undecided.drain(..count) {
             // A commit that runs into an abandoned arrival still covers those before it.

@@ -152,6 +152,7 @@ impl<'a> World<'a> {
             }
         }
         self.audit()?;
+        self.nodes.iter().for_each(|node| node.end.query_everything());
         (0..2).for_each(|i| self.programs[i].schedule(&self.nodes[1 - i].end));
         Ok(())
     }
@@ -181,7 +182,7 @@ impl<'a> World<'a> {
         self.log(|| format!("node {node} looks: committed up to {committed:?}, fate {fate:?}"));
         self.audit()?;
         if fate == Some(Fate::Destroy) {
-            self.nodes[node].end.qp.hang_up();
+            self.nodes[node].end.hang_up();
             if let Some(saboteur) = self.saboteur.as_mut().filter(|_| node == 1) {
                 saboteur.hung_up = true;
             }

@@ -1,0 +1,92 @@
+//! The held ACK: its settings, and verdicts by number.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rfx_transport::{QueuePair as Transport, Time, VerdictError};
+
+use super::surroundings::Surroundings;
+use super::{Qp, QueuePair};
+use crate::engine::Engine;
+use crate::error::at_most;
+use crate::{CommitMode, CommitSettings, Error, Reason};
+
+/// The held ACK.
+impl QueuePair {
+    /// Sets when received messages are committed. Set before RTR, no message escapes it.
+    ///
+    /// Fails with [`Error::Busy`] while a message is undecided.
+    pub fn set_commit_mode(&self, mode: CommitMode) -> Result<(), Error> {
+        self.change_commit_settings(|settings| settings.mode = mode)
+    }
+
+    /// How ACKs are held.
+    pub fn commit_settings(&self) -> CommitSettings {
+        self.qp.locked.lock().transport.commit_settings()
+    }
+
+    /// Changes how ACKs are held: all that `change` does, or nothing. What `rfx run` was told to
+    /// require stays required.
+    pub fn change_commit_settings(
+        &self,
+        change: impl FnOnce(&mut CommitSettings),
+    ) -> Result<(), Error> {
+        self.device.engine().refuse_if_inherited()?;
+        let before = self.commit_settings();
+        let mut after = before;
+        change(&mut after);
+        self.qp.act(self.device.engine(), |qp, now, host| {
+            let settings = qp.commit_settings().with_changes(before, after);
+            qp.set_commit_settings(now, host, settings).map_err(Error::settings)
+        })
+    }
+
+    /// How many messages are held: those that await a verdict, or the turn of theirs.
+    pub fn undecided(&self) -> usize {
+        self.qp.locked.lock().transport.undecided()
+    }
+
+    /// How long the peer can be relied on to wait for a verdict, whichever device it is, if its
+    /// timeout is the same as ours. rxe and rfx wait longer: up to the hold limit.
+    pub fn peer_wait(&self) -> Duration {
+        self.qp.locked.lock().transport.peer_wait()
+    }
+
+    /// Commits arrival `seq`, and each before it that has no verdict and was given up by
+    /// [`Arrival::into_seq`](crate::Arrival::into_seq). An earlier [`Arrival`](crate::Arrival) that
+    /// still exists keeps its own verdict, and this commit takes effect after that.
+    pub fn commit(&self, seq: u64) -> Result<(), Error> {
+        self.qp.decide(self.device.engine(), |qp, now, host| qp.commit(now, host, seq))
+    }
+
+    /// Commits arrival `seq` and no other. See [`Arrival::commit`](crate::Arrival::commit).
+    pub fn commit_one(&self, seq: u64) -> Result<(), Error> {
+        self.qp.decide(self.device.engine(), |qp, now, host| qp.commit_one(now, host, seq))
+    }
+
+    /// Rejects arrival `seq`. See [`Arrival::reject`](crate::Arrival::reject).
+    pub fn reject(&self, seq: u64, reason: u32) -> Result<(), Error> {
+        self.qp.reject(self.device.engine(), seq, reason)
+    }
+}
+
+impl Qp {
+    /// Gives a verdict, and sends what follows from it even if the link is full for now: the
+    /// program may exit next.
+    pub fn decide(
+        self: &Arc<Self>,
+        engine: &Engine,
+        verdict: impl FnOnce(&mut Transport, Time, &mut Surroundings) -> Result<(), VerdictError>,
+    ) -> Result<(), Error> {
+        engine.refuse_if_inherited()?;
+        Ok(self.act_and_answer(engine, verdict)?)
+    }
+
+    /// A reason that is out of range is left out, and the message is rejected all the same. Or a
+    /// program that overlooks the error would go on to commit it.
+    pub fn reject(self: &Arc<Self>, engine: &Engine, seq: u64, reason: u32) -> Result<(), Error> {
+        let checked = at_most("a reject's reason", reason, Reason::MAX_PROGRAM_CODE);
+        let reason = Reason::Rejected(if checked.is_ok() { reason } else { 0 });
+        self.decide(engine, |qp, now, host| qp.reject(now, host, seq, reason)).and(checked)
+    }
+}

@@ -1,0 +1,71 @@
+//! The gate's own check, which no honest responder ever runs into.
+
+use rfx_wire::{Bth, Headers, Opcode, Operation, Qpn, Service};
+
+use super::*;
+
+fn seq(number: u32) -> Seq {
+    Seq::start(Psn::default()) + number
+}
+
+/// A gate that holds so many polled WRITEs of one packet each, numbered from 1.
+fn holding(count: u64) -> Gate {
+    let mut gate = Gate::default();
+    let settings =
+        CommitSettings { mode: CommitMode::Explicit, lone_rejects: true, ..Default::default() };
+    gate.configure(settings).unwrap();
+    let bth = Bth::new(Opcode::new(Service::Rc, Operation::WriteOnly), Qpn::new(2), Psn::default());
+    let headers = Headers::from(Bth { marks: Marks::LONE_REJECT, ..bth });
+    for number in 1..=count {
+        gate.pass(Time(0), &Packet { headers, payload: &[] }, 1, || Time(0));
+        gate.show(number, true).unwrap();
+    }
+    gate
+}
+
+/// How many packets an ACK, a NAK and a report may each acknowledge.
+fn reach(gate: &Gate) -> [usize; 3] {
+    let count = |allows: &dyn Fn(u32) -> bool| (0..99).filter(|&number| allows(number)).count();
+    [
+        count(&|number| gate.allow_ack(seq(number)).is_some()),
+        count(&|number| gate.allow_nak(seq(number + 1)).is_some()),
+        count(&|number| gate.allow_report(seq(number), true).is_some()),
+    ]
+}
+
+#[test]
+fn only_a_verdict_in_its_turn_lets_a_message_be_acknowledged() {
+    let mut gate = holding(3);
+    gate.decide(2, Verdict::Commit).unwrap();
+    gate.release_oldest();
+    assert_eq!(reach(&gate), [0; 3]);
+    gate.decide(1, Verdict::Commit).unwrap();
+    (0..3).for_each(|_| gate.release_oldest());
+    assert_eq!(reach(&gate), [2; 3]);
+}
+
+#[test]
+fn a_packet_that_was_not_executed_is_never_acknowledged() {
+    assert_eq!(reach(&Gate::default()), [0; 3]);
+}
+
+#[test]
+fn closing_acknowledges_nothing_more_wherever_it_claims_to_close() {
+    let mut gate = holding(3);
+    for _ in 0..2 {
+        gate.close(Closed { from: seq(3), nak: None, msn: Msn::default() });
+        assert_eq!(reach(&gate), [0; 3]);
+    }
+}
+
+#[test]
+fn a_rejected_message_is_covered_only_by_a_report_that_lists_it() {
+    let mut gate = holding(30);
+    for number in 1..=30 {
+        gate.decide(number, Verdict::Reject(Reason::Rejected(1))).unwrap();
+        gate.release_oldest();
+    }
+    assert_eq!(reach(&gate), [0, 0, Report::MAX_REJECTIONS]);
+    gate.confirm(seq(10));
+    assert_eq!(reach(&gate), [10, 10, 30]);
+}

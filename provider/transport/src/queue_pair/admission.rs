@@ -1,0 +1,104 @@
+//! Telling this connection's packets from those of any other between the same two hosts.
+//!
+//! RoCE names only a packet's destination. So each end gives its peer a *tag* by hello, which the
+//! peer puts in the P_Key of every packet outside the delivery stream. Frames of that stream name
+//! both epochs themselves.
+
+use rfx_wire::{Bth, Opcode, Packet, Report, Service, delivery};
+
+use super::QueuePair;
+use crate::negotiation::Standing;
+use crate::responder::psns;
+use crate::{Counter, Host, Time};
+
+/// Whether `opcode` is that of a packet which has a connection's tag, once the sender knows it.
+#[inline]
+fn is_tagged(opcode: Opcode) -> bool {
+    !delivery::is_frame(opcode) && opcode != Opcode::CNP && opcode.service() != Some(Service::Ud)
+}
+
+impl QueuePair {
+    /// Gives a packet that has just been written the peer's tag.
+    #[inline]
+    pub(super) fn tag(&self, packet: &mut [u8]) {
+        if let Some(tag) = self.negotiation.peers_tag()
+            && is_tagged(Opcode::of_packet(packet))
+        {
+            Bth::set_pkey(packet, tag);
+        }
+    }
+
+    /// Whether `packet` may be this connection's.
+    #[inline]
+    pub(super) fn admits_pkey(&mut self, now: Time, host: &mut impl Host, packet: &Packet) -> bool {
+        let bth = &packet.headers.bth;
+        let admitted = if is_tagged(bth.opcode) && !self.offered().is_empty() {
+            bth.pkey == self.negotiation.our_tag() || self.admits_without_our_tag(packet)
+        } else {
+            bth.in_default_partition()
+        };
+        if !admitted {
+            host.count(Counter::BadPkey);
+            // It may be the peer's after all, if that has missed a hello.
+            if self.negotiation.epochs().is_some() {
+                self.renegotiate(now);
+            }
+        }
+        admitted
+    }
+
+    /// A stock peer never has our tag, and an rfx peer starts to send before it does.
+    #[inline]
+    fn admits_without_our_tag(&mut self, packet: &Packet) -> bool {
+        let bth = &packet.headers.bth;
+        match bth.opcode.operation() {
+            Some(operation) if !operation.is_response() => {
+                let expected = self.responder.expected();
+                let first = expected.nearest(bth.psn);
+                let request = first..first + psns(packet, self.params.mtu);
+                bth.in_default_partition() && self.negotiation.admits_untagged(request, expected)
+            }
+            _ if !self.negotiation.filters() => bth.in_default_partition(),
+            // A rejection would acknowledge more than the report's own PSN says.
+            _ if Report::parse(packet).is_some_and(|(_, mut listed)| listed.next().is_some()) => {
+                false
+            }
+            _ => bth.opcode != Opcode::PROBE && self.requester.is_late_answer(bth),
+        }
+    }
+
+    /// Whether an answer may be about packets that the peer had from someone else, or never had.
+    #[inline]
+    pub(super) fn distrusts(&self, bth: &Bth) -> bool {
+        let is_from_before_its_reset =
+            || self.negotiation.standing().peer_has_reset && self.requester.is_late_answer(bth);
+        (self.requester.distrusts_peer || self.negotiation.awaits_reset_peer())
+            && !is_from_before_its_reset()
+    }
+
+    /// Tells the requester what a hello has changed.
+    pub(super) fn follow_negotiation(&mut self, before: Standing) {
+        let after = self.negotiation.standing();
+        if after.our_tag != before.our_tag && after.peer_has_reset {
+            self.requester.expect_late_answers(before.our_tag);
+        } else if after.filters && !before.filters {
+            self.requester.expect_late_answers(Bth::DEFAULT_PKEY);
+        }
+        if after.peer_epoch != before.peer_epoch || !before.is_confirmed {
+            self.check_peers_start();
+            if after.is_confirmed && after.peer_has_reset {
+                self.requester.start_over();
+            }
+        }
+    }
+
+    /// After a reset of one end alone, the peer can acknowledge PSNs that it never had from us.
+    pub(super) fn check_peers_start(&mut self) {
+        let Some(start) = self.negotiation.peers_start() else { return };
+        if self.negotiation.standing().peer_has_reset {
+            self.requester.meet_reset_peer(start);
+        } else {
+            self.requester.meet_peer(start, self.negotiation.sent_untagged());
+        }
+    }
+}
