@@ -14,8 +14,8 @@ use intrusive_collections::{Bound, KeyAdapter, RBTree, RBTreeAtomicLink, intrusi
 use crate::sys::{self, page_size};
 use crate::threads;
 
-/// Null until the first registration, and again in a forked child. It is never freed.
-static REGISTRY: AtomicPtr<Registry> = AtomicPtr::new(null_mut());
+/// Where [`root`] lies, once [`hide_from_children`] has moved it.
+static HIDDEN_ROOT: AtomicPtr<AtomicPtr<Registry>> = AtomicPtr::new(null_mut());
 
 /// A range's place in the registry, which it leaves when dropped.
 pub struct Registration {
@@ -61,10 +61,31 @@ pub fn overlaps(addresses: &Range<usize>) -> bool {
     visit(&pages_of(addresses), |_| {})
 }
 
-/// Starts afresh in a forked child, where a thread that is gone may hold the lock. The child's
-/// devices cannot reach the parent's regions.
+/// Starts afresh in a forked child, where a thread that is gone may hold the lock or be in an access.
+/// The child's devices cannot reach the parent's regions.
 pub fn forget_all() {
-    REGISTRY.store(null_mut(), Release);
+    root().store(null_mut(), Release);
+}
+
+/// Has the kernel do [`forget_all`] as it forks. A fork handler is too late for those that were
+/// installed before it, and `_Fork` and `clone` run none. Call it before the first registration.
+pub fn hide_from_children() {
+    let (protection, flags) =
+        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    let arguments = [0, page_size(), protection as usize, flags as usize, usize::MAX, 0];
+    // SAFETY: the mapping is new, and the advice concerns it alone.
+    unsafe {
+        let Ok(page) = sys::call(libc::SYS_mmap, arguments) else { return };
+        let _ = sys::call(libc::SYS_madvise, [page, page_size(), libc::MADV_WIPEONFORK as usize]);
+        HIDDEN_ROOT.store(page as *mut _, Release);
+    }
+}
+
+/// Null until the first registration, and again in a forked child. A registry is never freed.
+fn root() -> &'static AtomicPtr<Registry> {
+    static PLAIN_ROOT: AtomicPtr<Registry> = AtomicPtr::new(null_mut());
+    // SAFETY: the page is never unmapped, and its zeros are a null pointer.
+    unsafe { HIDDEN_ROOT.load(Acquire).as_ref() }.unwrap_or(&PLAIN_ROOT)
 }
 
 /// Shows `look` each entry that has one of `pages`, and returns whether there was any.
@@ -164,7 +185,7 @@ impl Entry {
 impl Registry {
     fn existing() -> Option<&'static Self> {
         // SAFETY: a registry is never freed.
-        unsafe { REGISTRY.load(Acquire).as_ref() }
+        unsafe { root().load(Acquire).as_ref() }
     }
 
     fn get() -> &'static Self {
@@ -173,7 +194,7 @@ impl Registry {
                 return registry;
             }
             let fresh = Box::into_raw(Box::new(Self(Mutex::new(RBTree::new(ByPlace::new())))));
-            if REGISTRY.compare_exchange(null_mut(), fresh, AcqRel, Acquire).is_err() {
+            if root().compare_exchange(null_mut(), fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: no other thread has seen it.
                 drop(unsafe { Box::from_raw(fresh) });
             }

@@ -54,6 +54,7 @@ fn install() -> Result<(), HookError> {
     }
     stay_loaded();
     sys::probe_fence();
+    registry::hide_from_children();
     // SAFETY: the handler stays loaded.
     unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     let hooked = patch::hook(patch::ALL);
