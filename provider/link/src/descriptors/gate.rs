@@ -28,30 +28,46 @@ pub struct Pass(&'static AtomicU32);
 impl Pass {
     pub fn for_rfx() -> Self {
         PROCESS.store(process::id(), SeqCst);
-        Self::take(&RFX, &PROGRAM)
+        Self::insisting(&RFX, &PROGRAM)
     }
 
     /// `None` if there is nothing to keep apart.
     pub fn for_program() -> Option<Self> {
         let user = PROCESS.load(SeqCst);
-        (user != 0 && user == process::id()).then(|| Self::take(&PROGRAM, &RFX))
+        (user != 0 && user == process::id()).then(|| Self::yielding(&PROGRAM, &RFX))
     }
 
-    /// Each side counts itself in before it looks at the other, so both cannot find the way clear.
-    fn take(ours: &'static AtomicU32, theirs: &AtomicU32) -> Self {
-        let mut since = None;
-        loop {
-            ours.fetch_add(1, SeqCst);
-            let pass = Self(ours);
-            if theirs.load(SeqCst) == 0
-                || since.get_or_insert_with(Instant::now).elapsed() > PATIENCE
-            {
-                return pass;
-            }
-            drop(pass);
-            // Not the C library's, at which a thread can be cancelled.
-            let _ = nanosleep(&PAUSE);
+    /// Stays counted while it waits, which keeps newcomers of the other side out. A program with many
+    /// threads might otherwise never leave the way clear.
+    fn insisting(ours: &'static AtomicU32, theirs: &AtomicU32) -> Self {
+        let pass = Self::counted(ours);
+        await_success(|| (theirs.load(SeqCst) == 0).then_some(()));
+        pass
+    }
+
+    fn yielding(ours: &'static AtomicU32, theirs: &AtomicU32) -> Self {
+        let is_clear = || theirs.load(SeqCst) == 0;
+        await_success(|| is_clear().then(|| Self::counted(ours)).filter(|_| is_clear()))
+            .unwrap_or_else(|| Self::counted(ours))
+    }
+
+    /// Each side counts itself in before its last look at the other, so both cannot find the way clear.
+    fn counted(ours: &'static AtomicU32) -> Self {
+        ours.fetch_add(1, SeqCst);
+        Self(ours)
+    }
+}
+
+/// Gives up after [`PATIENCE`].
+fn await_success<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
+    let mut since = None;
+    loop {
+        let result = attempt();
+        if result.is_some() || since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            return result;
         }
+        // Not the C library's, at which a thread can be cancelled.
+        let _ = nanosleep(&PAUSE);
     }
 }
 
@@ -86,4 +102,36 @@ impl Drop for OwnCall {
 pub fn is_own_call() -> bool {
     // Thread-local storage may not be ready while the process starts.
     PROCESS.load(SeqCst) != 0 && OWN_CALLS.get() > 0
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicBool;
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn passes_of_the_program_that_overlap_do_not_keep_rfx_out() {
+        static OURS: AtomicU32 = AtomicU32::new(0);
+        static THEIRS: AtomicU32 = AtomicU32::new(0);
+        let rfx_has_passed = AtomicBool::new(false);
+        let first = Pass::yielding(&THEIRS, &OURS);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let _pass = Pass::insisting(&OURS, &THEIRS);
+                rfx_has_passed.store(true, SeqCst);
+            });
+            while OURS.load(SeqCst) == 0 && !rfx_has_passed.load(SeqCst) {
+                thread::yield_now();
+            }
+            scope.spawn(|| {
+                let _second = Pass::yielding(&THEIRS, &OURS);
+                assert!(rfx_has_passed.load(SeqCst));
+            });
+            thread::sleep(Duration::from_millis(20));
+            assert!(!rfx_has_passed.load(SeqCst));
+            drop(first);
+        });
+    }
 }
