@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use rfx_interop::{IFACE, Pair, Run, scratch_dir, wait_until};
-use rfx_rnic::{Address, Features, LinkChoice, Mtu, PortEvent, Records, Status, Work};
+use rfx_rnic::{Address, Features, LinkChoice, Mtu, PortEvent, Status, Work};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
 use crate::end::End;
@@ -129,18 +129,25 @@ fn a_link_that_is_down_keeps_no_thread_awake() {
 }
 
 #[test]
-fn a_panic_on_the_network_thread_is_recorded_and_leaves_no_timer_waiting() {
-    let (Pair { a, b }, records) = (Pair::new(), scratch_dir("network").join("panic"));
-    let _ = fs::remove_dir_all(&records);
-    let (near, far) = End::connected(&a, &b, |config| {
-        (config.outage_limit, config.records) = (Some(Duration::MAX), Records::In(records.clone()));
+fn a_handler_that_panics_loses_no_event_and_ends_no_outage() {
+    let Pair { a, b } = Pair::new();
+    let (near, far) = End::connected(&a, &b, |config| config.outage_limit = Some(Duration::MAX));
+    let (tell, told) = std::sync::mpsc::channel();
+    near.device.on_event(move |port, event| {
+        let _ = tell.send(event);
+        assert!(port.up, "the handler's own fault");
     });
-    near.device.on_event(|port, _| assert!(port.up, "the handler's own fault"));
     a.ip(&format!("link set {IFACE} down"));
-    assert_eq!(near.write_to(&far), Status::RetryExceeded);
-    a.command("grep").args(["-rq", "the handler's own fault"]).arg(&records).run();
+    wait_until("the port is down", || told.try_recv() == Ok(PortEvent::Down));
+    near.qp.post(Work::write(b"x", far.memory.remote(0))).unwrap();
+    // Longer than its retries would last.
+    assert_eq!(near.cq.wait(Some(2 * near.qp.peer_wait())).unwrap(), None);
     a.ip(&format!("link set {IFACE} up"));
-    wait_until("the port is still followed", || near.device.port().up);
+    wait_until("the port is up", || told.try_recv() == Ok(PortEvent::Up));
+    assert_eq!(
+        near.cq.wait(Some(Duration::from_secs(30))).unwrap().unwrap().status,
+        Status::Success
+    );
 }
 
 #[test]

@@ -13,7 +13,7 @@ use crate::net::{Net, rfx};
 fn the_service_level_is_the_tags_priority_and_the_traffic_class_the_dscp() {
     let net = Net::bridged();
     for (link, gid, dscp) in [("xdp", 1, "ip.dsfield.dscp"), ("packet", 2, "ipv6.tclass.dscp")] {
-        let seen = net.watch("greater 1000", &format!("vlan.priority vlan.id {dscp}"), || {
+        let seen = net.watch(8, "greater 1000", &format!("vlan.priority vlan.id {dscp}"), || {
             let line = format!("ib_send_bw -b -e -n 20 -s 4096 -F -x {gid} -S 5 --tclass 104");
             net.pass(&["--link", link], &line, "192.0.2.2");
         });
@@ -24,7 +24,8 @@ fn the_service_level_is_the_tags_priority_and_the_traffic_class_the_dscp() {
 #[test]
 fn the_tos_option_marks_a_connection_in_both_directions() {
     let net = Net::bridged();
-    let seen = net.watch("udp port 4791 and udp[12:4] > 1", "ip.src ip.dsfield.dscp", || {
+    // Each side sends ten messages, so this many frames cannot all be the first side's.
+    let seen = net.watch(20, "udp port 4791 and udp[12:4] > 1", "ip.src ip.dsfield.dscp", || {
         let mut server = rfx(&net.b, &[], "stdbuf -oL ucmatose -C 10").start();
         server.wait_for_line("starting server");
         rfx_interop::wait_until("the client connects", || {

@@ -69,11 +69,18 @@ impl Net {
         }
     }
 
-    /// tshark's `fields` of the first few long frames that reach the middle while `work` runs.
-    pub fn watch(&self, filter: &str, fields: &str, work: impl FnOnce()) -> Vec<String> {
+    /// tshark's `fields` of the first `count` frames that pass `filter` and reach the middle while `work` runs.
+    pub fn watch(
+        &self,
+        count: u32,
+        filter: &str,
+        fields: &str,
+        work: impl FnOnce(),
+    ) -> Vec<String> {
         let file = scratch_dir("network").join(format!("{}.pcapng", std::process::id()));
         let mut dumpcap = self.middle.command("sh");
-        dumpcap.args(["-c", r#"exec dumpcap -i near -c 8 -f "$0" -w - >"$1""#, filter]).arg(&file);
+        dumpcap.args(["-c", r#"exec dumpcap -i near -c "$2" -f "$0" -w - >"$1""#, filter]);
+        dumpcap.arg(&file).arg(count.to_string());
         let mut dumpcap = dumpcap.start();
         dumpcap.wait_for_error_line("File:");
         work();

@@ -27,7 +27,7 @@ fn over_roce_v1() {
     assert_eq!(gids, expected);
 
     let fields = "eth.type infiniband.grh.sgid infiniband.grh.paylen infiniband.bth.opcode";
-    let seen = net.watch("greater 1000", fields, || {
+    let seen = net.watch(8, "greater 1000", fields, || {
         let mut server = rfx(&net.b, &[], "ibv_rc_pingpong -g 33 -e -n 20 -s 1024").start();
         server.wait_for_port(18515);
         rfx(&net.a, &[], "ibv_rc_pingpong -g 33 -e -n 20 -s 1024 192.0.2.2")

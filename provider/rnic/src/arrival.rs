@@ -10,7 +10,7 @@ use crate::{Access, Device, Error, Remote};
 
 /// A SEND or WRITE that is placed in full, and whose sender is waiting for a verdict.
 ///
-/// While it exists, only its owner can decide it. Verdicts take effect in the order of the
+/// While it exists, no verdict on another arrival decides it. Verdicts take effect in the order of the
 /// messages, so one may wait for those before it. A verdict must never wait for a later message:
 /// the peer may be unable to send one.
 ///

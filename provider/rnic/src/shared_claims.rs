@@ -62,6 +62,11 @@ impl SharedClaims {
         })
     }
 
+    pub fn is_awaited(&self, claim: &Claim) -> bool {
+        let table = self.table.lock();
+        !table.is_first(table.waiters.len(), claim)
+    }
+
     /// `qp` no longer has a message that waits.
     pub fn stop_waiting(&self, engine: &Engine, qp: &Arc<Qp>) {
         self.change(engine, |table| table.waiters.retain(|waiter| !Arc::ptr_eq(&waiter.qp, qp)));
@@ -80,7 +85,7 @@ impl SharedClaims {
 impl Table {
     /// Whether none of the first so many waiters wants part of `wanted`.
     fn is_first(&self, ahead: usize, wanted: &Claim) -> bool {
-        !self.waiters[..ahead].iter().any(|waiter| waiter.wanted.overlaps(wanted))
+        !self.waiters[..ahead].iter().any(|waiter| waiter.wanted.conflicts_with(wanted))
     }
 
     fn call_waiters(&mut self) -> Touched {

@@ -7,7 +7,12 @@ use smallvec::SmallVec;
 
 /// The bytes of one message, by addresses that are the same under every key.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
-pub struct Claim(SmallVec<[Range<u64>; 1]>);
+pub struct Claim {
+    ranges: SmallVec<[Range<u64>; 1]>,
+    /// The message lies in a shadow, and only its commit writes here. So it keeps out messages that
+    /// would lie here, but no others like it.
+    is_staged: bool,
+}
 
 impl FromIterator<Range<u64>> for Claim {
     /// The ranges may be empty, and may overlap each other.
@@ -25,54 +30,92 @@ impl FromIterator<Range<u64>> for Claim {
                 touches
             });
         }
-        Self(all)
+        Self { ranges: all, is_staged: false }
     }
 }
 
 impl Claim {
     #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    pub fn staged(self, is_staged: bool) -> Self {
+        Self { is_staged, ..self }
     }
 
-    pub fn overlaps(&self, other: &Self) -> bool {
-        self.0.iter().any(|a| other.0.iter().any(|b| a.start < b.end && b.start < a.end))
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.ranges.is_empty()
+    }
+
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        let overlaps =
+            |a: &Range<u64>| other.ranges.iter().any(|b| a.start < b.end && b.start < a.end);
+        !(self.is_staged && other.is_staged) && self.ranges.iter().any(overlaps)
     }
 }
 
-/// Claims that do not overlap: those of one queue pair, or of all that share a receive queue.
+/// Claims that do not conflict: those of one queue pair, or of all that share a receive queue.
 #[derive(Debug, Default)]
 pub struct Claims {
-    /// Where each range starts and ends.
-    ranges: BTreeMap<u64, u64>,
+    /// Where each range starts and ends. None overlaps another.
+    placed: BTreeMap<u64, u64>,
+    /// How often each range is claimed by a staged message.
+    staged: BTreeMap<(u64, u64), u32>,
+    /// None of those is longer, which bounds the search among them.
+    longest_staged: u64,
 }
 
 impl Claims {
     #[inline]
     pub fn is_free(&self, claim: &Claim) -> bool {
-        claim.0.iter().all(|range| {
-            let before_end = self.ranges.range(..range.end).next_back();
+        claim.ranges.iter().all(|range| {
+            let before_end = self.placed.range(..range.end).next_back();
             before_end.is_none_or(|(_, &end)| end <= range.start)
+                && (claim.is_staged || !self.has_staged(range))
         })
     }
 
+    #[inline]
+    fn has_staged(&self, range: &Range<u64>) -> bool {
+        let near = (range.start.saturating_sub(self.longest_staged), 0)..(range.end, 0);
+        !self.staged.is_empty() && self.staged.range(near).any(|(&(_, end), _)| range.start < end)
+    }
+
     /// Gives up `held`, which came from here or is empty, and puts `wanted` in its place. If
-    /// another claim has part of that, nothing changes and `wanted` comes back.
+    /// that conflicts with another claim, nothing changes and `wanted` comes back.
     #[inline]
     pub fn exchange(&mut self, held: &mut Claim, wanted: Claim) -> Result<(), Claim> {
-        for range in &held.0 {
-            self.ranges.remove(&range.start);
-        }
+        self.remove(held);
         let result = if self.is_free(&wanted) {
             *held = wanted;
             Ok(())
         } else {
             Err(wanted)
         };
-        for range in &held.0 {
-            self.ranges.insert(range.start, range.end);
-        }
+        self.insert(held);
         result
+    }
+
+    #[inline]
+    fn insert(&mut self, claim: &Claim) {
+        for &Range { start, end } in &claim.ranges {
+            if claim.is_staged {
+                let longest = if self.staged.is_empty() { 0 } else { self.longest_staged };
+                self.longest_staged = longest.max(end - start);
+                *self.staged.entry((start, end)).or_default() += 1;
+            } else {
+                self.placed.insert(start, end);
+            }
+        }
+    }
+
+    #[inline]
+    fn remove(&mut self, claim: &Claim) {
+        for &Range { start, end } in &claim.ranges {
+            if !claim.is_staged {
+                self.placed.remove(&start);
+            } else if let Some(count @ 2..) = self.staged.remove(&(start, end)) {
+                self.staged.insert((start, end), count - 1);
+            }
+        }
     }
 }
 
@@ -83,24 +126,27 @@ mod tests {
     #[test]
     fn claims_agree_with_a_map_of_every_byte() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let (mut claims, mut owners) = (Claims::default(), [None; 64]);
-        let mut held: [Claim; 4] = Default::default();
+        let mut claims = Claims::default();
+        // Each owner's claim, its bytes as a bit mask, and whether it is staged.
+        let mut held: [(Claim, u64, bool); 4] = Default::default();
         for _ in 0..10_000 {
-            let owner = rng.usize(..held.len());
+            let (owner, is_staged) = (rng.usize(..held.len()), rng.bool());
             let ranges: Vec<_> = (0..rng.usize(..4))
                 .map(|_| (rng.u64(..56), rng.u64(..8)))
                 .map(|(start, len)| start..start + len)
                 .collect();
-            let bytes = || ranges.iter().cloned().flatten().map(|byte| byte as usize);
-            let is_free = bytes().all(|byte| owners[byte].is_none_or(|other| other == owner));
-            let wanted: Claim = ranges.iter().cloned().collect();
-            let others = held.iter().enumerate().filter(|&(other, _)| other != owner);
-            assert_eq!(others.clone().any(|(_, other)| other.overlaps(&wanted)), !is_free);
+            let bytes = ranges.iter().cloned().flatten().fold(0, |mask, byte| mask | 1 << byte);
+            let wanted = ranges.into_iter().collect::<Claim>().staged(is_staged);
+            let mut is_free = true;
+            for (_, (other, mask, staged)) in held.iter().enumerate().filter(|it| it.0 != owner) {
+                let conflicts = mask & bytes != 0 && !(is_staged && *staged);
+                assert_eq!(other.conflicts_with(&wanted), conflicts);
+                is_free &= !conflicts;
+            }
 
-            assert_eq!(claims.exchange(&mut held[owner], wanted).is_ok(), is_free);
+            assert_eq!(claims.exchange(&mut held[owner].0, wanted).is_ok(), is_free);
             if is_free {
-                owners = owners.map(|old| old.filter(|&old| old != owner));
-                bytes().for_each(|byte| owners[byte] = Some(owner));
+                (held[owner].1, held[owner].2) = (bytes, is_staged);
             }
         }
     }

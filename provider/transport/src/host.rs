@@ -225,8 +225,14 @@ pub trait Host {
         _claim: &mut Claim,
         _ranges: impl Iterator<Item = Sge>,
         _access: Access,
+        _is_staged: bool,
     ) -> bool {
         true
+    }
+
+    /// Whether another queue pair is waiting for part of `claim`.
+    fn is_awaited(&self, _claim: &Claim) -> bool {
+        false
     }
 
     /// Whether any queue pair of the shared queue has ever made a claim. From then on all do.

@@ -88,6 +88,7 @@ pub(crate) struct Negotiation {
     /// The peer's epoch, to be echoed.
     heard: u32,
     heard_features: Features,
+    was_refused: bool,
     /// Whether each end has the other's tag for these epochs, as far as we know.
     has_tag: bool,
     peer_has_tag: bool,
@@ -176,7 +177,7 @@ impl Negotiation {
 
     /// Whether a peer that has said nothing so far may yet turn out to share `feature`.
     pub fn may_yet_hear(&self, feature: Features) -> bool {
-        self.heard == 0 && self.is_asking() && self.offered().contains(feature)
+        self.heard == 0 && !self.was_refused && self.offered().contains(feature)
     }
 
     /// Whether we refuse packets without our tag, but for those that the peer sent before it had it.
@@ -298,11 +299,13 @@ impl Negotiation {
         match hello.kind {
             // It may come from a kernel beside the peer, so a hello is still welcome after it.
             HelloKind::Refusal if hello.epoch == offer.epoch && !self.rejoining => {
+                self.was_refused = true;
                 self.stop_asking();
             }
             HelloKind::Refusal => return false,
             // Without a tag, the peer's packets could not be told from another connection's.
             kind if offer.features.is_empty() || hello.tag == 0 => {
+                self.was_refused = true;
                 self.stop_asking();
                 if kind == HelloKind::Ask {
                     self.due = Some(Due::Refusal(hello));

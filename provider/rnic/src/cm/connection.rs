@@ -7,6 +7,7 @@ use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use super::{Channel, Event, Id, Offer, PortSpace, Service, refusal};
+use crate::callbacks::contain;
 use crate::error::at_most;
 use crate::sync::Mutex;
 use crate::wait::{block_on, until};
@@ -212,7 +213,7 @@ impl Shared {
         }
         let wakers = std::mem::take(&mut progress.wakers);
         drop(progress);
-        wakers.into_iter().for_each(Waker::wake);
+        wakers.into_iter().for_each(|waker| contain(|| waker.wake()));
     }
 
     /// The queue pair goes first, so that the ACKs which it owes precede the DREQ.

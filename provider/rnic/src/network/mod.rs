@@ -27,6 +27,7 @@ use self::pause::Pauses;
 pub use self::prefix::Prefix;
 use self::strangers::Contacts;
 use crate::Port;
+use crate::callbacks::contain;
 use crate::port::gid_of;
 use crate::sys::Bell;
 
@@ -111,7 +112,7 @@ impl Network {
     pub fn raise(&self, event: PortEvent) {
         let handler = self.handler.lock().clone();
         if let Some(handler) = handler {
-            handler(&self.port(), event);
+            contain(|| handler(&self.port(), event));
         }
     }
 

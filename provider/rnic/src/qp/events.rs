@@ -22,6 +22,8 @@ enum Handler {
 #[derive(Default)]
 pub(crate) struct Events {
     handler: Handler,
+    /// How often the program has set one.
+    generation: u64,
     undelivered: VecDeque<Event>,
     pub failure: Option<Event>,
     pub report_drained: bool,
@@ -48,10 +50,10 @@ impl Events {
         }
     }
 
-    fn take_handler(&mut self) -> Option<(Function, Event)> {
+    fn take_handler(&mut self) -> Option<(Function, u64, Event)> {
         match std::mem::replace(&mut self.handler, Handler::Running) {
             Handler::Idle(handler) if !self.undelivered.is_empty() => {
-                Some((handler, self.undelivered.pop_front()?))
+                Some((handler, self.generation, self.undelivered.pop_front()?))
             }
             other => {
                 self.handler = other;
@@ -61,8 +63,10 @@ impl Events {
     }
 
     /// Returns the handler if the program has replaced it meanwhile.
-    fn put_back(&mut self, handler: Function) -> Option<Function> {
-        let Handler::Running = self.handler else { return Some(handler) };
+    fn put_back(&mut self, handler: Function, generation: u64) -> Option<Function> {
+        if generation != self.generation {
+            return Some(handler);
+        }
         self.handler = Handler::Idle(handler);
         None
     }
@@ -72,15 +76,21 @@ impl Qp {
     /// Calls the handler with each event in turn. The caller holds no lock.
     pub fn deliver_events(&self) {
         loop {
-            let Some((handler, event)) = self.locked.lock().events.take_handler() else { return };
+            let Some((handler, generation, event)) = self.locked.lock().events.take_handler()
+            else {
+                return;
+            };
             contain(|| handler(event));
-            let replaced = self.locked.lock().events.put_back(handler);
+            let replaced = self.locked.lock().events.put_back(handler, generation);
             drop(replaced);
         }
     }
 
     fn set_handler(&self, handler: Handler) {
-        let old = std::mem::replace(&mut self.locked.lock().events.handler, handler);
+        let mut locked = self.locked.lock();
+        locked.events.generation += 1;
+        let old = std::mem::replace(&mut locked.events.handler, handler);
+        drop(locked);
         // Only now, since it may own something of this queue pair's.
         drop(old);
     }

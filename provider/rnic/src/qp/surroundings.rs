@@ -193,19 +193,24 @@ impl Host for Surroundings<'_> {
         claim: &mut Claim,
         ranges: impl Iterator<Item = Sge>,
         access: Access,
+        is_staged: bool,
     ) -> bool {
         // A range that cannot be found cannot be written either.
         let locate = |Sge { addr, len, key }| {
             let start = self.regions.locate(self.user(), Place { key, addr }, access).ok()?;
             Some(start..start.saturating_add(len.into()))
         };
-        let wanted = ranges.filter_map(locate).collect();
+        let wanted = ranges.filter_map(locate).collect::<Claim>().staged(is_staged);
         let Some(srq) = &self.sources.srq else {
             return self.sources.claims.exchange(claim, wanted).is_ok();
         };
         let is_granted = srq.claims.exchange(self.engine, self.qp, claim, wanted);
         self.sources.awaits_claim |= !is_granted;
         is_granted
+    }
+
+    fn is_awaited(&self, claim: &Claim) -> bool {
+        self.sources.srq.as_ref().is_some_and(|srq| srq.claims.is_awaited(claim))
     }
 
     #[inline]

@@ -262,9 +262,12 @@ impl Gate {
         self.shared_from = self.shared_from.min(self.oldest_number() + index as u64);
     }
 
-    /// Gives polled arrival `number` its verdict. The first one stands.
+    /// Gives arrival `number` its verdict. The first one stands.
     pub fn decide(&mut self, number: u64, verdict: Verdict) -> Result<(), VerdictError> {
-        let index = self.find_polled(number)?;
+        // The program may know it by its receive alone, and a refused reject would leave it to a commit.
+        let may_be_unpolled =
+            verdict != Verdict::Commit && self.settings.mode == CommitMode::Explicit;
+        let index = if may_be_unpolled { self.find(number) } else { self.find_polled(number) }?;
         let held = &mut self.held[index];
         if held.verdict.is_some() {
             return Err(VerdictError::Committed);

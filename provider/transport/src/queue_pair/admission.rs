@@ -72,7 +72,7 @@ impl QueuePair {
     pub(super) fn distrusts(&self, bth: &Bth) -> bool {
         let is_from_before_its_reset =
             || self.negotiation.standing().peer_has_reset && self.requester.is_late_answer(bth);
-        (self.requester.distrusts_peer || self.negotiation.awaits_reset_peer())
+        (self.requester.distrusts_peer() || self.negotiation.awaits_reset_peer())
             && !is_from_before_its_reset()
     }
 
@@ -80,6 +80,7 @@ impl QueuePair {
     pub(super) fn follow_negotiation(&mut self, before: Standing) {
         let after = self.negotiation.standing();
         if after.our_tag != before.our_tag && after.peer_has_reset {
+            self.requester.on_peer_reset();
             self.requester.expect_late_answers(before.our_tag);
         } else if after.filters && !before.filters {
             self.requester.expect_late_answers(Bth::DEFAULT_PKEY);

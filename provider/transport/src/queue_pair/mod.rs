@@ -389,7 +389,7 @@ impl QueuePair {
         self.draining = false;
         self.negotiation.stop_asking();
         self.abandon_stream_if_failed();
-        self.responder.release_claims(host);
+        self.responder.release_unused_claims(host);
         // Work leaves its queue only once it has completed, so that a panic loses none.
         self.requester.flush(|completion| _ = host.complete(completion));
         while let Some(receive) = self.responder.receives.front() {

@@ -74,7 +74,11 @@ pub(crate) struct Requester {
     /// The peer has repeated its last ACK, and acknowledged nothing since.
     kept_waiting: bool,
     /// The peer starts beyond our work, so its answers are not about that.
-    pub distrusts_peer: bool,
+    peer_is_ahead: bool,
+    /// The first of our packets that the peer would execute in its present epoch.
+    peers_first: Seq,
+    /// The peer may have executed the packets before this one, and has reset since.
+    doubtful_until: Seq,
     /// Answers for the packets before this one may still come with this outdated tag.
     late_answers: Option<(Seq, u16)>,
     /// The work that has completed, and how much of it was READs and atomics.
@@ -105,7 +109,9 @@ impl Requester {
             window: SEND_WINDOW,
             backoff: None,
             kept_waiting: false,
-            distrusts_peer: false,
+            peer_is_ahead: false,
+            peers_first: start,
+            doubtful_until: start,
             late_answers: None,
             done: Progress::default(),
             fetched: 0,
@@ -169,6 +175,7 @@ impl Requester {
         let blocked = self.next - self.unacked >= self.window.into()
             || matches!(self.timer, Some(Timer::Rnr(_)))
             || wqe.faulted
+            || self.unacked < self.doubtful_until
             || negotiation.holds_requests()
             || (!wqe.marks.is_empty() && self.awaits_reflection(wqe, negotiation))
             // Run in its turn, it cannot change a key under work that may yet be sent again.

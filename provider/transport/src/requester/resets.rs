@@ -15,16 +15,32 @@ impl Requester {
     /// Checks where the peer's responder started. We sent so many PSNs without its tag. If it took
     /// more than that, they came from another connection.
     pub fn meet_peer(&mut self, peer: PeerStart, sent_untagged: u32) {
-        let is_ahead = self.start.nearest(peer.first_psn) > self.start;
-        self.distrusts_peer = is_ahead || peer.untagged > sent_untagged;
+        let first = self.start.nearest(peer.first_psn);
+        self.peer_is_ahead = first > self.start || peer.untagged > sent_untagged;
+        self.peers_first = first;
+    }
+
+    /// The peer has reset. Work that it may have executed is not sent again, or it could be executed
+    /// twice, or be reported as never committed. It times out unless its answer is on the way.
+    pub fn on_peer_reset(&mut self) {
+        if (self.start..self.sent).contains(&self.peers_first) {
+            self.doubtful_until = self.sent;
+        }
+    }
+
+    /// Whether the peer's answers may not be about our work.
+    #[inline]
+    pub fn distrusts_peer(&self) -> bool {
+        self.peer_is_ahead || self.unacked < self.doubtful_until
     }
 
     /// The peer has connected anew, and has had nothing from us since.
     pub fn meet_reset_peer(&mut self, peer: PeerStart) {
         let first = self.unacked.nearest(peer.first_psn);
-        self.distrusts_peer = first + peer.untagged > self.unacked;
+        self.peer_is_ahead = first + peer.untagged > self.unacked;
+        self.peers_first = first;
         // A stale hello may have given it our old tag. Its own answers start at this PSN.
-        if let Some((end, _)) = self.late_answers.as_mut().filter(|_| self.distrusts_peer) {
+        if let Some((end, _)) = self.late_answers.as_mut().filter(|_| self.peer_is_ahead) {
             *end = first.previous().min(*end);
         }
     }

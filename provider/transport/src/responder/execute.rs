@@ -198,10 +198,15 @@ impl Responder {
             offset == 0 && cx.host.is_staged(reth.rkey, reth.addr) && !cx.host.tracks(reth.rkey);
         // The last packet claims too, in case the mode has changed since the first.
         let is_edge = offset == 0 || offset + packet.payload.len() as u32 == reth.len;
-        let awaits_verdict_in_shadow = message.staged && self.is_explicit();
-        if is_edge && !awaits_verdict_in_shadow && self.claims_places(cx.host) {
+        let in_shadow = message.staged && self.is_explicit();
+        if is_edge && self.claims_places(cx.host) {
             let range = Sge { addr: reth.addr, len: reth.len, key: reth.rkey };
-            self.reservations.claim(cx.host, [range].into_iter(), Access::REMOTE_WRITE)?;
+            self.reservations.claim(
+                cx.host,
+                [range].into_iter(),
+                Access::REMOTE_WRITE,
+                in_shadow,
+            )?;
         }
         if offset == 0 && message.staged {
             self.open_shadow(cx, reth.len)?;
@@ -227,7 +232,12 @@ impl Responder {
     /// Claims the first `len` bytes of the receive that the message fills.
     pub(super) fn claim_buffers(&mut self, host: &mut impl Host, len: u32) -> Result<(), Refusal> {
         self.next_receive(host)?;
-        self.reservations.claim(host, self.receives[0].buffers.prefix(len), Access::LOCAL_WRITE)
+        self.reservations.claim(
+            host,
+            self.receives[0].buffers.prefix(len),
+            Access::LOCAL_WRITE,
+            false,
+        )
     }
 
     /// Checks the bytes of `packet`, the next of `message`, where they now lie.

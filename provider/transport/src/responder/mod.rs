@@ -123,7 +123,12 @@ impl Responder {
         self.expected = self.gate.next();
     }
 
-    /// For a connection that has ended.
+    /// For a connection that has failed.
+    pub fn release_unused_claims(&mut self, host: &mut impl Host) {
+        self.reservations.release_unused(host);
+    }
+
+    /// For a connection that the program has ended.
     pub fn release_claims(&mut self, host: &mut impl Host) {
         self.reservations.release_all(host);
     }
@@ -238,6 +243,7 @@ impl Responder {
         if was_open && !self.gate.is_open() {
             self.hold = HoldState::new(cx.now, self.gate.settings(), cx.params);
         }
+        self.watch_for_stall(cx);
         self.count(packet);
     }
 

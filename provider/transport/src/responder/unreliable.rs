@@ -94,7 +94,7 @@ impl Responder {
     }
 
     #[inline]
-    fn forget_message(&mut self, host: &mut impl Host) {
+    pub(super) fn forget_message(&mut self, host: &mut impl Host) {
         self.message = None;
         self.reservations.end_message(host, None);
     }

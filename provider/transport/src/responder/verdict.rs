@@ -7,6 +7,7 @@ use super::{Gap, Responder};
 use crate::commit::{Closed, Held, Verdict};
 use crate::host::Context;
 use crate::limits::MAX_BACKLOG;
+use crate::time::sooner;
 use crate::{CommitMode, Counter, Event, Host, Reason, Time, VerdictError};
 
 impl Responder {
@@ -19,7 +20,11 @@ impl Responder {
             self.gate.commit_up_to(seq);
             self.carry_out_verdicts(cx);
         }
-        self.gate.stands(seq).is_ok()
+        let stands = self.gate.stands(seq).is_ok();
+        if stands && as_arrival {
+            self.reservations.set_in_use(seq..=seq, true);
+        }
+        stands
     }
 
     /// Commits polled arrival `seq`. With `earlier`, also those before it that have no owner.
@@ -31,6 +36,8 @@ impl Responder {
     ) -> Result<(), VerdictError> {
         if earlier && self.gate.has_polled(seq) {
             self.gate.commit_up_to(seq);
+        } else if earlier && self.is_closed() {
+            self.reservations.set_in_use(0..=seq, false);
         }
         match self.decide(cx, seq, Verdict::Commit) {
             // Publishing it, or one before it, may have failed.
@@ -46,6 +53,7 @@ impl Responder {
         verdict: Verdict,
     ) -> Result<(), VerdictError> {
         let decided = self.gate.decide(seq, verdict);
+        self.reservations.set_in_use(seq..=seq, false);
         self.carry_out_verdicts(cx);
         decided
     }
@@ -82,6 +90,7 @@ impl Responder {
             }
             self.gate.release_oldest();
             self.hold.on_verdict(cx.now);
+            self.watch_for_stall(cx);
         }
         self.reservations.release_before(cx.host, self.gate.oldest_number());
         self.resume(cx);
@@ -97,11 +106,13 @@ impl Responder {
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
         let expiry = self.waiting_since().map(|since| since + self.gate.settings().hold_limit);
-        expiry.or(self.owed.nak_waits_until).map(|end| end.min(self.hold.keep_alive_at))
+        let wait = expiry.or(self.owed.nak_waits_until).map(|end| end.min(self.hold.keep_alive_at));
+        sooner(wait, self.reservations.stalls_at)
     }
 
     /// `sending` says whether this queue pair has sends outstanding, for the diagnosis.
     pub fn on_timeout(&mut self, cx: &mut Context<impl Host>, sending: bool) {
+        self.end_stall(cx, sending);
         self.owed.nak_waits_until.take_if(|until| *until <= cx.now);
         if self.owed.nak_waits_until.is_some() && self.hold.keep_alive_at <= cx.now {
             self.hold.keep_alive_at = cx.now + self.gate.settings().keep_alive_interval(cx.params);

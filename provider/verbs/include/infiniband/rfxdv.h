@@ -159,7 +159,7 @@ RFXDV_MUST_CHECK int rfxdv_commit_one(struct ibv_qp *qp, uint64_t seq);
  * unless both ends set RFXDV_LONE_REJECTS. The reason is the program's own code. An rfx peer finds
  * it in ibv_wc.vendor_err; a stock peer does not.
  *
- * EINVAL     No such arrival has been polled, or it is committed already. Or the reason is above
+ * EINVAL     No such message has arrived, or it is committed already. Or the reason is above
  *            RFXDV_REASON_MAX: the arrival is then rejected all the same, with reason 0.
  * ECANCELED  It is too late, as for rfxdv_commit.
  */

@@ -40,6 +40,8 @@ pub struct Device {
     pub snapshots: Vec<Range<usize>>,
     /// Some if undecided messages keep their bytes. Most tests send many to one place.
     pub claims: Option<Claims>,
+    pub claims_are_shared: bool,
+    pub claims_are_awaited: bool,
     /// How many more calls it takes before one panics.
     pub calls_until_panic: Cell<Option<u32>>,
     counts: [u64; 32],
@@ -170,9 +172,18 @@ impl Host for Device {
         self.stage.as_mut().unwrap().read(self.now, snapshot, offset, into, reader(&self.memory))
     }
 
-    fn claim(&mut self, claim: &mut Claim, ranges: impl Iterator<Item = Sge>, _: Access) -> bool {
+    fn claim(
+        &mut self,
+        claim: &mut Claim,
+        ranges: impl Iterator<Item = Sge>,
+        _: Access,
+        is_staged: bool,
+    ) -> bool {
         self.called();
-        let wanted = ranges.map(|sge| sge.addr..sge.addr + u64::from(sge.len)).collect();
+        let wanted = ranges
+            .map(|sge| sge.addr..sge.addr + u64::from(sge.len))
+            .collect::<Claim>()
+            .staged(is_staged);
         self.claims.as_mut().is_none_or(|claims| claims.exchange(claim, wanted).is_ok())
     }
 
@@ -248,7 +259,12 @@ impl Host for Device {
 
     fn shares_claims(&self) -> bool {
         self.called();
-        false
+        self.claims_are_shared
+    }
+
+    fn is_awaited(&self, _: &Claim) -> bool {
+        self.called();
+        self.claims_are_awaited
     }
 
     fn take_receive(&mut self) -> Option<ReceiveRequest> {

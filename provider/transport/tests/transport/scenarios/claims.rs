@@ -99,7 +99,51 @@ fn a_connection_that_ends_gives_up_its_claims() {
         p.lose_request(3, 1);
         p.run();
         end(&mut p.b);
-        let everything = std::iter::once(0..u64::MAX).collect();
-        assert!(p.b.device.claims.as_ref().unwrap().is_free(&everything));
+        assert!(is_unclaimed(&p.b));
     }
+}
+
+fn is_unclaimed(end: &Endpoint) -> bool {
+    end.device.claims.as_ref().unwrap().is_free(&std::iter::once(0..u64::MAX).collect())
+}
+
+#[test]
+fn a_staged_write_is_not_published_over_a_later_send() {
+    let mut p = claiming();
+    p.b.device.stage = Some(Default::default());
+    for (writes, from) in [(true, 10_000), (true, 15_000), (false, 20_000)] {
+        put(&mut p, writes, (from, 0), 8);
+    }
+    p.run();
+    assert_eq!(p.b.qp.undecided(), 2, "only the SEND waits");
+    for from in [10_000, 20_000, 20_000] {
+        p.commit_one();
+        p.run();
+        assert!(has(&p, (from, 0), 8));
+    }
+    assert!(p.a.sent() == [Success; 3] && is_unclaimed(&p.b));
+}
+
+#[test]
+fn a_void_arrival_keeps_its_bytes_until_the_program_is_done_with_it() {
+    let mut p = claiming();
+    put(&mut p, true, (10_000, 0), 8);
+    p.run();
+    let seq = p.b.poll_arrival().unwrap().seq;
+    p.wait(ms(30_000));
+    assert!(p.b.qp.state() == State::Error && !is_unclaimed(&p.b));
+    assert!(p.b.commit(seq).is_err() && is_unclaimed(&p.b));
+}
+
+#[test]
+fn a_message_whose_sender_has_stopped_loses_its_place_only_if_another_wants_it() {
+    let mut p = claiming();
+    p.b.device.claims_are_shared = true;
+    put(&mut p, true, (10_000, 0), 700);
+    p.lose(|packet| packet.number() > 0);
+    p.wait(ms(100_000));
+    assert!(p.b.qp.state() == State::Rts && !is_unclaimed(&p.b));
+    p.b.device.claims_are_awaited = true;
+    p.wait(ms(15_000));
+    assert!(p.b.qp.state() == State::Error && is_unclaimed(&p.b));
 }

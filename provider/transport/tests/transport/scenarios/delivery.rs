@@ -415,6 +415,7 @@ fn a_peer_that_resets_alone_starts_new_streams() {
     cable.ends[1].enter(State::Reset);
     cable.ends[1].device.memory.fill(0);
     cable.ends[1].connect(Params { rq_psn, ..Cable::params(1) });
+    cable.wait(ms(5));
     cable.stream(2);
     assert!(cable.ends.iter().all(|end| end.qp.delivery().is_some()));
 }

@@ -94,17 +94,16 @@ fn a_responder_that_resets_past_a_message_does_not_complete_it() {
 }
 
 #[test]
-fn a_responder_that_resets_to_before_a_message_gets_it_again() {
+fn a_responder_that_resets_to_before_a_message_does_not_get_it_again() {
     let mut pair = Pair::reflecting(CommitMode::Explicit);
     pair.a.write(0, 64);
     pair.run();
+    // The commit's ACK is lost.
+    pair.commit_one();
     pair.b.enter(State::Reset);
     pair.b.connect(params());
-    pair.wait(ms(200));
-    assert_eq!(pair.a.sent(), []);
-    pair.commit_one();
-    pair.run();
-    assert_eq!(pair.a.sent(), [Success]);
+    pair.wait(ms(2000));
+    assert_eq!((pair.a.sent(), pair.b.poll_arrival()), (vec![RetryExceeded], None));
 }
 
 /// `b` has had one WRITE, and `a` has reset alone and is in RTR again.

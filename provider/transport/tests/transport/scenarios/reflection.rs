@@ -136,6 +136,10 @@ fn a_reason_reaches_only_a_peer_that_reflects() {
 /// `b` has rejected the first message of a connection, whose hellos are all lost so far.
 fn with_first_message_rejected(offer: Option<Features>) -> Pair {
     let mut pair = Pair::offering([offer, Some(Features::all())], params());
+    // `b` has long stopped asking by the time that `a` connects.
+    pair.a.enter(State::Reset);
+    pair.wait(ms(8000));
+    pair.a.connect(params());
     pair.b.configure(|settings| settings.mode = CommitMode::Explicit);
     pair.lose(|packet| packet.hello().is_some());
     pair.a.write(0, 8);

@@ -19,7 +19,7 @@ struct Host {
     network: Vec<(usize, Owned)>,
     /// A message's id is also the address that it is written to.
     next_id: u64,
-    committed: BTreeSet<u64>,
+    committed: Vec<u64>,
     /// The sender and the status of each message that has completed.
     completed: Vec<(usize, u64, Status)>,
 }
@@ -119,7 +119,7 @@ fn the_old_client_of_a_reused_queue_pair_is_not_taken_for_the_new_one() {
         let fresh = host.write(2);
         host.wait(0);
         assert_eq!(host.completed, [(old, stale, RetryExceeded), (2, fresh, Success)]);
-        assert_eq!(host.committed, [fresh].into());
+        assert_eq!(host.committed, [fresh]);
         assert!(host.ends[SERVER].device.counted(Counter::BadPkey) > 0);
     }
 }
@@ -174,13 +174,15 @@ fn a_required_commit_is_never_false_whoever_resets_and_whatever_is_lost_or_late(
         }
         host.wait(100);
         for &(_, id, status) in &host.completed {
-            if required.contains(&id) && status == Success {
-                assert!(
-                    host.committed.contains(&id),
-                    "seed {seed}: message {id} was not committed"
-                );
-                successes += 1;
-            }
+            let commits = host.committed.iter().filter(|&&committed| committed == id).count();
+            let is_true = match status {
+                _ if !required.contains(&id) => continue,
+                Success => commits == 1,
+                RemoteOperation => commits == 0,
+                _ => commits <= 1,
+            };
+            assert!(is_true, "seed {seed}: message {id} is {status:?} after {commits} commits");
+            successes += u64::from(status == Success);
         }
     }
     assert!(successes > runs / 2, "only {successes} messages succeeded");

@@ -35,7 +35,8 @@ fn a_commit_covers_all_before_it_and_wrong_verdicts_change_nothing() {
     let mut p = with_arrivals(3);
     p.a.send(8);
     p.run();
-    for seq in [0, 4, 5, u64::MAX] {
+    assert_eq!(p.b.commit(4), Err(VerdictError::Unknown));
+    for seq in [0, 5, u64::MAX] {
         assert_eq!([p.b.commit(seq), p.b.reject(seq)], [Err(VerdictError::Unknown); 2]);
     }
     assert_eq!([p.b.commit(2), p.b.commit(1)], [Ok(()); 2]);
@@ -114,6 +115,16 @@ fn rule_6_a_reject_waits_for_its_turn_and_no_commit_covers_it() {
     assert_eq!((p.a.sent(), p.b.commit(3)), (vec![], Err(VerdictError::Void)));
     p.run();
     assert_eq!(p.a.sent(), [Success, RemoteOperation, Flushed]);
+}
+
+#[test]
+fn a_message_can_be_rejected_before_its_arrival_is_polled() {
+    let mut p = Pair::holding(CommitMode::Explicit);
+    p.a.send(8);
+    p.run();
+    assert_eq!((p.b.received(), p.b.reject(1)), (vec![Success], Ok(())));
+    p.run();
+    assert_eq!((p.b.poll_arrival(), p.a.sent()), (None, vec![RemoteOperation]));
 }
 
 #[test]
