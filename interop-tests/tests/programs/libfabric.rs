@@ -1,11 +1,17 @@
 //! libfabric's verbs provider.
 
+use std::sync::Mutex;
+
 use crate::in_both_places;
 
 const PORT: u16 = 47592;
 
 /// Sends 20 checked messages of `size` bytes each way.
 fn pingpong(endpoint: &str, size: u64, variables: &[(&str, &str)]) {
+    // fi_pingpong fails if it loses its core, and its peer's disconnect then reaches it together
+    // with the last message. Each run spins on two cores, so they take turns.
+    static ALONE: Mutex<()> = Mutex::new(());
+    let _turn = ALONE.lock();
     in_both_places(|ends| {
         let mut commands = ends.commands("fi_pingpong");
         for command in &mut commands {
