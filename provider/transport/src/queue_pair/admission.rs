@@ -7,7 +7,7 @@
 use rfx_wire::{Bth, Opcode, Packet, Report, Service, delivery};
 
 use super::QueuePair;
-use crate::negotiation::Standing;
+use crate::negotiation::Tags;
 use crate::responder::psns;
 use crate::{Counter, Host, Time};
 
@@ -21,7 +21,7 @@ impl QueuePair {
     /// Gives a packet that has just been written the peer's tag.
     #[inline]
     pub(super) fn tag(&self, packet: &mut [u8]) {
-        if let Some(tag) = self.negotiation.peers_tag()
+        if let Some(tag) = self.negotiation.tags.peers
             && is_tagged(Opcode::of_packet(packet))
         {
             Bth::set_pkey(packet, tag);
@@ -33,7 +33,7 @@ impl QueuePair {
     pub(super) fn admits_pkey(&mut self, now: Time, host: &mut impl Host, packet: &Packet) -> bool {
         let bth = &packet.headers.bth;
         let admitted = if is_tagged(bth.opcode) && !self.offered().is_empty() {
-            bth.pkey == self.negotiation.our_tag() || self.admits_without_our_tag(packet)
+            bth.pkey == self.negotiation.tags.ours || self.admits_without_our_tag(packet)
         } else {
             bth.in_default_partition()
         };
@@ -56,9 +56,10 @@ impl QueuePair {
                 let expected = self.responder.expected();
                 let first = expected.nearest(bth.psn);
                 let request = first..first + psns(packet, self.params.mtu);
-                bth.in_default_partition() && self.negotiation.admits_untagged(request, expected)
+                bth.in_default_partition()
+                    && self.negotiation.tags.admit_untagged(request, expected)
             }
-            _ if !self.negotiation.filters() => bth.in_default_partition(),
+            _ if !self.negotiation.tags.filters() => bth.in_default_partition(),
             // A rejection would acknowledge more than the report's own PSN says.
             _ if Report::parse(packet).is_some_and(|(_, mut listed)| listed.next().is_some()) => {
                 false
@@ -70,24 +71,24 @@ impl QueuePair {
     /// Whether an answer may be about packets that the peer had from someone else, or never had.
     #[inline]
     pub(super) fn distrusts(&self, bth: &Bth) -> bool {
-        let is_from_before_its_reset =
-            || self.negotiation.standing().peer_has_reset && self.requester.is_late_answer(bth);
-        (self.requester.distrusts_peer() || self.negotiation.awaits_reset_peer())
-            && !is_from_before_its_reset()
+        let tags = &self.negotiation.tags;
+        let is_from_before_its_reset = || tags.peer_has_reset && self.requester.is_late_answer(bth);
+        (self.requester.distrusts_peer() || tags.await_reset_peer()) && !is_from_before_its_reset()
     }
 
     /// Tells the requester what a hello has changed.
-    pub(super) fn follow_negotiation(&mut self, before: Standing) {
-        let after = self.negotiation.standing();
-        if after.our_tag != before.our_tag && after.peer_has_reset {
+    pub(super) fn follow_negotiation(&mut self, before: Tags) {
+        let after = self.negotiation.tags;
+        let is_new_epoch = after.ours != before.ours;
+        if is_new_epoch && after.peer_has_reset {
             self.requester.on_peer_reset();
-            self.requester.expect_late_answers(before.our_tag);
-        } else if after.filters && !before.filters {
+            self.requester.expect_late_answers(before.ours);
+        } else if after.filters() && !before.filters() {
             self.requester.expect_late_answers(Bth::DEFAULT_PKEY);
         }
-        if after.peer_epoch != before.peer_epoch || !before.is_confirmed {
+        if is_new_epoch || !before.are_confirmed() {
             self.check_peers_start();
-            if after.is_confirmed && after.peer_has_reset {
+            if after.are_confirmed() && after.peer_has_reset {
                 self.requester.start_over();
             }
         }
@@ -95,11 +96,11 @@ impl QueuePair {
 
     /// After a reset of one end alone, the peer can acknowledge PSNs that it never had from us.
     pub(super) fn check_peers_start(&mut self) {
-        let Some(start) = self.negotiation.peers_start() else { return };
-        if self.negotiation.standing().peer_has_reset {
-            self.requester.meet_reset_peer(start);
-        } else {
-            self.requester.meet_peer(start, self.negotiation.sent_untagged());
+        let tags = &self.negotiation.tags;
+        if tags.peer_has_reset {
+            self.requester.meet_reset_peer(tags.peers_start);
+        } else if self.agreement().is_some() {
+            self.requester.meet_peer(tags.peers_start, tags.sent_untagged);
         }
     }
 }

@@ -215,7 +215,7 @@ impl QueuePair {
         } else {
             let marks = self.floor.raise(*self.responder.gate.settings()).marks();
             // The peer may have connected long after our last ask.
-            if marks.contains(Marks::REQUIRE_COMMIT) && !self.negotiation.is_confirmed() {
+            if marks.contains(Marks::REQUIRE_COMMIT) && !self.negotiation.tags.are_confirmed() {
                 self.negotiation.start();
             }
             self.requester.post(&self.params, request, target, len);

@@ -94,7 +94,7 @@ impl Requester {
     pub(super) fn awaits_reflection(&self, wqe: &Wqe, negotiation: &Negotiation) -> bool {
         if wqe.marks.contains(Marks::REQUIRE_COMMIT) {
             !negotiation.can_require_commit()
-                && (self.cursor > 0 || !negotiation.is_confirmed() && negotiation.is_asking())
+                && (self.cursor > 0 || !negotiation.tags.are_confirmed() && negotiation.is_asking())
         } else {
             negotiation.agreement().is_none() && negotiation.is_asking()
         }

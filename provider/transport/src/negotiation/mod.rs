@@ -3,15 +3,14 @@
 //! A hello counts only once it echoes our epoch, which proves that it is not from an earlier
 //! connection. From then on, a later epoch means that the peer has reset, and an earlier one is
 //! stale.
-//!
-//! Such a hello also brings the peer's tag. An end *filters* packets by its tag once the peer says
-//! that it has that, and the agreement is *confirmed* once both are known to filter.
 
-use std::ops::Range;
+mod tags;
+
 use std::time::Duration;
 
-use rfx_wire::{Bth, Features, Hello, HelloKind, Psn, Qpn};
+use rfx_wire::{Features, Hello, HelloKind, Qpn};
 
+pub(crate) use self::tags::{PeerStart, Tags};
 use crate::seq::Seq;
 use crate::{CommitMode, Time};
 
@@ -45,40 +44,6 @@ pub struct Agreement {
     pub peer_max_frame: u32,
 }
 
-/// Where the peer's responder began in these epochs.
-#[derive(Debug, Default, Clone, Copy)]
-pub(crate) struct PeerStart {
-    /// The first of our requests that it expected.
-    pub first_psn: Psn,
-    /// How many PSNs from there on it took without knowing whose they were.
-    pub untagged: u32,
-}
-
-/// How far the negotiation has come.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Standing {
-    /// The epoch that we have agreed with.
-    pub peer_epoch: Option<u32>,
-    /// It is not the first that we have agreed with on this connection.
-    pub peer_has_reset: bool,
-    pub filters: bool,
-    pub is_confirmed: bool,
-    pub our_tag: u16,
-}
-
-/// What the peer puts in the P_Key of its packets for us. It is never that of a partition.
-#[derive(Debug, Default, Clone, Copy)]
-struct Tag(u16);
-
-impl Tag {
-    /// Counting makes it differ from the last 65532.
-    fn next(self) -> Self {
-        let next = self.0.wrapping_add(1);
-        let is_reserved = next == 0 || next | 0x8000 == Bth::DEFAULT_PKEY;
-        if is_reserved { Self(next).next() } else { Self(next) }
-    }
-}
-
 #[derive(Debug, Default)]
 pub(crate) struct Negotiation {
     offer: Option<Offer>,
@@ -89,23 +54,7 @@ pub(crate) struct Negotiation {
     heard: u32,
     heard_features: Features,
     was_refused: bool,
-    /// Whether each end has the other's tag for these epochs, as far as we know.
-    has_tag: bool,
-    peer_has_tag: bool,
-    peer_filters: bool,
-    peer_has_reset: bool,
-    peers_start: PeerStart,
-    /// It changes with either end's epoch.
-    our_tag: Tag,
-    /// An outdated one stays, so that a peer which has reset takes nothing until it has the new one.
-    peers_tag: Option<u16>,
-    /// How many PSNs we had used when we first learned the peer's tag, and how many the peer had.
-    sent_untagged: u32,
-    peer_sent_untagged: u32,
-    /// The request that we expected when we connected, or when the peer's epoch last changed.
-    first: Seq,
-    /// How far beyond that we have taken requests without a tag.
-    taken_untagged: u32,
+    pub tags: Tags,
     /// The queue pair that we last agreed with, which a reset does not forget.
     last_peer: Option<Qpn>,
     /// This is the first round since we connected to it again. It may not have reset.
@@ -130,19 +79,19 @@ enum Due {
 impl Negotiation {
     pub fn new(offer: Offer) -> Self {
         let offer = Offer { epoch: offer.epoch.max(1), ..offer };
-        Self { offer: Some(offer), our_tag: Tag(offer.epoch as u16).next(), ..Self::default() }
+        Self { offer: Some(offer), tags: Tags::after(offer.epoch as u16), ..Self::default() }
     }
 
     pub fn reset(&mut self) {
         let next = |offer: Offer| Self::new(Offer { epoch: offer.epoch.wrapping_add(1), ..offer });
-        let (last_peer, our_tag) = (self.last_peer, self.our_tag.next());
-        *self = Self { last_peer, our_tag, ..self.offer.map(next).unwrap_or_default() };
+        let (last_peer, tags) = (self.last_peer, Tags::after(self.tags.ours));
+        *self = Self { last_peer, tags, ..self.offer.map(next).unwrap_or_default() };
     }
 
     /// The queue pair has entered RTR.
     pub fn connect(&mut self, peer: Qpn, first: Seq) {
         self.start();
-        self.first = first;
+        self.tags.first = first;
         self.rejoining = self.last_peer == Some(peer) && self.is_asking();
     }
 
@@ -180,69 +129,9 @@ impl Negotiation {
         self.heard == 0 && !self.was_refused && self.offered().contains(feature)
     }
 
-    /// Whether we refuse packets without our tag, but for those that the peer sent before it had it.
-    #[inline]
-    pub fn filters(&self) -> bool {
-        self.peer_has_tag || self.peer_has_reset
-    }
-
-    /// Whether neither end takes anyone else's packets any more, and we know what the peer took.
-    #[inline]
-    pub fn is_confirmed(&self) -> bool {
-        self.peer_has_tag && self.peer_filters
-    }
-
     #[inline]
     pub fn can_require_commit(&self) -> bool {
-        self.is_confirmed() && self.has(Features::REFLECTION)
-    }
-
-    /// Whether the peer has reset, and has yet to tell what it took before it heard from us again.
-    #[inline]
-    pub fn awaits_reset_peer(&self) -> bool {
-        self.peer_has_reset && !self.is_confirmed()
-    }
-
-    pub fn standing(&self) -> Standing {
-        Standing {
-            peer_epoch: self.agreement.map(|agreed| agreed.peer_epoch),
-            peer_has_reset: self.peer_has_reset,
-            filters: self.filters(),
-            is_confirmed: self.is_confirmed(),
-            our_tag: self.our_tag(),
-        }
-    }
-
-    pub fn peers_start(&self) -> Option<PeerStart> {
-        self.agreement.map(|_| self.peers_start)
-    }
-
-    #[inline]
-    pub fn our_tag(&self) -> u16 {
-        self.our_tag.0
-    }
-
-    #[inline]
-    pub fn peers_tag(&self) -> Option<u16> {
-        self.peers_tag
-    }
-
-    pub fn sent_untagged(&self) -> u32 {
-        self.sent_untagged
-    }
-
-    /// Whether to take a request that has these PSNs and no tag. Once we filter, we take only those
-    /// that the peer has owned up to, and no duplicate: the peer's own resend has the tag.
-    #[inline]
-    pub fn admits_untagged(&mut self, request: Range<Seq>, expected: Seq) -> bool {
-        if self.filters() {
-            return expected <= request.start
-                && request.end <= self.first + self.peer_sent_untagged;
-        }
-        if request.start == expected && self.first < request.end {
-            self.taken_untagged = (request.end - self.first).try_into().unwrap_or(u32::MAX);
-        }
-        true
+        self.tags.are_confirmed() && self.has(Features::REFLECTION)
     }
 
     /// The features whose packets we must accept.
@@ -313,45 +202,22 @@ impl Negotiation {
             }
             _ if self.agreement.is_some_and(|agreed| is_before(agreed.peer_epoch)) => return false,
             HelloKind::Ask | HelloKind::Answer => {
-                self.note(hello, expected);
-                self.agree(offer, hello, sent);
+                self.hear(offer, hello, expected, sent);
                 self.carry_on(now, offer, hello);
             }
         }
         true
     }
 
-    /// Takes from a hello what does not wait for the agreement.
-    fn note(&mut self, hello: Hello, expected: Seq) {
+    fn hear(&mut self, offer: Offer, hello: Hello, expected: Seq, sent: u32) {
         if ![0, hello.epoch].contains(&self.heard) {
-            (self.first, self.taken_untagged, self.peer_sent_untagged) = (expected, 0, 0);
-            (self.has_tag, self.peer_has_tag, self.peer_filters) = (false, false, false);
-            self.our_tag = self.our_tag.next();
-            self.peer_has_reset = self.agreement.is_some();
+            self.tags.on_new_epoch(&hello, expected, self.agreement.is_some());
         }
         (self.heard, self.heard_features) = (hello.epoch, hello.features);
-    }
-
-    fn agree(&mut self, offer: Offer, hello: Hello, sent: u32) {
-        let is_fresh = hello.echo == offer.epoch;
-        if !is_fresh && self.agreement.is_none() {
+        if hello.echo == offer.epoch {
+            self.tags.on_fresh_hello(&hello, sent);
+        } else if self.agreement.is_none() {
             return;
-        }
-        // A hello from before the peer heard of our reset tells of another start, and another tag.
-        // Once the peer filters, neither changes any more.
-        let is_news = is_fresh && !self.peer_filters;
-        if is_news || self.agreement.is_some_and(|agreed| agreed.peer_epoch != hello.epoch) {
-            self.peers_start =
-                PeerStart { first_psn: hello.first_psn, untagged: hello.taken_untagged };
-        }
-        if is_news && self.peers_tag.replace(hello.tag).is_none() {
-            self.sent_untagged = sent;
-        }
-        if is_fresh {
-            self.has_tag = true;
-            self.peer_has_tag |= hello.has_tag;
-            self.peer_filters |= hello.filters;
-            self.peer_sent_untagged = self.peer_sent_untagged.max(hello.sent_untagged);
         }
         self.last_peer = Some(hello.from);
         self.peer_mode = MODES.get(usize::from(hello.mode)).copied();
@@ -366,7 +232,7 @@ impl Negotiation {
 
     /// Decides which hello of ours is to follow.
     fn carry_on(&mut self, now: Time, offer: Offer, hello: Hello) {
-        if !self.is_confirmed() {
+        if !self.tags.are_confirmed() {
             self.ask(now);
         } else if hello.echo == offer.epoch {
             self.stop_asking();
@@ -396,7 +262,7 @@ impl Negotiation {
             Due::Refusal(ask) => {
                 return Some(Hello { kind: HelloKind::Refusal, ..ask }.emit(buffer));
             }
-            Due::Reply if self.is_confirmed() => HelloKind::Answer,
+            Due::Reply if self.tags.are_confirmed() => HelloKind::Answer,
             Due::Reply => HelloKind::Ask,
             Due::Ask => {
                 // Queue pairs that connected together must not all ask again together.
@@ -407,6 +273,7 @@ impl Negotiation {
                 HelloKind::Ask
             }
         };
+        let tags = &self.tags;
         let hello = Hello {
             kind,
             from: qpn,
@@ -416,13 +283,13 @@ impl Negotiation {
             epoch,
             echo: self.heard,
             mode,
-            has_tag: self.has_tag,
-            filters: self.filters(),
-            tag: self.our_tag(),
-            first_psn: self.first.psn(),
+            has_tag: tags.has_tag,
+            filters: tags.filters(),
+            tag: tags.ours,
+            first_psn: tags.first.psn(),
             // Once the peer has reset, it has had nothing from us without a tag.
-            sent_untagged: if self.peer_has_reset { 0 } else { self.sent_untagged },
-            taken_untagged: self.taken_untagged,
+            sent_untagged: if tags.peer_has_reset { 0 } else { tags.sent_untagged },
+            taken_untagged: tags.taken_untagged,
         };
         Some(hello.emit(buffer))
     }
