@@ -1,10 +1,10 @@
 //! The interface, its addresses, routes and neighbours change under an open device.
 
 use std::path::Path;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
-use rfx_interop::{IFACE, Pair, Run, scratch_dir, wait_until};
+use rfx_interop::{IFACE, Pair, Run, wait_until};
 use rfx_rnic::{Address, Features, LinkChoice, Mtu, PortEvent, Status, Work};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
