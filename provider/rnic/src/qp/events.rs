@@ -50,6 +50,11 @@ impl Events {
         }
     }
 
+    fn replace(&mut self, handler: Handler) -> Handler {
+        self.generation += 1;
+        std::mem::replace(&mut self.handler, handler)
+    }
+
     fn take_handler(&mut self) -> Option<(Function, u64, Event)> {
         match std::mem::replace(&mut self.handler, Handler::Running) {
             Handler::Idle(handler) if !self.undelivered.is_empty() => {
@@ -87,10 +92,7 @@ impl Qp {
     }
 
     fn set_handler(&self, handler: Handler) {
-        let mut locked = self.locked.lock();
-        locked.events.generation += 1;
-        let old = std::mem::replace(&mut locked.events.handler, handler);
-        drop(locked);
+        let old = self.locked.lock().events.replace(handler);
         // Only now, since it may own something of this queue pair's.
         drop(old);
     }
@@ -109,5 +111,21 @@ impl QueuePair {
     /// in it ends only that call.
     pub fn on_event(&self, handler: impl Fn(Event) + Send + 'static) {
         self.qp.set_handler(Handler::Idle(Box::new(handler)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_handler_that_was_replaced_while_it_ran_does_not_come_back() {
+        let mut events = Events { undelivered: [Event::Fatal; 2].into(), ..Events::default() };
+        let [old, new] = [(); 2].map(|()| {
+            events.replace(Handler::Idle(Box::new(|_| {})));
+            events.take_handler().unwrap()
+        });
+        assert!(events.put_back(old.0, old.1).is_some());
+        assert!(events.put_back(new.0, new.1).is_none());
     }
 }

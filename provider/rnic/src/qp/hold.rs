@@ -90,3 +90,81 @@ impl Qp {
         self.decide(engine, |qp, now, host| qp.reject(now, host, seq, reason)).and(checked)
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::cell::Cell;
+    use std::os::fd::BorrowedFd;
+
+    use rfx_link::{Link, MemoryLink};
+
+    use crate::device::engine_pair;
+    use crate::{Access, CommitMode, Device, QpOptions, Work};
+
+    thread_local!(static REFUSALS: Cell<u32> = const { Cell::new(0) });
+
+    /// A link whose kernel refuses this thread's next [`REFUSALS`] flushes.
+    #[derive(Debug)]
+    struct Reluctant(MemoryLink);
+
+    impl Link for Reluctant {
+        fn flush(&self) -> bool {
+            REFUSALS.replace(REFUSALS.get().saturating_sub(1)) == 0 && self.0.flush()
+        }
+
+        fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+            self.0.receive(deliver)
+        }
+
+        fn transmit(
+            &self,
+            max_len: usize,
+            limit: usize,
+            build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
+        ) -> usize {
+            self.0.transmit(max_len, limit, build)
+        }
+
+        fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+            self.0.descriptors()
+        }
+
+        fn dropped(&self) -> u64 {
+            self.0.dropped()
+        }
+
+        fn max_frame(&self) -> usize {
+            self.0.max_frame()
+        }
+
+        fn capacity(&self, frame_len: usize) -> usize {
+            self.0.capacity(frame_len)
+        }
+    }
+
+    #[test]
+    fn a_commit_waits_until_the_kernel_takes_its_ack_and_a_poll_does_not() {
+        for mode in [CommitMode::Explicit, CommitMode::Polled] {
+            let (left, right) = engine_pair(|link| Box::new(Reluctant(link))).unwrap();
+            let [(a, ..), (b, cq, memory)] = [left, right].map(|engine| {
+                let device = Device::without_thread(engine);
+                let (domain, cq) =
+                    (device.protection_domain(), device.completion_queue(4).unwrap());
+                let qp = domain.queue_pair(&QpOptions::new(&cq, &cq)).unwrap();
+                (qp, cq, domain.allocate(8, Access::all()).unwrap())
+            });
+            b.set_commit_mode(mode).unwrap();
+            a.connect(&b.endpoint()).unwrap();
+            b.connect(&a.endpoint()).unwrap();
+            b.post_receive(0, [memory.slice(..)]).unwrap();
+            a.post(Work::send(b"x")).unwrap();
+            let arrival = cq.poll_arrival();
+            REFUSALS.set(20);
+            match arrival {
+                Some(arrival) => arrival.commit().unwrap(),
+                None => assert!(cq.poll_one().unwrap().is_some()),
+            }
+            assert_eq!((b.undecided(), REFUSALS.take() == 0), (0, mode == CommitMode::Explicit));
+        }
+    }
+}

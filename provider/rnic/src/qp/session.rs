@@ -183,7 +183,7 @@ impl Qp {
     /// Sends the answers that are owed. Returns whether there is nothing left to wait for.
     pub fn try_to_pay(self: &Arc<Self>, engine: &Engine) -> bool {
         let (owing, is_remote) = self.serve(engine, engine.now(), |session| {
-            (session.transmit_answers(), session.locked.next_hop.is_some())
+            (session.transmit_answers(), session.locked.path.is_some_and(|path| !path.is_loopback))
         });
         let is_flushed = engine.flush();
         // A peer on this host needs no port, and one elsewhere cannot be reached without it.
