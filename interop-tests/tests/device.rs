@@ -125,22 +125,27 @@ fn each_kind_of_bad_frame_is_counted_and_dropped() {
     assert_eq!(memory.to_vec(..).unwrap(), b"good");
 }
 
+const RIGHTS: libc::c_int = libc::PROT_READ | libc::PROT_WRITE;
+const FLAGS: libc::c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+
+fn registered_page(bench: &Bench) -> (*mut libc::c_void, rfx_rnic::MemoryRegion) {
+    // SAFETY: the mapping is new, and only the device touches it.
+    unsafe {
+        let base = libc::mmap(ptr::null_mut(), 4096, RIGHTS, FLAGS, -1, 0);
+        (base, bench.domain.register(base.cast(), 4096, 0, Access::all()).unwrap())
+    }
+}
+
 #[test]
 fn protected_memory_is_an_access_error() {
     let bench = Bench::new(Config::default());
-    let (rights, flags) =
-        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-    // SAFETY: the mapping is new, and only the device touches it.
-    let (base, memory) = unsafe {
-        let base = libc::mmap(ptr::null_mut(), 4096, rights, flags, -1, 0);
-        (base, bench.domain.register(base.cast(), 4096, 0, Access::all()).unwrap())
-    };
+    let (base, memory) = registered_page(&bench);
     let mut frame = bench.write(memory.remote(1), b"checked");
     bench.send(&frame, |_| {});
     assert_eq!(bench.answer(), Syndrome::ACK);
     assert_eq!(memory.to_vec(1..8).unwrap(), b"checked");
 
-    // SAFETY: as above. The range stays reserved, so nothing else can come to lie there.
+    // SAFETY: only the device touches the page. It stays reserved, so nothing else can come to lie there.
     assert_eq!(unsafe { libc::mprotect(base, 4096, libc::PROT_NONE) }, 0);
     frame.packet.headers.bth.psn = Psn::new(1);
     bench.send(&frame, |_| {});
@@ -150,21 +155,15 @@ fn protected_memory_is_an_access_error() {
 #[test]
 fn a_late_duplicate_of_a_read_does_not_reach_a_later_mapping() {
     let bench = Bench::new(Config::default());
-    let (rights, flags) =
-        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-    // SAFETY: the mapping is new, and only the device touches it.
-    let (base, memory) = unsafe {
-        let base = libc::mmap(ptr::null_mut(), 4096, rights, flags, -1, 0);
-        (base, bench.domain.register(base.cast(), 4096, 0, Access::all()).unwrap())
-    };
+    let (base, memory) = registered_page(&bench);
     let mut frame = bench.write(memory.remote(0), b"read");
     frame.packet.headers.bth.opcode = Opcode::new(Service::Rc, Operation::ReadRequest);
     frame.packet.payload = &[];
     bench.send(&frame, |_| {});
     assert_eq!(bench.answer(), Syndrome::ACK);
 
-    // SAFETY: as above.
-    assert_eq!(unsafe { libc::mmap(base, 4096, rights, flags | libc::MAP_FIXED, -1, 0) }, base);
+    // SAFETY: only the device touches the page.
+    assert_eq!(unsafe { libc::mmap(base, 4096, RIGHTS, FLAGS | libc::MAP_FIXED, -1, 0) }, base);
     bench.send(&frame, |_| {});
 
     // The duplicate gets no response, and the connection goes on.

@@ -64,7 +64,7 @@ impl Callbacks {
     }
 }
 
-/// Runs code of the program's on a thread that has other work to do. If it panics, the panic hook
+/// Runs `code` on a thread that has other work to do. If it panics, the panic hook
 /// has reported that, and the work goes on.
 pub(crate) fn contain(code: impl FnOnce()) {
     let _ = catch_unwind(AssertUnwindSafe(code));

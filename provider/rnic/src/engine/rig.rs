@@ -15,7 +15,7 @@ use crate::{
 pub(crate) struct Side {
     device: Device,
     domain: ProtectionDomain,
-    cq: CompletionQueue,
+    pub cq: CompletionQueue,
     pub memory: MemoryRegion,
     pub qps: Vec<QueuePair>,
 }

@@ -99,7 +99,8 @@ mod tests {
     use rfx_link::{Link, MemoryLink};
 
     use crate::device::engine_pair;
-    use crate::{Access, CommitMode, Device, QpOptions, Work};
+    use crate::engine::rig::Side;
+    use crate::{CommitMode, Work};
 
     thread_local!(static REFUSALS: Cell<u32> = const { Cell::new(0) });
 
@@ -146,17 +147,13 @@ mod tests {
     fn a_commit_waits_until_the_kernel_takes_its_ack_and_a_poll_does_not() {
         for mode in [CommitMode::Explicit, CommitMode::Polled] {
             let (left, right) = engine_pair(|link| Box::new(Reluctant(link))).unwrap();
-            let [(a, ..), (b, cq, memory)] = [left, right].map(|engine| {
-                let device = Device::without_thread(engine);
-                let (domain, cq) =
-                    (device.protection_domain(), device.completion_queue(4).unwrap());
-                let qp = domain.queue_pair(&QpOptions::new(&cq, &cq)).unwrap();
-                (qp, cq, domain.allocate(8, Access::all()).unwrap())
-            });
+            let (mut near, mut far) = (Side::new(left), Side::new(right));
+            let (cq, inbox) = (far.cq.clone(), far.memory.slice(..));
+            let (a, b) = (near.add_qp(), far.add_qp());
             b.set_commit_mode(mode).unwrap();
             a.connect(&b.endpoint()).unwrap();
             b.connect(&a.endpoint()).unwrap();
-            b.post_receive(0, [memory.slice(..)]).unwrap();
+            b.post_receive(0, [inbox]).unwrap();
             a.post(Work::send(b"x")).unwrap();
             let arrival = cq.poll_arrival();
             REFUSALS.set(20);

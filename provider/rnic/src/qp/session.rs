@@ -13,7 +13,7 @@ use super::events::Events;
 use super::surroundings::{Carriage, Sources, Surroundings};
 use super::turns::Turns;
 use super::{Attributes, QpType};
-use crate::callbacks::Callbacks;
+use crate::callbacks::{Callbacks, contain};
 use crate::counters::Stat;
 use crate::cq::Cq;
 use crate::engine::{Engine, Path, persist};
@@ -233,7 +233,7 @@ impl Session<'_> {
         });
         if failed.is_err() {
             let _ = self.attempt(|session| session.step(|qp, _, host| qp.hang_up(host)));
-            let _ = catch_unwind(AssertUnwindSafe(|| self.disconnect()));
+            contain(|| self.disconnect());
         }
     }
 

@@ -45,14 +45,14 @@ pub(crate) enum Verdict {
     Dropped,
 }
 
-/// Who may give a held message its verdict.
+/// Which commits can cover a held message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Custody {
-    /// Nobody: the program has not polled its arrival.
+    /// None: the program has not polled its arrival.
     Unpolled,
-    /// Whoever knows its number, or commits through a later one.
+    /// One that names it, or that goes through a later number.
     Shared,
-    /// Only the part of the program that owns its arrival.
+    /// Only one that names it, since a part of the program owns its arrival.
     Owned,
 }
 
