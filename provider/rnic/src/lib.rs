@@ -99,6 +99,11 @@ pub use srq::{SharedReceiveQueue, XrcDomain};
 pub use sys::spawn_without_signals;
 pub use work::{Buffers, Slice, Work};
 
+/// Compiles the guide's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Guide;
+
 /// The most of each thing that a device allows. Later releases may raise them.
 pub mod limits {
     pub use rfx_transport::limits::{
