@@ -101,7 +101,7 @@ fn required_digests_that_are_not_offered_fail_the_send_and_are_explained() {
 }
 
 #[test]
-fn where_hooks_are_forbidden_that_is_said_once_and_a_hole_is_still_an_error() {
+fn where_hooks_are_forbidden_only_on_demand_memory_is_registered_and_that_is_said_once() {
     let Pair { a, b } = Pair::new();
     let stderr = play("hooks_forbidden", &a, &b).stderr;
     assert!(stderr.lines().count() == 1 && stderr.contains("may not change"), "{stderr}");

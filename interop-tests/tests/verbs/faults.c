@@ -122,6 +122,17 @@ static void blocked_faults(void) {
     while (calls == 0)
         usleep(1000);
     CHECK(calls == 1 && last.si_pid == getpid());
+
+    /* While one waits for the thread and one for the process, the device's faults are caught. */
+    OK(pthread_sigmask(SIG_BLOCK, &segv, NULL));
+    OK(raise(SIGSEGV));
+    OK(kill(getpid(), SIGSEGV));
+    for (int i = 0; i < 3; i++)
+        device_faults_on(region);
+    OK(sigpending(&mask));
+    CHECK(sigismember(&mask, SIGSEGV));
+    OK(pthread_sigmask(SIG_UNBLOCK, &segv, NULL));
+    EQUAL(calls, 3);
 }
 ALONE(blocked_faults)
 

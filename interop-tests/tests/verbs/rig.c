@@ -12,6 +12,7 @@ struct ibv_comp_channel *channel;
 struct ibv_cq *cq;
 struct ibv_mr *mr;
 uint8_t *buffer;
+int buffer_access = ANY_ACCESS;
 struct remote remote;
 int responder_signal;
 
@@ -209,7 +210,7 @@ static void set_up(void) {
     CHECK(channel = ibv_create_comp_channel(context));
     CHECK(cq = ibv_create_cq(context, 8 * DEPTH, &cq, channel, 0));
     buffer = map(BUFFER, PROT_READ | PROT_WRITE);
-    CHECK(mr = ibv_reg_mr(pd, buffer, BUFFER, ANY_ACCESS));
+    CHECK(mr = ibv_reg_mr(pd, buffer, BUFFER, buffer_access));
 }
 
 static void play(void (*part)(void)) {

@@ -38,6 +38,8 @@ extern struct ibv_comp_channel *channel;
 extern struct ibv_cq *cq;
 extern struct ibv_mr *mr;
 extern uint8_t *buffer;
+/* The flags that `mr` is registered with. A constructor may change them. */
+extern int buffer_access;
 /* The other side's buffer. */
 extern struct remote remote;
 /* What connect_qp passes to ibv_modify_qp, apart from the peer's address. */

@@ -534,17 +534,17 @@ __attribute__((constructor)) static void confine_first(int argc, char **argv) {
         for (size_t i = 0; i < sizeof calls / sizeof *calls; i++)
             forbid(calls[i], 0);
     /* As systemd's MemoryDenyWriteExecute does. */
-    if (argc > 1 && strcmp(argv[1], "hooks_forbidden") == 0)
+    if (argc > 1 && strcmp(argv[1], "hooks_forbidden") == 0) {
         forbid(SYS_mprotect, PROT_EXEC);
+        buffer_access |= IBV_ACCESS_ON_DEMAND;
+    }
 }
 SCENARIO(memory_taken_away_in_a_sandbox, expect_losses, suffer_losses)
 
 static void hooks_forbidden(void) {
     uint8_t *start = mapped();
-    struct ibv_mr *region = registered(start);
-    OK(rfxdv_stage_mr(region));
-    OK(rfxdv_write_mr(region, 0, "x", 1));
-    unmap(start);
-    EQUAL(rfxdv_write_mr(region, 0, "x", 1), EFAULT);
+    for (int attempt = 0; attempt < 2; attempt++)
+        CHECK(!ibv_reg_mr(pd, start, SPAN, ANY_ACCESS) && errno == EPERM);
+    EQUAL(mr->length, BUFFER);
 }
 ALONE(hooks_forbidden)

@@ -3,6 +3,7 @@
 use std::io;
 
 use rfx_transport::{PostError, SettingsError, VerdictError};
+use rfx_usermem::HookError;
 use rfx_wire::cm::reason;
 
 /// Why a call failed. It prints as one line that names the cause.
@@ -24,6 +25,9 @@ pub enum Error {
     /// The memory to register is not mapped, or not with the rights asked for.
     #[error("the memory is not mapped, or is read-only and was to be written")]
     BadAddress,
+    /// rfx could not see this process unmap memory, so it registers none that could be replaced.
+    #[error("memory can be registered only on demand, because rfx cannot see it unmapped: {0}")]
+    Unhooked(#[source] &'static HookError),
     /// A [`ReadGuard`](crate::ReadGuard) can no longer show its bytes. Take a new one.
     #[error("too much of the region has changed since the guard was taken; take a new one")]
     Stale,
@@ -68,6 +72,7 @@ impl Error {
             Self::QueueFull | Self::Exhausted(_) => libc::ENOMEM,
             Self::Busy(_) => libc::EBUSY,
             Self::BadAddress => libc::EFAULT,
+            Self::Unhooked(_) => libc::EPERM,
             Self::Stale => libc::ESTALE,
             Self::Inherited => libc::EBADF,
             Self::Overrun => libc::EOVERFLOW,

@@ -94,7 +94,19 @@ pub fn unblock(thread: &Thread) {
 
 /// Undoes [`unblock`], because the program is about to read or change this thread's mask.
 pub fn restore_mask() {
-    let Some(thread) = threads::find_current() else { return };
+    if let Some(thread) = threads::find_current() {
+        block_again(thread);
+    }
+}
+
+/// Makes the signals pending again that [`unblock`] let in during the access which has just ended.
+#[cold]
+pub fn return_signals(thread: &Thread) {
+    block_again(thread);
+    thread.set_aside.drain(send_again);
+}
+
+fn block_again(thread: &Thread) {
     thread.set_takes_faults(false);
     if let blocked @ 1.. = thread.unblocked.swap(0, Relaxed) {
         sys::change_mask(libc::SIG_BLOCK, blocked);
@@ -106,12 +118,17 @@ unsafe extern "C-unwind" fn on_signal(signal: c_int, info: *mut siginfo_t, conte
     // SAFETY: the kernel passes both to a handler that has SA_SIGINFO.
     let (cause, interrupted) = unsafe { (&*info, &mut *context.cast::<ucontext_t>()) };
     if let Some(thread) = threads::find_current() {
-        if is_in_access(thread, cause) {
+        if is_fault_of_access(thread, cause) {
             return thread.checkpoint.resume(interrupted);
         }
         // The program's handler may leave with the signal still blocked.
         thread.set_takes_faults(false);
-        if thread.unblocked.fetch_and(!signal_bit(signal), Relaxed) & signal_bit(signal) != 0 {
+        if thread.unblocked.load(Relaxed) & signal_bit(signal) != 0 {
+            // Blocking it now would make a fault in the rest of the access fatal.
+            if thread.is_in_access() && !is_fault(cause) {
+                return thread.set_aside.put(cause);
+            }
+            thread.unblocked.fetch_and(!signal_bit(signal), Relaxed);
             return keep_blocked(cause, interrupted);
         }
     }
@@ -138,7 +155,7 @@ fn is_fault(cause: &siginfo_t) -> bool {
     cause.si_code > 0 && (cause.si_signo, cause.si_code) != (libc::SIGBUS, libc::BUS_MCEERR_AO)
 }
 
-fn is_in_access(thread: &Thread, cause: &siginfo_t) -> bool {
+fn is_fault_of_access(thread: &Thread, cause: &siginfo_t) -> bool {
     // SAFETY: every fault has an address, and for other signals the bytes go unused.
     let page = unsafe { cause.si_addr() }.addr() & !(page_size() - 1);
     is_fault(cause) && thread.is_touching(&(page..page.saturating_add(page_size())))
@@ -149,9 +166,16 @@ fn is_in_access(thread: &Thread, cause: &siginfo_t) -> bool {
 fn keep_blocked(cause: &siginfo_t, interrupted: &mut ucontext_t) {
     // SAFETY: the set is valid, and so is the signal.
     unsafe { libc::sigaddset(&raw mut interrupted.uc_sigmask, cause.si_signo) };
+    if !is_fault(cause) {
+        send_again(cause);
+    }
+}
+
+/// Blocks a signal that was sent, and sends it again to the thread or the process that it was for.
+fn send_again(cause: &siginfo_t) {
     if cause.si_code == libc::SI_TKILL {
         send_again_to_thread(cause);
-    } else if !is_fault(cause) {
+    } else {
         sys::change_mask(libc::SIG_BLOCK, signal_bit(cause.si_signo));
         let (process, signal) = (sys::process_id(), cause.si_signo as usize);
         // Only the main thread may send the process a signal that names another sender.

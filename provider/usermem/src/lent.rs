@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::registry::Registration;
-use crate::{faults, hook_memory_calls, threads};
+use crate::{HookError, faults, hook_memory_calls, threads};
 
 /// The pages have been unmapped, replaced, discarded or protected, or their file has been cut short.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -15,15 +15,18 @@ pub struct Lent(Option<Registration>);
 
 impl Lent {
     /// The pages that are mapped at `addresses` now. One that is replaced is lost for good.
-    pub fn pages(addresses: Range<usize>) -> Self {
-        // Without the hooks, faults are still caught. Whoever wants to report that asks again.
-        let _ = hook_memory_calls();
-        Self((!addresses.is_empty()).then(|| Registration::new(addresses)))
+    ///
+    /// Fails where the C library cannot be hooked, since a later mapping would then go unnoticed.
+    pub fn pages(addresses: Range<usize>) -> Result<Self, &'static HookError> {
+        hook_memory_calls()?;
+        Ok(Self((!addresses.is_empty()).then(|| Registration::new(addresses))))
     }
 
     /// Whatever is mapped at the time of each access, as with on-demand paging.
     pub fn on_demand() -> Self {
-        Self::pages(0..0)
+        // This needs only the fault handlers, which are installed even if the hooks fail.
+        let _ = hook_memory_calls();
+        Self(None)
     }
 
     /// Runs `touch`, unless a page of the `len` bytes at `at` is lost. Until it returns, no other
@@ -42,16 +45,19 @@ impl Lent {
     ) -> Result<T, Unreachable> {
         let addresses = at.addr()..at.addr().wrapping_add(len);
         let thread = threads::current();
-        if !thread.takes_faults() {
-            faults::unblock(thread);
-        }
         // The access is announced first and checked second. `registry::lose` marks first and looks
         // for accesses second, so at least one of the two sees the other.
         thread.begin(addresses.clone());
+        if !thread.takes_faults() {
+            faults::unblock(thread);
+        }
         let lost = self.0.as_ref().is_some_and(|pages| pages.any_lost(addresses));
         // SAFETY: the caller's promise.
         let result = if lost { None } else { unsafe { thread.run(touch) } };
         thread.end();
+        if !thread.takes_faults() {
+            faults::return_signals(thread);
+        }
         result.ok_or(Unreachable)
     }
 }

@@ -25,10 +25,12 @@ mod lent;
 mod maps;
 mod patch;
 mod registry;
+mod set_aside;
 mod setup;
 mod sys;
 mod threads;
 
+pub use arch::system_call;
 pub use lent::{Lent, Unreachable};
 pub use maps::guard_descriptors_with;
 pub use setup::{HookError, hook_memory_calls};

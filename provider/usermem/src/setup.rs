@@ -18,17 +18,18 @@ pub enum HookError {
     /// There is no free address that a jump from the C library's code can reach.
     #[error("no address is free near the C library")]
     NoRoom,
-    /// This function of the C library has instructions of an unknown form, or another copy of rfx
-    /// in the process has hooked it.
-    #[error("the C library's {0:?} is not as expected")]
+    /// This function of the C library is linked statically or has instructions of an unknown form,
+    /// or another copy of rfx in the process has hooked it.
+    #[error(
+        "the C library's {0:?} is static, of an unknown form, or hooked by another copy of rfx"
+    )]
     Unrecognised(&'static CStr),
 }
 
 /// Hooks the C library's calls that unmap memory, and installs handlers for SIGSEGV and SIGBUS.
 ///
 /// The first registration of the program's own memory does this itself, so call it only to learn
-/// whether it worked. If not, a hole is still an access error, but a later mapping at a region's
-/// addresses goes unnoticed, and a fault handler that the program installs replaces ours.
+/// whether it works. If not, that memory can be registered only on demand.
 pub fn hook_memory_calls() -> Result<(), &'static HookError> {
     static OUTCOME: OnceLock<Result<(), HookError>> = OnceLock::new();
     /// The process in which a thread is installing. The child of a fork just then does it again.

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, compiler_
 use std::time::Duration;
 
 use crate::arch::Checkpoint;
+use crate::set_aside::SetAside;
 use crate::sys;
 
 /// The newest record. Records are reused and never freed, so the list can be walked with no lock.
@@ -30,6 +31,7 @@ pub struct Thread {
     takes_faults: AtomicBool,
     /// The fault signals that the program has blocked in it, and that we have unblocked.
     pub unblocked: AtomicU64,
+    pub set_aside: SetAside,
     /// Its `pthread_t`, or 0 while the record is free.
     owner: AtomicUsize,
     next: AtomicPtr<Thread>,
@@ -84,6 +86,12 @@ impl Thread {
     #[inline]
     pub fn end(&self) {
         self.end.store(0, Release);
+        // A signal handler may have left work for the end of the access.
+        compiler_fence(SeqCst);
+    }
+
+    pub fn is_in_access(&self) -> bool {
+        self.end.load(Relaxed) != 0
     }
 
     pub fn is_touching(&self, addresses: &Range<usize>) -> bool {
@@ -122,6 +130,7 @@ impl Thread {
         self.end();
         self.set_takes_faults(false);
         self.unblocked.store(0, Relaxed);
+        self.set_aside.drain(|_| {});
         self.owner.store(0, Release);
     }
 }

@@ -22,7 +22,7 @@ fn page(start: *mut u8, index: usize) -> *mut u8 {
 }
 
 fn lend(start: *mut u8, pages: usize) -> Lent {
-    Lent::pages(start.addr()..page(start, pages).addr())
+    Lent::pages(start.addr()..page(start, pages).addr()).unwrap()
 }
 
 fn read(lent: &Lent, at: *const u8) -> Result<u8, Unreachable> {
@@ -89,7 +89,7 @@ fn a_library_that_is_unloaded_loses_its_pages() {
     unsafe {
         let library = libc::dlopen(c"libBrokenLocale.so.1".as_ptr(), libc::RTLD_NOW);
         let code = libc::dlsym(library, c"__ctype_get_mb_cur_max".as_ptr()).cast::<u8>();
-        let lent = Lent::pages(code.addr()..code.addr() + 1);
+        let lent = Lent::pages(code.addr()..code.addr() + 1).unwrap();
         assert!(read(&lent, code).is_ok());
         assert_eq!(libc::dlclose(library), 0);
         assert_eq!(lent.access(code, 1, || ()), Err(Unreachable));

@@ -39,7 +39,7 @@ fn a_child_does_not_wait_for_a_thread_of_its_parent() {
         libc::mmap(null_mut(), page_size(), libc::PROT_READ, flags, -1, 0)
     };
     PAGE.store(page, SeqCst);
-    let lent = Lent::pages(page.addr()..page.addr() + page_size());
+    let lent = Lent::pages(page.addr()..page.addr() + page_size()).unwrap();
     let [touching, forked] = [false; 2].map(AtomicBool::new);
     let await_flag = |flag: &AtomicBool| {
         while !flag.load(SeqCst) {

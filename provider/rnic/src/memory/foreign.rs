@@ -37,7 +37,8 @@ impl ProtectionDomain {
     /// A page that is unmapped, replaced or discarded through the C library or its allocator is
     /// lost to the region for good, and reaching it is an access error. So is reaching one that is
     /// protected, or beyond the end of its file. To that end, the first call
-    /// [hooks the C library](crate::hook_memory_calls) and installs fault handlers.
+    /// [hooks the C library](crate::hook_memory_calls) and installs fault handlers. Where that is
+    /// not possible, every call fails with [`Error::Unhooked`].
     ///
     /// # Safety
     ///
@@ -47,7 +48,6 @@ impl ProtectionDomain {
     ///
     /// - An allocator gives out freed memory again, mostly without unmapping it.
     /// - A system call that bypasses the C library, as those of `rustix` do, is not seen.
-    /// - No call is seen if [`hook_memory_calls`](crate::hook_memory_calls) fails.
     pub unsafe fn register(
         &self,
         base: *mut u8,
@@ -65,7 +65,7 @@ impl ProtectionDomain {
                 _ => Error::system("fault the memory in")(error),
             }
         })?;
-        let lent = Lent::pages(base.addr()..base.addr() + len);
+        let lent = Lent::pages(base.addr()..base.addr() + len).map_err(Error::Unhooked)?;
         self.insert(
             Bytes::Foreign(Foreign { base, len, lent, on_demand: false }),
             iova,

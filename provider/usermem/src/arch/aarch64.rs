@@ -22,6 +22,8 @@ unsafe extern "C" {
     fn __clear_cache(start: usize, end: usize);
 }
 
+/// Makes a system call past the C library and every hook. An error comes back as a negated `errno`.
+///
 /// # Safety
 ///
 /// As for that system call.

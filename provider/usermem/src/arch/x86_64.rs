@@ -17,6 +17,8 @@ const JUMP_LEN: usize = 5;
 /// The most bytes from the instruction that is replaced to the system call.
 const MAX_RUN: usize = 24;
 
+/// Makes a system call past the C library and every hook. An error comes back as a negated `errno`.
+///
 /// # Safety
 ///
 /// As for that system call.

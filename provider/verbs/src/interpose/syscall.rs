@@ -38,14 +38,9 @@ pub unsafe fn pass_on(number: c_long, arguments: [c_long; 6]) -> c_long {
     let [a, b, c, d, e, f] = arguments;
     let next = next!(c"syscall" as Syscall);
     // Allocators use `syscall` while they start, and before glibc 2.34 `dlsym` allocates.
-    let known = if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
-        next.found()
-    } else {
-        next.get()
-    };
     // SAFETY: the caller's promise.
     unsafe {
-        match known {
+        match next.found() {
             Some(next) => next(number, a, b, c, d, e, f),
             None => enter_kernel(number, arguments),
         }
@@ -56,44 +51,15 @@ pub unsafe fn pass_on(number: c_long, arguments: [c_long; 6]) -> c_long {
 ///
 /// As for the system call.
 #[cold]
-unsafe fn enter_kernel(number: c_long, [a, b, c, d, e, f]: [c_long; 6]) -> c_long {
-    let result: c_long;
-    cfg_select! {
-        target_arch = "x86_64" => {
-            // SAFETY: the kernel's calling convention, and the caller's promise.
-            unsafe {
-                std::arch::asm!(
-                    "syscall",
-                    inlateout("rax") number => result,
-                    in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f,
-                    lateout("rcx") _, lateout("r11") _,
-                    options(nostack),
-                );
-            }
-        }
-        target_arch = "aarch64" => {
-            // SAFETY: the kernel's calling convention, and the caller's promise.
-            unsafe {
-                std::arch::asm!(
-                    "svc 0",
-                    in("x8") number,
-                    inlateout("x0") a => result,
-                    in("x1") b, in("x2") c, in("x3") d, in("x4") e, in("x5") f,
-                    options(nostack),
-                );
-            }
-        }
-        _ => {
-            let _ = (number, a, b, c, d, e, f);
-            result = -c_long::from(libc::ENOSYS);
-        }
-    }
+unsafe fn enter_kernel(number: c_long, arguments: [c_long; 6]) -> c_long {
+    // SAFETY: the caller's promise.
+    let result = unsafe { rfx_usermem::system_call(number, arguments.map(|it| it as usize)) };
     // The kernel returns an errno negated, and has 4095 of them at most.
     if (-4095..0).contains(&result) {
         crate::boundary::Errno(-result as _).set();
         return -1;
     }
-    result
+    result as c_long
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rfx_link::sync::Mutex;
-use rfx_rnic::{Access, MemoryRegion, ProtectionDomain, Slice};
+use rfx_rnic::{Access, Error, MemoryRegion, ProtectionDomain, Slice};
 
 use self::device::DeviceMemory;
 use crate::abi::driver::verbs_mr;
@@ -61,11 +61,10 @@ impl Request {
         ensure(flags & IBV_ACCESS_FLUSH_PERSISTENT == 0, EOPNOTSUPP)?;
         let access = Access::from_bits(flags & !NOT_RIGHTS).ok_or(EINVAL)?;
         let iova = if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
-        warn_if_unhooked();
         // SAFETY: the caller's promise.
         Ok(unsafe {
             if flags & IBV_ACCESS_ON_DEMAND == 0 {
-                domain.register(start, len, iova, access)
+                domain.register(start, len, iova, access).inspect_err(explain_missing_hooks)
             } else {
                 domain.register_on_demand(start, len, iova, access)
             }
@@ -88,13 +87,11 @@ impl Request {
     }
 }
 
-/// Says once that this process's regions are less safe than the manual promises.
-fn warn_if_unhooked() {
+/// An errno alone would not tell anyone why no memory can be registered, so that is said once.
+fn explain_missing_hooks(error: &Error) {
     static WARNED: AtomicBool = AtomicBool::new(false);
-    if let Err(error) = rfx_rnic::hook_memory_calls()
-        && !WARNED.swap(true, Relaxed)
-    {
-        warn(format_args!("{error}; deregister memory before it is freed or unmapped"));
+    if matches!(error, Error::Unhooked(_)) && !WARNED.swap(true, Relaxed) {
+        warn(error);
     }
 }
 
