@@ -64,6 +64,11 @@ impl Engine {
         allows(&self.config.allowed_peers) && allows(&self.mandate.allowed_peers)
     }
 
+    /// Whether the program or the operator has named the hosts that are allowed.
+    pub fn lists_peers(&self) -> bool {
+        !(self.config.allowed_peers.is_empty() && self.mandate.allowed_peers.is_empty())
+    }
+
     /// Refuses to address a host whose answers would be dropped.
     pub fn refuse_unless_allowed(&self, peer: IpAddr) -> Result<(), Error> {
         if peer.is_multicast() || self.allows(peer) {
@@ -77,6 +82,15 @@ impl Engine {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[cfg(not(loom))]
+    fn the_operators_list_counts_as_the_programs_does() {
+        let (mut engine, _) = crate::device::engine_pair(|link| Box::new(link)).unwrap();
+        assert!(!engine.lists_peers());
+        engine.mandate.allowed_peers = vec!["192.0.2.2".parse().unwrap()];
+        assert!(engine.lists_peers() && !engine.allows("192.0.2.3".parse().unwrap()));
+    }
 
     #[test]
     fn a_prefix_holds_exactly_its_range() {

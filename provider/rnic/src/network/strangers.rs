@@ -113,8 +113,7 @@ impl Engine {
         if ip.is_roce_v1() {
             // No input rule sees what is not IP. The operator's list, which this frame has passed,
             // is the only consent that there can be.
-            let is_listed = !self.config.allowed_peers.is_empty();
-            return if is_listed { Ok(true) } else { Err(Stat::NotAllowed) };
+            return if self.lists_peers() { Ok(true) } else { Err(Stat::NotAllowed) };
         }
         firewall.hold(bytes);
         Ok(false)
