@@ -32,8 +32,9 @@ impl Arrival {
         qp: Arc<Qp>,
         message: rfx_transport::Arrival,
         shadow: Option<Shadow>,
+        is_owned: bool,
     ) -> Self {
-        Self { device, qp, message, shadow, settled: false }
+        Self { device, qp, message, shadow, settled: !is_owned }
     }
 
     /// The number of the queue pair that received it.

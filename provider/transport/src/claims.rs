@@ -46,15 +46,22 @@ impl Claim {
     }
 
     pub fn conflicts_with(&self, other: &Self) -> bool {
-        let overlaps =
-            |a: &Range<u64>| other.ranges.iter().any(|b| a.start < b.end && b.start < a.end);
+        let overlaps = |a| other.ranges.iter().any(|b| overlap(a, b));
         !(self.is_staged && other.is_staged) && self.ranges.iter().any(overlaps)
     }
+}
+
+#[inline]
+fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
+    a.start < b.end && b.start < a.end
 }
 
 /// Claims that do not conflict: those of one queue pair, or of all that share a receive queue.
 #[derive(Debug, Default)]
 pub struct Claims {
+    /// One more range like those in `placed`. A program that commits each message at once needs no
+    /// second, and so never pays for the tree.
+    lone: Option<Range<u64>>,
     /// Where each range starts and ends. None overlaps another.
     placed: BTreeMap<u64, u64>,
     /// How often each range is claimed by a staged message.
@@ -66,11 +73,17 @@ pub struct Claims {
 impl Claims {
     #[inline]
     pub fn is_free(&self, claim: &Claim) -> bool {
-        claim.ranges.iter().all(|range| {
-            let before_end = self.placed.range(..range.end).next_back();
-            before_end.is_none_or(|(_, &end)| end <= range.start)
-                && (claim.is_staged || !self.has_staged(range))
-        })
+        claim
+            .ranges
+            .iter()
+            .all(|range| !self.has_placed(range) && (claim.is_staged || !self.has_staged(range)))
+    }
+
+    #[inline]
+    fn has_placed(&self, range: &Range<u64>) -> bool {
+        let before_end = || self.placed.range(..range.end).next_back();
+        self.lone.as_ref().is_some_and(|lone| overlap(lone, range))
+            || !self.placed.is_empty() && before_end().is_some_and(|(_, &end)| range.start < end)
     }
 
     #[inline]
@@ -94,6 +107,13 @@ impl Claims {
         result
     }
 
+    /// Gives up `held`, which came from here or is empty.
+    #[inline]
+    pub fn release(&mut self, held: &mut Claim) {
+        self.remove(held);
+        held.ranges.clear();
+    }
+
     #[inline]
     fn insert(&mut self, claim: &Claim) {
         for &Range { start, end } in &claim.ranges {
@@ -101,6 +121,8 @@ impl Claims {
                 let longest = if self.staged.is_empty() { 0 } else { self.longest_staged };
                 self.longest_staged = longest.max(end - start);
                 *self.staged.entry((start, end)).or_default() += 1;
+            } else if self.lone.is_none() {
+                self.lone = Some(start..end);
             } else {
                 self.placed.insert(start, end);
             }
@@ -111,7 +133,9 @@ impl Claims {
     fn remove(&mut self, claim: &Claim) {
         for &Range { start, end } in &claim.ranges {
             if !claim.is_staged {
-                self.placed.remove(&start);
+                if self.lone.take_if(|lone| lone.start == start).is_none() {
+                    self.placed.remove(&start);
+                }
             } else if let Some(count @ 2..) = self.staged.remove(&(start, end)) {
                 self.staged.insert((start, end), count - 1);
             }

@@ -230,6 +230,11 @@ pub trait Host {
         true
     }
 
+    #[inline]
+    fn release(&mut self, claim: &mut Claim) {
+        self.claim(claim, std::iter::empty(), Access::empty(), false);
+    }
+
     /// Whether another queue pair is waiting for part of `claim`.
     fn is_awaited(&self, _claim: &Claim) -> bool {
         false

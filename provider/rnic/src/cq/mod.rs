@@ -211,6 +211,18 @@ impl CompletionQueue {
     ///
     /// In a forked child, where none could ever come.
     pub fn poll_arrival(&self) -> Option<Arrival> {
+        self.take_arrival(true)
+    }
+
+    /// As [`Self::poll_arrival`], but the verdict is given by number, as after
+    /// [`Arrival::into_seq`]. The arrival only describes its message, and can be dropped.
+    #[doc(hidden)]
+    pub fn poll_numbered_arrival(&self) -> Option<Arrival> {
+        self.take_arrival(false)
+    }
+
+    #[inline]
+    fn take_arrival(&self, is_owned: bool) -> Option<Arrival> {
         let engine = self.device().engine();
         assert!(!engine.is_inherited(), "{}", Error::Inherited);
         self.progress_unless(self.shared().has_arrivals());
@@ -219,12 +231,14 @@ impl CompletionQueue {
             let (stands, shadow) = qp.with(engine, engine.now(), |session| {
                 session.step(|qp, now, host| {
                     let stands = qp.hand_over_arrival(now, host, arrival.seq);
-                    qp.set_owned(arrival.seq, true);
+                    if is_owned {
+                        qp.set_owned(arrival.seq, true);
+                    }
                     (stands, qp.shadow(arrival.seq))
                 })
             });
             if stands {
-                return Some(Arrival::new(self.device().clone(), qp, arrival, shadow));
+                return Some(Arrival::new(self.device().clone(), qp, arrival, shadow, is_owned));
             }
         }
         None

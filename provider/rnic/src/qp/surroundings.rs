@@ -209,6 +209,14 @@ impl Host for Surroundings<'_> {
         is_granted
     }
 
+    #[inline]
+    fn release(&mut self, claim: &mut Claim) {
+        match &self.sources.srq {
+            Some(srq) => _ = srq.claims.exchange(self.engine, self.qp, claim, Claim::default()),
+            None => self.sources.claims.release(claim),
+        }
+    }
+
     fn is_awaited(&self, claim: &Claim) -> bool {
         self.sources.srq.as_ref().is_some_and(|srq| srq.claims.is_awaited(claim))
     }

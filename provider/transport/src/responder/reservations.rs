@@ -55,7 +55,7 @@ impl Reservations {
                 let claim = std::mem::take(&mut self.current);
                 self.held.push_back(Reservation { number, claim, is_in_use: false });
             }
-            None => release(host, &mut self.current),
+            None => host.release(&mut self.current),
         }
     }
 
@@ -69,7 +69,7 @@ impl Reservations {
     #[inline]
     pub fn release_before(&mut self, host: &mut impl Host, number: u64) {
         while let Some(oldest) = self.held.front_mut().filter(|it| it.number < number) {
-            release(host, &mut oldest.claim);
+            host.release(&mut oldest.claim);
             self.held.pop_front();
         }
     }
@@ -79,7 +79,7 @@ impl Reservations {
     pub fn release_unused(&mut self, host: &mut impl Host) {
         self.end_message(host, None);
         for unused in self.held.iter_mut().filter(|it| !it.is_in_use && !it.claim.is_empty()) {
-            release(host, &mut unused.claim);
+            host.release(&mut unused.claim);
         }
         self.held.retain(|it| it.is_in_use);
     }
@@ -88,11 +88,6 @@ impl Reservations {
         self.end_message(host, None);
         self.release_before(host, u64::MAX);
     }
-}
-
-#[inline]
-fn release(host: &mut impl Host, claim: &mut Claim) {
-    host.claim(claim, std::iter::empty(), Access::empty(), false);
 }
 
 impl Responder {

@@ -123,16 +123,16 @@ pub unsafe extern "C" fn poll_arrivals(
         context.refuse_if_inherited()?;
         let mut taken = 0;
         while taken < slots.len()
-            && let Some(arrival) = cq.queue.poll_arrival()
+            && let Some(arrival) = cq.queue.poll_numbered_arrival()
         {
-            slots[taken].write(describe(arrival));
+            slots[taken].write(describe(&arrival));
             taken += 1;
         }
         Ok(taken)
     })
 }
 
-fn describe(arrival: Arrival) -> rfxdv_arrival {
+fn describe(arrival: &Arrival) -> rfxdv_arrival {
     rfxdv_arrival {
         qp: with_exposed_provenance_mut(arrival.context() as usize),
         data: arrival.as_ptr().unwrap_or_default().cast(),
@@ -145,7 +145,7 @@ fn describe(arrival: Arrival) -> rfxdv_arrival {
         },
         length: arrival.len(),
         imm_data: arrival.immediate().unwrap_or(0).to_be(),
-        seq: arrival.into_seq(),
+        seq: arrival.seq(),
         ..Default::default()
     }
 }
