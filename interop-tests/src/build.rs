@@ -17,9 +17,10 @@ pub(crate) fn target_dir() -> PathBuf {
     workspace_dir().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
-/// Where `cargo build --release` puts its products.
+/// Where `cargo build --release` puts its products, unless `RFX_TEST_PRODUCTS` names another place.
 pub fn release_dir() -> PathBuf {
-    target_dir().join("release")
+    let other = env::var_os("RFX_TEST_PRODUCTS");
+    other.map_or_else(|| target_dir().join("release"), |other| workspace_dir().join(other))
 }
 
 /// The `rfx` command.

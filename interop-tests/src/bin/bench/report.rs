@@ -99,7 +99,8 @@ fn cells(row: &Row) -> [String; HEADINGS.len()] {
     let figure = |samples: &[Sample]| {
         let (Sample { who, unit, .. }, spread) = (samples.first()?, Spread::of_values(samples)?);
         // Where there is a ratio, its range says more.
-        let range = if row.baseline.is_empty() { range(spread) } else { String::new() };
+        let shows_range = row.baseline.is_empty() && samples.len() > 1;
+        let range = if shows_range { range(spread) } else { String::new() };
         Some(format!("{who}: {} {unit} {range}", number(spread.median)).trim_end().into())
     };
     let verdict = if row.is_met() == Some(true) { "met" } else { "MISSED" };

@@ -6,6 +6,7 @@ mod builds;
 mod commit;
 mod guests;
 mod idle;
+mod instructions;
 mod jumbo;
 mod latency;
 mod loss;
@@ -17,6 +18,7 @@ mod stat;
 use crate::lab::Lab;
 
 pub const ALL: &[Experiment] = &[
+    instructions::EXPERIMENT,
     bandwidth::SMALL_MTU,
     bandwidth::LARGE_MTU,
     latency::EXPERIMENT,
