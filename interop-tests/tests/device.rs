@@ -72,7 +72,7 @@ impl Bench {
         wait_until("the device answers", || {
             self.peer
                 .receive(&mut |frame| answer = Frame::parse(frame).unwrap().packet.headers.aeth)
-                > 0
+                .is_ok_and(|frames| frames > 0)
         });
         answer.unwrap().syndrome
     }
@@ -176,7 +176,7 @@ fn a_late_duplicate_of_a_read_does_not_reach_a_later_mapping() {
     wait_until("the device answers", || {
         let mut note =
             |frame: &[u8]| answered.push(Frame::parse(frame).unwrap().packet.headers.bth.psn);
-        bench.peer.receive(&mut note) > 0
+        bench.peer.receive(&mut note).unwrap() > 0
     });
     assert_eq!(answered, [Psn::new(1)]);
 }

@@ -2,6 +2,7 @@
 
 mod link {
     mod baseline;
+    mod cancellation;
     mod end;
     mod errors;
     mod frames;
@@ -11,5 +12,6 @@ mod link {
     mod local;
     mod next_hop;
     mod packet;
+    mod peeking;
     mod sharing;
 }

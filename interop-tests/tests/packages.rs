@@ -127,7 +127,7 @@ fn from_the_deb() {
     assert_eq!(system.sh(a, &format!("bash -c '{complete}'")).run().stdout, "doctor\n");
     let notices = system.sh(a, "cat /usr/share/doc/rfx/copyright").run().stdout;
     assert!(
-        ["libbpf-sys", "libxdp-sys", "smoltcp", "Redistributions in binary"]
+        ["rustix", "smoltcp", "Permission is hereby granted"]
             .iter()
             .all(|name| notices.contains(name))
     );

@@ -89,14 +89,15 @@ impl Stage {
     fn answer<T>(&self, pick: impl Fn(Message) -> Option<T>) -> T {
         let mut found = None;
         wait_until("the listener answers", || {
-            self.peer.packet.receive(&mut |frame| {
+            let mut note = |frame: &[u8]| {
                 let packet = Frame::parse(frame).unwrap().packet;
                 if rfx_wire::Hello::from_packet(&packet).is_some() {
                     return;
                 }
                 let datagram = Datagram::from_packet(&packet).unwrap();
                 found = found.take().or(pick(datagram.message));
-            });
+            };
+            self.peer.packet.receive(&mut note).unwrap();
             found.is_some()
         });
         found.unwrap()

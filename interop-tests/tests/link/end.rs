@@ -118,7 +118,7 @@ pub fn receive(link: &dyn Link, count: usize) -> Vec<Vec<u8>> {
     let mut frames = Vec::new();
     wait_until("the frames arrive", || {
         link.attend();
-        while link.receive(&mut |frame| frames.push(frame.to_vec())) > 0 {}
+        while link.receive(&mut |frame| frames.push(frame.to_vec())).unwrap() > 0 {}
         frames.len() >= count
     });
     frames

@@ -41,6 +41,19 @@ fn a_frame_of_three_chunks_arrives_whole() {
 }
 
 #[test]
+fn frames_of_several_chunks_are_delivered_where_the_kernel_put_them() {
+    let (pair, a, b) = linked(JUMBO);
+    send(&a, &frames_for(&pair.b, 0..20, 4154));
+    let mut places = Vec::new();
+    wait_until("the frames arrive", || {
+        b.receive(&mut |frame| places.push(frame.as_ptr().addr())).unwrap();
+        places.len() == 20
+    });
+    // Each takes two chunks, of which the kernel fills 3840 bytes.
+    assert!(places.windows(2).all(|pair| pair[1] == pair[0] + 2 * 3840), "{places:x?}");
+}
+
+#[test]
 fn every_gid_is_served_even_if_the_kernel_lacks_it() {
     let Pair { a, b } = Pair::new();
     b.ip(&format!("address flush dev {IFACE} scope link"));
@@ -111,7 +124,7 @@ fn deliver_may_transmit() {
     let (pair, a, b) = linked(JUMBO);
     let replies = frames_for(&pair.a, 0..1, 62);
     send(&a, &frames_for(&pair.b, 0..1, 64));
-    wait_until("the request arrives", || b.receive(&mut |_| send(&b, &replies)) == 1);
+    wait_until("the request arrives", || b.receive(&mut |_| send(&b, &replies)) == Ok(1));
     assert_eq!(receive(&a, 1), replies);
 }
 
@@ -151,7 +164,7 @@ fn lost_of_a_burst(before: fn(&dyn Link), after: fn(&dyn Link)) -> u64 {
     frames_for(&pair.b, 0..BURST, 64).chunks(100).for_each(|frames| send(&a, frames));
     let mut received = 0;
     wait_until("each frame has arrived or is lost", || {
-        received += b.receive(&mut |_| {});
+        received += b.receive(&mut |_| {}).unwrap();
         received + b.dropped() as usize == BURST
     });
     b.dropped()

@@ -68,5 +68,5 @@ fn a_deleted_interface_does_not_hang_the_link() {
     pair.a.ip(&format!("link delete {IFACE}"));
     assert_eq!(queue(&a, &frames_for(&pair.b, 0..5, 64)), 5);
     assert!(a.flush());
-    assert_eq!((a.receive(&mut |_| {}), readable(&a)), (0, 0));
+    assert_eq!((a.receive(&mut |_| {}), readable(&a)), (Ok(0), 0));
 }

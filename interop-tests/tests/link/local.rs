@@ -64,7 +64,7 @@ fn the_last_frames_of_a_device_outlive_it() {
 
         receiver.local.attend();
         send(&*receiver.local, &for_the_dead);
-        assert_eq!((receiver.local.receive(&mut |_| {}), receiver.local.dropped()), (0, 0));
+        assert_eq!((receiver.local.receive(&mut |_| {}), receiver.local.dropped()), (Ok(0), 0));
         assert!(receiver.local.arm() && readable(&*receiver.local) == 0);
     });
 }

@@ -18,7 +18,7 @@ fn every_size_crosses_to_and_from_af_xdp() {
     for (from, to, host) in [(&packet as &dyn Link, &xdp as &dyn Link, &b), (&xdp, &packet, &a)] {
         let sized = |len| frame(host.mac(), host.ipv4().into(), len, len);
         assert_cross(from, to, &(50..=MAX_FRAME).map(sized).collect::<Vec<_>>());
-        assert_eq!((to.dropped(), readable(to), from.receive(&mut |_| {})), (0, 0, 0));
+        assert_eq!((to.dropped(), readable(to), from.receive(&mut |_| {})), (0, 0, Ok(0)));
     }
 }
 

@@ -18,7 +18,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::descriptors::{self, OwnCall, Pass, briefly};
-use crate::{Backlog, Error, Interface, Link};
+use crate::{Backlog, Busy, Error, Interface, Link};
 
 /// How long the parent waits for the child to let go. A debugger may be holding the child.
 const HANDOVER: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
@@ -174,7 +174,7 @@ impl Drop for Change {
 #[derive(Debug)]
 pub struct Private<T> {
     value: ManuallyDrop<T>,
-    descriptors: Vec<RawFd>,
+    descriptor: Option<RawFd>,
     origin: Origin,
 }
 
@@ -191,7 +191,7 @@ impl<T: AsFd + FromRawFd> Private<T> {
                 // SAFETY: it is the same file, and nothing else owns the duplicate.
                 value = unsafe { T::from_raw_fd(raised.into_raw_fd()) };
             }
-            Self::listing(vec![value.as_fd().as_raw_fd()], value)
+            Self::listing(Some(value.as_fd().as_raw_fd()), value)
         })
     }
 }
@@ -205,25 +205,21 @@ impl<T: AsMut<OwnedFd>> Private<T> {
             if let Some(raised) = descriptors::raised(&*fd) {
                 *fd = raised;
             }
-            Ok(Self::listing(vec![fd.as_raw_fd()], value))
+            Ok(Self::listing(Some(fd.as_raw_fd()), value))
         })
     }
 }
 
 impl<T> Private<T> {
-    /// For a value that takes long to make, and holds several descriptors. `list` names those that
-    /// it has not made private, because a C library opens them: see [`descriptors::open_own`].
-    pub fn open_with<E>(
-        make: impl FnOnce() -> Result<T, E>,
-        list: impl FnOnce(&T) -> Vec<RawFd>,
-    ) -> Result<Self, E> {
+    /// For a value that takes long to make, and whose descriptors are each private already.
+    pub(crate) fn open_composite<E>(make: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
         let (_change, _own_call) = (Change::begin(), OwnCall::begin());
-        make().map(|value| Self::listing(list(&value), value))
+        make().map(|value| Self::listing(None, value))
     }
 
-    fn listing(descriptors: Vec<RawFd>, value: T) -> Self {
-        descriptors.iter().copied().for_each(descriptors::list);
-        Self { value: ManuallyDrop::new(value), descriptors, origin: Origin::here() }
+    fn listing(descriptor: Option<RawFd>, value: T) -> Self {
+        descriptor.into_iter().for_each(descriptors::list);
+        Self { value: ManuallyDrop::new(value), descriptor, origin: Origin::here() }
     }
 
     /// The value, unless it is the parent's.
@@ -254,7 +250,7 @@ impl<T> Drop for Private<T> {
             return;
         }
         briefly(|| {
-            self.descriptors.iter().copied().for_each(descriptors::unlist);
+            self.descriptor.into_iter().for_each(descriptors::unlist);
             // SAFETY: the value is not used again.
             unsafe { ManuallyDrop::drop(&mut self.value) };
         });
@@ -264,8 +260,13 @@ impl<T> Drop for Private<T> {
 /// In a child, the link is dead.
 impl<T: Link> Link for Private<T> {
     #[inline]
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
-        self.own().map_or(0, |link| link.receive(deliver))
+    fn has_frames(&self) -> bool {
+        self.own().is_some_and(T::has_frames)
+    }
+
+    #[inline]
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
+        self.own().map_or(Ok(0), |link| link.receive(deliver))
     }
 
     fn transmit(

@@ -7,6 +7,7 @@ mod changes;
 pub mod descriptors;
 mod driver;
 mod error;
+mod eventfd;
 mod file_limit;
 mod firewall;
 #[allow(unsafe_code)]
@@ -39,6 +40,7 @@ pub use capture::Capture;
 pub use changes::{Changed, Changes};
 pub use driver::Driver;
 pub use error::Error;
+pub use eventfd::EventFd;
 pub use file_limit::check_file_limit;
 pub use firewall::Firewall;
 pub use fork::{Origin, PerProcess, Private, between_forks};
@@ -75,18 +77,34 @@ pub struct Backlog {
     pub room: usize,
 }
 
-/// Carries whole Ethernet frames. Every method may be called from any thread and none blocks.
+/// Frames wait, but another thread is taking them in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Busy;
+
+/// Carries whole Ethernet frames. Every method may be called from any thread, and none waits for
+/// frames or for room.
+///
+/// `has_frames`, `receive`, `transmit` and `flush` never act on a `pthread_cancel`.
 pub trait Link: Send + Sync + std::fmt::Debug {
-    /// Hands a batch of waiting frames to `deliver`, in order, and returns how many.
+    /// Whether [`receive`](Self::receive) has something to do: a peek with no locked operation.
     ///
-    /// A queue that another thread is draining is skipped. `deliver` may transmit and flush.
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize;
+    /// Of many RX queues it looks only at those that lately had frames, and one more in turn. So it
+    /// can take as many calls as there are queues to notice a frame. A caller that is about to sleep
+    /// must call `receive`, which overlooks none.
+    fn has_frames(&self) -> bool;
+
+    /// Hands a batch of waiting frames to `deliver`, in order, and returns how many. It takes no lock
+    /// if none waits.
+    ///
+    /// A queue that another thread is draining is skipped, and if only such queues have frames, the
+    /// result is [`Busy`]. `deliver` may transmit and flush.
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy>;
 
     /// Offers `build` buffers of at least `max_len` bytes, and queues each frame whose length it
     /// returns, until it returns `None`, `limit` frames are queued, or the link has no room.
     ///
-    /// Returns how many were queued. `build` runs outside the link's locks, and a frame that was
-    /// built is always queued, ahead of those of any later call.
+    /// Returns how many were queued. A frame that was built is always queued, ahead of those of any
+    /// later call. `build` may run under the lock of the TX queue, so it must not call this link.
     ///
     /// `max_len` may be up to [`MAX_FRAME`], or [`max_frame`](Self::max_frame) and a VLAN tag.
     fn transmit(

@@ -67,11 +67,10 @@ impl Links {
         // Cells for the largest frames are twice the size, so there are half as many.
         let cells = if interface.mtu as usize > MAX_FRAME { 1024 } else { 2048 };
         let open = || PacketLink::open(interface, slot.qpns(), cells);
-        let packet = Private::open_with(open, |_| Vec::new())?;
-        let firewall =
-            Private::open_with(|| Firewall::open(interface, slot.qpns()), |_| Vec::new())
-                .map_err(Error::system("open the raw IP sockets that follow the firewall"))?;
-        let local = Private::open_with(|| LocalLink::open(slot.clone()), |_| Vec::new())
+        let packet = Private::open_composite(open)?;
+        let firewall = Private::open_composite(|| Firewall::open(interface, slot.qpns()))
+            .map_err(Error::system("open the raw IP sockets that follow the firewall"))?;
+        let local = Private::open_composite(|| LocalLink::open(slot.clone()))
             .map_err(Error::system("connect to the interface's other rfx devices"))?;
 
         let (xdp, reason, max_frame) = match xdp {
@@ -99,7 +98,7 @@ fn open_xdp(
     }
     let claim = claim_queues(interface, slot, owner_patience)?;
     let open = || Ok(XdpLink::open(interface, slot.qpns(), queue_patience)?.holding(claim));
-    Private::open_with(open, XdpLink::raw_descriptors)
+    Private::open_composite(open)
 }
 
 fn claim_queues(interface: &Interface, slot: &Slot, patience: Duration) -> Result<Claim, Error> {

@@ -1,15 +1,18 @@
 //! Memory that is shared with the kernel or another process, and withheld from forked children: a
 //! mapping would keep its socket open there.
 
-use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU32;
 use std::{io, ptr};
 
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
-use crate::descriptors::read_file;
 use crate::fork::Change;
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// A file, and an offset into it. `None` stands for fresh zeros.
+type Source<'a> = Option<(BorrowedFd<'a>, u64)>;
 
 #[derive(Debug)]
 pub struct Mapping {
@@ -18,15 +21,43 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// `file` must never hold fewer than `len` bytes.
-    pub fn new(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+    /// Maps `len` bytes of `file` from `offset` on. It must never hold fewer.
+    pub fn at(file: BorrowedFd<'_>, offset: u64, len: usize) -> io::Result<Self> {
+        Self::new(Some((file, offset)), len, MapFlags::empty())
+    }
+
+    pub fn anonymous(len: usize) -> io::Result<Self> {
+        Self::new(None, len, MapFlags::empty())
+    }
+
+    /// As [`anonymous`](Self::anonymous), on reserved huge pages.
+    pub fn huge(len: usize) -> io::Result<Self> {
+        Self::new(None, len, MapFlags::HUGETLB)
+    }
+
+    fn new(source: Source<'_>, len: usize, flags: MapFlags) -> io::Result<Self> {
         let _change = Change::begin();
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks an unused address.
-        let base = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
+        // SAFETY: without `FIXED`, the kernel picks an unused address.
+        let base = unsafe { map(ptr::null_mut(), len, flags, source) }?;
         let mapping = Self { base: base.expose_provenance(), len };
-        withhold(mapping.base..mapping.base + len)?;
+        withhold_from_children(base, len)?;
         Ok(mapping)
+    }
+
+    /// Maps `source` over the page with this index. Other threads see the old page or the new.
+    ///
+    /// # Safety
+    ///
+    /// No reference into the page may exist, other than to atomics.
+    pub unsafe fn replace_page(&self, index: usize, source: Source<'_>) -> io::Result<()> {
+        let (_change, len) = (Change::begin(), page_size());
+        // SAFETY: the page is within this mapping, and the caller vouches for its users.
+        let page = unsafe { map(self.pointer(index * len, len), len, MapFlags::FIXED, source) }?;
+        withhold_from_children(page, len)
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
     }
 
     #[inline]
@@ -55,7 +86,7 @@ impl Mapping {
     }
 
     #[inline]
-    fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
+    pub fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.len && len <= self.len - offset);
         ptr::with_exposed_provenance_mut(self.base + offset)
     }
@@ -68,25 +99,27 @@ impl Drop for Mapping {
     }
 }
 
-/// Leaves `range` out of forked children.
-pub fn withhold(range: Range<usize>) -> io::Result<()> {
-    let start = ptr::with_exposed_provenance_mut(range.start);
-    // SAFETY: this advice changes nothing in this process.
-    Ok(unsafe { madvise(start, range.len(), Advice::LinuxDontFork) }?)
+/// # Safety
+///
+/// As for `mmap`.
+unsafe fn map(at: *mut u8, len: usize, flags: MapFlags, source: Source<'_>) -> io::Result<*mut u8> {
+    let flags = flags | MapFlags::SHARED;
+    // SAFETY: the caller vouches for the address and the flags.
+    let base = unsafe {
+        match source {
+            Some((file, offset)) => mmap(at.cast(), len, READ_WRITE, flags, file, offset),
+            None => mmap_anonymous(at.cast(), len, READ_WRITE, flags),
+        }
+    };
+    Ok(base?.cast())
 }
 
-/// Withholds the rings that libxdp has mapped from `sockets`. Only `/proc` tells where they are;
-/// without it, a child keeps the queues busy until it execs or exits.
-pub fn withhold_mappings_of(sockets: &[BorrowedFd<'_>]) {
-    let inodes = sockets.iter().flat_map(rustix::fs::fstat).map(|status| status.st_ino);
-    let names: Vec<_> = inodes.map(|inode| format!(" socket:[{inode}]")).collect();
-    let maps = read_file("/proc/thread-self/maps").unwrap_or_default();
-    for line in maps.lines() {
-        if names.iter().any(|name| line.ends_with(name))
-            && let mut bounds = line.split(['-', ' ']).map(|hex| usize::from_str_radix(hex, 16))
-            && let (Some(Ok(start)), Some(Ok(end))) = (bounds.next(), bounds.next())
-        {
-            let _ = withhold(start..end);
-        }
-    }
+fn withhold_from_children(start: *mut u8, len: usize) -> io::Result<()> {
+    // SAFETY: this advice changes nothing in this process.
+    Ok(unsafe { madvise(start.cast(), len, Advice::LinuxDontFork) }?)
+}
+
+pub fn page_size() -> usize {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

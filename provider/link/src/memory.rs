@@ -1,15 +1,13 @@
 //! Links that never leave the process, and need no privilege.
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, mem};
 
 use crate::sync::Mutex;
-use crate::{Error, Link, MAX_FRAME, MAX_JUMBO_FRAME, Private, VLAN_TAG, sys};
+use crate::{Busy, Error, EventFd, Link, MAX_FRAME, MAX_JUMBO_FRAME, VLAN_TAG};
 
 /// Frames in flight in one direction.
 const CAPACITY: usize = 1024;
@@ -39,19 +37,23 @@ impl MemoryLink {
 }
 
 impl Link for MemoryLink {
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
-        let channel = &*self.incoming;
-        if !channel.ready.load(Ordering::Acquire) {
-            return 0;
+    fn has_frames(&self) -> bool {
+        self.incoming.ready.load(Ordering::Acquire)
+    }
+
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
+        if !self.has_frames() {
+            return Ok(0);
         }
-        let Some(mut batch) = channel.draining.try_lock() else { return 0 };
+        let channel = &*self.incoming;
+        let mut batch = channel.draining.try_lock().ok_or(Busy)?;
         channel.pop(&mut batch);
         for frame in batch.iter() {
             deliver(&frame.buffer[..frame.len]);
         }
         let count = batch.len();
         channel.recycle(&mut batch);
-        count
+        Ok(count)
     }
 
     fn transmit(
@@ -123,7 +125,7 @@ struct Channel {
     draining: Mutex<Vec<Frame>>,
     /// Whether frames wait. It changes together with `event`, under the `state` lock.
     ready: AtomicBool,
-    event: Private<File>,
+    event: EventFd,
 }
 
 #[derive(Default)]
@@ -141,7 +143,7 @@ impl Channel {
             state: Mutex::default(),
             draining: Mutex::default(),
             ready: AtomicBool::new(false),
-            event: Private::open(sys::eventfd).map_err(Error::system("create an eventfd"))?,
+            event: EventFd::new().map_err(Error::system("create an eventfd"))?,
         }))
     }
 
@@ -183,11 +185,6 @@ impl Channel {
             return;
         }
         self.ready.store(ready, Ordering::Release);
-        // The counter only ever goes between zero and one, so neither call can fail.
-        let _ = if ready {
-            (&*self.event).write(&1u64.to_ne_bytes())
-        } else {
-            (&*self.event).read(&mut [0; 8])
-        };
+        if ready { self.event.signal() } else { self.event.clear() }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
 use crate::fork::Private;
-use crate::{Error, Interface, Link};
+use crate::{Busy, Error, Interface, Link};
 
 /// Keeps the host in a group. The default is for a link that has no groups to join.
 #[derive(Debug, Default)]
@@ -47,8 +47,12 @@ pub struct Tee {
 }
 
 impl Link for Tee {
-    fn receive(&self, _: &mut dyn FnMut(&[u8])) -> usize {
-        0
+    fn has_frames(&self) -> bool {
+        false
+    }
+
+    fn receive(&self, _: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
+        Ok(0)
     }
 
     fn transmit(

@@ -1,8 +1,7 @@
 //! System calls that neither the standard library nor our crates wrap.
 
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixDatagram;
 use std::ptr;
 
@@ -16,19 +15,6 @@ const CAP_IPC_LOCK: u32 = 14;
 
 fn check(result: libc::c_int) -> io::Result<libc::c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
-}
-
-/// A non-blocking eventfd.
-pub fn eventfd() -> io::Result<File> {
-    // SAFETY: the call takes no pointer.
-    let fd = check(unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) })?;
-    // SAFETY: the descriptor is new, so nothing else owns it.
-    Ok(unsafe { File::from_raw_fd(fd) })
-}
-
-pub fn set_close_on_exec(fd: BorrowedFd<'_>) -> io::Result<()> {
-    // SAFETY: the call takes no pointer.
-    check(unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_SETFD, libc::FD_CLOEXEC) }).map(drop)
 }
 
 /// Sets a socket option that holds no address.
@@ -89,7 +75,7 @@ pub fn send_frames<'a>(
     }
     let (socket, messages) = (socket.as_raw_fd(), messages.as_mut_ptr());
     // SAFETY: `count` messages are filled in, and the kernel only reads the frames that they name.
-    // As in `kick`, the bare call is no cancellation point.
+    // Unlike the C library's wrapper, the bare call is no cancellation point.
     let sent =
         unsafe { libc::syscall(libc::SYS_sendmmsg, socket, messages, count, libc::MSG_DONTWAIT) };
     check(sent as libc::c_int).map(|sent| sent as usize)
@@ -98,38 +84,6 @@ pub fn send_frames<'a>(
 /// Sets the send buffer's size regardless of `net.core.wmem_max`. Needs `CAP_NET_ADMIN`.
 pub fn force_send_buffer(socket: BorrowedFd<'_>, bytes: libc::c_int) -> io::Result<()> {
     set_option(socket, libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, bytes)
-}
-
-/// Has the kernel look at an AF_XDP socket's TX ring.
-pub fn kick(socket: BorrowedFd<'_>) -> io::Result<()> {
-    // Not `libc::sendto`, at which a host program's `pthread_cancel` would unwind through us.
-    let (none, flags) = (ptr::null::<u8>(), libc::MSG_DONTWAIT);
-    // SAFETY: both buffers are empty.
-    let result = unsafe {
-        libc::syscall(libc::SYS_sendto, socket.as_raw_fd(), none, 0usize, flags, none, 0usize)
-    };
-    check(result as libc::c_int).map(drop)
-}
-
-/// Reads an AF_XDP socket option that consists of `N` 64-bit words or fewer bytes.
-fn xdp_option<const N: usize>(socket: BorrowedFd<'_>, option: i32) -> io::Result<[[u8; 8]; N]> {
-    let mut words = [[0; 8]; N];
-    let (value, mut len) = (words.as_mut_ptr().cast(), size_of_val(&words) as libc::socklen_t);
-    // SAFETY: `value` is writable for `len` bytes, and any bytes will do.
-    check(unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_XDP, option, value, &mut len) })?;
-    Ok(words)
-}
-
-pub fn is_zero_copy(socket: BorrowedFd<'_>) -> io::Result<bool> {
-    let [[a, b, c, d, ..]] = xdp_option(socket, libc::XDP_OPTIONS)?;
-    Ok(u32::from_ne_bytes([a, b, c, d]) & libc::XDP_OPTIONS_ZEROCOPY != 0)
-}
-
-/// How many frames the kernel could not hand to an AF_XDP socket.
-pub fn rx_drops(socket: BorrowedFd<'_>) -> io::Result<u64> {
-    let [no_buffer, _, _, ring_full, _, _] =
-        xdp_option(socket, libc::XDP_STATISTICS)?.map(u64::from_ne_bytes);
-    Ok(no_buffer + ring_full)
 }
 
 /// # Safety
@@ -199,11 +153,32 @@ pub fn locked_memory_limit() -> Option<usize> {
 /// Starts loading the first few cache lines of a frame together: another core has them.
 #[inline]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-pub fn prefetch(frame: &[u8]) {
+pub fn prefetch(frame: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    for line in frame.chunks(64).take(4) {
+    for line in 0..len.div_ceil(64).min(4) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: a prefetch is only a hint, and every x86-64 processor has the instruction.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(frame.wrapping_add(64 * line).cast()) };
     }
+}
+
+/// Runs `work`, which may reach cancellation points of the C library, with cancellation turned off.
+/// A `pthread_cancel` from the program would otherwise unwind through us, with locks held.
+pub fn uncancellable<T>(work: impl FnOnce() -> T) -> T {
+    unsafe extern "C" {
+        fn pthread_setcancelstate(state: libc::c_int, old: *mut libc::c_int) -> libc::c_int;
+    }
+    const PTHREAD_CANCEL_DISABLE: libc::c_int = 1;
+
+    struct Restore(libc::c_int);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            // SAFETY: the state is one that the same call gave out, and the pointer is writable.
+            unsafe { pthread_setcancelstate(self.0, &mut 0) };
+        }
+    }
+    let mut restore = Restore(0);
+    // SAFETY: the pointer is writable.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut restore.0) };
+    work()
 }

@@ -3,7 +3,7 @@
 use std::os::fd::AsRawFd;
 use std::thread;
 
-use rfx_link::{Link, MemoryLink};
+use rfx_link::{Busy, Link, MemoryLink};
 
 /// Queues one frame for each number, as far as there is room, and returns how many.
 fn send(link: &MemoryLink, mut numbers: impl Iterator<Item = u32>) -> usize {
@@ -19,7 +19,7 @@ fn number(frame: &[u8]) -> u32 {
 
 fn drain(link: &MemoryLink) -> Vec<u32> {
     let mut numbers = Vec::new();
-    while link.receive(&mut |frame| numbers.push(number(frame))) > 0 {}
+    while link.receive(&mut |frame| numbers.push(number(frame))).unwrap() > 0 {}
     numbers
 }
 
@@ -54,7 +54,7 @@ fn the_descriptor_is_readable_just_while_frames_wait() {
     let mut waiting = send(&link, 0..200);
     while waiting > 0 {
         assert!(is_readable(&link));
-        waiting -= link.receive(&mut |_| {});
+        waiting -= link.receive(&mut |_| {}).unwrap();
     }
     assert!(!is_readable(&link));
 }
@@ -63,10 +63,11 @@ fn the_descriptor_is_readable_just_while_frames_wait() {
 fn deliver_may_transmit_and_a_busy_queue_is_skipped() {
     let link = MemoryLink::looped().unwrap();
     send(&link, 0..1);
-    link.receive(&mut |_| {
+    let received = link.receive(&mut |_| {
         send(&link, 1..2);
-        assert_eq!(link.receive(&mut |_| {}), 0);
+        assert_eq!(link.receive(&mut |_| {}), Err(Busy));
     });
+    assert_eq!(received, Ok(1));
     assert_eq!(drain(&link), [1]);
 }
 

@@ -9,7 +9,7 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use loom::sync::atomic::AtomicU32;
-use rfx_link::{Link, MemoryLink};
+use rfx_link::{Busy, Link, MemoryLink};
 use rfx_transport::Time;
 
 use crate::device::engine_pair;
@@ -28,7 +28,12 @@ const LATE: Time = Time(60_000_000_000);
 struct Modelled(MemoryLink, AtomicU32);
 
 impl Link for Modelled {
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn has_frames(&self) -> bool {
+        self.1.fetch_add(1, Relaxed);
+        self.0.has_frames()
+    }
+
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
         self.1.fetch_add(1, Relaxed);
         self.0.receive(&mut |frame| {
             self.1.fetch_add(1, Relaxed);

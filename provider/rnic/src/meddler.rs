@@ -4,7 +4,7 @@ use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use rfx_link::{Link, MemoryLink};
+use rfx_link::{Busy, Link, MemoryLink};
 
 use crate::device::engine_pair_with;
 use crate::{Config, Device, Error};
@@ -42,7 +42,11 @@ struct Meddler {
 }
 
 impl Link for Meddler {
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn has_frames(&self) -> bool {
+        self.link.has_frames()
+    }
+
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
         self.link.receive(&mut |frame| (self.meddle)(frame, deliver))
     }
 

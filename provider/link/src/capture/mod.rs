@@ -18,7 +18,8 @@ use self::pcapng::Direction;
 use crate::file_limit::{check_file_limit, file_limit};
 use crate::fork::Private;
 use crate::sync::Mutex;
-use crate::{Backlog, Error, Interface, Link, Links};
+use crate::sys::uncancellable;
+use crate::{Backlog, Busy, Error, Interface, Link, Links};
 
 /// More than any frame and the closing note take. Writers stop this far from the limit.
 const MARGIN: u64 = 1 << 17;
@@ -71,7 +72,8 @@ impl Capture {
 
     fn record(&self, interface: u32, direction: Direction, frame: &[u8]) {
         if self.stopped.get().is_none()
-            && let Err(cause) = self.writer.lock().record(interface, direction, frame)
+            && let Err(cause) =
+                uncancellable(|| self.writer.lock().record(interface, direction, frame))
         {
             let remedy = match cause.kind() {
                 io::ErrorKind::FileTooLarge => "raise it with --capture-limit",
@@ -203,7 +205,11 @@ impl Tap {
 // A method that is added to `Link` with a default must still reach the link inside.
 #[deny(clippy::missing_trait_methods)]
 impl Link for Tap {
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn has_frames(&self) -> bool {
+        self.link.has_frames()
+    }
+
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
         self.link.receive(&mut |frame| {
             self.capture.record(self.interface, Direction::In, frame);
             deliver(frame);

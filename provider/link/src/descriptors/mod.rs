@@ -19,6 +19,7 @@ pub use self::gate::is_own_call;
 pub(crate) use self::gate::{OwnCall, Pass};
 use self::set::Set;
 use crate::fork::{Change, Private};
+use crate::sys::uncancellable;
 
 /// Where rfx's numbers start. Programs and shells choose lower ones for `dup2`, and `select` can
 /// take these.
@@ -26,10 +27,11 @@ const FLOOR: u64 = 512;
 
 static OURS: Set = Set::new();
 
-/// Runs `work` while the program neither closes a descriptor nor forks. It must not wait.
+/// Runs `work` while the program neither closes a descriptor, nor forks, nor cancels this thread. It
+/// must not wait.
 pub fn briefly<T>(work: impl FnOnce() -> T) -> T {
     let (_change, _own_call, _pass) = (Change::begin(), OwnCall::begin(), Pass::for_rfx());
-    work()
+    uncancellable(work)
 }
 
 /// As [`briefly`], for an allocator or a signal handler: it takes no lock, and does not hold up forks.
@@ -41,7 +43,8 @@ pub fn briefly_without_locks(work: &mut dyn FnMut()) {
 /// The contents of a text file, with any invalid UTF-8 replaced.
 pub fn read_file(path: impl AsRef<Path>) -> io::Result<String> {
     let mut bytes = Vec::new();
-    (&*Private::open(|| File::open(path))?).read_to_end(&mut bytes)?;
+    let file = Private::open(|| File::open(path))?;
+    uncancellable(|| (&*file).read_to_end(&mut bytes))?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
@@ -50,16 +53,6 @@ pub(crate) fn raised(fd: impl AsFd) -> Option<OwnedFd> {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let floor = FLOOR.min(limit / 2) as RawFd;
     (fd.as_fd().as_raw_fd() < floor).then(|| fcntl_dupfd_cloexec(fd, floor).ok())?
-}
-
-/// Lists the descriptor that `open` makes for a C library of rfx's, which calls [`close_own`] for it.
-pub fn open_own(open: impl FnOnce() -> io::Result<OwnedFd>) -> io::Result<OwnedFd> {
-    briefly(|| {
-        let fd = open()?;
-        let fd = raised(&fd).unwrap_or(fd);
-        list(fd.as_raw_fd());
-        Ok(fd)
-    })
 }
 
 /// Takes `fd` off the list, and has `close` close it.

@@ -82,10 +82,13 @@ impl Ledger {
     /// Forgets old verdicts, so that none outlasts a change of the rules by long.
     fn age_verdicts(&mut self, now: Instant) {
         let Some(age) = self.newer_since.map(|since| now - since) else { return };
+        // The maps are reused: seeding a new one can call `getrandom`, a cancellation point.
         if age > 2 * PATIENCE {
-            (self.early, self.newer_since) = Default::default();
+            self.early.iter_mut().for_each(HashMap::clear);
+            self.newer_since = None;
         } else if age > PATIENCE || self.early[0].len() >= MAX_EARLY {
-            self.early[1] = std::mem::take(&mut self.early[0]);
+            self.early.swap(0, 1);
+            self.early[0].clear();
             self.newer_since = Some(now);
         }
     }

@@ -25,7 +25,7 @@ use self::ledger::Ledger;
 use self::raw::RawSocket;
 use crate::fork::{Origin, Private};
 use crate::sync::Mutex;
-use crate::{Interface, Link};
+use crate::{Busy, Interface, Link};
 
 /// A raw socket has no ring to peek at, and a system call in every poll would slow connected
 /// traffic. So a socket is read only until it has been empty this many times in a row. After that
@@ -125,8 +125,8 @@ impl Firewall {
     }
 
     #[cold]
-    fn release(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
-        let Some(delivering) = self.delivering.try_lock() else { return 0 };
+    fn release(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
+        let delivering = self.delivering.try_lock().ok_or(Busy)?;
         let mut state = self.state.lock();
         self.read_verdicts(&mut state);
         let mut count = 0;
@@ -138,14 +138,19 @@ impl Firewall {
         }
         // First, so that a thread which holds a frame after this can also release it.
         drop(delivering);
-        count
+        Ok(count)
     }
 }
 
 impl Link for Firewall {
     #[inline]
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
-        if self.is_reading.load(Relaxed) { self.release(deliver) } else { 0 }
+    fn has_frames(&self) -> bool {
+        self.is_reading.load(Relaxed)
+    }
+
+    #[inline]
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
+        if self.has_frames() { self.release(deliver) } else { Ok(0) }
     }
 
     fn transmit(&self, _: usize, _: usize, _: &mut dyn FnMut(&mut [u8]) -> Option<usize>) -> usize {

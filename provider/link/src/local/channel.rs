@@ -18,6 +18,7 @@ use rustix::net::{
 use rustix::process::{Pid, geteuid};
 use rustix::thread::{CapabilitySet, capabilities};
 
+use super::peek::PeekTable;
 use super::ring::{self, Reader, Writer};
 use crate::descriptors::{briefly, read_file};
 use crate::fork::Private;
@@ -47,9 +48,13 @@ pub enum Greeting {
 
 impl Channel {
     /// Connects to the device in slot `peer`, if there is one that we may talk to.
-    pub fn call(slot: &Slot, peer: u8) -> io::Result<Option<(Arc<Self>, Writer)>> {
+    pub fn call(
+        slot: &Slot,
+        peer: u8,
+        peek_table: &Arc<PeekTable>,
+    ) -> io::Result<Option<(Arc<Self>, Writer)>> {
         let Some(socket) = slot.call(peer)?.filter(is_trusted) else { return Ok(None) };
-        let (file, writer, reader) = ring::create()?;
+        let (file, writer, reader) = ring::create(peek_table)?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut rights, files) = (SendAncillaryBuffer::new(&mut space), [file.as_fd()]);
         rights.push(SendAncillaryMessage::ScmRights(&files));
@@ -57,12 +62,12 @@ impl Channel {
         Ok(Some((Arc::new(Self { peer, socket, reader, closed: false.into() }), writer)))
     }
 
-    pub fn answer(socket: Socket) -> Greeting {
+    pub fn answer(socket: Socket, peek_table: &Arc<PeekTable>) -> Greeting {
         // The greeting brings a descriptor.
-        briefly(|| Self::hear(socket))
+        briefly(|| Self::hear(socket, peek_table))
     }
 
-    fn hear(socket: Socket) -> Greeting {
+    fn hear(socket: Socket, peek_table: &Arc<PeekTable>) -> Greeting {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut rights, mut greeting) = (RecvAncillaryBuffer::new(&mut space), [0; 2]);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
@@ -75,7 +80,7 @@ impl Channel {
                     && let Some(RecvAncillaryMessage::ScmRights(mut files)) =
                         rights.drain().next()
                     && let Some(file) = files.next()
-                    && let Ok((writer, reader)) = ring::adopt(file.as_fd()) =>
+                    && let Ok((writer, reader)) = ring::adopt(file.as_fd(), peek_table) =>
             {
                 let channel = Self { peer, socket, reader, closed: false.into() };
                 Greeting::Heard(Arc::new(channel), writer)

@@ -5,6 +5,8 @@
 //! Lock order: the inbox (only ever tried), then those of [`Peers`].
 
 mod channel;
+#[allow(unsafe_code)]
+mod peek;
 mod peers;
 #[allow(unsafe_code)]
 mod ring;
@@ -21,7 +23,7 @@ use parking_lot::Mutex;
 
 use self::channel::Channel;
 use self::peers::Peers;
-use crate::{Link, MAX_FRAME, MAX_JUMBO_FRAME, Slot, VLAN_TAG};
+use crate::{Busy, Link, MAX_FRAME, MAX_JUMBO_FRAME, Slot, VLAN_TAG};
 
 const RECEIVE_BATCH: usize = 64;
 /// A ring that stays full for this long loses frames as a wire would, so that senders time out.
@@ -105,11 +107,17 @@ impl LocalLink {
 
 impl Link for LocalLink {
     #[inline]
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
-        if self.unused.load(Relaxed) {
-            return 0;
+    fn has_frames(&self) -> bool {
+        !self.unused.load(Relaxed)
+            && (self.peers.changed.load(Relaxed) || self.peers.peek_table.has_frames())
+    }
+
+    #[inline]
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
+        if !self.has_frames() {
+            return Ok(0);
         }
-        let Some(mut inbox) = self.inbox.try_lock() else { return 0 };
+        let mut inbox = self.inbox.try_lock().ok_or(Busy)?;
         let Inbox { channels, frame } = &mut *inbox;
         if self.peers.changed.load(Acquire) {
             channels.extend(self.peers.take_news());
@@ -126,7 +134,7 @@ impl Link for LocalLink {
             }
             !closed
         });
-        count
+        Ok(count)
     }
 
     /// Finds room for every frame, and loses those whose receiver has none.

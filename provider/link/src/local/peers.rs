@@ -16,6 +16,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::net::{self, SocketFlags};
 
 use super::channel::{Channel, Greeting, Socket, is_trusted};
+use super::peek::PeekTable;
 use super::ring::Writer;
 use crate::Slot;
 use crate::fork::Private;
@@ -38,6 +39,7 @@ pub struct Peers {
     pub outlets: [Mutex<Option<Outlet>>; SLOTS],
     /// Channels have opened or closed since the last [`take_news`](Self::take_news).
     pub changed: AtomicBool,
+    pub peek_table: Arc<PeekTable>,
     directory: Mutex<Directory>,
     /// Watches the listener and every connection.
     epoll: Private<OwnedFd>,
@@ -62,6 +64,7 @@ impl Peers {
         let peers = Self {
             outlets: std::array::from_fn(|_| Mutex::default()),
             changed: false.into(),
+            peek_table: PeekTable::new(MAX_CONNECTIONS)?,
             directory: Mutex::default(),
             epoll: Private::open(|| epoll::create(CreateFlags::CLOEXEC))?,
             slot,
@@ -133,7 +136,7 @@ impl Peers {
     }
 
     fn call(&self, directory: &mut Directory, peer: u8) {
-        match Channel::call(&self.slot, peer) {
+        match Channel::call(&self.slot, peer, &self.peek_table) {
             Ok(Some((channel, writer))) => self.add(directory, channel, writer),
             Ok(None) => directory.live &= !(1 << peer),
             // Its backlog is full, or this thread cannot call. The next frame tries again.
@@ -149,7 +152,7 @@ impl Peers {
         let silent = mem::take(&mut directory.silent);
         silent.iter().for_each(|socket| self.unwatch(socket.as_fd()));
         for socket in silent.into_iter().chain(callers.take(MAX_CONNECTIONS).filter(is_trusted)) {
-            match Channel::answer(socket) {
+            match Channel::answer(socket, &self.peek_table) {
                 Greeting::Heard(channel, writer) => self.add(directory, channel, writer),
                 Greeting::NotYet(socket) if directory.silent.len() < SLOTS => {
                     if self.watch(socket.as_fd(), EventFlags::empty()).is_ok() {

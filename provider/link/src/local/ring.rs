@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU32, fence};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
+use super::peek::{PeekEntry, PeekTable};
 use crate::MAX_JUMBO_FRAME;
 use crate::Private;
 use crate::mapping::Mapping;
@@ -23,13 +24,15 @@ const RECORD_HEADER: usize = 8;
 const MAX_RECORD: u32 = record_len(MAX_JUMBO_FRAME);
 
 // A ring's control words have a pair of cache lines each.
-const WRITTEN: usize = 0;
-const READ: usize = 128;
+pub const WRITTEN: usize = 0;
+pub const READ: usize = 128;
 const AWAKE: usize = 256;
 const RECORDS: usize = 384;
 /// A record that starts near the end runs on past it, rather than wrapping.
 const RING_LEN: usize = RECORDS + CAPACITY as usize + MAX_RECORD as usize;
 pub const FILE_LEN: usize = 2 * RING_LEN;
+// The peek table maps one page of each ring, and no page is smaller than this.
+const _: () = assert!(RING_LEN % 4096 + RECORDS <= 4096);
 
 const fn record_len(frame_len: usize) -> u32 {
     ((RECORD_HEADER + frame_len) as u32).next_multiple_of(RECORD_ALIGN)
@@ -41,29 +44,37 @@ pub fn capacity(frame_len: usize) -> usize {
 }
 
 /// Makes the memory, and returns the file to hand to the peer with this side's ends.
-pub fn create() -> io::Result<(Private<OwnedFd>, Writer, Reader)> {
+pub fn create(peek_table: &Arc<PeekTable>) -> io::Result<(Private<OwnedFd>, Writer, Reader)> {
     crate::check_file_limit(FILE_LEN as u64)?;
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file = Private::open(|| fs::memfd_create("rfx-local", flags))?;
     fs::ftruncate(&file, FILE_LEN as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-    let (writer, reader) = ends(file.as_fd(), 0, RING_LEN)?;
+    let (writer, reader) = ends(file.as_fd(), 0, RING_LEN, peek_table)?;
     Ok((file, writer, reader))
 }
 
 /// The other side's ends of `file`. It refuses a file whose pages could vanish.
-pub fn adopt(file: BorrowedFd<'_>) -> io::Result<(Writer, Reader)> {
+pub fn adopt(file: BorrowedFd<'_>, peek_table: &Arc<PeekTable>) -> io::Result<(Writer, Reader)> {
     let sound = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK)
         && fs::fstat(file)?.st_size == FILE_LEN as _
         && fs::fstatfs(file)?.f_type == libc::TMPFS_MAGIC as fs::FsWord;
-    if sound { ends(file, RING_LEN, 0) } else { Err(io::ErrorKind::InvalidData.into()) }
+    if sound { ends(file, RING_LEN, 0, peek_table) } else { Err(io::ErrorKind::InvalidData.into()) }
 }
 
-fn ends(file: BorrowedFd<'_>, outgoing: usize, incoming: usize) -> io::Result<(Writer, Reader)> {
-    let mapping = Arc::new(Mapping::new(file, FILE_LEN)?);
+fn ends(
+    file: BorrowedFd<'_>,
+    outgoing: usize,
+    incoming: usize,
+    peek_table: &Arc<PeekTable>,
+) -> io::Result<(Writer, Reader)> {
+    let mapping = Arc::new(Mapping::at(file, 0, FILE_LEN)?);
     let ring = |base| Ring { mapping: mapping.clone(), base };
     let writer = Writer { ring: ring(outgoing), written: 0, read: 0 };
-    Ok((writer, Reader { ring: ring(incoming), read: 0.into() }))
+    Ok((
+        writer,
+        Reader { ring: ring(incoming), read: 0.into(), _peek: peek_table.add(file, incoming)? },
+    ))
 }
 
 struct Ring {
@@ -129,6 +140,7 @@ impl Writer {
 pub struct Reader {
     ring: Ring,
     read: AtomicU32,
+    _peek: PeekEntry,
 }
 
 impl Reader {
@@ -165,8 +177,12 @@ mod tests {
     use super::*;
 
     fn joined() -> (Private<OwnedFd>, Writer, Reader) {
-        let (file, writer, _) = create().unwrap();
-        let (_, reader) = adopt(file.as_fd()).unwrap();
+        joined_in(&PeekTable::new(2).unwrap())
+    }
+
+    fn joined_in(table: &Arc<PeekTable>) -> (Private<OwnedFd>, Writer, Reader) {
+        let (file, writer, _) = create(table).unwrap();
+        let (_, reader) = adopt(file.as_fd(), table).unwrap();
         (file, writer, reader)
     }
 
@@ -188,6 +204,24 @@ mod tests {
             }
         }
         assert!(pushed == popped && popped > 2000);
+    }
+
+    #[test]
+    fn a_peek_sees_the_frames_of_each_ring_for_as_long_as_it_has_a_reader() {
+        let table = PeekTable::new(3).unwrap();
+        let (_, mut kept_writer, kept_reader) = joined_in(&table);
+        for _ in 0..10 {
+            let (_, mut writer, reader) = joined_in(&table);
+            assert!(!table.has_frames());
+            kept_writer.push(60);
+            assert!(table.has_frames());
+            kept_reader.pop(&mut [0; MAX_JUMBO_FRAME]).unwrap();
+            assert!(!table.has_frames());
+            writer.push(60);
+            assert!(table.has_frames());
+            drop(reader);
+            assert!(!table.has_frames());
+        }
     }
 
     #[test]
@@ -220,6 +254,6 @@ mod tests {
     fn memory_that_could_shrink_is_refused() {
         let file = fs::memfd_create("unsealed", MemfdFlags::CLOEXEC).unwrap();
         fs::ftruncate(&file, FILE_LEN as u64).unwrap();
-        assert!(adopt(file.as_fd()).is_err());
+        assert!(adopt(file.as_fd(), &PeekTable::new(1).unwrap()).is_err());
     }
 }

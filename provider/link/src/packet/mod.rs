@@ -16,7 +16,9 @@ use socket2::{Domain, SockFilter, Socket, Type};
 
 use crate::fork::Private;
 use crate::port::PortGuard;
-use crate::{Backlog, Error, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, longest_frame, sys};
+use crate::{
+    Backlog, Busy, Error, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, longest_frame, sys,
+};
 
 /// Carries RoCE frames through the kernel's network stack, with only `CAP_NET_RAW`.
 pub struct PacketLink {
@@ -88,7 +90,12 @@ fn attach_filter(
 
 impl Link for PacketLink {
     #[inline]
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn has_frames(&self) -> bool {
+        self.ring.has_frames()
+    }
+
+    #[inline]
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
         self.ring.receive(self.socket.as_fd(), deliver)
     }
 

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use rustix::net::{RecvFlags, recv};
 
 use crate::mapping::Mapping;
-use crate::{MAX_JUMBO_FRAME, sys};
+use crate::{Busy, MAX_JUMBO_FRAME, sys};
 
 /// The kernel allocates the ring in blocks: a multiple of any page size. No cell spans two.
 const BLOCK: usize = 64 << 10;
@@ -48,7 +48,7 @@ impl Ring {
         sys::set_option(socket, SOL_PACKET, PACKET_COPY_THRESH, 1)?;
         sys::set_option(socket, SOL_PACKET, PACKET_RX_RING, layout)?;
         let len = blocks * BLOCK;
-        let mapping = Mapping::new(socket, len)?;
+        let mapping = Mapping::at(socket, 0, len)?;
         Ok(Self { mapping, cell_len, len, next: 0.into(), draining: Mutex::new(()) })
     }
 
@@ -58,16 +58,25 @@ impl Ring {
     }
 
     #[inline]
-    pub fn receive(&self, socket: BorrowedFd<'_>, deliver: &mut dyn FnMut(&[u8])) -> usize {
-        if self.is_ours(self.next.load(Relaxed)) { self.drain(socket, deliver) } else { 0 }
+    pub fn has_frames(&self) -> bool {
+        self.is_ours(self.next.load(Relaxed))
     }
 
-    fn drain(&self, socket: BorrowedFd<'_>, deliver: &mut dyn FnMut(&[u8])) -> usize {
-        let Some(_draining) = self.draining.try_lock() else { return 0 };
+    #[inline]
+    pub fn receive(
+        &self,
+        socket: BorrowedFd<'_>,
+        deliver: &mut dyn FnMut(&[u8]),
+    ) -> Result<usize, Busy> {
+        if self.has_frames() { self.drain(socket, deliver) } else { Ok(0) }
+    }
+
+    fn drain(&self, socket: BorrowedFd<'_>, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
+        let _draining = self.draining.try_lock().ok_or(Busy)?;
         for count in 0..BATCH {
             let cell = self.next.load(Relaxed);
             if !self.is_ours(cell) {
-                return count;
+                return Ok(count);
             }
             let len = self.mapping.word(cell + offset_of!(tpacket2_hdr, tp_snaplen)).load(Relaxed);
             let mut start = [0; 2];
@@ -82,7 +91,7 @@ impl Ring {
             self.status(cell).store(TP_STATUS_KERNEL, Release);
             self.next.store(self.after(cell), Relaxed);
         }
-        BATCH
+        Ok(BATCH)
     }
 
     fn after(&self, cell: usize) -> usize {

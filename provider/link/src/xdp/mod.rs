@@ -7,20 +7,23 @@ mod open;
 mod plan;
 mod refill;
 #[allow(unsafe_code)]
-mod rx;
+mod ring;
 #[allow(unsafe_code)]
+mod rx;
+mod sampler;
 mod socket;
 #[allow(unsafe_code)]
 mod tx;
 
 use std::fmt;
 use std::ops::RangeInclusive;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rfx_xdp_prog::{Attachment, Mode, Program, SocketMap};
 
 pub(crate) use self::plan::Plan;
-use crate::{Backlog, Claim, Error, Interface, Link, Private, longest_frame, sys};
+use self::sampler::Sampler;
+use crate::{Backlog, Busy, Claim, Error, Interface, Link, Private, longest_frame};
 
 /// Carries an interface's RoCEv2 frames past the kernel's network stack.
 ///
@@ -31,10 +34,11 @@ pub struct XdpLink {
     sockets: Private<SocketMap>,
     qpns: RangeInclusive<u32>,
     receivers: Vec<rx::Receiver>,
+    sampler: Sampler,
     transmitter: tx::Transmitter,
     mtu: u32,
     /// How many chunks each RX queue can count on.
-    sure_chunks: usize,
+    guaranteed_chunks: usize,
     claim: Option<Claim>,
 }
 
@@ -67,16 +71,27 @@ impl XdpLink {
         self.claim = Some(claim);
         self
     }
-
-    /// The descriptors that libxdp owns.
-    pub(crate) fn raw_descriptors(&self) -> Vec<RawFd> {
-        self.descriptors().iter().map(AsRawFd::as_raw_fd).collect()
-    }
 }
 
 impl Link for XdpLink {
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
-        self.receivers.iter().map(|receiver| receiver.receive(deliver)).sum()
+    #[inline]
+    fn has_frames(&self) -> bool {
+        self.sampler.any(|queue| self.receivers[queue].has_frames())
+    }
+
+    #[inline]
+    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
+        let (mut frames, mut busy) = (0, false);
+        for (queue, receiver) in self.receivers.iter().enumerate() {
+            if receiver.has_frames() {
+                self.sampler.note_frames(queue);
+                match receiver.receive(deliver) {
+                    Ok(count) => frames += count,
+                    Err(Busy) => busy = true,
+                }
+            }
+        }
+        if busy && frames == 0 { Err(Busy) } else { Ok(frames) }
     }
 
     fn transmit(
@@ -115,7 +130,7 @@ impl Link for XdpLink {
     }
 
     fn dropped(&self) -> u64 {
-        self.receivers.iter().filter_map(|receiver| sys::rx_drops(receiver.as_fd()).ok()).sum()
+        self.receivers.iter().map(rx::Receiver::dropped).sum()
     }
 
     fn max_frame(&self) -> usize {
@@ -123,7 +138,7 @@ impl Link for XdpLink {
     }
 
     fn capacity(&self, frame_len: usize) -> usize {
-        self.sure_chunks / frame_len.div_ceil(plan::CHUNK_DATA).max(1)
+        self.guaranteed_chunks / frame_len.div_ceil(plan::CHUNK_DATA).max(1)
     }
 }
 

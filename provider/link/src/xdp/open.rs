@@ -6,16 +6,17 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use rfx_xdp_prog::{Attachment, Mode, PROGRAM_NAME, Program, SocketMap};
-use xsk_rs::config::BindFlags;
+use rustix::net::xdp::SocketAddrXdpFlags as BindFlags;
 
 use super::XdpLink;
 use super::plan::{CHUNK_DATA, Plan};
 use super::rx::Receiver;
-use super::socket::{RxHalf, TxHalf, Unbound};
+use super::sampler::Sampler;
+use super::socket::NewSocket;
 use super::tx::Transmitter;
 use crate::descriptors::briefly;
 use crate::netlink::Device;
-use crate::{Error, Interface, Link, Private, mapping, sys};
+use crate::{Error, Interface, Private, sys};
 
 /// A predecessor's program stays while that process exits.
 const PROGRAM_PATIENCE: Duration = Duration::from_millis(200);
@@ -57,17 +58,18 @@ impl XdpLink {
         let plan = Plan::new(queues, max_frame, sys::locked_memory_limit());
 
         let (mut receivers, mut transmitter) = (Vec::new(), None);
-        for (queue, socket) in (0..).zip(allocate(plan, &device)?) {
-            let (rx, tx) = match bind(&socket, &device.name, queue, &mut flags, patience) {
-                Ok(halves) => halves,
+        for (queue, socket) in (0..).zip(allocate(plan, multi_buffer, &device)?) {
+            match bind(&socket, device.index, queue, &mut flags, patience) {
+                Ok(()) => {}
                 // A driver that does not count its queues may use fewer than it allocated.
                 Err(error) if is(&error, libc::EINVAL) && queue > 0 && counted.is_none() => break,
                 Err(error) if is(&error, libc::EBUSY) => {
                     return Err(Error::QueueBusy { interface: device.name, queue });
                 }
                 Err(error) => return Err(explain(&device, "bind an AF_XDP socket")(error)),
-            };
-            let receiver = Receiver::new(rx, plan.slot_chunks);
+            }
+            let (rx, tx) = socket.split().map_err(explain(&device, "query an AF_XDP socket"))?;
+            let receiver = Receiver::new(rx);
             sockets
                 .insert(queue, receiver.as_fd())
                 .map_err(explain(&device, "steer a queue to its AF_XDP socket"))?;
@@ -76,25 +78,24 @@ impl XdpLink {
                 let multi_buffer = flags.contains(BindFlags::XDP_USE_SG);
                 Transmitter::new(
                     tx,
-                    plan.slot_chunks,
+                    plan.buffer_chunks,
                     if multi_buffer { max_frame } else { CHUNK_DATA },
                 )
             });
         }
         let transmitter = transmitter.expect("queue 0 is bound");
-        let (mtu, sure_chunks) = (device.mtu, receivers[0].sure_chunks());
-        let link = Self {
+        let (mtu, guaranteed_chunks) = (device.mtu, receivers[0].guaranteed_chunks());
+        Ok(Self {
             attachment,
             sockets,
             qpns,
+            sampler: Sampler::new(receivers.len()),
             receivers,
             transmitter,
             mtu,
-            sure_chunks,
+            guaranteed_chunks,
             claim: None,
-        };
-        mapping::withhold_mappings_of(&link.descriptors());
-        Ok(link)
+        })
     }
 }
 
@@ -133,11 +134,13 @@ fn occupant(interface: &Interface) -> Error {
 }
 
 /// Makes every queue's socket, with less memory than planned if the user's other processes hold it.
-fn allocate(mut plan: Plan, device: &Device) -> Result<Vec<Unbound>, Error> {
+fn allocate(mut plan: Plan, multi_buffer: bool, device: &Device) -> Result<Vec<NewSocket>, Error> {
     loop {
         let sockets = (0..plan.queues).map(|queue| {
-            let tx_chunks = if queue == 0 { plan.tx_slots * plan.slot_chunks } else { 0 };
-            retry(libc::ENOBUFS, MEMORY_PATIENCE, || Unbound::new(plan.rx_chunks, tx_chunks))
+            let tx_chunks = if queue == 0 { plan.tx_buffers * plan.buffer_chunks } else { 0 };
+            retry(libc::ENOBUFS, MEMORY_PATIENCE, || {
+                NewSocket::new(plan.rx_chunks, tx_chunks, multi_buffer)
+            })
         });
         match sockets.collect() {
             Err(error) if is(&error, libc::ENOBUFS) => {
@@ -153,12 +156,12 @@ fn allocate(mut plan: Plan, device: &Device) -> Result<Vec<Unbound>, Error> {
 
 /// Takes multi-buffer out of `flags` if the kernel does not know it.
 fn bind(
-    socket: &Unbound,
-    interface: &str,
+    socket: &NewSocket,
+    interface: u32,
     queue: u32,
     flags: &mut BindFlags,
     patience: Duration,
-) -> io::Result<(RxHalf, TxHalf)> {
+) -> io::Result<()> {
     let bind = |flags| retry(libc::EBUSY, patience, || socket.bind(interface, queue, flags));
     match bind(*flags) {
         Err(error)

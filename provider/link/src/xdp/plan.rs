@@ -1,51 +1,40 @@
 //! How packet memory is laid out, and how much of it each queue gets.
 
-use std::ops::Range;
-
 use crate::{ETHERNET_HEADER, MAX_FRAME, MAX_JUMBO_FRAME, VLAN_TAG};
 
 /// The kernel's unit of packet memory. No descriptor crosses from one chunk into the next.
 pub const CHUNK: usize = 4096;
-/// Data starts this far into its chunk: the kernel insists on that for RX, and xsk-rs for TX.
-pub const HEADROOM: usize = 256;
+/// The kernel puts a received frame, or each part of one, this far into its chunk.
+const HEADROOM: usize = 256;
 pub const CHUNK_DATA: usize = CHUNK - HEADROOM;
-/// How much of an outgoing frame that spans chunks goes into the first. In copy mode the kernel adds some 400
-/// bytes to that part, and a second page would have to be allocated and cleared for them.
+/// How much of an outgoing frame that spans chunks goes into the first. In copy mode the kernel adds
+/// some 400 bytes to that part, and a second page would have to be allocated and cleared for them.
 const HEAD: usize = 3584;
-pub const MAX_SLOT_CHUNKS: usize = parts(MAX_JUMBO_FRAME);
 
 /// Twice as many if frames can take several.
 const RX_CHUNKS: usize = 2048;
-const TX_SLOTS: usize = 256;
+const TX_BUFFERS: usize = 256;
 const MIN_RX_CHUNKS: usize = 64;
-const MIN_TX_SLOTS: usize = 32;
+const MIN_TX_BUFFERS: usize = 32;
 
 /// What many queues are shrunk to fit, as long as each keeps `AMPLE_RX_CHUNKS`.
 const SENSIBLE_BYTES: usize = 64 << 20;
 const AMPLE_RX_CHUNKS: usize = 512;
 
-/// What chunk `index` holds of an outgoing frame of `len` bytes.
-#[inline]
-pub fn part(index: usize, len: usize) -> Range<usize> {
-    let start = |index: usize| (HEAD + index * CHUNK_DATA).saturating_sub(CHUNK_DATA);
-    if len <= CHUNK_DATA { 0..len } else { start(index)..len.min(start(index + 1)) }
+/// Where an outgoing frame starts in its buffer, on a link whose longest is `max_frame`.
+pub fn tx_offset(max_frame: usize) -> usize {
+    CHUNK - if max_frame > CHUNK_DATA { HEAD } else { CHUNK_DATA }
 }
 
-/// How many chunks an outgoing frame takes.
-#[inline]
-pub const fn parts(len: usize) -> usize {
-    if len <= CHUNK_DATA { 1 } else { 1 + (len - HEAD).div_ceil(CHUNK_DATA) }
-}
-
-/// The size of a link. The counts of RX chunks and TX slots are powers of two, as rings must be.
+/// The size of a link. The counts of RX chunks and TX buffers are powers of two, as rings must be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Plan {
     pub queues: u32,
     /// For each queue.
     pub rx_chunks: usize,
-    pub tx_slots: usize,
+    pub tx_buffers: usize,
     /// Adjacent chunks that together hold one outgoing frame.
-    pub slot_chunks: usize,
+    pub buffer_chunks: usize,
 }
 
 impl Plan {
@@ -61,8 +50,8 @@ impl Plan {
     /// memory is released late, so the plan takes half if it can.
     pub fn new(queues: u32, max_frame: usize, limit: Option<usize>) -> Self {
         let rx_chunks = RX_CHUNKS * if max_frame > CHUNK_DATA { 2 } else { 1 };
-        let slot_chunks = parts(max_frame.max(MAX_FRAME));
-        let mut plan = Self { queues, rx_chunks, tx_slots: TX_SLOTS, slot_chunks };
+        let buffer_chunks = (tx_offset(max_frame) + max_frame.max(MAX_FRAME)).div_ceil(CHUNK);
+        let mut plan = Self { queues, rx_chunks, tx_buffers: TX_BUFFERS, buffer_chunks };
         while plan.bytes() > SENSIBLE_BYTES && plan.rx_chunks > AMPLE_RX_CHUNKS {
             plan.rx_chunks /= 2;
         }
@@ -78,31 +67,20 @@ impl Plan {
     pub fn shrunk(self) -> Option<Self> {
         let less_rx = (self.rx_chunks > MIN_RX_CHUNKS)
             .then_some(Self { rx_chunks: self.rx_chunks / 2, ..self });
-        let less_tx =
-            (self.tx_slots > MIN_TX_SLOTS).then_some(Self { tx_slots: self.tx_slots / 2, ..self });
+        let less_tx = (self.tx_buffers > MIN_TX_BUFFERS)
+            .then_some(Self { tx_buffers: self.tx_buffers / 2, ..self });
         less_tx.into_iter().chain(less_rx).min_by_key(Self::bytes)
     }
 
     /// How much memory the kernel locks.
     pub fn bytes(&self) -> usize {
-        (self.queues as usize * self.rx_chunks + self.tx_slots * self.slot_chunks) * CHUNK
+        (self.queues as usize * self.rx_chunks + self.tx_buffers * self.buffer_chunks) * CHUNK
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_parts_of_any_frame_cover_it_and_fit_their_chunks() {
-        for len in 1..=MAX_JUMBO_FRAME {
-            let end = (0..parts(len)).map(|index| part(index, len)).fold(0, |end, part| {
-                assert!(part.start == end && (1..=CHUNK_DATA).contains(&part.len()));
-                part.end
-            });
-            assert_eq!(end, len);
-        }
-    }
 
     #[test]
     fn one_queue_holds_2048_frames_of_any_path_mtu() {
@@ -134,7 +112,12 @@ mod tests {
         let least = Plan::new(1, MAX_FRAME, Some(0));
         assert_eq!(
             least,
-            Plan { queues: 1, rx_chunks: MIN_RX_CHUNKS, tx_slots: MIN_TX_SLOTS, slot_chunks: 2 }
+            Plan {
+                queues: 1,
+                rx_chunks: MIN_RX_CHUNKS,
+                tx_buffers: MIN_TX_BUFFERS,
+                buffer_chunks: 2
+            }
         );
         assert_eq!(least.shrunk(), None);
     }

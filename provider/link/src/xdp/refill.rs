@@ -4,94 +4,111 @@
 //! left the caches: on a veth pair that costs a tenth to a fifth of the rate. Depth is needed only
 //! for a backlog, so a receiver that has long kept up is served from a few hundred chunks.
 
-/// How many chunks circulate then: more than a stock requester's window, at two for each frame.
+/// How many chunks circulate in a shallow ring: more than a stock requester's window, at two for each
+/// frame.
 const SHALLOW: usize = 336;
 /// With this many waiting, the receiver is falling behind.
 const BEHIND: usize = SHALLOW / 2;
-/// How many batches it must then keep up for: usually, and if the shallow ring could have overflowed.
-const PROBATION: u32 = 256;
-const LONG_PROBATION: u32 = 1 << 22;
+/// For how many batches the ring then stays deep: usually, and if a shallow one could have overflowed.
+const DEEP_BATCHES: u32 = 256;
+const DEEP_BATCHES_AFTER_OVERFLOW: u32 = 1 << 22;
 /// Chunks go back together, since the fill ring's lines are in another core's cache.
-const BATCH: usize = 32;
+const RETURN_BATCH: usize = 32;
 
+/// Chunks are known by their addresses.
 #[derive(Debug)]
-pub struct Refill<T> {
+pub struct Refill {
     total: usize,
-    spent: Vec<T>,
+    /// Chunks that are about to go back.
+    spent: Vec<u64>,
     /// Chunks that are out of circulation.
-    parked: Vec<T>,
-    address: fn(&T) -> usize,
+    parked: Vec<u64>,
     /// How many batches are left before chunks are parked. With `None`, none ever are.
-    probation: Option<u32>,
-    /// The length of the last batch, whose chunks the kernel lacked while it was being delivered.
-    last: usize,
+    deep_batches: Option<u32>,
+    /// The length of the batch that is being collected, and of the one before. The kernel lacked
+    /// those chunks while they were being delivered.
+    this_batch: usize,
+    last_batch: usize,
 }
 
-impl<T: Copy> Refill<T> {
+impl Refill {
     /// The kernel starts with all `total` chunks.
-    pub fn new(total: usize, address: fn(&T) -> usize) -> Self {
+    pub fn new(total: usize) -> Self {
         let (spent, parked) = (Vec::with_capacity(total), Vec::with_capacity(total));
-        Self { total, spent, parked, address, probation: Some(PROBATION), last: 0 }
+        Self {
+            total,
+            spent,
+            parked,
+            deep_batches: Some(DEEP_BATCHES),
+            this_batch: 0,
+            last_batch: 0,
+        }
     }
 
     /// The fewest chunks that the kernel has, or has filled, between batches.
     pub fn least(&self) -> usize {
-        self.total.min(SHALLOW) - self.batch()
+        self.total.min(SHALLOW) - self.return_batch()
     }
 
     #[inline]
-    fn batch(&self) -> usize {
-        BATCH.min(self.total / 8)
+    fn return_batch(&self) -> usize {
+        RETURN_BATCH.min(self.total / 8)
     }
 
-    /// Takes the chunks of one batch of frames, and has `give` return any to the kernel. `waiting`
-    /// is how many had been filled, these among them.
+    /// Takes the chunks of one batch of frames.
     #[inline]
-    pub fn recycle(&mut self, mut batch: &[T], waiting: usize, give: impl FnMut(&[T])) {
-        let surplus = (self.total - self.parked.len()).saturating_sub(SHALLOW);
-        let taken = waiting + std::mem::replace(&mut self.last, batch.len());
-        match &mut self.probation {
-            Some(0) if surplus > 0 => batch = self.park(batch, surplus),
+    pub fn collect(&mut self, batch: impl ExactSizeIterator<Item = u64>) {
+        self.this_batch = batch.len();
+        batch.for_each(|chunk| self.spent.push(chunk));
+    }
+
+    /// Has `give` return chunks to the kernel, if any are due. `waiting` is how many had been filled,
+    /// the batch's among them.
+    #[inline]
+    pub fn end_batch(&mut self, waiting: usize, give: impl FnMut(&[u64])) {
+        let taken = waiting + std::mem::replace(&mut self.last_batch, self.this_batch);
+        match &mut self.deep_batches {
+            Some(0) if self.total - self.parked.len() > SHALLOW => self.park(),
             Some(left) => *left = left.saturating_sub(1),
             None => {}
         }
-        self.spent.extend_from_slice(batch);
         if waiting >= BEHIND {
-            self.deepen_for(if taken < self.least() { PROBATION } else { LONG_PROBATION }, give);
-        } else if self.spent.len() >= self.batch() {
+            let fits = taken < self.least();
+            self.deepen_for(if fits { DEEP_BATCHES } else { DEEP_BATCHES_AFTER_OVERFLOW }, give);
+        } else if self.spent.len() >= self.return_batch() {
             Self::give_back(&mut self.spent, give);
         }
     }
 
-    /// Returns what is left of `batch`.
-    fn park<'a>(&mut self, batch: &'a [T], surplus: usize) -> &'a [T] {
-        let (parked, rest) = batch.split_at(surplus.min(batch.len()));
-        self.parked.extend_from_slice(parked);
-        if parked.len() == surplus {
+    /// Takes as much of this batch out of circulation as the shallow ring can spare.
+    #[cold]
+    fn park(&mut self) {
+        let surplus = self.total - self.parked.len() - SHALLOW;
+        let start = self.spent.len() - self.this_batch;
+        self.parked.extend(self.spent.drain(start..start + surplus.min(self.this_batch)));
+        if surplus <= self.this_batch {
             // A frame whose chunks are not neighbours has to be copied.
-            self.parked.sort_unstable_by_key(self.address);
+            self.parked.sort_unstable();
         }
-        rest
     }
 
     /// Returns every chunk, as when nobody will be polling.
-    pub fn deepen(&mut self, give: impl FnMut(&[T])) {
-        self.deepen_for(PROBATION, give);
+    pub fn deepen(&mut self, give: impl FnMut(&[u64])) {
+        self.deepen_for(DEEP_BATCHES, give);
     }
 
-    /// Returns every chunk, and never parks one again.
-    pub fn stay_deep(&mut self, give: impl FnMut(&[T])) {
-        self.probation = None;
-        self.deepen(give);
+    pub fn never_park(&mut self) {
+        self.deep_batches = None;
     }
 
-    fn deepen_for(&mut self, batches: u32, mut give: impl FnMut(&[T])) {
-        self.probation = self.probation.map(|left| left.max(batches));
+    #[cold]
+    fn deepen_for(&mut self, batches: u32, mut give: impl FnMut(&[u64])) {
+        self.deep_batches = self.deep_batches.map(|left| left.max(batches));
         Self::give_back(&mut self.spent, &mut give);
         Self::give_back(&mut self.parked, give);
     }
 
-    fn give_back(chunks: &mut Vec<T>, mut give: impl FnMut(&[T])) {
+    fn give_back(chunks: &mut Vec<u64>, mut give: impl FnMut(&[u64])) {
         if !chunks.is_empty() {
             give(chunks);
             chunks.clear();
@@ -107,20 +124,20 @@ mod tests {
 
     const TOTAL: usize = 2048;
 
-    struct Ring {
-        kernel: VecDeque<usize>,
-        refill: Refill<usize>,
+    struct Queue {
+        kernel: VecDeque<u64>,
+        refill: Refill,
     }
 
-    impl Ring {
+    impl Queue {
         fn new() -> Self {
-            Self { kernel: (0..TOTAL).collect(), refill: Refill::new(TOTAL, |&chunk| chunk) }
+            Self { kernel: (0..TOTAL as u64).collect(), refill: Refill::new(TOTAL) }
         }
 
         /// Takes `count` of `waiting` chunks, and returns how many the kernel then has.
         fn receive(&mut self, count: usize, waiting: usize) -> usize {
-            let batch = Vec::from_iter(self.kernel.drain(..count));
-            self.refill.recycle(&batch, waiting, |chunks| self.kernel.extend(chunks));
+            self.refill.collect(self.kernel.drain(..count));
+            self.refill.end_batch(waiting, |chunks| self.kernel.extend(chunks));
             assert!(self.kernel.len() >= self.refill.least());
             self.kernel.len()
         }
@@ -134,19 +151,19 @@ mod tests {
 
     #[test]
     fn a_receiver_that_falls_behind_gets_every_chunk_back() {
-        let mut ring = Ring::new();
+        let mut ring = Queue::new();
         for _ in 0..3 {
             assert!(ring.keep_up());
             ring.receive(64, BEHIND);
             let mut all = Vec::from(ring.kernel.clone());
             all.sort_unstable();
-            assert_eq!(all, Vec::from_iter(0..TOTAL));
+            assert_eq!(all, Vec::from_iter(0..TOTAL as u64));
         }
     }
 
     #[test]
     fn one_window_fits_and_more_keeps_the_ring_deep() {
-        let mut ring = Ring::new();
+        let mut ring = Queue::new();
         ring.receive(64, 2 * 128);
         assert!(ring.keep_up());
         ring.receive(64, ring.refill.least());
@@ -155,7 +172,7 @@ mod tests {
 
     #[test]
     fn an_overflow_in_the_middle_of_a_batch_keeps_it_deep_too() {
-        let mut ring = Ring::new();
+        let mut ring = Queue::new();
         assert!(ring.keep_up());
         ring.receive(64, 64);
         ring.receive(64, ring.refill.least() - 64);
@@ -164,15 +181,16 @@ mod tests {
 
     #[test]
     fn it_can_be_told_to_stay_deep() {
-        let mut ring = Ring::new();
+        let mut ring = Queue::new();
         assert!(ring.keep_up());
-        ring.refill.stay_deep(|chunks| ring.kernel.extend(chunks));
+        ring.refill.never_park();
+        ring.refill.deepen(|chunks| ring.kernel.extend(chunks));
         assert!(!ring.keep_up());
     }
 
     #[test]
     fn chunks_stay_neighbours_however_often_the_depth_changes() {
-        let mut ring = Ring::new();
+        let mut ring = Queue::new();
         for _ in 0..200 {
             ring.keep_up();
             ring.receive(7, BEHIND);

@@ -1,187 +1,133 @@
-//! One AF_XDP socket and its packet memory, through xsk-rs.
+//! Sets up one AF_XDP socket: its packet memory, its four rings, and the queue that it is bound to.
 
-use std::error::Error;
-use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::{io, ptr};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
-use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
-use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue, Umem};
+use rustix::net::xdp::{
+    SocketAddrXdp, SocketAddrXdpFlags, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING,
+    XDP_UMEM_PGOFF_COMPLETION_RING, XDP_UMEM_PGOFF_FILL_RING, XdpOptionsFlags, XdpUmemReg,
+    XdpUmemRegFlags,
+};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::huge;
-use super::plan::{CHUNK, HEADROOM};
-use crate::descriptors::briefly;
-use crate::{mapping, sys};
+use super::plan::{CHUNK, CHUNK_DATA};
+use super::ring::{Descriptor, Ring};
+use crate::Private;
+use crate::mapping::Mapping;
 
-/// Packet memory that the kernel has locked, on a socket that is not yet bound.
-pub struct Unbound {
-    memory: Memory,
-    chunks: Vec<FrameDesc>,
-    rx_chunks: usize,
-    tx_ring: usize,
+/// What the two halves of a socket share.
+pub struct Socket {
+    fd: Private<OwnedFd>,
+    /// The TX chunks, then the RX chunks.
+    pub memory: Mapping,
+    pub zero_copy: bool,
+}
+
+impl AsFd for Socket {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
 }
 
 /// The receiving half of a socket. Only it uses `chunks`, none of which the kernel has yet.
 pub struct RxHalf {
-    pub ring: RxQueue,
-    pub fill: FillQueue,
-    pub chunks: Vec<FrameDesc>,
-    pub memory: Memory,
-    pub zero_copy: bool,
+    pub ring: Ring<Descriptor>,
+    pub fill: Ring<AtomicU64>,
+    pub chunks: Vec<u64>,
+    pub socket: Arc<Socket>,
 }
 
-/// The transmitting half of a socket. Only it uses `chunks`, which start the memory, in order.
+/// The transmitting half of a socket. Only it uses the first `chunks` chunks of the memory.
 pub struct TxHalf {
-    pub ring: TxQueue,
-    pub ring_size: usize,
-    pub completions: CompQueue,
-    pub chunks: Vec<FrameDesc>,
-    pub memory: Memory,
-    pub zero_copy: bool,
+    pub ring: Ring<Descriptor>,
+    pub completions: Ring<AtomicU64>,
+    pub chunks: usize,
+    pub socket: Arc<Socket>,
 }
 
-impl Unbound {
+/// A socket whose packet memory the kernel has locked, and which carries no frames yet.
+pub struct NewSocket {
+    socket: Socket,
+    rx: Ring<Descriptor>,
+    fill: Ring<AtomicU64>,
+    tx: Ring<Descriptor>,
+    completions: Ring<AtomicU64>,
+    rx_chunks: usize,
+    tx_chunks: usize,
+    multi_buffer: bool,
+}
+
+impl NewSocket {
     /// Fails with `ENOBUFS` at the locked-memory limit.
-    pub fn new(rx_chunks: usize, tx_chunks: usize) -> io::Result<Self> {
+    pub fn new(rx_chunks: usize, tx_chunks: usize, multi_buffer: bool) -> io::Result<Self> {
+        let open =
+            || net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None);
+        let fd = Private::open(open)?;
+        let memory = register_memory(fd.as_fd(), tx_chunks + rx_chunks, multi_buffer)?;
+
+        let (rx_size, fill_size) = (rx_chunks as u32, 2 * rx_chunks as u32);
         // Twice the chunks, because the kernel may complete a batch before it frees the batch's
         // entries in the TX ring. Some drivers refuse tiny rings, even unused ones.
-        let tx_ring = (2 * tx_chunks).next_power_of_two().max(64);
-        let config = UmemConfig::builder()
-            .frame_size(FrameSize::new(CHUNK as u32).map_err(io::Error::other)?)
-            .fill_queue_size(ring_size(2 * rx_chunks)?)
-            .comp_queue_size(ring_size(tx_ring)?)
-            .build()
-            .map_err(io::Error::other)?;
-        let map = |chunks: usize, huge| {
-            let count = (chunks as u32).try_into().map_err(io::Error::other)?;
-            Umem::new(config, count, huge).map_err(os_error)
-        };
-        let needed = tx_chunks + rx_chunks;
-        let on_huge_pages = huge::rounded(needed).and_then(|chunks| map(chunks, true).ok());
-        let (umem, mut chunks) = on_huge_pages.map_or_else(|| map(needed, false), Ok)?;
+        let tx_size = (2 * tx_chunks as u32).next_power_of_two().max(64);
+        sockopt::set_xdp_rx_ring_size(&fd, rx_size)?;
+        sockopt::set_xdp_umem_fill_ring_size(&fd, fill_size)?;
+        sockopt::set_xdp_tx_ring_size(&fd, tx_size)?;
+        sockopt::set_xdp_umem_completion_ring_size(&fd, tx_size)?;
 
-        // SAFETY: the descriptor is this memory's, and nothing else uses the memory yet.
-        let first = unsafe { umem.data(&chunks[0]) }.as_ptr().addr();
-        assert_eq!(chunks[0].addr(), HEADROOM);
-        let memory = Memory { umem, base: first - HEADROOM, len: chunks.len() * CHUNK };
-        mapping::withhold(memory.base..memory.base + memory.len)?;
-        chunks.truncate(needed);
-        Ok(Self { memory, chunks, rx_chunks, tx_ring })
+        let (file, layout) = (fd.as_fd(), sockopt::xdp_mmap_offsets(&fd)?);
+        Ok(Self {
+            rx: Ring::map(file, XDP_PGOFF_RX_RING, layout.rx, rx_size)?,
+            fill: Ring::map(file, XDP_UMEM_PGOFF_FILL_RING, layout.fr, fill_size)?,
+            tx: Ring::map(file, XDP_PGOFF_TX_RING, layout.tx, tx_size)?,
+            completions: Ring::map(file, XDP_UMEM_PGOFF_COMPLETION_RING, layout.cr, tx_size)?,
+            socket: Socket { fd, memory, zero_copy: false },
+            rx_chunks,
+            tx_chunks,
+            multi_buffer,
+        })
     }
 
     /// Binds to a queue. It may be tried again after a failure.
-    pub fn bind(
-        &self,
-        interface: &str,
-        queue: u32,
-        flags: BindFlags,
-    ) -> io::Result<(RxHalf, TxHalf)> {
-        let config = SocketConfig::builder()
-            .rx_queue_size(ring_size(self.rx_chunks)?)
-            .tx_queue_size(ring_size(self.tx_ring)?)
-            .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
-            .bind_flags(flags)
-            .build();
-        let interface = padded(interface).parse().map_err(io::Error::other)?;
-        // SAFETY: libxdp loads no program, so it has none to release twice.
-        let bind = || unsafe { xsk_rs::Socket::new(config, &self.memory.umem, &interface, queue) };
-        // It opens another socket to look the interface up.
-        let (tx, rx, rings) = briefly(bind).map_err(os_error)?;
-        let (fill, completions) = rings.ok_or(io::ErrorKind::AlreadyExists)?;
+    pub fn bind(&self, interface: u32, queue: u32, flags: SocketAddrXdpFlags) -> io::Result<()> {
+        Ok(net::bind(&self.socket, &SocketAddrXdp::new(flags, interface, queue))?)
+    }
 
-        // libxdp opens the socket inheritable, and xsk-rs reveals it no sooner.
-        let socket = Descriptor::of(rx.fd(), &self.memory);
-        sys::set_close_on_exec(socket.as_fd())?;
-        let zero_copy = sys::is_zero_copy(socket.as_fd())?;
+    /// Divides a socket that has been bound.
+    pub fn split(self) -> io::Result<(RxHalf, TxHalf)> {
+        let Self { socket, rx, fill, tx, completions, rx_chunks, tx_chunks, multi_buffer } = self;
+        let zero_copy =
+            sockopt::xdp_options(&socket)?.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY);
+        let socket = Arc::new(Socket { zero_copy, ..socket });
 
-        let (tx_chunks, rx_chunks) = self.chunks.split_at(self.chunks.len() - self.rx_chunks);
-        let memory = &self.memory;
+        // In copy mode the kernel leaves a chunk's headroom alone. So that can overlap the end of the
+        // chunk before, and a frame in neighbouring chunks then arrives in one piece.
+        let stride = if multi_buffer && !zero_copy { CHUNK_DATA } else { CHUNK };
+        let chunks = (0..rx_chunks).map(|index| (tx_chunks * CHUNK + index * stride) as u64);
         Ok((
-            RxHalf { ring: rx, fill, chunks: rx_chunks.into(), memory: memory.clone(), zero_copy },
-            TxHalf {
-                ring: tx,
-                ring_size: self.tx_ring,
-                completions,
-                chunks: tx_chunks.into(),
-                memory: memory.clone(),
-                zero_copy,
-            },
+            RxHalf { ring: rx, fill, chunks: chunks.collect(), socket: socket.clone() },
+            TxHalf { ring: tx, completions, chunks: tx_chunks, socket },
         ))
     }
 }
 
-/// Packet memory as one span of bytes, which xsk-rs would show only chunk by chunk.
-#[derive(Clone)]
-pub struct Memory {
-    umem: Umem,
-    base: usize,
-    len: usize,
-}
-
-impl Memory {
-    /// # Safety
-    ///
-    /// Neither the kernel nor another reference may use `range` while the result lives.
-    #[allow(clippy::mut_from_ref)]
-    #[inline]
-    pub unsafe fn bytes(&self, range: Range<usize>) -> &mut [u8] {
-        assert!(range.start <= range.end && range.end <= self.len);
-        let start = ptr::with_exposed_provenance_mut(self.base + range.start);
-        // SAFETY: the range is within the mapping that `umem` keeps, and the caller has it alone.
-        unsafe { std::slice::from_raw_parts_mut(start, range.len()) }
-    }
-
-    pub fn umem(&self) -> &Umem {
-        &self.umem
-    }
-}
-
-/// A socket's descriptor, for use without the lock that guards its rings.
-pub struct Descriptor {
-    fd: RawFd,
-    _owner: Umem,
-}
-
-impl Descriptor {
-    /// `socket` must be the one socket of `memory`.
-    pub fn of(socket: &impl AsRawFd, memory: &Memory) -> Self {
-        Self { fd: socket.as_raw_fd(), _owner: memory.umem.clone() }
-    }
-}
-
-impl AsFd for Descriptor {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: a UMEM's first socket uses the UMEM's descriptor, which is closed only with it.
-        unsafe { BorrowedFd::borrow_raw(self.fd) }
-    }
-}
-
-/// libxdp copies 15 bytes of an interface's name however short it is, and xsk-rs cannot put any
-/// behind its end. The kernel ignores a name from its first colon on.
-fn padded(interface: &str) -> String {
-    let padding = (libc::IFNAMSIZ - 1).saturating_sub(interface.len());
-    interface.to_owned() + &":".repeat(padding)
-}
-
-fn ring_size(entries: usize) -> io::Result<QueueSize> {
-    QueueSize::new(entries as u32).map_err(io::Error::other)
-}
-
-/// Recovers the errno behind an error of xsk-rs.
-fn os_error(error: impl Error) -> io::Error {
-    let code = error.source().and_then(|source| source.downcast_ref::<io::Error>()?.raw_os_error());
-    code.map_or_else(|| io::Error::other(error.to_string()), io::Error::from_raw_os_error)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn libxdp_is_given_all_the_bytes_that_it_reads_of_a_name() {
-        for name in ["a", "veth0", "éé", "fourteen-bytes", "a-name-that-fit"] {
-            let padded = padded(name);
-            assert_eq!((padded.len(), padded.split(':').next()), (15, Some(name)));
-        }
-    }
+/// Maps at least `chunks` chunks, and has the kernel lock them. They may overlap if `unaligned`.
+fn register_memory(socket: BorrowedFd<'_>, chunks: usize, unaligned: bool) -> io::Result<Mapping> {
+    let on_huge_pages = huge::rounded(chunks).and_then(|chunks| Mapping::huge(chunks * CHUNK).ok());
+    let memory = on_huge_pages.map_or_else(|| Mapping::anonymous(chunks * CHUNK), Ok)?;
+    let mut flags = XdpUmemRegFlags::empty();
+    flags.set(XdpUmemRegFlags::XDP_UMEM_UNALIGNED_CHUNK_FLAG, unaligned);
+    let registration = XdpUmemReg {
+        addr: memory.pointer(0, 0).expose_provenance() as u64,
+        len: memory.len() as u64,
+        chunk_size: CHUNK as u32,
+        headroom: 0,
+        flags,
+        tx_metadata_len: 0,
+    };
+    sockopt::set_xdp_umem_reg(socket, registration)?;
+    Ok(memory)
 }

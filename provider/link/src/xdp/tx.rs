@@ -1,38 +1,44 @@
 //! Builds frames in packet memory and hands them to the kernel.
 //!
-//! A slot is a run of adjacent chunks for one frame. It is on the free list, or with the one
-//! thread that is building in it, or the kernel's until all its descriptors have completed.
+//! A buffer is a run of adjacent chunks for one frame, which is built in one piece and gets a
+//! descriptor for each chunk that it touches. A buffer is free, or else the kernel's until all its
+//! descriptors have completed.
 
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
-use xsk_rs::{CompQueue, FrameDesc, TxQueue};
+use rustix::io::Errno;
+use rustix::net::{SendFlags, send};
 
-use super::plan::{CHUNK, CHUNK_DATA, HEADROOM, MAX_SLOT_CHUNKS, part, parts};
-use super::socket::{Descriptor, Memory, TxHalf};
+use super::plan::{CHUNK, tx_offset};
+use super::ring::{Descriptor, Ring, indices};
+use super::socket::{Socket, TxHalf};
 use crate::sync::Mutex;
-use crate::{Backlog, sys};
+use crate::{Backlog, ETHERNET_HEADER, sys};
 
-/// Slots taken in one visit to the lock.
-const BATCH: usize = 16;
-/// The kernel would discard an empty descriptor without completing it.
-const MIN_FRAME: usize = 14;
-const XDP_PKT_CONTD: u32 = 1;
-
-/// An index into the slots.
-type Slot = u16;
-
+/// Aligned so that threads on different queues share no cache line.
+#[repr(align(128))]
 pub struct Transmitter {
-    ring: Mutex<Ring>,
-    /// Frames may be waiting for a kick. It changes under the lock.
-    pending: AtomicBool,
+    /// Whoever holds this may produce on `ring` and consume `completions`.
+    buffers: Mutex<Buffers>,
+    ring: Ring<Descriptor>,
+    completions: Ring<AtomicU64>,
+    socket: Arc<Socket>,
     /// The last kick found the interface down or gone.
     down: AtomicBool,
-    memory: Memory,
-    socket: Descriptor,
-    slot_chunks: usize,
+    buffer_len: usize,
+    /// Where in its buffer a frame starts.
+    offset: usize,
     max_frame: usize,
-    zero_copy: bool,
+}
+
+struct Buffers {
+    /// A stack of indices, so that a few buffers stay in the cache.
+    free: Vec<u16>,
+    /// For each buffer, how many of its descriptors the kernel has.
+    in_flight: Vec<u8>,
 }
 
 #[derive(PartialEq, Eq)]
@@ -42,60 +48,41 @@ enum Kick {
     Down,
 }
 
-struct Ring {
-    queue: TxQueue,
-    size: usize,
-    completions: CompQueue,
-    /// Each slot's chunks, and the slot that each chunk is in.
-    slots: Vec<[FrameDesc; MAX_SLOT_CHUNKS]>,
-    slot_of: Vec<Slot>,
-    /// A stack, so that a few slots stay in the cache.
-    free: Vec<Slot>,
-    /// For each slot, how many of its descriptors the kernel has.
-    in_flight: Vec<u8>,
-    /// How many descriptors were ever queued.
-    produced: u64,
-    scratch: [FrameDesc; BATCH * MAX_SLOT_CHUNKS],
-}
-
 impl Transmitter {
-    pub fn new(half: TxHalf, slot_chunks: usize, max_frame: usize) -> Self {
-        let TxHalf { ring: queue, ring_size: size, completions, chunks, memory, zero_copy } = half;
-        let socket = Descriptor::of(queue.fd(), &memory);
+    pub fn new(half: TxHalf, buffer_chunks: usize, max_frame: usize) -> Self {
+        let TxHalf { ring, completions, chunks, socket } = half;
         // Copy mode charges frames in flight to the send buffer, whose default holds a few dozen.
         // Without more it is only slower.
-        let _ = sys::force_send_buffer(socket.as_fd(), (chunks.len() * CHUNK) as libc::c_int);
+        let _ = sys::force_send_buffer(socket.as_fd(), (chunks * CHUNK) as libc::c_int);
 
-        let padded = |slot: &[FrameDesc]| std::array::from_fn(|part| slot[part % slot_chunks]);
-        let slots: Vec<_> = chunks.chunks(slot_chunks).map(padded).collect();
-        let ring = Ring {
-            queue,
-            size,
+        let count = chunks / buffer_chunks;
+        let buffers =
+            Buffers { free: (0..count as u16).rev().collect(), in_flight: vec![0; count] };
+        Self {
+            buffers: Mutex::new(buffers),
+            ring,
             completions,
-            free: (0..slots.len() as Slot).rev().collect(),
-            in_flight: vec![0; slots.len()],
-            slot_of: (0..chunks.len()).map(|chunk| (chunk / slot_chunks) as Slot).collect(),
-            slots,
-            produced: 0,
-            scratch: [FrameDesc::default(); _],
-        };
-        let (ring, (pending, down)) = (Mutex::new(ring), Default::default());
-        Self { ring, pending, down, memory, socket, slot_chunks, max_frame, zero_copy }
+            socket,
+            down: false.into(),
+            buffer_len: buffer_chunks * CHUNK,
+            offset: tx_offset(max_frame),
+            max_frame,
+        }
     }
 
     pub fn max_frame(&self) -> usize {
         self.max_frame
     }
 
-    pub fn backlog(&self) -> Backlog {
-        let mut ring = self.ring.lock();
-        ring.reclaim();
-        let room = ring.in_flight.len();
-        Backlog { frames: room - ring.free.len(), room }
+    pub fn is_zero_copy(&self) -> bool {
+        self.socket.zero_copy
     }
 
-    pub fn is_zero_copy(&self) -> bool {
-        self.zero_copy
+    pub fn backlog(&self) -> Backlog {
+        let buffers = &mut *self.buffers.lock();
+        self.reclaim(buffers);
+        let room = buffers.in_flight.len();
+        Backlog { frames: room - buffers.free.len(), room }
     }
 
     pub fn transmit(
@@ -104,204 +91,119 @@ impl Transmitter {
         limit: usize,
         build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
     ) -> usize {
-        assert!(parts(max_len) <= self.slot_chunks, "no buffer holds {max_len} bytes");
-        let mut queued = 0;
-        while queued < limit {
-            let (mut slots, mut lens) = ([0; BATCH], [0; BATCH]);
-            let taken = self.ring.lock().take(&mut slots[..BATCH.min(limit - queued)]);
-            if taken == 0 {
-                if self.down.load(Ordering::Relaxed) {
-                    return queued + self.lose(limit - queued, build);
-                }
-                // Some zero-copy drivers report completions only when they are kicked.
-                if self.zero_copy {
-                    self.request_kick();
-                }
-                break;
-            }
-            let mut built = 0;
-            for &slot in &slots[..taken] {
-                // SAFETY: the slot came off the free list, so it is this thread's.
-                let Some(len) = (unsafe { self.build_in(slot, build) }) else { break };
-                lens[built] = len;
-                built += 1;
-            }
-            queued += built;
-
-            let mut ring = self.ring.lock();
-            ring.free.extend(slots[built..taken].iter().rev());
-            if built > 0 {
-                // SAFETY: the slots are this thread's, and it is done with them.
-                unsafe { ring.submit(&self.memory, &slots[..built], &lens, self.max_frame) };
-                self.pending.store(true, Ordering::Release);
-            }
-            if built < taken {
-                break;
+        let room = self.buffer_len - self.offset;
+        assert!(max_len <= room, "no buffer holds that many bytes");
+        let buffers = &mut *self.buffers.lock();
+        self.reclaim(buffers);
+        for queued in 0..limit {
+            let Some(&buffer) = buffers.free.last() else {
+                return queued + self.when_full(limit - queued, build);
+            };
+            let start = usize::from(buffer) * self.buffer_len + self.offset;
+            // SAFETY: the buffer is free, and this thread holds the lock.
+            let Some(len) = build(unsafe { self.socket.memory.bytes(start, room) }) else {
+                return queued;
+            };
+            // The kernel would discard an empty descriptor without completing it.
+            if (ETHERNET_HEADER..=self.max_frame).contains(&len) {
+                buffers.free.pop();
+                buffers.in_flight[usize::from(buffer)] = self.submit(start, start + len);
             }
         }
-        queued
+        limit
     }
 
-    /// The ring cannot be emptied while the interface is down, and nobody is to wait for that.
-    #[cold]
-    fn lose(&self, limit: usize, build: &mut dyn FnMut(&mut [u8]) -> Option<usize>) -> usize {
-        let mut buffer = vec![0; self.slot_chunks * CHUNK_DATA];
-        (0..limit).map_while(|_| build(&mut buffer)).count()
-    }
-
-    /// Has `build` write a frame in one piece, then moves what overflows each chunk behind the next
-    /// chunk's headroom. The first chunk's share is never copied.
-    ///
-    /// # Safety
-    ///
-    /// The caller must have `slot` to itself.
+    /// Queues the frame that lies between these addresses, and returns how many descriptors it took.
+    /// The ring has room for every chunk.
     #[inline]
-    unsafe fn build_in(
-        &self,
-        slot: Slot,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> Option<usize> {
-        let start = usize::from(slot) * self.slot_chunks * CHUNK;
-        // SAFETY: the range is within the caller's slot.
-        let bytes =
-            unsafe { self.memory.bytes(start + HEADROOM..start + self.slot_chunks * CHUNK) };
-        let len = build(&mut bytes[..self.slot_chunks * CHUNK_DATA])?;
-        for index in (1..parts(len).min(self.slot_chunks)).rev() {
-            bytes.copy_within(part(index, len), index * CHUNK);
+    fn submit(&self, mut start: usize, end: usize) -> u8 {
+        let (first, mut count) = (self.ring.produced(), 0);
+        while start < end {
+            let cut = end.min((start + 1).next_multiple_of(CHUNK));
+            self.ring.entry(first.wrapping_add(count)).set(start..cut, cut < end);
+            (start, count) = (cut, count + 1);
         }
-        Some(len)
+        self.ring.set_produced(first.wrapping_add(count));
+        count as u8
     }
 
+    /// Frees the buffers that the kernel has finished with.
+    #[inline]
+    fn reclaim(&self, Buffers { free, in_flight }: &mut Buffers) {
+        let completed = self.completions.produced();
+        for index in indices(self.completions.consumed(), completed) {
+            let buffer = self.completions.entry(index).load(Relaxed) as usize / self.buffer_len;
+            in_flight[buffer] -= 1;
+            if in_flight[buffer] == 0 {
+                free.push(buffer as u16);
+            }
+        }
+        self.completions.set_consumed(completed);
+    }
+
+    /// No buffer is free. Returns how many frames were built and lost: the ring cannot drain while
+    /// the interface is down, and nobody is to wait for that.
+    #[cold]
+    fn when_full(&self, limit: usize, build: &mut dyn FnMut(&mut [u8]) -> Option<usize>) -> usize {
+        if self.down.load(Relaxed) {
+            let mut nowhere = vec![0; self.buffer_len];
+            return (0..limit).map_while(|_| build(&mut nowhere)).count();
+        }
+        // Some zero-copy drivers report completions only when they are kicked.
+        if self.socket.zero_copy {
+            self.wake_driver();
+        }
+        0
+    }
+
+    /// Takes no lock: the ring's indices tell whether frames wait, and the kernel serialises kicks.
     #[inline]
     pub fn flush(&self) -> bool {
-        if !self.pending.load(Ordering::Acquire) {
-            return true;
+        let queued = self.ring.produced();
+        if self.ring.consumed() == queued {
+            true
+        } else if self.socket.zero_copy {
+            self.wake_driver()
+        } else {
+            self.kick_until(queued)
         }
-        if self.zero_copy { self.wake_driver() } else { self.push_through() }
     }
 
     /// In zero-copy mode the driver drains the ring by itself, once it is awake.
     fn wake_driver(&self) -> bool {
-        let asleep = {
-            let ring = self.ring.lock();
-            self.pending.store(false, Ordering::Release);
-            ring.queue.needs_wakeup()
-        };
-        if (asleep || self.down.load(Ordering::Relaxed)) && self.kick() != Kick::Taken {
-            self.request_kick();
-            return self.down.load(Ordering::Relaxed);
-        }
-        true
-    }
-
-    fn kick(&self) -> Kick {
-        let kick = match sys::kick(self.socket.as_fd()).map_err(|error| error.raw_os_error()) {
-            Ok(()) => Kick::Taken,
-            Err(Some(libc::ENETDOWN | libc::ENXIO)) => Kick::Down,
-            Err(_) => Kick::Refused,
-        };
-        self.down.store(kick == Kick::Down, Ordering::Relaxed);
-        kick
-    }
-
-    fn request_kick(&self) {
-        let _ring = self.ring.lock();
-        self.pending.store(true, Ordering::Release);
+        // Either the driver sees the new frames, or this thread sees it go to sleep.
+        fence(SeqCst);
+        let is_awake = !self.ring.needs_wakeup() && !self.down.load(Relaxed);
+        is_awake || self.kick() != Kick::Refused
     }
 
     /// In copy mode each kick sends a few dozen frames, or stops at one that the device drops. The
     /// error does not tell that from a device that takes nothing, but the ring does.
-    fn push_through(&self) -> bool {
-        let (mut goal, mut last_sent) = (None, None);
-        loop {
-            // Outside the lock, since the kernel does all the work of sending in this call.
-            if self.kick() == Kick::Down {
-                return true;
-            }
-
-            let mut ring = self.ring.lock();
-            ring.reclaim();
-            let sent = ring.consumed();
-            if sent == ring.produced {
-                self.pending.store(false, Ordering::Release);
-            }
-            // What other threads queue from here on is theirs to flush.
-            if sent >= *goal.get_or_insert(ring.produced) {
-                return true;
+    ///
+    /// What other threads queue beyond the index `goal` is theirs to flush.
+    fn kick_until(&self, goal: u32) -> bool {
+        let mut last_sent = None;
+        while self.kick() != Kick::Down {
+            let sent = self.ring.consumed();
+            if sent.wrapping_sub(goal).cast_signed() >= 0 {
+                break;
             }
             if last_sent.replace(sent) == Some(sent) {
                 return false;
             }
         }
+        true
     }
-}
 
-impl Ring {
-    /// Fills `slots` from the free list as far as it can, and returns how far.
+    /// Has the kernel look at the ring.
     #[inline]
-    fn take(&mut self, slots: &mut [Slot]) -> usize {
-        if self.free.len() < slots.len() {
-            self.reclaim();
-        }
-        let count = slots.len().min(self.free.len());
-        let rest = self.free.len() - count;
-        for (to, from) in slots.iter_mut().zip(self.free[rest..].iter().rev()) {
-            *to = *from;
-        }
-        self.free.truncate(rest);
-        count
-    }
-
-    /// Queues the frame in each slot.
-    ///
-    /// # Safety
-    ///
-    /// The caller must have `slots` to itself, and gives them up.
-    unsafe fn submit(&mut self, memory: &Memory, slots: &[Slot], lens: &[usize], max_frame: usize) {
-        let mut count = 0;
-        for (&slot, &len) in slots.iter().zip(lens) {
-            if !(MIN_FRAME..=max_frame).contains(&len) {
-                self.free.push(slot);
-                continue;
-            }
-            let parts = parts(len);
-            self.in_flight[usize::from(slot)] = parts as u8;
-            for (index, chunk) in self.slots[usize::from(slot)][..parts].iter().enumerate() {
-                let descriptor = &mut self.scratch[count];
-                *descriptor = *chunk;
-                descriptor.set_options(if index + 1 < parts { XDP_PKT_CONTD } else { 0 });
-                // SAFETY: the chunk is in the caller's slot.
-                let mut data = unsafe { memory.umem().data_mut(descriptor) };
-                data.cursor().set_pos(part(index, len).len());
-                count += 1;
-            }
-        }
-        // SAFETY: the chunks are this socket's, and stay unused until they complete.
-        let produced = unsafe { self.queue.produce(&self.scratch[..count]) };
-        debug_assert_eq!(produced, count, "the ring has room for every chunk");
-        self.produced += produced as u64;
-    }
-
-    /// Frees the slots that the kernel has finished with.
-    fn reclaim(&mut self) {
-        loop {
-            // SAFETY: the descriptors are only written to.
-            let count = unsafe { self.completions.consume(&mut self.scratch) };
-            if count == 0 {
-                return;
-            }
-            for chunk in &self.scratch[..count] {
-                let slot = usize::from(self.slot_of[chunk.addr() / CHUNK]);
-                self.in_flight[slot] -= 1;
-                if self.in_flight[slot] == 0 {
-                    self.free.push(slot as Slot);
-                }
-            }
-        }
-    }
-
-    /// How many descriptors the kernel has ever taken.
-    fn consumed(&mut self) -> u64 {
-        self.produced - (self.size as u64 - u64::from(self.queue.nb_free_exact()))
+    fn kick(&self) -> Kick {
+        let kick = match send(&*self.socket, &[], SendFlags::DONTWAIT) {
+            Ok(_) => Kick::Taken,
+            Err(Errno::NETDOWN | Errno::NXIO) => Kick::Down,
+            Err(_) => Kick::Refused,
+        };
+        self.down.store(kick == Kick::Down, Relaxed);
+        kick
     }
 }

@@ -257,6 +257,7 @@ impl Engine {
                 self.stats.add(dropped, 1);
             }
         });
+        let count = count.unwrap_or(0);
         self.stats.add(lane.received, count);
         count
     }

@@ -96,7 +96,7 @@ mod tests {
     use std::cell::Cell;
     use std::os::fd::BorrowedFd;
 
-    use rfx_link::{Link, MemoryLink};
+    use rfx_link::{Busy, Link, MemoryLink};
 
     use crate::device::engine_pair;
     use crate::engine::rig::Side;
@@ -113,7 +113,11 @@ mod tests {
             REFUSALS.replace(REFUSALS.get().saturating_sub(1)) == 0 && self.0.flush()
         }
 
-        fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        fn has_frames(&self) -> bool {
+            self.0.has_frames()
+        }
+
+        fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
             self.0.receive(deliver)
         }
 

@@ -14,11 +14,7 @@ mod release;
 mod sysfs;
 
 use std::ffi::c_int;
-use std::io;
-use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::OnceLock;
-
-use rfx_link::descriptors;
 
 pub use kernel::{has_kernel_devices, warn_of_rivals};
 pub use library::Library;
@@ -51,20 +47,7 @@ extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
         }
     }
     let next = next!(c"socket" as extern "C" fn(c_int, c_int, c_int) -> c_int);
-    let open = |kind| next.get().map_or_else(missing, |next| next(domain, kind, protocol));
-    if domain != libc::AF_XDP || !descriptors::is_own_call() {
-        return open(kind);
-    }
-    // The caller is our libxdp, which cannot be given a socket or told a new number later.
-    let opened = descriptors::open_own(|| match open(kind | libc::SOCK_CLOEXEC) {
-        -1 => Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        fd => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-    });
-    opened.map(OwnedFd::into_raw_fd).unwrap_or_else(|error| {
-        Errno::from(error).set();
-        -1
-    })
+    next.get().map_or_else(missing, |next| next(domain, kind, protocol))
 }
 
 fn attached() -> bool {
