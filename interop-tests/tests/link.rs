@@ -6,6 +6,7 @@ mod link {
     mod end;
     mod errors;
     mod frames;
+    mod hellos;
     mod jumbo;
     mod kernel;
     mod lifetime;

@@ -6,7 +6,8 @@ use std::net::IpAddr;
 
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_LD,
-    BPF_RET, BPF_W, SKF_AD_OFF, SKF_AD_VLAN_TAG, SKF_AD_VLAN_TAG_PRESENT, SKF_NET_OFF, sock_filter,
+    BPF_LEN, BPF_RET, BPF_W, SKF_AD_OFF, SKF_AD_VLAN_TAG, SKF_AD_VLAN_TAG_PRESENT, SKF_NET_OFF,
+    sock_filter,
 };
 
 use crate::Filter;
@@ -16,12 +17,11 @@ const SOURCE_MAC: i16 = 6;
 const IP: i16 = MAC_ADDRESSES_LEN + ETHERTYPE_LEN;
 /// In the first byte of a MAC address.
 const GROUP_BIT: u8 = 1;
-const MANAGEMENT_QP: u32 = 1;
 
 impl Filter {
     /// A packet socket's filter. Besides what the steering program takes, it keeps the device's
-    /// datagrams, and what every device on the interface must see: frames for QP1, multicast from
-    /// other hosts, and pause frames.
+    /// datagrams, and what every device on the interface must see: frames for QP1 other than
+    /// hellos, multicast from other hosts, and pause frames.
     pub fn for_packet_socket(&self) -> Vec<sock_filter> {
         let mut code = Code::default();
         code.load(BPF_H, MAC_ADDRESSES_LEN).if_equal(ETHERTYPE_MAC_CONTROL, Code::keep);
@@ -119,6 +119,18 @@ impl Filter {
         }
         code.load(BPF_W, bth + BTH_DESTINATION).and(QPN_MASK);
         code.unless_equal(MANAGEMENT_QP, |code| self.own_queue_pair(code));
+        code.if_equal(MANAGEMENT_QP, |code| self.own_hello(code, bth));
+    }
+
+    /// Refuses the frame if it is a hello for another device's queue pair.
+    fn own_hello(&self, code: &mut Code, bth: i16) {
+        code.if_frame_reaches(bth + HELLO_STEERED_LEN, |code| {
+            code.if_matches(bth, &HELLO, &|code| {
+                code.load(BPF_W, bth + HELLO_OUTCOME).and(HELLO_OUTCOME_MASK);
+                code.load_either(HELLO_ANSWER, bth + HELLO_FROM, bth + HELLO_TO);
+                self.own_queue_pair(code.and(QPN_MASK));
+            });
+        });
     }
 
     /// Refuses the frame unless the QPN that was last loaded is the device's.
@@ -159,6 +171,24 @@ impl Code {
 
     fn unless_equal(&mut self, value: u32, then: impl FnOnce(&mut Self)) {
         self.branch(BPF_JEQ, value, 0, 1).skip(then);
+    }
+
+    /// Loads the word at `if_above` if what was last loaded exceeds `value`, or else at `otherwise`.
+    fn load_either(&mut self, value: u32, if_above: i16, otherwise: i16) -> &mut Self {
+        self.branch(BPF_JGT, value, 0, 2).load(BPF_W, if_above);
+        self.skip(|code| _ = code.load(BPF_W, otherwise));
+        self
+    }
+
+    fn if_frame_reaches(&mut self, len: i16, then: impl FnOnce(&mut Self)) {
+        self.emit(BPF_LD | BPF_W | BPF_LEN, 0).branch(BPF_JGE, len as u32, 1, 0).skip(then);
+    }
+
+    /// The offsets of `patterns` count from `base`.
+    fn if_matches(&mut self, base: i16, patterns: &[Pattern], then: &dyn Fn(&mut Self)) {
+        let [first, rest @ ..] = patterns else { return then(self) };
+        self.load(BPF_W, base + first.offset).and(first.mask);
+        self.if_equal(first.value, |code| code.if_matches(base, rest, then));
     }
 
     /// Gives `verdict` if the frame has `bytes`, an even number of them, at `offset`.

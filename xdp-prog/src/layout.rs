@@ -38,7 +38,39 @@ pub const SERVICE_UD: u8 = 0x60;
 /// A reserved byte and the destination QPN.
 pub const BTH_DESTINATION: i16 = 4;
 pub const QPN_MASK: u32 = 0xff_ffff;
+pub const MANAGEMENT_QP: u32 = 1;
 
-/// A management datagram's class, counted from the BTH, and that of connection management.
-pub const MANAGEMENT_CLASS: i16 = 21;
+/// Where a management datagram starts, behind the BTH and the DETH. The offsets below count from the
+/// BTH too.
+const MAD: i16 = 20;
+pub const MANAGEMENT_CLASS: i16 = MAD + 1;
 pub const CLASS_CM: u8 = 7;
+
+/// Some bits of a big-endian word, and the value that they must have.
+pub struct Pattern {
+    pub offset: i16,
+    pub mask: u32,
+    pub value: u32,
+}
+
+/// What makes a packet a hello. That goes to QP1, but is for one queue pair, which its payload names.
+pub const HELLO: [Pattern; 5] = [
+    // A UD SEND Only.
+    Pattern { offset: 0, mask: 0xff00_0000, value: 0x6400_0000 },
+    Pattern { offset: BTH_DESTINATION, mask: QPN_MASK, value: MANAGEMENT_QP },
+    // The base version, the vendor class, and the method Get or GetResp.
+    Pattern { offset: MAD, mask: 0xffff_007f, value: 0x014e_0001 },
+    // The attribute, and then the OUI.
+    Pattern { offset: MAD + 16, mask: 0xffff_0000, value: 0x0010_0000 },
+    Pattern { offset: MAD + 36, mask: 0x00ff_ffff, value: 0x0002_7266 },
+];
+/// The method and the status. With its top bit set and a status other than zero, the hello is a
+/// refusal: an ask that came back unchanged, and so is for the queue pair that it is from.
+pub const HELLO_OUTCOME: i16 = MAD + 2;
+pub const HELLO_OUTCOME_MASK: u32 = 0x0080_ffff;
+/// The outcome of an answer. Only that of a refusal is greater.
+pub const HELLO_ANSWER: u32 = 0x0080_0000;
+pub const HELLO_FROM: i16 = MAD + 40;
+pub const HELLO_TO: i16 = MAD + 44;
+/// How much of a hello must be there for it to be steered.
+pub const HELLO_STEERED_LEN: i16 = HELLO_TO + 4;

@@ -1,6 +1,7 @@
 //! The steering program: RoCE for this device goes to its sockets, all else to the kernel.
 //!
-//! Datagrams go to the kernel too. Any host can send them, so the firewall must see them.
+//! Datagrams go to the kernel too. Any host can send them, so the firewall must see them. Hellos are
+//! the exception: they belong to a connection, and are steered as its other packets are.
 
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
@@ -123,15 +124,40 @@ impl Steering {
     }
 
     fn bth(&mut self, filter: &Filter) {
+        let [datagram, qpn] = [(); 2].map(|()| self.asm.label());
         self.require_len(BTH_DESTINATION + 4);
         self.asm.load(Size::U8, FIELD, CURSOR, 0);
         self.asm.and(FIELD, SERVICE_MASK.into());
-        self.asm.jump_if(FIELD, Cond::Eq, SERVICE_UD.into(), self.pass);
-        self.asm.load(Size::U32, FIELD, CURSOR, BTH_DESTINATION);
-        self.asm.swap_u32(FIELD);
+        self.asm.jump_if(FIELD, Cond::Eq, SERVICE_UD.into(), datagram);
+        self.load_u32(BTH_DESTINATION);
+        self.asm.jump(qpn);
+
+        self.asm.place(datagram);
+        self.hello();
+
+        self.asm.place(qpn);
         self.asm.and(FIELD, QPN_MASK.cast_signed());
         self.asm.jump_if(FIELD, Cond::Below, *filter.qpns.start(), self.pass);
         self.asm.jump_if(FIELD, Cond::Above, *filter.qpns.end(), self.pass);
+    }
+
+    /// Leaves the addressee's QPN in `FIELD`.
+    fn hello(&mut self) {
+        self.require_len(HELLO_STEERED_LEN);
+        for Pattern { offset, mask, value } in HELLO {
+            self.load_u32(offset);
+            self.asm.and(FIELD, mask.cast_signed());
+            self.asm.jump_if(FIELD, Cond::Ne, value, self.pass);
+        }
+        let [refusal, done] = [(); 2].map(|()| self.asm.label());
+        self.load_u32(HELLO_OUTCOME);
+        self.asm.and(FIELD, HELLO_OUTCOME_MASK.cast_signed());
+        self.asm.jump_if(FIELD, Cond::Above, HELLO_ANSWER, refusal);
+        self.load_u32(HELLO_TO);
+        self.asm.jump(done);
+        self.asm.place(refusal);
+        self.load_u32(HELLO_FROM);
+        self.asm.place(done);
     }
 
     fn redirect(&mut self, sockets: BorrowedFd<'_>) {
@@ -152,6 +178,12 @@ impl Steering {
 
     fn advance(&mut self, len: i16) {
         self.asm.add(CURSOR, len.into());
+    }
+
+    /// Loads a big-endian word into `FIELD`.
+    fn load_u32(&mut self, offset: i16) {
+        self.asm.load(Size::U32, FIELD, CURSOR, offset);
+        self.asm.swap_u32(FIELD);
     }
 
     fn require_len(&mut self, len: i16) {

@@ -29,11 +29,8 @@ impl Record {
 
     /// The links that carried frames.
     fn links(&self) -> Vec<&str> {
-        // Every process on a host sees the hellos of all, on its packet socket.
-        let hellos = |link: &str| if link == "packet" { 20 } else { 0 };
         let used = |link: &&str| {
-            self.frames(&format!("{link}_tx")) > 0
-                || self.frames(&format!("{link}_rx")) > hellos(link)
+            self.frames(&format!("{link}_tx")) > 0 || self.frames(&format!("{link}_rx")) > 0
         };
         ["xdp", "packet", "local"].into_iter().filter(used).collect()
     }

@@ -1,5 +1,6 @@
 //! The local link: frames for the host's own address go through shared memory to the device whose
-//! slot their QPN names. QP1 and multicast go to every device.
+//! slot their QPN names, and a hello to its addressee's. Multicast, and all else for QP1, goes to every
+//! device.
 //!
 //! Each pair of devices has its own rings, so one that is stopped or dead holds up no other.
 //! Lock order: the inbox (only ever tried), then those of [`Peers`].
@@ -20,6 +21,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use parking_lot::Mutex;
+use rfx_wire::{Frame, Hello};
 
 use self::channel::Channel;
 use self::peers::Peers;
@@ -224,7 +226,7 @@ impl fmt::Debug for LocalLink {
     }
 }
 
-/// The destination QPN of a frame that we built. Any frame for a group counts as multicast.
+/// The queue pair that a frame of ours is for. Any frame for a group counts as multicast.
 fn destination(frame: &[u8]) -> Option<u32> {
     const UDP_LEN: usize = 8;
     let (is_group, bth) = match frame.get(12..)? {
@@ -241,5 +243,13 @@ fn destination(frame: &[u8]) -> Option<u32> {
         _ => return None,
     };
     let &[.., a, b, c] = bth.first_chunk::<8>()?;
-    Some(if is_group { MULTICAST_QP } else { u32::from_be_bytes([0, a, b, c]) })
+    Some(match u32::from_be_bytes([0, a, b, c]) {
+        _ if is_group => MULTICAST_QP,
+        MANAGEMENT_QP => hello_addressee(frame).unwrap_or(MANAGEMENT_QP),
+        qpn => qpn,
+    })
+}
+
+fn hello_addressee(frame: &[u8]) -> Option<u32> {
+    Some(Hello::from_packet(&Frame::parse(frame).ok()?.packet)?.addressee().get())
 }
