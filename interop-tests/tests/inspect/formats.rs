@@ -57,6 +57,7 @@ fn editcaps_formats_and_a_pipe_give_the_same_report() {
     let pcapng = editcap("commented", "-Fpcapng -a1:hello --capture-comment=there", &nanos);
     for variant in [
         editcap("micros", "-Fpcapng", &file),
+        editcap("modified", "-Fmodpcap", &file),
         editcap("bare", "-C14 -L -Trawip", &file),
         pcapng,
         nanos,

@@ -12,7 +12,8 @@ use std::{env, process, thread};
 
 use rfx_link::sync::Mutex;
 use rfx_link::{Origin, PerProcess, Private, check_file_limit};
-use rfx_rnic::{Config, Device, LinkInUse, Port};
+use rfx_rnic::{Config, Counters, Device, LinkInUse, Port};
+use serde::{Serialize, Serializer};
 
 use crate::boundary::{Result, guard, warn};
 use crate::port_events::Audience;
@@ -170,15 +171,26 @@ pub fn before_exit(work: fn()) {
     });
 }
 
+/// What `RFX_COUNTERS` gets.
+#[derive(Serialize)]
+struct CounterLine<'a> {
+    link: String,
+    link_reason: &'a str,
+    #[serde(flatten, serialize_with = "by_name")]
+    counters: Counters,
+}
+
+fn by_name<S: Serializer>(counters: &Counters, to: S) -> std::result::Result<S::Ok, S::Error> {
+    to.collect_map(counters.iter())
+}
+
 fn record_counters(device: &Device) {
     let Some(path) = env::var_os("RFX_COUNTERS").filter(|path| !path.is_empty()) else { return };
-    let counters = device.counters();
-    let members: Vec<_> =
-        counters.iter().map(|(name, value)| format!("\"{name}\":{value}")).collect();
     let LinkInUse { kind, reason, .. } = device.link();
-    let link = format!("\"link\":\"{kind}\",\"link_reason\":{}", json_string(reason));
+    let line =
+        CounterLine { link: kind.to_string(), link_reason: reason, counters: device.counters() };
     // In one write, since other processes may be appending too.
-    let line = format!("{{{link},{}}}\n", members.join(","));
+    let line = serde_json::to_string(&line).expect("its keys are strings") + "\n";
     let file = Private::open(|| File::options().append(true).create(true).open(&path));
     let append = |file: Private<File>| {
         check_file_limit(file.metadata()?.len() + line.len() as u64)?;
@@ -187,13 +199,4 @@ fn record_counters(device: &Device) {
     if let Err(error) = file.and_then(append) {
         warn(format_args!("cannot write to {path:?}: {error}; set RFX_COUNTERS to another file"));
     }
-}
-
-fn json_string(text: &str) -> String {
-    let escaped = text.chars().map(|character| match character {
-        '"' | '\\' => format!("\\{character}"),
-        ..' ' => format!("\\u{:04x}", u32::from(character)),
-        _ => character.into(),
-    });
-    format!("\"{}\"", escaped.collect::<String>())
 }

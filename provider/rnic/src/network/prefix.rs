@@ -4,30 +4,20 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
+use ipnet::IpNet;
+
 use crate::Error;
 use crate::engine::Engine;
 
 /// A range of addresses, written as `192.0.2.0/24`, `2001:db8::/32` or a single address.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Prefix {
-    address: IpAddr,
-    len: u32,
-}
+pub struct Prefix(IpNet);
 
 impl Prefix {
     /// Whether `address` lies in the range. An address of the other IP version never does.
     #[inline]
     pub fn contains(&self, address: IpAddr) -> bool {
-        let in_common = match (self.address, address) {
-            (IpAddr::V4(ours), IpAddr::V4(theirs)) => {
-                (ours.to_bits() ^ theirs.to_bits()).leading_zeros()
-            }
-            (IpAddr::V6(ours), IpAddr::V6(theirs)) => {
-                (ours.to_bits() ^ theirs.to_bits()).leading_zeros()
-            }
-            _ => return false,
-        };
-        in_common >= self.len
+        self.0.contains(&address)
     }
 }
 
@@ -35,25 +25,33 @@ impl FromStr for Prefix {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let parse = || {
-            let (address, len) = text.split_once('/').map_or((text, None), |(a, b)| (a, Some(b)));
-            let written: IpAddr = address.parse().ok()?;
-            let bits = |address: IpAddr| if address.is_ipv4() { 32 } else { 128 };
-            let len: u32 = len.map_or(Ok(bits(written)), str::parse).ok()?;
-            // A GID may stand for its IPv4 address.
-            let address = written.to_canonical();
-            let len = len.checked_sub(bits(written) - bits(address))?;
-            (len <= bits(address)).then_some(Self { address, len })
-        };
-        parse().ok_or_else(|| {
+        parse(text).and_then(unmapped).map(Self).ok_or_else(|| {
             Error::invalid(format!("{text:?} is not an address, or a prefix such as 192.0.2.0/24"))
         })
     }
 }
 
+/// `IpNet`'s own parser takes `010.0.0.1` for `10.0.0.1`, which to other programs is `8.0.0.1`.
+fn parse(text: &str) -> Option<IpNet> {
+    match text.split_once('/') {
+        Some((address, len)) => IpNet::new(address.parse().ok()?, len.parse().ok()?).ok(),
+        None => text.parse::<IpAddr>().ok().map(IpNet::from),
+    }
+}
+
+/// A GID such as `::ffff:192.0.2.1` stands for its IPv4 address.
+fn unmapped(net: IpNet) -> Option<IpNet> {
+    match (net, net.addr().to_canonical()) {
+        (IpNet::V6(_), v4 @ IpAddr::V4(_)) => {
+            IpNet::new(v4, net.prefix_len().checked_sub(96)?).ok()
+        }
+        _ => Some(net),
+    }
+}
+
 impl fmt::Display for Prefix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.address, self.len)
+        self.0.fmt(f)
     }
 }
 
@@ -96,6 +94,7 @@ mod tests {
     fn a_prefix_holds_exactly_its_range() {
         for (prefix, inside, outside) in [
             ("192.0.2.128/25", "192.0.2.255", "192.0.2.127"),
+            ("192.0.2.7/24", "192.0.2.1", "192.0.3.7"),
             ("192.0.2.1", "192.0.2.1", "192.0.2.0"),
             ("0.0.0.0/0", "203.0.113.9", "::ffff:203.0.113.9"),
             ("::/0", "fe80::1", "192.0.2.1"),
@@ -107,9 +106,16 @@ mod tests {
             assert!(!prefix.contains(outside.parse().unwrap()), "{prefix} and {outside}");
             assert_eq!(prefix.to_string().parse().ok(), Some(prefix));
         }
-        for bad in
-            ["", "/8", "192.0.2.0/", "192.0.2.0/33", "::/129", "192.0.2/24", "::ffff:0.0.0.0/95"]
-        {
+        for bad in [
+            "",
+            "/8",
+            "192.0.2.0/",
+            "192.0.2.0/33",
+            "::/129",
+            "192.0.2/24",
+            "010.0.0.0/8",
+            "::ffff:0.0.0.0/95",
+        ] {
             assert!(bad.parse::<Prefix>().is_err(), "{bad:?}");
         }
     }
