@@ -52,7 +52,7 @@ pub struct Context {
 pub struct Layout {
     public: ibv_context,
     /// Another copy of librfx, of any release, finds it at this offset.
-    pub calls: &'static dv::Table,
+    pub calls: *const dv::Table,
     state: *mut Context,
 }
 

@@ -1,8 +1,9 @@
 //! The exported `rfxdv_*` functions.
 //!
-//! A process can hold two copies of librfx, of different releases: one preloaded, and one that the
-//! program loads by path. So an export only finds the copy that made the object, through the table
-//! in its context, and that copy does the work.
+//! The soname gives a program that links with `-lrfx` the preloaded library. But one that loads
+//! another file by its path, as Python's ctypes does, holds a second copy, perhaps of another
+//! release. So an export only finds the copy that made the object, through the table in its
+//! context, and that copy does the work.
 
 mod calls;
 mod congestion;
@@ -14,88 +15,90 @@ use std::ffi::{c_int, c_void};
 
 use crate::abi::rfxdv::*;
 use crate::abi::verbs::{ibv_context, ibv_cq, ibv_device, ibv_mr, ibv_qp, ibv_send_wr, ibv_sge};
-use crate::boundary::{EINVAL, EOPNOTSUPP, Result, ensure, guard};
+use crate::boundary::{EINVAL, EOPNOTSUPP, Result, count, ensure, pointer, status};
 use crate::context::Layout;
 use crate::driver;
 
-/// Append only, and check `version` before using a later member.
-#[repr(C)]
-pub struct Table {
-    version: u64,
-    modify_commit: unsafe extern "C" fn(*mut ibv_qp, *const rfxdv_commit_attr) -> c_int,
-    query_commit: unsafe extern "C" fn(*mut ibv_qp, *mut rfxdv_commit_attr) -> c_int,
-    poll_arrivals: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut rfxdv_arrival) -> c_int,
-    commit: unsafe extern "C" fn(*mut ibv_qp, u64) -> c_int,
-    reject: unsafe extern "C" fn(*mut ibv_qp, u64, u32) -> c_int,
-    read_counters: unsafe extern "C" fn(*mut ibv_context, c_int, *mut rfxdv_counter) -> c_int,
-    create_transfer: unsafe extern "C" fn(*mut ibv_qp, *const ibv_sge, u32) -> *mut rfxdv_transfer,
-    wait_transfer: unsafe extern "C" fn(*mut rfxdv_transfer, u32, *mut u8, usize) -> c_int,
-    destroy_transfer: unsafe extern "C" fn(*mut rfxdv_transfer) -> c_int,
-    post_chunks:
-        unsafe extern "C" fn(*mut ibv_qp, *const ibv_send_wr, u32, *const u8, usize) -> c_int,
-    stage_mr: unsafe extern "C" fn(*mut ibv_mr) -> c_int,
-    read_mr: unsafe extern "C" fn(*mut ibv_mr, usize, *mut c_void, usize) -> c_int,
-    write_mr: unsafe extern "C" fn(*mut ibv_mr, usize, *const c_void, usize) -> c_int,
-    open_guard: unsafe extern "C" fn(*mut ibv_mr, usize, usize) -> *mut rfxdv_guard,
-    read_guard: unsafe extern "C" fn(*mut rfxdv_guard, usize, *mut c_void, usize) -> c_int,
-    close_guard: unsafe extern "C" fn(*mut rfxdv_guard) -> c_int,
-    set_digest_mode: unsafe extern "C" fn(*mut ibv_qp, u32) -> c_int,
-    query_digest: unsafe extern "C" fn(*mut ibv_qp, *mut u32) -> c_int,
-    set_reflection: unsafe extern "C" fn(*mut ibv_qp, u32) -> c_int,
-    query_reflection: unsafe extern "C" fn(*mut ibv_qp, *mut rfxdv_reflection) -> c_int,
-    poll_stage_times: unsafe extern "C" fn(*mut ibv_qp, c_int, *mut rfxdv_stage_times) -> c_int,
-    modify_congestion: unsafe extern "C" fn(*mut ibv_qp, *const rfxdv_congestion_attr) -> c_int,
-    query_congestion: unsafe extern "C" fn(*mut ibv_qp, *mut rfxdv_congestion_attr) -> c_int,
-    /// From version 2 on.
-    commit_one: unsafe extern "C" fn(*mut ibv_qp, u64) -> c_int,
+/// Makes the exports, and the table through which they call. Each row has the version of the table
+/// that added it, the export, the function that does the work, and how the export reports failure.
+macro_rules! exports {
+    ($(
+        $version:literal: $name:ident($object:ident: $kind:ty $(, $argument:ident: $type:ty)*)
+            -> $result:ty = $module:ident::$work:ident or $report:ident;
+    )*) => {
+        #[repr(C)]
+        pub struct Table {
+            version: u64,
+            $($name: unsafe extern "C" fn($kind $(, $type)*) -> $result,)*
+        }
+
+        pub static TABLE: Table = Table { version: VERSION, $($name: $module::$work,)* };
+
+        $(
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $name($object: $kind $(, $argument: $type)*) -> $result {
+                // SAFETY: the header's contract, and a table of that version has this member.
+                unsafe {
+                    match table($object.context(), $version) {
+                        Ok(table) => ((*table).$name)($object $(, $argument)*),
+                        Err(errno) => $report(|| Err(errno)),
+                    }
+                }
+            }
+        )*
+    };
 }
 
-pub static TABLE: Table = Table {
-    version: 2,
-    modify_commit: calls::modify_commit,
-    query_commit: calls::query_commit,
-    poll_arrivals: calls::poll_arrivals,
-    commit: calls::commit,
-    reject: calls::reject,
-    read_counters: calls::read_counters,
-    create_transfer: transfer::create,
-    wait_transfer: transfer::wait,
-    destroy_transfer: transfer::destroy,
-    post_chunks: transfer::post_chunks,
-    stage_mr: staging::stage_mr,
-    read_mr: staging::read_mr,
-    write_mr: staging::write_mr,
-    open_guard: staging::open_guard,
-    read_guard: staging::read_guard,
-    close_guard: staging::close_guard,
-    set_digest_mode: staging::set_digest_mode,
-    query_digest: staging::query_digest,
-    set_reflection: reflection::set,
-    query_reflection: reflection::query,
-    poll_stage_times: reflection::poll_stage_times,
-    modify_congestion: congestion::modify,
-    query_congestion: congestion::query,
-    commit_one: calls::commit_one,
-};
+const VERSION: u64 = 2;
 
-/// # Safety
-///
-/// `context` is null or live, and may be any vendor's.
-unsafe fn table(context: *mut ibv_context) -> Result<&'static Table> {
-    // SAFETY: the caller's promise, and a context of ours has our layout.
-    guard(|| unsafe {
-        ensure(!context.is_null(), EINVAL)?;
-        ensure(rfxdv_is_supported((*context).device), EOPNOTSUPP)?;
-        Ok((*context.cast::<Layout>()).calls)
-    })
-}
-
-/// # Safety
-///
-/// `object` is null, or a live CQ or QP of any vendor. Both start with their context.
-unsafe fn table_of<T>(object: *mut T) -> Result<&'static Table> {
-    // SAFETY: the caller's promise.
-    unsafe { table(object.cast::<*mut ibv_context>().as_ref().copied().unwrap_or_default()) }
+// Other releases rely on this order. Append only, with a new version.
+exports! {
+    1: rfxdv_modify_commit(qp: *mut ibv_qp, attr: *const rfxdv_commit_attr) -> c_int
+        = calls::modify_commit or status;
+    1: rfxdv_query_commit(qp: *mut ibv_qp, attr: *mut rfxdv_commit_attr) -> c_int
+        = calls::query_commit or status;
+    1: rfxdv_poll_arrivals(cq: *mut ibv_cq, max: c_int, into: *mut rfxdv_arrival) -> c_int
+        = calls::poll_arrivals or count;
+    1: rfxdv_commit(qp: *mut ibv_qp, seq: u64) -> c_int = calls::commit or status;
+    1: rfxdv_reject(qp: *mut ibv_qp, seq: u64, reason: u32) -> c_int = calls::reject or status;
+    1: rfxdv_read_counters(context: *mut ibv_context, max: c_int, into: *mut rfxdv_counter) -> c_int
+        = calls::read_counters or count;
+    1: rfxdv_create_transfer(
+        qp: *mut ibv_qp, range: *const ibv_sge, chunk_size: u32
+    ) -> *mut rfxdv_transfer = transfer::create or pointer;
+    1: rfxdv_wait_transfer(
+        transfer: *mut rfxdv_transfer, quiet_us: u32, bitmap: *mut u8, size: usize
+    ) -> c_int = transfer::wait or count;
+    1: rfxdv_destroy_transfer(transfer: *mut rfxdv_transfer) -> c_int = transfer::destroy or status;
+    1: rfxdv_post_chunks(
+        qp: *mut ibv_qp, request: *const ibv_send_wr, chunk_size: u32,
+        arrived: *const u8, size: usize
+    ) -> c_int = transfer::post_chunks or status;
+    1: rfxdv_stage_mr(mr: *mut ibv_mr) -> c_int = staging::stage_mr or status;
+    1: rfxdv_read_mr(mr: *mut ibv_mr, offset: usize, into: *mut c_void, len: usize) -> c_int
+        = staging::read_mr or status;
+    1: rfxdv_write_mr(mr: *mut ibv_mr, offset: usize, from: *const c_void, len: usize) -> c_int
+        = staging::write_mr or status;
+    1: rfxdv_open_guard(mr: *mut ibv_mr, offset: usize, len: usize) -> *mut rfxdv_guard
+        = staging::open_guard or pointer;
+    1: rfxdv_read_guard(
+        guard: *mut rfxdv_guard, offset: usize, into: *mut c_void, len: usize
+    ) -> c_int = staging::read_guard or status;
+    1: rfxdv_close_guard(guard: *mut rfxdv_guard) -> c_int = staging::close_guard or status;
+    1: rfxdv_set_digest_mode(qp: *mut ibv_qp, mode: u32) -> c_int
+        = staging::set_digest_mode or status;
+    1: rfxdv_query_digest(qp: *mut ibv_qp, state: *mut u32) -> c_int
+        = staging::query_digest or status;
+    1: rfxdv_set_reflection(qp: *mut ibv_qp, flags: u32) -> c_int = reflection::set or status;
+    1: rfxdv_query_reflection(qp: *mut ibv_qp, into: *mut rfxdv_reflection) -> c_int
+        = reflection::query or status;
+    1: rfxdv_poll_stage_times(qp: *mut ibv_qp, max: c_int, into: *mut rfxdv_stage_times) -> c_int
+        = reflection::poll_stage_times or count;
+    1: rfxdv_modify_congestion(qp: *mut ibv_qp, attr: *const rfxdv_congestion_attr) -> c_int
+        = congestion::modify or status;
+    1: rfxdv_query_congestion(qp: *mut ibv_qp, attr: *mut rfxdv_congestion_attr) -> c_int
+        = congestion::query or status;
+    2: rfxdv_commit_one(qp: *mut ibv_qp, seq: u64) -> c_int = calls::commit_one or status;
 }
 
 #[unsafe(no_mangle)]
@@ -111,237 +114,45 @@ unsafe extern "C" fn rfxdv_set_commit_mode(qp: *mut ibv_qp, mode: u32) -> c_int 
     unsafe { rfxdv_modify_commit(qp, &attr) }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_modify_commit(qp: *mut ibv_qp, attr: *const rfxdv_commit_attr) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe { table_of(qp).map_or_else(|errno| errno.0, |table| (table.modify_commit)(qp, attr)) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_query_commit(qp: *mut ibv_qp, attr: *mut rfxdv_commit_attr) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe { table_of(qp).map_or_else(|errno| errno.0, |table| (table.query_commit)(qp, attr)) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_poll_arrivals(
-    cq: *mut ibv_cq,
-    max: c_int,
-    into: *mut rfxdv_arrival,
-) -> c_int {
-    // SAFETY: the header's contract.
+/// The table of the copy that made `context`, if it has at least this `version`. It is no
+/// reference, since an older table is shorter than ours.
+///
+/// # Safety
+///
+/// `context` is null or live, and may be any vendor's.
+unsafe fn table(context: *mut ibv_context, version: u64) -> Result<*const Table> {
+    ensure(!context.is_null(), EINVAL)?;
+    // SAFETY: the caller's promise, and a context of ours has our layout.
     unsafe {
-        table_of(cq).map_or_else(|errno| -errno.0, |table| (table.poll_arrivals)(cq, max, into))
+        ensure(rfxdv_is_supported((*context).device), EOPNOTSUPP)?;
+        let table = (*context.cast::<Layout>()).calls;
+        ensure((*table).version >= version, EOPNOTSUPP)?;
+        Ok(table)
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_commit(qp: *mut ibv_qp, seq: u64) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe { table_of(qp).map_or_else(|errno| errno.0, |table| (table.commit)(qp, seq)) }
+/// The first argument of an export.
+trait Handle {
+    /// # Safety
+    ///
+    /// The handle is null or live, and may be any vendor's.
+    unsafe fn context(self) -> *mut ibv_context;
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_commit_one(qp: *mut ibv_qp, seq: u64) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe {
-        match table_of(qp) {
-            Ok(table) if table.version >= 2 => (table.commit_one)(qp, seq),
-            Ok(_) => EOPNOTSUPP.0,
-            Err(errno) => errno.0,
+impl Handle for *mut ibv_context {
+    unsafe fn context(self) -> *mut ibv_context {
+        self
+    }
+}
+
+macro_rules! has_a_context {
+    ($($object:ty),*) => {$(
+        impl Handle for *mut $object {
+            unsafe fn context(self) -> *mut ibv_context {
+                // SAFETY: the caller's promise.
+                if self.is_null() { std::ptr::null_mut() } else { unsafe { (*self).context } }
+            }
         }
-    }
+    )*};
 }
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_reject(qp: *mut ibv_qp, seq: u64, reason: u32) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe { table_of(qp).map_or_else(|errno| errno.0, |table| (table.reject)(qp, seq, reason)) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_set_reflection(qp: *mut ibv_qp, flags: u32) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe { table_of(qp).map_or_else(|errno| errno.0, |table| (table.set_reflection)(qp, flags)) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_query_reflection(qp: *mut ibv_qp, into: *mut rfxdv_reflection) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe { table_of(qp).map_or_else(|errno| errno.0, |table| (table.query_reflection)(qp, into)) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_poll_stage_times(
-    qp: *mut ibv_qp,
-    max: c_int,
-    into: *mut rfxdv_stage_times,
-) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe {
-        table_of(qp).map_or_else(|errno| -errno.0, |table| (table.poll_stage_times)(qp, max, into))
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_read_counters(
-    context: *mut ibv_context,
-    max: c_int,
-    into: *mut rfxdv_counter,
-) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe {
-        table(context)
-            .map_or_else(|errno| -errno.0, |table| (table.read_counters)(context, max, into))
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_create_transfer(
-    qp: *mut ibv_qp,
-    range: *const ibv_sge,
-    chunk_size: u32,
-) -> *mut rfxdv_transfer {
-    // SAFETY: the header's contract.
-    unsafe {
-        table_of(qp)
-            .map_or(std::ptr::null_mut(), |table| (table.create_transfer)(qp, range, chunk_size))
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_wait_transfer(
-    transfer: *mut rfxdv_transfer,
-    quiet_us: u32,
-    bitmap: *mut u8,
-    size: usize,
-) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe {
-        table_of(transfer).map_or_else(
-            |errno| -errno.0,
-            |table| (table.wait_transfer)(transfer, quiet_us, bitmap, size),
-        )
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_destroy_transfer(transfer: *mut rfxdv_transfer) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe {
-        table_of(transfer).map_or_else(|errno| errno.0, |table| (table.destroy_transfer)(transfer))
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_post_chunks(
-    qp: *mut ibv_qp,
-    request: *const ibv_send_wr,
-    chunk_size: u32,
-    arrived: *const u8,
-    size: usize,
-) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe {
-        table_of(qp).map_or_else(
-            |errno| errno.0,
-            |table| (table.post_chunks)(qp, request, chunk_size, arrived, size),
-        )
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_stage_mr(mr: *mut ibv_mr) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe { table_of(mr).map_or_else(|errno| errno.0, |table| (table.stage_mr)(mr)) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_read_mr(
-    mr: *mut ibv_mr,
-    offset: usize,
-    into: *mut c_void,
-    len: usize,
-) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe {
-        table_of(mr).map_or_else(|errno| errno.0, |table| (table.read_mr)(mr, offset, into, len))
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_write_mr(
-    mr: *mut ibv_mr,
-    offset: usize,
-    from: *const c_void,
-    len: usize,
-) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe {
-        table_of(mr).map_or_else(|errno| errno.0, |table| (table.write_mr)(mr, offset, from, len))
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_open_guard(
-    mr: *mut ibv_mr,
-    offset: usize,
-    len: usize,
-) -> *mut rfxdv_guard {
-    // SAFETY: the header's contract.
-    unsafe {
-        table_of(mr).map_or(std::ptr::null_mut(), |table| (table.open_guard)(mr, offset, len))
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_read_guard(
-    guard: *mut rfxdv_guard,
-    offset: usize,
-    into: *mut c_void,
-    len: usize,
-) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe {
-        table_of(guard)
-            .map_or_else(|errno| errno.0, |table| (table.read_guard)(guard, offset, into, len))
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_close_guard(guard: *mut rfxdv_guard) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe { table_of(guard).map_or_else(|errno| errno.0, |table| (table.close_guard)(guard)) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_set_digest_mode(qp: *mut ibv_qp, mode: u32) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe { table_of(qp).map_or_else(|errno| errno.0, |table| (table.set_digest_mode)(qp, mode)) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_query_digest(qp: *mut ibv_qp, state: *mut u32) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe { table_of(qp).map_or_else(|errno| errno.0, |table| (table.query_digest)(qp, state)) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_modify_congestion(
-    qp: *mut ibv_qp,
-    attr: *const rfxdv_congestion_attr,
-) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe {
-        table_of(qp).map_or_else(|errno| errno.0, |table| (table.modify_congestion)(qp, attr))
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rfxdv_query_congestion(
-    qp: *mut ibv_qp,
-    attr: *mut rfxdv_congestion_attr,
-) -> c_int {
-    // SAFETY: the header's contract.
-    unsafe { table_of(qp).map_or_else(|errno| errno.0, |table| (table.query_congestion)(qp, attr)) }
-}
+has_a_context!(ibv_cq, ibv_mr, ibv_qp, rfxdv_guard, rfxdv_transfer);
