@@ -38,9 +38,10 @@ check: needs-test lint build ## the quick loop: lint, and every test that boots 
 
 test: check loom packages guests releases fuzz ## everything
 
-bench: needs-bench $(if $(findstring guests,$(ONLY)),needs-guests) build ## measure rfx beside bare AF_XDP and TCP: [ONLY=a,b] [ROUNDS=n] [AGAINST=dir]
+bench: needs-bench $(if $(findstring guests,$(ONLY)),needs-guests) build ## measure rfx beside bare AF_XDP and TCP: [ONLY=a,b] [ROUNDS=n] [SHRINK=n] [AGAINST=dir]
 	scripts/as-root $(TARGET_DIR)/release/bench $(addprefix --only ,$(ONLY)) \
-		$(addprefix --rounds ,$(ROUNDS)) $(if $(AGAINST),--against '$(AGAINST)')
+		$(addprefix --rounds ,$(ROUNDS)) $(addprefix --shrink ,$(SHRINK)) \
+		$(if $(AGAINST),--against '$(AGAINST)')
 
 soak: needs-test build ## run checked traffic under loss, churn and signals for SOAK_SECONDS
 	RFX_TEST_SOAK_SECONDS=$(SOAK_SECONDS) cargo test --workspace --test soak $(AS_ROOT) -- --nocapture

@@ -19,6 +19,7 @@ pub mod capture;
 pub mod cases;
 mod cm;
 mod counters;
+mod delay_line;
 pub mod flows;
 mod host;
 mod net;
@@ -32,6 +33,7 @@ mod wait;
 
 pub use build::{CProgram, librfx, release_dir, rfx_binary, scratch_dir, workspace_dir};
 pub use counters::{CounterFile, Counters};
+pub use delay_line::DelayLine;
 pub use host::Host;
 pub use net::{IFACE, Link, Pair};
 pub use process::{Output, Process, Run};

@@ -84,14 +84,20 @@ int move_to(struct ibv_qp *qp, enum ibv_qp_state state, int mask) {
     return ibv_modify_qp(qp, &attr, mask);
 }
 
+void connect_to(struct ibv_qp *qp, union ibv_gid gid, uint32_t qpn) {
+    settings.ah_attr.grh.dgid = gid;
+    settings.dest_qp_num = qpn;
+    OK(move_to(qp, IBV_QPS_INIT, INIT_MASK));
+    OK(move_to(qp, IBV_QPS_RTR, RTR_MASK));
+    OK(move_to(qp, IBV_QPS_RTS, RTS_MASK));
+}
+
 struct ibv_qp *connect_qp(struct ibv_qp *qp) {
     union ibv_gid gid;
     OK(ibv_query_gid(context, 1, settings.ah_attr.grh.sgid_index, &gid));
     exchange(&gid, &settings.ah_attr.grh.dgid, sizeof gid);
     exchange(&qp->qp_num, &settings.dest_qp_num, sizeof qp->qp_num);
-    OK(move_to(qp, IBV_QPS_INIT, INIT_MASK));
-    OK(move_to(qp, IBV_QPS_RTR, RTR_MASK));
-    OK(move_to(qp, IBV_QPS_RTS, RTS_MASK));
+    connect_to(qp, settings.ah_attr.grh.dgid, settings.dest_qp_num);
     meet();
     return qp;
 }
@@ -201,7 +207,7 @@ uint8_t *map(size_t length, int protection) {
     return start;
 }
 
-static void set_up(void) {
+void set_up(void) {
     struct ibv_device **devices = ibv_get_device_list(NULL);
     CHECK(devices && devices[0]);
     CHECK(context = ibv_open_device(devices[0]));

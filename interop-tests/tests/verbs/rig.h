@@ -70,6 +70,8 @@ void expect_equal(long long got, long long wanted, const char *what, const char 
         wc_;                                                                                       \
     })
 
+/* Opens the device, and makes what each side starts with. Only a forked child needs to call it. */
+void set_up(void);
 /* Swaps `length` bytes with the other side. */
 void exchange(const void *ours, void *theirs, size_t length);
 /* Returns once the other side has called it too. */
@@ -78,7 +80,9 @@ void meet(void);
 struct remote trade(const struct ibv_mr *region);
 
 struct ibv_qp *new_qp(struct ibv_cq *completions);
+/* Connects it to the one that the other side passes. */
 struct ibv_qp *connect_qp(struct ibv_qp *qp);
+void connect_to(struct ibv_qp *qp, union ibv_gid gid, uint32_t qpn);
 int move_to(struct ibv_qp *qp, enum ibv_qp_state state, int mask);
 enum ibv_qp_state state_of(struct ibv_qp *qp);
 

@@ -26,6 +26,7 @@ pub struct Outcome {
 pub struct Lab {
     /// The directory of another build of rfx.
     pub against: Option<PathBuf>,
+    shrink: u32,
     pair: Pair,
     rounds: u32,
     round: Cell<u32>,
@@ -34,9 +35,9 @@ pub struct Lab {
 }
 
 impl Lab {
-    pub fn new(against: Option<PathBuf>) -> Self {
+    pub fn new(against: Option<PathBuf>, shrink: u32) -> Self {
         let (round, rows, failures) = Default::default();
-        Self { against, pair: Pair::new(), rounds: 0, round, rows, failures }
+        Self { against, shrink, pair: Pair::new(), rounds: 0, round, rows, failures }
     }
 
     pub fn run(&mut self, experiment: &'static Experiment, rounds: u32) -> Outcome {
@@ -53,6 +54,11 @@ impl Lab {
             host.ip(&format!("link set {IFACE} mtu {mtu}"));
         }
         &self.pair
+    }
+
+    /// How many queue pairs, processes or threads to use where an experiment calls for `full`.
+    pub fn size(&self, full: u32) -> u32 {
+        full.div_ceil(self.shrink)
     }
 
     /// Calls `round` once for each round.

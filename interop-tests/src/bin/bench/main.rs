@@ -37,6 +37,9 @@ struct Arguments {
     /// How often each experiment is repeated [default: its own number]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1000))]
     rounds: Option<u32>,
+    /// Divides the counts of the experiments burst, orphans, ranks, threads and teardown
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    shrink: u32,
     /// Another build's rfx and librfx.so, for the experiment `builds`, which it makes the default
     #[arg(long, value_name = "DIRECTORY", value_parser = build_directory)]
     against: Option<PathBuf>,
@@ -66,7 +69,7 @@ impl Arguments {
 
 fn main() -> io::Result<ExitCode> {
     let arguments = Arguments::parse();
-    let mut lab = Lab::new(arguments.against.clone());
+    let mut lab = Lab::new(arguments.against.clone(), arguments.shrink);
     let (mut report, directory) = (Report::new(), scratch_dir("bench"));
     println!("{}", report.preamble());
     for experiment in ALL.iter().filter(|experiment| arguments.selects(experiment)) {

@@ -35,6 +35,8 @@ impl Mtu {
 pub struct Rfx<'a> {
     pub pair: &'a Pair,
     pub extensions: bool,
+    /// Several processes use each interface, of which only the first gets AF_XDP.
+    pub shared: bool,
     /// The directory of another build.
     pub build: Option<&'a Path>,
 }
@@ -42,12 +44,12 @@ pub struct Rfx<'a> {
 impl<'a> Rfx<'a> {
     /// With the frames that any peer accepts.
     pub fn standard(pair: &'a Pair) -> Self {
-        Self { pair, extensions: false, build: None }
+        Self { pair, extensions: false, shared: false, build: None }
     }
 
     /// With all that two rfx devices agree on by default.
     pub fn extended(pair: &'a Pair) -> Self {
-        Self { pair, extensions: true, build: None }
+        Self { pair, extensions: true, shared: false, build: None }
     }
 
     pub fn name(self) -> &'static str {
@@ -56,7 +58,8 @@ impl<'a> Rfx<'a> {
 
     pub fn command(self, host: &Host, program: impl AsRef<OsStr>) -> Command {
         let mut command = host.command(self.build.map_or_else(rfx_binary, |dir| dir.join("rfx")));
-        command.args(["run", "--link", "xdp", "--"]).arg(program).env_remove("RFX_EXTENSIONS");
+        let link = if self.shared { "auto" } else { "xdp" };
+        command.args(["run", "--link", link, "--"]).arg(program).env_remove("RFX_EXTENSIONS");
         if !self.extensions {
             command.env("RFX_EXTENSIONS", "off");
         }

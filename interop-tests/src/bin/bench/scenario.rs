@@ -6,6 +6,7 @@ use std::time::Duration;
 use rfx_interop::{CProgram, Output, Pair, Run};
 
 use crate::baselines::figure;
+use crate::lab::Lab;
 use crate::perftest::{MESSAGE, Rfx};
 use crate::row::{Rate, Sample};
 
@@ -24,6 +25,39 @@ pub fn program(name: &str, files: &[&str]) -> PathBuf {
 pub fn play(pair: &Pair, scenario: &str) -> Output {
     let program = program("bench-scenarios", &["commit.c", "queue_pairs.c"]);
     Rfx::extended(pair).command(&pair.b, program).args([scenario, &pair.a.namespace_path()]).run()
+}
+
+/// What one run of a scenario printed.
+#[derive(Debug)]
+pub struct Played {
+    pub who: &'static str,
+    output: Output,
+}
+
+impl Played {
+    pub fn figure(&self, name: &str) -> f64 {
+        figure(&self.output, name)
+    }
+
+    pub fn sample(&self, name: &str, unit: &'static str) -> Sample {
+        Sample::new(self.who, self.figure(name), unit)
+    }
+}
+
+/// Plays a scenario that takes a number of queue pairs, processes or threads.
+pub fn play_sized(rfx: Rfx, scenario: &str, size: u32) -> Played {
+    let program = program("bench-sized", &["crowds.c", "ranks.c", "threads.c"]);
+    let mut command = rfx.command(&rfx.pair.b, program);
+    command.args([scenario, &rfx.pair.a.namespace_path()]).env("BENCH_SIZE", size.to_string());
+    // Thousands of queue pairs may fail, on purpose.
+    command.env("RFX_RECORDS", "off");
+    Played { who: rfx.name(), output: command.start().patience(PATIENCE).succeed() }
+}
+
+/// With extensions, and with standard frames.
+pub fn both_ways(lab: &Lab, rfx: Rfx, scenario: &str, size: u32) -> [Played; 2] {
+    let play = |extensions| play_sized(Rfx { extensions, ..rfx }, scenario, size);
+    lab.in_turn([&|| play(true), &|| play(false)])
 }
 
 /// The stream of large messages that a scenario printed as `account`.

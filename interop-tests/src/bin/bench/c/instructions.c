@@ -3,8 +3,6 @@
 #include "stream.h"
 
 #include <dlfcn.h>
-#include <ifaddrs.h>
-#include <linux/if_link.h>
 #include <stdarg.h>
 #include <sys/syscall.h>
 #include <valgrind/callgrind.h>
@@ -60,17 +58,6 @@ static void end_round(const char *work, bool keep) {
         CALLGRIND_DUMP_STATS_AT(work);
     else
         CALLGRIND_ZERO_STATS;
-}
-
-static unsigned frames_sent(void) {
-    struct ifaddrs *all;
-    unsigned frames = 0;
-    OK(getifaddrs(&all));
-    for (struct ifaddrs *each = all; each; each = each->ifa_next)
-        if (each->ifa_data && strcmp(each->ifa_name, "lo") != 0)
-            frames += ((struct rtnl_link_stats *)each->ifa_data)->tx_packets;
-    freeifaddrs(all);
-    return frames;
 }
 
 static int poll_one(struct ibv_cq *completions) {
@@ -229,18 +216,10 @@ static void count_writes(bool requests) {
                (double)(frames_sent() - before) / (ROUNDS * LISTS));
 }
 
-static void play(bool requests) {
+static void instructions(bool requests) {
     stop_clock();
     count_replies(requests);
     count_writes(requests);
     restart_clock();
 }
-
-static void instructions_requester(void) {
-    play(true);
-}
-
-static void instructions_responder(void) {
-    play(false);
-}
-PAIRED(instructions)
+SYMMETRIC(instructions)

@@ -1,5 +1,7 @@
 #include "stream.h"
 
+#include <ifaddrs.h>
+#include <linux/if_link.h>
 #include <time.h>
 
 enum {
@@ -14,6 +16,37 @@ static double seconds_on(clockid_t clock) {
 
 double now(void) {
     return seconds_on(CLOCK_MONOTONIC);
+}
+
+double cpu_seconds(void) {
+    return seconds_on(CLOCK_PROCESS_CPUTIME_ID);
+}
+
+int size(void) {
+    static int known;
+    if (!known) {
+        const char *text = getenv("BENCH_SIZE");
+        known = text ? (int)strtol(text, NULL, 10) : 0;
+        CHECK(known > 0);
+    }
+    return known;
+}
+
+double at_both_ends(double ours) {
+    double theirs;
+    exchange(&ours, &theirs, sizeof ours);
+    return ours + theirs;
+}
+
+unsigned frames_sent(void) {
+    struct ifaddrs *all;
+    unsigned frames = 0;
+    OK(getifaddrs(&all));
+    for (struct ifaddrs *each = all; each; each = each->ifa_next)
+        if (each->ifa_data && strcmp(each->ifa_name, "lo") != 0)
+            frames += ((struct rtnl_link_stats *)each->ifa_data)->tx_packets;
+    freeifaddrs(all);
+    return frames;
 }
 
 struct ibv_cq *new_cq(int capacity) {
@@ -54,7 +87,7 @@ void stream(struct ibv_qp **qps, int count, int depth, uint32_t bytes, int total
     write.wr.rdma.remote_addr = target.address;
     write.wr.rdma.rkey = target.rkey;
     meet();
-    double start = now(), cpu = seconds_on(CLOCK_PROCESS_CPUTIME_ID);
+    double start = now(), cpu = cpu_seconds();
     for (int posted = 0, done = 0; done < total;) {
         if (posted < count * depth && posted < total) {
             write.wr_id = posted % count;
@@ -69,7 +102,7 @@ void stream(struct ibv_qp **qps, int count, int depth, uint32_t bytes, int total
     }
     account->messages += total;
     account->seconds += now() - start;
-    account->cpu_seconds += seconds_on(CLOCK_PROCESS_CPUTIME_ID) - cpu;
+    account->cpu_seconds += cpu_seconds() - cpu;
     account->cpu_seconds += end_turn(qps[0]);
 }
 
@@ -94,7 +127,7 @@ static bool commit_arrivals(struct ibv_qp *qp) {
 void serve(struct ibv_qp *qp, bool commits) {
     OK(post_receive(qp, 0, piece(0, 0)));
     meet();
-    double cpu = seconds_on(CLOCK_PROCESS_CPUTIME_ID);
+    double cpu = cpu_seconds();
     while (commits && !commit_arrivals(qp))
         continue;
     for (struct ibv_wc wc; (wc = spin_for(qp->recv_cq)).opcode != IBV_WC_RECV;) {
@@ -103,7 +136,7 @@ void serve(struct ibv_qp *qp, bool commits) {
             OK(post_simple(qp, 0, IBV_WR_SEND, 0));
         }
     }
-    cpu = seconds_on(CLOCK_PROCESS_CPUTIME_ID) - cpu;
+    cpu = cpu_seconds() - cpu;
     exchange(&cpu, &(double){0}, sizeof cpu);
 }
 

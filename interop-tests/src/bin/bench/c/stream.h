@@ -12,7 +12,25 @@ struct account {
     double messages, seconds, cpu_seconds;
 };
 
+/* A scenario whose sides run one function, which is told whether it is the requester. */
+#define SYMMETRIC(name)                                                                            \
+    static void name##_requester(void) {                                                           \
+        name(true);                                                                                \
+    }                                                                                              \
+    static void name##_responder(void) {                                                           \
+        name(false);                                                                               \
+    }                                                                                              \
+    PAIRED(name)
+
 double now(void);
+double cpu_seconds(void);
+/* How many queue pairs, processes or threads the benchmark asks for. */
+int size(void);
+/* The sum of `ours` and what the other side passes. */
+double at_both_ends(double ours);
+/* How many frames this host's interface has sent. */
+unsigned frames_sent(void);
+
 struct ibv_cq *new_cq(int capacity);
 /* A queue pair at the largest path MTU. It is not yet connected. */
 struct ibv_qp *sized_qp(struct ibv_cq *completions, uint32_t sends, uint32_t receives);

@@ -26,7 +26,7 @@ fn run(lab: &Lab, mtu: Mtu) {
                 &|| Rfx::extended(pair).large(program, mtu),
             ]);
             let [standard, bare, extended] = rates.map(Rate::gigabits);
-            lab.compare(operation, standard, bare, Some(Target::AtLeast(0.85)));
+            lab.compare(operation, standard, bare, Some(Target::AtLeast(0.9)));
             lab.compare(operation, extended, bare, None);
             if operation == "WRITE" {
                 lab.compare(operation, extended, tcp_stream(pair).gigabits(), None);

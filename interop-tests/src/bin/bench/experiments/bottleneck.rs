@@ -48,7 +48,7 @@ fn run(lab: &Lab) {
             flows.push(&tcp);
             let rates = race(&flows, SETTLE, SPAN);
             let each = mbps(who, rates[..4].iter().sum::<f64>() / 4.0);
-            lab.compare("A fifth flow", mbps("TCP", rates[4]), each, target(0.5));
+            lab.compare("A fifth flow", mbps("TCP", rates[4]), each, target(0.7));
         }
     });
 }

@@ -23,8 +23,9 @@ fn run(lab: &Lab) {
             ]);
             // The targets are for rfx as it comes.
             let target = |target| rfx.extensions.then_some(target);
-            lab.compare("Median", ours.median, bare.median, target(Target::AtMost(1.5)));
+            lab.compare("Median", ours.median, bare.median, target(Target::AtMost(1.4)));
             lab.compare("Median", ours.median, tcp.median, target(Target::Below(1.0)));
+            lab.compare("p99", ours.p99, bare.p99, target(Target::AtMost(2.0)));
             lab.compare(
                 "p99",
                 ours.p99,

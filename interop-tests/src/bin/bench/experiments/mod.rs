@@ -3,19 +3,33 @@
 mod bandwidth;
 mod bottleneck;
 mod builds;
+mod burst;
 mod commit;
 mod guests;
 mod idle;
 mod instructions;
 mod jumbo;
 mod latency;
+mod long_path;
 mod loss;
 mod one_sided;
+mod orphans;
 mod queue_pairs;
+mod ranks;
 mod small;
 mod stat;
+mod teardown;
+mod threads;
 
 use crate::lab::Lab;
+use crate::row::Target;
+
+/// Extensions must never do worse than standard frames. These bounds on a cost and on a rate leave
+/// a tenth for noise.
+const NO_SLOWER: Target = Target::AtMost(1.1);
+const AS_FAST: Target = Target::AtLeast(0.9);
+/// A bound on the cost of each item when there are four times as many. Quadratic work gives 4.
+const LINEAR: Target = Target::AtMost(1.5);
 
 pub const ALL: &[Experiment] = &[
     instructions::EXPERIMENT,
@@ -30,6 +44,12 @@ pub const ALL: &[Experiment] = &[
     loss::EXPERIMENT,
     bottleneck::EXPERIMENT,
     idle::EXPERIMENT,
+    burst::EXPERIMENT,
+    orphans::EXPERIMENT,
+    long_path::EXPERIMENT,
+    ranks::EXPERIMENT,
+    threads::EXPERIMENT,
+    teardown::EXPERIMENT,
     guests::EXPERIMENT,
     builds::EXPERIMENT,
     stat::EXPERIMENT,

@@ -14,7 +14,7 @@ fn run(lab: &Lab) {
     let pair = lab.pair(Mtu::LARGE.link);
     lab.rounds(|| {
         for (scenario, who, least) in
-            [("busy", "1,000 busy", 0.8), ("idle", "one among 10,000 idle", 0.95)]
+            [("busy", "1,000 busy", 0.9), ("idle", "one among 10,000 idle", 0.95)]
         {
             let output = play(pair, scenario);
             let (many, one) = (gigabits(&output, "many", who), gigabits(&output, "one", "one"));

@@ -23,7 +23,7 @@ fn run(lab: &Lab) {
             &|| writes(Rfx::standard(pair), 96_000),
         ]);
         let [extended, bare, standard] = rates.map(Rate::millions);
-        lab.compare("Messages against frames", extended, bare, Some(Target::AtLeast(5.0)));
+        lab.compare("Messages against frames", extended, bare, Some(Target::AtLeast(10.0)));
         lab.compare("Messages against frames", standard, bare, None);
     });
 }
