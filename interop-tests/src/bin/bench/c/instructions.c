@@ -2,9 +2,6 @@
 #include "lockstep.h"
 #include "stream.h"
 
-#include <dlfcn.h>
-#include <stdarg.h>
-#include <sys/syscall.h>
 #include <valgrind/callgrind.h>
 
 enum {
@@ -19,38 +16,13 @@ enum {
     ROUNDS = 31
 };
 
-/* Callgrind counts each thread apart. */
-static _Thread_local bool counting, stop_at_sendto;
-
-static inline void set_counting(bool on) {
-    if (counting != on)
-        CALLGRIND_TOGGLE_COLLECT;
-    counting = on;
-}
-
+/* Only the calling thread is counted. */
 #define COUNTED(work)                                                                              \
     do {                                                                                           \
-        set_counting(true);                                                                        \
+        CALLGRIND_TOGGLE_COLLECT;                                                                  \
         work;                                                                                      \
-        set_counting(false);                                                                       \
+        CALLGRIND_TOGGLE_COLLECT;                                                                  \
     } while (0)
-
-/* Replaces libc's, through which librfx.so has the kernel send its frames. */
-/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
-long syscall(long number, ...) {
-    if (number == SYS_sendto && stop_at_sendto)
-        set_counting(false);
-    static long (*_Atomic next)(long, ...);
-    if (!next)
-        next = dlsym(RTLD_NEXT, "syscall");
-    va_list rest;
-    long words[6];
-    va_start(rest, number);
-    for (int i = 0; i < 6; i++)
-        words[i] = va_arg(rest, long);
-    va_end(rest);
-    return next(number, words[0], words[1], words[2], words[3], words[4], words[5]);
-}
 
 /* Reports what was counted since the last round, or forgets it unless `keep`. */
 static void end_round(const char *work, bool keep) {
@@ -60,6 +32,7 @@ static void end_round(const char *work, bool keep) {
         CALLGRIND_ZERO_STATS;
 }
 
+/* The checks here and in try_reply call nothing unless they fail, since they are counted too. */
 static int poll_one(struct ibv_cq *completions) {
     struct ibv_wc wc;
     int polled = ibv_poll_cq(completions, 1, &wc);
@@ -91,7 +64,7 @@ struct player {
 };
 
 /* The loop of ib_send_lat, as far as it gets without waiting. Returns whether it replied. */
-static bool try_reply(struct player *player, bool counts_all) {
+static bool try_reply(struct player *player) {
     struct ibv_qp *qp = player->qp;
     struct ibv_recv_wr *bad_receive;
     struct ibv_send_wr *bad_send;
@@ -101,23 +74,20 @@ static bool try_reply(struct player *player, bool counts_all) {
     if (!poll_one(qp->recv_cq))
         return false;
     int refused = ibv_post_recv(qp, &player->receive, &bad_receive);
-    stop_at_sendto = !counts_all;
     refused |= ibv_post_send(qp, &player->send, &bad_send);
-    stop_at_sendto = false;
-    set_counting(false);
-    OK(refused);
+    if (refused)
+        OK(refused);
     return player->sending = true;
 }
 
-/* A round is kept if both completions were first seen in it, so that none of the work is missing.
- * Every other one also counts what the post does after its system call. */
+/* A round is kept if both completions were first seen in it, so that no work is missing. */
 static void ping_pong(struct player *player, bool first, int replies, bool counts) {
     for (int ours = 0, theirs = 0; ours < replies || theirs < replies;) {
         for (int turn = 0; turn < 2; turn++) {
             if (turn != first && ours < replies) {
-                bool replied, fresh = player->sending, counts_all = ours % 2;
-                COUNTED(replied = try_reply(player, counts_all));
-                end_round(counts_all ? "cycle" : "reply", counts && fresh && replied);
+                bool replied, fresh = player->sending;
+                COUNTED(replied = try_reply(player));
+                end_round("reply", counts && fresh && replied);
                 ours += replied;
             }
             theirs = step(ours);

@@ -17,8 +17,8 @@ use crate::scenario;
 pub const EXPERIMENT: Experiment =
     Experiment::new("instructions", "Counted by callgrind, link MTU 1500", run).rounds(1);
 
-const REPLY: &str = "From a 64 B SEND to its reply's system call";
-const CYCLE: &str = "The same, until the post returns";
+/// It includes the little that the post does after its system call, where callgrind cannot stop.
+const REPLY: &str = "From a 64 B SEND until its reply is posted";
 const REQUESTER: &str = "A 32 B WRITE in a list, requester";
 const RESPONDER: &str = "A 32 B WRITE in a list, responder";
 const EMPTY: &str = "An empty poll";
@@ -30,7 +30,6 @@ fn run(lab: &Lab) {
         let printed = |name| figure(&output, name);
         for (work, name, per_dump, most_instructions, most_locked) in [
             (REPLY, "reply", 1.0, Some(4000.0), Some(12.0)),
-            (CYCLE, "cycle", 1.0, None, None),
             (REQUESTER, "requester", printed("writes"), Some(600.0), None),
             (RESPONDER, "responder", printed("writes"), Some(600.0), None),
             (EMPTY, "empty", printed("empty_polls"), None, Some(0.0)),
