@@ -60,7 +60,7 @@ silent_scenarios! {
 
     shared_channel channel_closed_by_the_program destroy_waits_for_acks cq_overrun
     no_event_outlives_its_object solicited_only connection_events forked_child
-    cancelled_thread exit_in_a_signal_handler a_child_holds_nothing
+    cancelled_thread no_verb_is_a_cancellation_point exit_in_a_signal_handler a_child_holds_nothing
     descriptors_closed descriptors_closed_amid_calls descriptors_closed_by_a_child
     ranges_are_closed_as_asked exit_at_once_in_a_signal_handler
 

@@ -83,6 +83,41 @@ static void cancelled_thread(void) {
 }
 ALONE(cancelled_thread)
 
+static atomic_bool finished;
+
+/* Bulk, a failure with its event and its flight record, and flushed work. */
+static void *transfer_while_cancelled(void *qp) {
+    pthread_cancel(pthread_self());
+    struct ibv_sge unregistered = {.length = 8, .lkey = 1};
+    for (uint64_t id = 0; id < 20; id++) {
+        OK(post_simple(qp, id, id % 2 ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, 50000));
+        COMPLETES(cq, id, IBV_WC_SUCCESS);
+    }
+    OK(post_receive(qp, 21, piece(0, 8)));
+    OK(post(qp, request(20, IBV_WR_SEND, &unregistered)));
+    COMPLETES(cq, 20, IBV_WC_LOC_PROT_ERR);
+    COMPLETES(cq, 21, IBV_WC_WR_FLUSH_ERR);
+    finished = true;
+    pthread_testcancel();
+    return NULL;
+}
+
+static void no_verb_is_a_cancellation_point_requester(void) {
+    pthread_t thread;
+    void *result;
+    OK(ibv_req_notify_cq(cq, 0));
+    OK(pthread_create(&thread, NULL, transfer_while_cancelled, connect_qp(new_qp(cq))));
+    OK(pthread_join(thread, &result));
+    CHECK(result == PTHREAD_CANCELED && finished);
+    meet();
+}
+
+static void no_verb_is_a_cancellation_point_responder(void) {
+    connect_qp(new_qp(cq));
+    meet();
+}
+PAIRED(no_verb_is_a_cancellation_point)
+
 static atomic_bool destroyed;
 
 static void *destroy_cq(void *queue) {

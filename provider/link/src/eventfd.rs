@@ -8,7 +8,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use crate::Private;
 
 /// Polls readable from a [`signal`](Self::signal) until the next [`clear`](Self::clear). Neither
-/// blocks, nor acts on a `pthread_cancel`.
+/// blocks, nor acts on a `pthread_cancel`, and in a forked child they do nothing.
 #[derive(Debug)]
 pub struct EventFd(Private<OwnedFd>);
 
@@ -19,12 +19,12 @@ impl EventFd {
 
     pub fn signal(&self) {
         // It fails only if the counter is full, and then it is readable already.
-        let _ = rustix::io::write(self, &1u64.to_ne_bytes());
+        let _ = self.0.own().map(|fd| rustix::io::write(fd, &1u64.to_ne_bytes()));
     }
 
-    pub fn clear(&self) {
-        // It fails only if it is clear already.
-        let _ = rustix::io::read(self, &mut [0; 8]);
+    /// Returns whether it was signalled.
+    pub fn clear(&self) -> bool {
+        self.0.own().is_some_and(|fd| rustix::io::read(fd, &mut [0; 8]).is_ok())
     }
 }
 

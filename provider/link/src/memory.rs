@@ -185,6 +185,6 @@ impl Channel {
             return;
         }
         self.ready.store(ready, Ordering::Release);
-        if ready { self.event.signal() } else { self.event.clear() }
+        if ready { self.event.signal() } else { _ = self.event.clear() }
     }
 }

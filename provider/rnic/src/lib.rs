@@ -37,56 +37,60 @@
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
 
-mod arrival;
-mod callbacks;
-#[doc(hidden)]
-pub mod cm;
-mod config;
-#[cfg(feature = "corruption")]
-mod corruption;
-mod counters;
-mod cq;
-mod device;
-mod engine;
-mod error;
-mod gids;
-#[cfg(all(test, loom))]
-mod loom_tests;
-mod meddler;
-mod memory;
-mod network;
-mod port;
-mod qp;
-mod recorder;
-mod sharded;
-mod shared_claims;
-mod srq;
-#[doc(hidden)]
-pub mod stat;
-mod sync;
+// Each module uses only those above it, which tests/layers.rs checks.
 #[allow(unsafe_code)]
 mod sys;
-mod wait;
-mod work;
 
-pub use arrival::Arrival;
-pub use cm::connection::Connection;
-pub use cm::listener::{ConnectRequest, Listener};
-pub use config::{Config, LinkChoice};
-#[cfg(feature = "corruption")]
-pub use corruption::Site;
-pub use counters::Counters;
-pub use cq::{Completion, CompletionQueue, Grh, Notifier};
-pub use device::Device;
-pub use engine::lanes::{LinkInUse, LinkKind};
-pub use error::Error;
-pub use memory::{MemoryRegion, MemoryWindow, ProtectionDomain, ReadGuard, WindowType};
-pub use network::{PortEvent, Prefix};
-pub use port::{GidType, Port};
-pub use qp::{
-    Address, AddressHandle, Attributes, Chunks, Endpoint, QpOptions, QpType, QueuePair, SendBatch,
-    Transfer,
+mod sync;
+
+mod error;
+
+mod wait;
+
+mod counters;
+
+mod port;
+
+mod network;
+
+mod recorder;
+
+mod config;
+
+mod memory;
+
+mod nic;
+
+mod worker;
+
+mod control;
+
+mod engine;
+
+#[doc(hidden)]
+pub mod stat;
+
+mod api;
+
+#[cfg(all(test, loom))]
+mod loom_tests;
+#[cfg(test)]
+mod rig;
+
+pub use api::{
+    AddressHandle, Arrival, Buffers, Chunks, Completion, CompletionQueue, ConnectRequest,
+    Connection, Device, Endpoint, Listener, MemoryRegion, MemoryWindow, Notifier, ProtectionDomain,
+    QpOptions, QueuePair, ReadGuard, SendBatch, SharedReceiveQueue, Slice, Transfer, Work,
+    XrcDomain,
 };
+pub use config::{Config, LinkChoice};
+pub use counters::Counters;
+pub use error::Error;
+#[cfg(feature = "corruption")]
+pub use memory::Site;
+pub use memory::WindowType;
+pub use network::{Address, LinkInUse, LinkKind, PortEvent, Prefix};
+pub use port::{GidType, Port};
 pub use recorder::{Records, record_panic};
 pub use rfx_transport::{
     Access, CommitMode, CommitSettings, CongestionSettings, DigestMode, DigestState, Event, Kind,
@@ -94,10 +98,20 @@ pub use rfx_transport::{
 };
 pub use rfx_usermem::{HookError, hook_memory_calls};
 pub use rfx_wire::{Features, Mtu};
-pub use srq::{SharedReceiveQueue, XrcDomain};
 #[doc(hidden)]
-pub use sys::spawn_without_signals;
-pub use work::{Buffers, Slice, Work};
+pub use sys::{spawn_without_signals, without_cancellation};
+pub use worker::{Attributes, Grh, QpType};
+
+/// Connection management in the shape of the kernel's rdma_cm, for the verbs provider. It is not
+/// part of this crate's API: see [`Listener`] and [`Connection`], which are built on it.
+#[doc(hidden)]
+pub mod cm {
+    pub use rfx_wire::Service;
+    pub use rfx_wire::cm::{PortSpace, reason};
+
+    pub use crate::api::{Id, abandon_all};
+    pub use crate::control::cm::{Channel, Event, Info, Key, Notice, Offer, Options, QKEY};
+}
 
 /// Compiles the guide's examples.
 #[cfg(doctest)]

@@ -12,9 +12,9 @@ use loom::sync::atomic::AtomicU32;
 use rfx_link::{Busy, Link, MemoryLink};
 use rfx_transport::Time;
 
-use crate::device::engine_pair;
-use crate::engine::Sleep;
+use crate::api::engine_pair;
 use crate::engine::background::Background;
+use crate::nic::Sleep;
 use crate::{
     Access, CommitMode, CompletionQueue, Device, MemoryRegion, ProtectionDomain, QpOptions,
     QueuePair, Status, Work,
@@ -106,7 +106,7 @@ impl Side {
     }
 
     fn was_rung(&self) -> bool {
-        self.device.engine().agenda.bell.silence()
+        self.device.nic().thread.wakeup.clear()
     }
 
     /// One turn of the background thread, to race with.
@@ -195,9 +195,9 @@ fn in_conversation() -> (Side, Side) {
         while a.status().is_some() {}
     }
     while b.status().is_some() {}
-    b.device.engine().send_deferred_acks(LATE);
+    b.device.workers().with(b.qp.qp.worker, |worker| worker.send_delayed_acks(LATE));
     b.turn()(); // forgets how busy the program was
-    b.device.engine().agenda.program_waits(); // so that the thread chooses to watch
+    b.device.nic().thread.program_waits(); // so that the thread chooses to watch
     b.was_rung();
     (a, b)
 }
@@ -356,7 +356,7 @@ fn destroying_a_queue_pair_commits_nothing() {
 fn the_thread_never_sleeps_through_the_close() {
     model(|| {
         let (a, _b) = Side::pair(CommitMode::Off);
-        let (sleep, ()) = race(a.turn(), || a.device.engine().agenda.stop());
+        let (sleep, ()) = race(a.turn(), || a.device.nic().thread.stop());
         assert!(sleep.is_none() || a.was_rung() && a.turn()().is_none());
         sleep.is_none()
     });

@@ -1,21 +1,25 @@
 //! The locks and atomics through which threads hand work to each other. Loom swaps in its own.
 //!
-//! Lock order: RX ring (only ever tried), QP1, queue pair, regions, a window, a region's bytes.
-//! The agenda, the tables, the shared and completion queues and the TX ring come last, one at a time.
+//! Lock order: an RX ring (only ever tried), QP1, placement, workers by index, the table of keys, a
+//! window, a region's bytes. All others come last, one at a time.
 
 #[cfg(not(loom))]
 pub(crate) use {
     rfx_link::sync::{Mutex, RwLock},
-    std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize},
+    std::sync::MutexGuard,
+    std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize},
 };
 
 #[cfg(loom)]
-pub(crate) use modelled::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Mutex, RwLock};
+pub(crate) use modelled::{
+    AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Mutex, MutexGuard, RwLock,
+};
 
 #[cfg(loom)]
 mod modelled {
-    pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
-    use loom::sync::{MutexGuard, RwLockReadGuard, RwLockWriteGuard};
+    pub use loom::sync::MutexGuard;
+    pub use loom::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
+    use loom::sync::{RwLockReadGuard, RwLockWriteGuard};
 
     #[derive(Debug, Default)]
     pub struct Mutex<T>(loom::sync::Mutex<T>);

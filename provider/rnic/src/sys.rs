@@ -1,14 +1,14 @@
-//! The system calls of the background thread.
+//! What the device needs from the kernel and the C library.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::ffi::c_int;
+use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 use std::{ptr, thread};
 
-use rfx_link::Private;
-use rustix::event::{EventfdFlags, eventfd};
+use rfx_link::EventFd;
 
 /// A number that a peer cannot guess.
 pub(crate) fn random() -> u32 {
@@ -49,58 +49,63 @@ pub fn peer_of(socket: impl AsFd) -> Option<(i32, u32)> {
     (result == 0).then_some((peer.pid, peer.uid))
 }
 
-/// Wakes a [`Sleeper`].
-#[derive(Debug)]
-pub(crate) struct Bell(Private<File>);
-
-impl Bell {
-    pub fn new() -> io::Result<Self> {
-        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-        Ok(Self(Private::open(|| eventfd(0, flags).map(File::from))?))
-    }
-
-    pub fn ring(&self) {
-        // It can fail only when it is ringing already.
-        let _ = self.0.own().map(|mut file| file.write(&1u64.to_ne_bytes()));
-    }
-
-    /// Returns whether it was ringing.
-    pub fn silence(&self) -> bool {
-        self.0.own().is_some_and(|mut file| file.read(&mut [0; 8]).is_ok())
-    }
+/// How many cores the calling thread may run on.
+pub(crate) fn cores() -> usize {
+    rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count() as usize)
 }
 
-impl AsFd for Bell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+/// Runs `work`, which may reach a cancellation point of the C library. Cancelling the thread there
+/// would unwind through Rust, and so abort the process.
+pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
     }
+    struct Restore(c_int);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            pthread_setcancelstate(self.0, &mut 0);
+        }
+    }
+
+    let mut old = Restore(0);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut old.0);
+    work()
 }
 
-/// Sleeps until a bell rings, a time passes or, if asked, a descriptor is readable.
+/// Runs `code` on a thread that has other work to do. If it panics, the panic hook has reported
+/// that, and the work goes on.
+pub(crate) fn contain(code: impl FnOnce()) {
+    let _ = catch_unwind(AssertUnwindSafe(code));
+}
+
+/// Sleeps until an eventfd is signalled, a time passes or, if asked, a descriptor is readable.
 pub(crate) struct Sleeper<'a> {
-    bell: &'a Bell,
-    /// Our bell, the links' bells, then what is watched.
+    wakeup: &'a EventFd,
+    /// Our eventfd, those of the links, then what is watched.
     fds: Vec<libc::pollfd>,
-    bells: usize,
+    events: usize,
 }
 
 impl<'a> Sleeper<'a> {
     pub fn new(
-        bell: &'a Bell,
-        link_bells: impl Iterator<Item = BorrowedFd<'a>>,
+        wakeup: &'a EventFd,
+        link_events: impl Iterator<Item = BorrowedFd<'a>>,
         watched: impl Iterator<Item = BorrowedFd<'a>>,
     ) -> Self {
         let request =
             |fd: BorrowedFd| libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-        let mut fds: Vec<_> = [bell.0.as_fd()].into_iter().chain(link_bells).map(request).collect();
-        let bells = fds.len();
+        let mut fds: Vec<_> =
+            [wakeup.as_fd()].into_iter().chain(link_events).map(request).collect();
+        let events = fds.len();
         fds.extend(watched.map(request));
-        Self { bell, fds, bells }
+        Self { wakeup, fds, events }
     }
 
     /// Returns whether a link wants attention.
     pub fn sleep(&mut self, watch: bool, timeout: Option<Duration>) -> bool {
-        let count = if watch { self.fds.len() } else { self.bells };
+        let count = if watch { self.fds.len() } else { self.events };
         let timeout = timeout.map(|timeout| libc::timespec {
             tv_sec: timeout.as_secs().min(3600) as _,
             tv_nsec: timeout.subsec_nanos() as _,
@@ -109,7 +114,7 @@ impl<'a> Sleeper<'a> {
         // SAFETY: `fds` holds at least `count` entries, and `timeout` is null or outlives the call.
         unsafe { libc::ppoll(self.fds.as_mut_ptr(), count as _, timeout, ptr::null()) };
         if self.fds[0].revents != 0 {
-            self.bell.silence();
+            self.wakeup.clear();
         }
         // A descriptor in error, as when the interface is removed, would wake us without end.
         let broken = libc::POLLERR | libc::POLLHUP | libc::POLLNVAL;
@@ -117,7 +122,7 @@ impl<'a> Sleeper<'a> {
         if any_broken {
             thread::sleep(Duration::from_millis(1));
         }
-        any_broken || self.fds[1..self.bells].iter().any(|fd| fd.revents != 0)
+        any_broken || self.fds[1..self.events].iter().any(|fd| fd.revents != 0)
     }
 }
 

@@ -6,6 +6,8 @@ use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 
+use rfx_rnic::without_cancellation;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Errno(pub c_int);
 
@@ -45,30 +47,41 @@ impl From<rfx_rnic::Error> for Errno {
 /// The thread cannot be cancelled meanwhile: unwinding through Rust would abort the process.
 #[inline]
 pub fn guard<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    const PTHREAD_CANCEL_DISABLE: c_int = 1;
-    unsafe extern "C" {
-        safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
-    }
-    let mut state = 0;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
+    without_cancellation(|| guard_data_path(body))
+}
+
+/// As [`guard`], for a post, a poll or a verdict. Those reach no cancellation point unless the
+/// device has turned cancellation off itself, so they are spared two locked operations.
+#[inline]
+pub fn guard_data_path<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| {
-        let _ = catch_unwind(AssertUnwindSafe(|| rfx_rnic::record_panic(&*payload)));
+        let record = || without_cancellation(|| rfx_rnic::record_panic(&*payload));
+        let _ = catch_unwind(AssertUnwindSafe(record));
         Err(EIO)
     });
-    pthread_setcancelstate(state, &mut 0);
     result.inspect_err(|errno| errno.set())
 }
 
 /// For calls that return 0 or an errno.
 #[inline]
 pub fn status(body: impl FnOnce() -> Result<()>) -> c_int {
-    guard(body).map_or_else(|errno| errno.0, |()| 0)
+    without_cancellation(|| data_path_status(body))
+}
+
+#[inline]
+pub fn data_path_status(body: impl FnOnce() -> Result<()>) -> c_int {
+    guard_data_path(body).map_or_else(|errno| errno.0, |()| 0)
 }
 
 /// For calls that return a count or a negative errno.
 #[inline]
 pub fn count(body: impl FnOnce() -> Result<usize>) -> c_int {
-    guard(body).map_or_else(|errno| -errno.0, |count| count as c_int)
+    without_cancellation(|| data_path_count(body))
+}
+
+#[inline]
+pub fn data_path_count(body: impl FnOnce() -> Result<usize>) -> c_int {
+    guard_data_path(body).map_or_else(|errno| -errno.0, |count| count as c_int)
 }
 
 /// For calls that return an object, or null with `errno` set.

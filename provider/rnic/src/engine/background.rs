@@ -6,10 +6,10 @@ use std::time::Duration;
 use rfx_link::Link;
 use rfx_transport::Time;
 
-use super::agenda::Sleep;
-use super::watch::Watch;
+use super::policy::ProgressPolicy;
 use super::{Caller, Engine};
 use crate::counters::Stat;
+use crate::nic::Sleep;
 use crate::sys::{self, Sleeper};
 
 /// How long the thread spins after a frame, if the program has no use for the core. In a stream,
@@ -25,19 +25,20 @@ const REST_AFTER_PANIC: Duration = Duration::from_millis(1);
 /// Runs until the device closes. A panic does not end it, since every queue pair needs its timers.
 pub(crate) fn run(engine: &Engine) {
     while let Err(payload) = catch_unwind(AssertUnwindSafe(|| take_turns(engine))) {
-        engine.recorder.panicked(&*payload);
+        engine.nic().recorder.panicked(&*payload);
         std::thread::sleep(REST_AFTER_PANIC);
     }
 }
 
 fn take_turns(engine: &Engine) {
+    let nic = engine.nic();
     sys::prefer_prompt_wakeups();
-    if let Some(node) = &engine.lanes.node {
+    if let Some(node) = &nic.links().node {
         node.attract_thread();
     }
-    let links = || engine.lanes.all().map(|lane| &*lane.link);
+    let links = || nic.links().all().map(|counted| &*counted.link);
     let (bells, watched) = (links().filter_map(Link::bell), links().flat_map(Link::descriptors));
-    let mut sleeper = Sleeper::new(&engine.agenda.bell, bells, watched);
+    let mut sleeper = Sleeper::new(&nic.thread.wakeup, bells, watched);
     let mut background = Background::default();
     let (mut called, mut listened) = (false, Time(0));
     while let Some(Sleep { watching, until }) = background.turn(engine) {
@@ -45,7 +46,7 @@ fn take_turns(engine: &Engine) {
         if std::mem::take(&mut called) {
             links().for_each(Link::attend);
         }
-        let now = engine.now();
+        let now = nic.now();
         if until.is_none_or(|until| until > now)
             && (!watching || !background.lingers(now) && links().all(Link::arm))
         {
@@ -53,7 +54,7 @@ fn take_turns(engine: &Engine) {
             let until = until.into_iter().chain(lull).min();
             called = sleeper.sleep(watching, until.map(|until| until - now));
             listened = now;
-            engine.stats.add(Stat::Wakeup, 1);
+            nic.stats.add(Stat::Wakeup, 1);
         } else if now - listened > INATTENTION {
             (called, listened) = (true, now);
         }
@@ -62,29 +63,32 @@ fn take_turns(engine: &Engine) {
 
 #[derive(Debug, Default)]
 pub(crate) struct Background {
-    watch: Watch,
+    policy: ProgressPolicy,
     last_frame: Time,
 }
 
 impl Background {
     /// Does what there is to do, and says how to sleep, or that the device is closing.
     pub fn turn(&mut self, engine: &Engine) -> Option<Sleep> {
-        if !engine.agenda.wake() {
+        let nic = engine.nic();
+        if !nic.thread.wake() {
             return None;
         }
-        let sent = engine.frames_sent();
+        let sent = nic.frames_sent();
         // Frames come before timers: after a stall, the ACK that is overdue may be in the ring.
-        let program = engine.activity.look();
-        let leave_alone = self.watch.leaves_alone(engine.now(), program);
+        let program = nic.activity.look();
+        let leave_alone = self.policy.leaves_alone(nic.now(), program);
         let frames = if leave_alone { 0 } else { engine.progress(Caller::Background) };
-        let now = engine.now();
+        let now = nic.now();
         engine.run_timers(now, leave_alone);
         if frames > 0 {
             self.last_frame = now;
         }
-        let sent = engine.frames_sent() - sent;
-        let stand_by = self.watch.stand_by(now, program, frames, sent);
-        Some(engine.agenda.plan_sleep(now, stand_by, sent == 0))
+        let sent = nic.frames_sent() - sent;
+        let stand_by = self.policy.stand_by(now, program, frames, sent);
+        let sleep = nic.thread.plan_sleep(stand_by.map(|tick| now + tick));
+        let shorten = |sleep, index| engine.workers.lock(index).plan_sleep(now, sleep, sent == 0);
+        Some(engine.workers.indices().fold(sleep, shorten))
     }
 
     /// Has the links make room if the last stream is over, and otherwise says when it will be.
@@ -93,12 +97,12 @@ impl Background {
         if lull > now {
             return Some(lull);
         }
-        engine.lanes.all().for_each(|lane| lane.link.make_room());
+        engine.nic().links().all().for_each(|counted| counted.link.make_room());
         None
     }
 
     fn lingers(&self, now: Time) -> bool {
-        now - self.last_frame < LINGER && self.watch.program_is_absent(now)
+        now - self.last_frame < LINGER && self.policy.program_is_absent(now)
     }
 }
 
@@ -106,12 +110,12 @@ impl Background {
 mod tests {
     use super::*;
     use crate::Features;
-    use crate::engine::rig::Side;
+    use crate::rig::Side;
 
     const LATE: Time = Time(u64::MAX);
 
     /// On each connection, the second side has a WRITE whose ACK waits for a reply.
-    fn with_deferred_acks(connections: usize) -> (Side, Side) {
+    fn with_delayed_acks(connections: usize) -> (Side, Side) {
         let (a, b) = Side::pair(Features::empty(), connections);
         for _ in 0..20 {
             for (from, to) in [(&a, &b), (&b, &a)] {
@@ -119,8 +123,8 @@ mod tests {
                 to.completed();
             }
         }
-        // Those ACKs have left with their replies, but are still on the agenda.
-        assert!(!b.engine().send_deferred_acks(LATE));
+        // Those ACKs have left with their replies, but are still on the scheduler's list.
+        assert!(!b.send_delayed_acks(LATE));
         a.write_to(&b);
         b.take_in();
         assert_eq!(a.completed(), 0);
@@ -128,22 +132,23 @@ mod tests {
     }
 
     #[test]
-    fn all_deferred_acks_that_are_due_leave_at_once() {
+    fn all_delayed_acks_that_are_due_leave_at_once() {
         // More than two batches of queue pairs.
-        let (a, b) = with_deferred_acks(40);
-        assert!(!b.engine().send_deferred_acks(Time(0)));
-        assert!(b.engine().send_deferred_acks(LATE));
+        let (a, b) = with_delayed_acks(40);
+        assert!(!b.send_delayed_acks(Time(0)));
+        assert!(b.send_delayed_acks(LATE));
         assert_eq!(a.completed(), 40);
     }
 
     #[test]
     fn an_overdue_ack_is_sent_while_the_links_are_left_to_a_busy_program() {
-        let (a, b) = with_deferred_acks(1);
+        let (a, b) = with_delayed_acks(1);
         let engine = b.engine();
-        let due = engine.agenda.near_deadline().unwrap();
-        std::thread::sleep(due - engine.now());
+        let due = engine.workers.hints(b.qp(0).worker).due_at().unwrap();
+        std::thread::sleep(due - engine.nic().now());
         a.write_to(&b);
-        engine.activity.polled(64);
+        engine.nic().activity.polled();
+        engine.nic().activity.moved(64);
         Background::default().turn(engine);
         assert_eq!(a.completed(), 1);
         assert_eq!(b.take_in(), 1, "the second WRITE is left to the program");

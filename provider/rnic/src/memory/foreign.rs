@@ -10,11 +10,10 @@ use std::{io, ptr};
 use rfx_transport::Fault;
 use rfx_usermem::{Lent, page_size};
 
-use super::{Bytes, MemoryRegion, ProtectionDomain};
 use crate::{Access, Error};
 
 #[derive(Debug)]
-pub(super) struct Foreign {
+pub(crate) struct Foreign {
     base: *mut u8,
     len: usize,
     lent: Lent,
@@ -27,35 +26,11 @@ unsafe impl Send for Foreign {}
 // SAFETY: as for `Send`, and no method relies on what the bytes hold.
 unsafe impl Sync for Foreign {}
 
-impl ProtectionDomain {
-    /// Registers `len` bytes of the program's own memory at `base`. Work requests and peers call
-    /// its first byte `iova`, which is usually `base`.
-    ///
-    /// Fails with [`Error::BadAddress`] if the memory is not mapped, or is read-only while
-    /// `access` allows writing.
-    ///
-    /// A page that is unmapped, replaced or discarded through the C library or its allocator is
-    /// lost to the region for good, and reaching it is an access error. So is reaching one that is
-    /// protected, or beyond the end of its file. To that end, the first call
-    /// [hooks the C library](crate::hook_memory_calls) and installs fault handlers. Where that is
-    /// not possible, every call fails with [`Error::Unhooked`].
-    ///
+impl Foreign {
     /// # Safety
     ///
-    /// Until the region is dropped, the device reads the memory, and writes it if `access` allows,
-    /// from any thread at any time; so no Rust reference to bytes that it may be using can exist.
-    /// That holds too for whatever comes to lie there without rfx seeing the pages go:
-    ///
-    /// - An allocator gives out freed memory again, mostly without unmapping it.
-    /// - A system call that bypasses the C library, as those of `rustix` do, is not seen.
-    pub unsafe fn register(
-        &self,
-        base: *mut u8,
-        len: usize,
-        iova: u64,
-        access: Access,
-    ) -> Result<MemoryRegion, Error> {
-        super::check_request(iova, len, access)?;
+    /// As for [`ProtectionDomain::register`](crate::ProtectionDomain::register).
+    pub unsafe fn pages(base: *mut u8, len: usize, access: Access) -> Result<Self, Error> {
         populate(base, len, access.contains(Access::LOCAL_WRITE)).map_err(|error| {
             match error.raw_os_error() {
                 _ if populate_is_missing() => {
@@ -66,36 +41,17 @@ impl ProtectionDomain {
             }
         })?;
         let lent = Lent::pages(base.addr()..base.addr() + len).map_err(Error::Unhooked)?;
-        self.insert(
-            Bytes::Foreign(Foreign { base, len, lent, on_demand: false }),
-            iova,
-            len,
-            access,
-        )
+        Ok(Self { base, len, lent, on_demand: false })
     }
 
-    /// As [`Self::register`], but the memory need not be mapped: reaching a hole is an access
-    /// error. That costs a system call for each packet.
-    ///
     /// # Safety
     ///
-    /// The device reads whatever is mapped in the range, and writes it if `access` allows, from
-    /// any thread at any time; so no Rust reference to bytes that it may be using can exist.
-    pub unsafe fn register_on_demand(
-        &self,
-        base: *mut u8,
-        len: usize,
-        iova: u64,
-        access: Access,
-    ) -> Result<MemoryRegion, Error> {
-        super::check_request(iova, len, access)?;
+    /// As for [`ProtectionDomain::register_on_demand`](crate::ProtectionDomain::register_on_demand).
+    pub unsafe fn on_demand(base: *mut u8, len: usize) -> Result<Self, Error> {
         base.addr().checked_add(len).ok_or(Error::BadAddress)?;
-        let lent = Lent::on_demand();
-        self.insert(Bytes::Foreign(Foreign { base, len, lent, on_demand: true }), iova, len, access)
+        Ok(Self { base, len, lent: Lent::on_demand(), on_demand: true })
     }
-}
 
-impl Foreign {
     pub fn prefetch(&self, offset: usize, len: usize, access: Access) -> Result<(), Fault> {
         populate(self.at(offset, len)?, len, access.contains(Access::LOCAL_WRITE)).or(Err(Fault))
     }

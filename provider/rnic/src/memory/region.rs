@@ -9,13 +9,13 @@ use super::stage::Stage;
 use crate::Access;
 use crate::sync::Mutex;
 
-pub(super) enum Bytes {
+pub(crate) enum Bytes {
     /// Reached only by copying under the lock, so safe code cannot race with the device.
     Owned(Mutex<Box<[u8]>>),
     Foreign(Foreign),
 }
 
-pub(super) struct Region {
+pub(crate) struct Region {
     pub domain: u64,
     /// Each window that is bound to it holds a clone.
     pub windows: Arc<()>,

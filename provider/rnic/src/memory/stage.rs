@@ -1,18 +1,17 @@
-//! Staged regions: writes that appear whole, and the readers that rely on it.
+//! How a staged region is changed whole, and held still for its readers.
 
-use std::collections::VecDeque;
-use std::ops::{Range, RangeBounds};
+use std::ops::Range;
 use std::time::Instant;
 
 use rfx_transport::{Fault, Inspector, Sge, Snapshot, SnapshotError, Snapshots, Time};
 
 use super::region::Region;
-use super::{MemoryRegion, Place, ProtectionDomain, Regions, User};
+use super::{Place, Regions, User};
+use crate::Access;
 use crate::sync::Mutex;
-use crate::{Access, Error};
 
 /// Its lock is held over every copy to or from the region, and never while the program runs.
-pub(super) struct Stage {
+pub(crate) struct Stage {
     snapshots: Mutex<Snapshots>,
     epoch: Instant,
 }
@@ -47,7 +46,7 @@ impl Stage {
 }
 
 impl Region {
-    fn read_snapshot(
+    pub fn read_snapshot(
         &self,
         snapshot: &Snapshot,
         offset: usize,
@@ -103,128 +102,5 @@ impl Regions {
                 inspect.map_or(Ok(()), |inspect| region.inspect(offset, len, inspect))
             })
         })
-    }
-}
-
-/// Staging.
-impl MemoryRegion {
-    /// Makes every WRITE to the region appear whole or not at all, for the rest of its life. Call
-    /// it before a peer has the key.
-    ///
-    /// A WRITE lands in a shadow buffer. In [`CommitMode::Explicit`](crate::CommitMode::Explicit)
-    /// the program reads it through its [`Arrival`](crate::Arrival), and only a commit publishes
-    /// it. In the other modes it is published when its last packet arrives.
-    ///
-    /// A peer's READ, [`Self::read`] and a [`ReadGuard`] each see the region as it was at one
-    /// moment, and [`Self::write`] is as whole as a WRITE.
-    pub fn stage(&self) -> Result<(), Error> {
-        let engine = self.domain.device.engine();
-        engine.refuse_if_inherited()?;
-        let mut regions = engine.regions.write();
-        regions.any_staged = true;
-        self.region.stage.get_or_init(|| Box::new(Stage::new()));
-        Ok(())
-    }
-
-    /// Whether [`Self::stage`] has been called.
-    pub fn is_staged(&self) -> bool {
-        self.region.stage.get().is_some()
-    }
-
-    /// Holds `range` of a staged region still, for a reader that needs several looks at it.
-    pub fn guard(&self, range: impl RangeBounds<usize>) -> Result<ReadGuard, Error> {
-        self.domain.device.engine().refuse_if_inherited()?;
-        let range = self.resolve(range)?;
-        let unstaged = || Error::invalid("only a staged region can be guarded");
-        let snapshot = self.region.stage.get().ok_or_else(unstaged)?.snapshot(range.clone(), false);
-        Ok(ReadGuard { domain: self.domain.clone(), key: self.key, range, snapshot })
-    }
-}
-
-/// Part of a staged region, as it was when [`MemoryRegion::guard`] was called.
-///
-/// It is no lock: commits go on, also from the thread that holds it, and the bytes that they
-/// replace are kept for it.
-pub struct ReadGuard {
-    domain: ProtectionDomain,
-    key: u32,
-    range: Range<usize>,
-    snapshot: Snapshot,
-}
-
-impl ReadGuard {
-    /// Copies out the bytes at `offset` of the region.
-    ///
-    /// Fails with [`Error::Stale`] once more old bytes would have to be kept than
-    /// [`SNAPSHOT_BYTES`](crate::limits::SNAPSHOT_BYTES), and with [`Error::BadAddress`] once the
-    /// region is dropped.
-    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
-        let engine = self.domain.device.engine();
-        engine.refuse_if_inherited()?;
-        let (range, end) = (&self.range, offset.saturating_add(into.len()));
-        if offset < range.start || end > range.end {
-            return Err(Error::invalid(format!("{offset}..{end} is outside a guard of {range:?}")));
-        }
-        let regions = engine.regions.read();
-        let region = regions.region(self.domain.id, self.key).or(Err(Error::BadAddress))?;
-        region.read_snapshot(&self.snapshot, offset, into).map_err(|error| match error {
-            SnapshotError::Fault => Error::BadAddress,
-            SnapshotError::Lost => Error::Stale,
-        })?;
-        drop(regions);
-        engine.acknowledge_seen();
-        Ok(())
-    }
-}
-
-impl std::fmt::Debug for ReadGuard {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("ReadGuard").field("range", &self.range).finish_non_exhaustive()
-    }
-}
-
-/// Shadow buffers between uses, for all of a device's queue pairs. The allocator would hand
-/// large ones back to the kernel, and each WRITE would fault its pages in again.
-#[derive(Debug, Default)]
-pub(crate) struct Spares(Mutex<Pile>);
-
-#[derive(Debug, Default)]
-struct Pile {
-    /// The newest is last, and likeliest to be in a cache.
-    buffers: VecDeque<Vec<u8>>,
-    bytes: usize,
-}
-
-impl Spares {
-    /// The allocator reuses smaller buffers well enough.
-    const SMALLEST: usize = 4 << 10;
-    const MAX_BYTES: usize = 32 << 20;
-    /// How many are looked at for one that fits.
-    const SEARCH: usize = 8;
-
-    /// An empty buffer, with room for about `len` bytes or for none.
-    pub fn take(&self, len: usize) -> Vec<u8> {
-        if len < Self::SMALLEST {
-            return Vec::new();
-        }
-        let Pile { buffers, bytes } = &mut *self.0.lock();
-        let fits = |&index: &usize| (len..=len + len / 8).contains(&buffers[index].capacity());
-        let index = (0..buffers.len()).rev().take(Self::SEARCH).find(fits);
-        let buffer = index.and_then(|index| buffers.remove(index)).unwrap_or_default();
-        *bytes -= buffer.capacity();
-        buffer
-    }
-
-    pub fn put(&self, mut buffer: Vec<u8>) {
-        if !(Self::SMALLEST..=Self::MAX_BYTES).contains(&buffer.capacity()) {
-            return;
-        }
-        buffer.clear();
-        let Pile { buffers, bytes } = &mut *self.0.lock();
-        *bytes += buffer.capacity();
-        buffers.push_back(buffer);
-        while let Some(oldest) = buffers.pop_front_if(|_| *bytes > Self::MAX_BYTES) {
-            *bytes -= oldest.capacity();
-        }
     }
 }

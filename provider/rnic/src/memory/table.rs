@@ -8,10 +8,21 @@ use rfx_wire::Qpn;
 use rustc_hash::FxHashMap;
 
 use super::region::{Bytes, Region};
-use super::{Spares, WindowType};
+use super::spares::Spares;
 use crate::limits::MAX_REGIONS;
 use crate::sync::Mutex;
 use crate::{Access, Error, sys};
+
+/// How a window is bound and unbound.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WindowType {
+    /// Serves every queue pair of its domain. Each bind replaces the last, and an empty one
+    /// unbinds it.
+    One,
+    /// Serves only the queue pair that bound it, and must be invalidated before its next bind.
+    Two,
+}
 
 /// Who is using a key.
 #[derive(Debug, Clone, Copy)]
@@ -52,26 +63,26 @@ impl Bound {
     }
 }
 
-/// The device holds this table's read lock for as long as it touches any region, so a region is
-/// out of its reach as soon as it is removed.
+/// It changes only while every worker is locked, so a region is out of the device's reach as soon
+/// as it is removed.
 ///
 /// A window's key changes in its low byte, so entries are found by the rest.
 #[derive(Debug, Default)]
 pub(crate) struct Regions {
     entries: FxHashMap<u32, Keyed>,
     /// Until a region is staged, no request needs a second look at its key.
-    pub(super) any_staged: bool,
+    pub any_staged: bool,
     pub spares: Spares,
     #[cfg(feature = "corruption")]
-    pub corrupter: crate::corruption::Corrupter,
+    pub corrupter: super::corruption::Corrupter,
 }
 
 impl Regions {
-    pub(super) fn insert_region(&mut self, region: Arc<Region>) -> Result<u32, Error> {
+    pub fn insert_region(&mut self, region: Arc<Region>) -> Result<u32, Error> {
         self.insert(|key| Keyed::Region { key, region })
     }
 
-    pub(super) fn insert_window(&mut self, domain: u64, kind: WindowType) -> Result<u32, Error> {
+    pub fn insert_window(&mut self, domain: u64, kind: WindowType) -> Result<u32, Error> {
         self.insert(|_| Keyed::Window(Mutex::new(Window { domain, kind, bound: None })))
     }
 
@@ -91,11 +102,11 @@ impl Regions {
         }
     }
 
-    pub(super) fn replace_region(&mut self, key: u32, region: Arc<Region>) {
+    pub fn replace_region(&mut self, key: u32, region: Arc<Region>) {
         self.entries.insert(key >> 8, Keyed::Region { key, region });
     }
 
-    pub(super) fn remove(&mut self, key: u32) {
+    pub fn remove(&mut self, key: u32) {
         let removed = self.entries.remove(&(key >> 8));
         // Or the spares would outlive their last use. Other staged regions soon make new ones.
         if matches!(removed, Some(Keyed::Region { region, .. }) if region.stage.get().is_some()) {
@@ -104,7 +115,7 @@ impl Regions {
     }
 
     #[inline]
-    pub(super) fn region(&self, domain: u64, wanted: u32) -> Result<&Region, Fault> {
+    pub fn region(&self, domain: u64, wanted: u32) -> Result<&Region, Fault> {
         match self.entries.get(&(wanted >> 8)) {
             Some(Keyed::Region { key, region }) if *key == wanted && region.domain == domain => {
                 Ok(region)

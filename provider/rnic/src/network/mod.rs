@@ -1,13 +1,12 @@
 //! The network around a device, which changes while it runs.
 //!
-//! The locks here come after a queue pair's, and none is held while another is taken.
+//! The locks here come after a worker's, and none is held while another is taken.
 
-mod monitor;
+mod address;
+mod links;
 mod next_hop;
-mod outage;
 mod pause;
 mod prefix;
-mod probe;
 mod strangers;
 
 use std::net::{IpAddr, Ipv6Addr};
@@ -17,19 +16,20 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::{fmt, io};
 
 use rfx_link::sync::{Mutex, RwLock};
-use rfx_link::{Effort, Interface};
+use rfx_link::{Effort, EventFd, Interface, Membership};
 
-pub(crate) use self::monitor::Monitor;
-pub(crate) use self::next_hop::NextHop;
+pub use self::address::Address;
+pub(crate) use self::address::AddressVector;
+pub(crate) use self::links::{CountedLink, LinkSet, Source};
+pub use self::links::{LinkInUse, LinkKind};
 use self::next_hop::NextHops;
-use self::outage::Outage;
+pub(crate) use self::next_hop::{Ends, Narrows, NextHop};
 use self::pause::Pauses;
 pub use self::prefix::Prefix;
 use self::strangers::Contacts;
-use crate::Port;
-use crate::callbacks::contain;
-use crate::port::gid_of;
-use crate::sys::Bell;
+use crate::error::Error;
+use crate::port::{Port, gid_of};
+use crate::sys::contain;
 
 /// What happens to a [`Port`], or on the network behind it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -54,40 +54,60 @@ pub(crate) struct Network {
     port: RwLock<Arc<Port>>,
     /// The fingerprints of the port's addresses, then zeros, so that a frame takes no lock.
     own: [AtomicU32; Interface::MAX_GIDS],
-    next_hops: NextHops,
-    outage: Outage,
+    pub links: LinkSet,
+    /// The hosts that the program allows, and those that the operator does. An empty list is all.
+    allowed_peers: [Vec<Prefix>; 2],
+    pub next_hops: NextHops,
+    /// Our own link is down, so no retry could succeed.
+    pub has_outage: AtomicBool,
     pub pauses: Pauses,
     pub contacts: Contacts,
     handler: Mutex<Option<Handler>>,
-    /// The next hops that the monitor is to look at, and its bell.
-    errands: Mutex<Vec<(Arc<NextHop>, Effort)>>,
-    bell: Bell,
-    closing: AtomicBool,
+    /// The next hops that the monitor is to look at.
+    pub lookups: Mutex<Vec<(Arc<NextHop>, Effort)>>,
+    pub monitor_wakeup: EventFd,
+    pub closing: AtomicBool,
 }
 
 impl Network {
-    pub fn new(port: Port) -> io::Result<Self> {
+    pub fn new(port: Port, links: LinkSet, allowed_peers: [Vec<Prefix>; 2]) -> io::Result<Self> {
         let network = Self {
             port: RwLock::new(Arc::new(port)),
             own: Default::default(),
+            links,
+            allowed_peers,
             next_hops: NextHops::default(),
-            outage: Outage::default(),
+            has_outage: AtomicBool::new(false),
             pauses: Pauses::default(),
             contacts: Contacts::default(),
             handler: Mutex::default(),
-            errands: Mutex::default(),
-            bell: Bell::new()?,
+            lookups: Mutex::default(),
+            monitor_wakeup: EventFd::new()?,
             closing: AtomicBool::new(false),
         };
         network.set_port(network.port());
         Ok(network)
     }
 
+    /// Otherwise one other device lies beyond the link, in memory.
+    pub fn is_on_ethernet(&self) -> bool {
+        self.links.in_use.kind != LinkKind::Memory
+    }
+
+    /// Has the network and the interface pass on the frames for `group`, until the result drops.
+    pub fn join(&self, group: IpAddr) -> Result<Membership, Error> {
+        if !self.is_on_ethernet() {
+            return Ok(Membership::default());
+        }
+        self.port().ethernet.join(group).map_err(Error::link)
+    }
+
+    /// The port as it is now.
     pub fn port(&self) -> Arc<Port> {
         self.port.read().clone()
     }
 
-    fn set_port(&self, port: Arc<Port>) {
+    pub fn set_port(&self, port: Arc<Port>) {
         let mut addresses = port.addresses();
         for entry in &self.own {
             entry.store(addresses.next().map_or(0, fingerprint), Relaxed);
@@ -116,15 +136,15 @@ impl Network {
         }
     }
 
-    fn send_monitor(&self, hop: &Arc<NextHop>, effort: Effort) {
-        self.errands.lock().push((hop.clone(), effort));
-        self.bell.ring();
+    fn ask_monitor(&self, hop: &Arc<NextHop>, effort: Effort) {
+        self.lookups.lock().push((hop.clone(), effort));
+        self.monitor_wakeup.signal();
     }
 
     /// Ends the monitor.
     pub fn close(&self) {
         self.closing.store(true, Relaxed);
-        self.bell.ring();
+        self.monitor_wakeup.signal();
     }
 }
 

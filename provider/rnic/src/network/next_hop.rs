@@ -7,13 +7,11 @@ use std::time::{Duration, Instant};
 
 use rfx_link::sync::Mutex;
 use rfx_link::{Effort, Way};
+use rfx_wire::Mtu;
 use rustc_hash::FxHashMap;
 
-use super::Network;
-use crate::engine::{Engine, Path};
-use crate::port::datagram_len;
-use crate::qp::Locked;
-use crate::{Mtu, Port};
+use super::{AddressVector, Network};
+use crate::port::{Port, datagram_len};
 
 /// How often timeouts can have one way checked.
 const DOUBT_EVERY: Duration = Duration::from_millis(50);
@@ -21,11 +19,11 @@ const DOUBT_EVERY: Duration = Duration::from_millis(50);
 const LESSON_LASTS: Duration = Duration::from_secs(600);
 
 /// A source and a destination.
-pub(super) type Ends = (IpAddr, IpAddr);
+pub(crate) type Ends = (IpAddr, IpAddr);
 
 /// What sets a path's MTU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Narrows {
+pub(crate) enum Narrows {
     Interface,
     Route,
     Router(IpAddr),
@@ -35,7 +33,7 @@ pub(super) enum Narrows {
 
 #[derive(Debug)]
 pub(crate) struct NextHop {
-    pub(super) ends: Ends,
+    pub ends: Ends,
     /// Ours and the neighbour's. Each datagram reads them.
     macs: [AtomicU64; 2],
     known: Mutex<Known>,
@@ -62,15 +60,15 @@ impl NextHop {
         })
     }
 
-    pub(super) fn neighbour(&self) -> Option<IpAddr> {
+    pub fn neighbour(&self) -> Option<IpAddr> {
         self.known.lock().neighbour
     }
 
-    pub(super) fn lesson_ends(&self) -> Option<Instant> {
+    pub fn lesson_ends(&self) -> Option<Instant> {
         self.known.lock().lesson.map(|(.., ends)| ends)
     }
 
-    pub(super) fn mtu(&self, port: &Port) -> (u32, Narrows) {
+    pub fn mtu(&self, port: &Port) -> (u32, Narrows) {
         let Known { route_mtu, lesson, .. } = *self.known.lock();
         let limits =
             [lesson.map(|(mtu, by, _)| (mtu, by)), route_mtu.map(|mtu| (mtu, Narrows::Route))];
@@ -80,7 +78,7 @@ impl NextHop {
     }
 
     /// Takes what the kernel says now. Returns whether that changes the frames.
-    pub(super) fn update(&self, port: &Port, way: Option<Way>, now: Instant) -> bool {
+    pub fn update(&self, port: &Port, way: Option<Way>, now: Instant) -> bool {
         let frames = || (self.macs(), self.mtu(port));
         let before = frames();
         self.macs[0].store(pack(port.mac), Relaxed);
@@ -97,7 +95,7 @@ impl NextHop {
     }
 
     /// Returns whether `mtu` is less than was known.
-    pub(super) fn narrow(&self, port: &Port, mtu: u32, by: Narrows) -> bool {
+    pub fn narrow(&self, port: &Port, mtu: u32, by: Narrows) -> bool {
         // Not even a forged message makes frames shorter than those of the least path MTU.
         let mtu = mtu.max(datagram_len(self.ends.0, Mtu::B256));
         // The kernel may have put the same news into the route, without its source.
@@ -110,7 +108,7 @@ impl NextHop {
     }
 
     /// Says that frames of `path_mtu` do not fit, unless they do or that has been said.
-    pub(super) fn warning(&self, port: &Port, path_mtu: Mtu) -> Option<String> {
+    pub fn warning(&self, port: &Port, path_mtu: Mtu) -> Option<String> {
         let ((mtu, by), peer) = (self.mtu(port), self.ends.1);
         let needed = datagram_len(peer, path_mtu);
         let fits = Mtu::ALL.into_iter().rfind(|&smaller| datagram_len(peer, smaller) <= mtu);
@@ -139,7 +137,7 @@ fn pack([a, b, c, d, e, f]: [u8; 6]) -> u64 {
 
 /// Each lasts as long as something leads to its host.
 #[derive(Default)]
-pub(super) struct NextHops(Mutex<FxHashMap<Ends, Weak<NextHop>>>);
+pub(crate) struct NextHops(Mutex<FxHashMap<Ends, Weak<NextHop>>>);
 
 impl NextHops {
     pub fn get(&self, ends: Ends) -> Option<Arc<NextHop>> {
@@ -151,8 +149,8 @@ impl NextHops {
     }
 
     /// Also returns whether it is new.
-    fn get_or_add(&self, path: &Path) -> (Arc<NextHop>, bool) {
-        let envelope = &path.envelope;
+    fn get_or_add(&self, av: &AddressVector) -> (Arc<NextHop>, bool) {
+        let envelope = &av.envelope;
         let ends = (envelope.ip.source(), envelope.ip.destination());
         let mut hops = self.0.lock();
         if let Some(hop) = hops.get(&ends).and_then(Weak::upgrade) {
@@ -169,55 +167,57 @@ impl NextHops {
 }
 
 impl Network {
-    pub(super) fn doubt(&self, hop: &Arc<NextHop>) {
+    /// The neighbour may have changed or gone, so the monitor is to ask again.
+    pub fn doubt(&self, hop: &Arc<NextHop>) {
         let mut known = hop.known.lock();
         if known.doubted.is_none_or(|at| at.elapsed() > DOUBT_EVERY) {
             known.doubted = Some(Instant::now());
             drop(known);
-            self.send_monitor(hop, Effort::Ask);
+            self.ask_monitor(hop, Effort::Ask);
         }
     }
-}
 
-impl Engine {
-    /// Has the monitor follow a path that leaves this host.
-    pub fn follow(&self, path: &Path) -> Option<Arc<NextHop>> {
-        if path.is_loopback || !self.is_on_ethernet() {
+    /// Has the monitor follow an address that leaves this host.
+    pub fn follow(&self, av: &AddressVector) -> Option<Arc<NextHop>> {
+        if av.is_loopback || !self.is_on_ethernet() {
             return None;
         }
-        let (hop, is_new) = self.network.next_hops.get_or_add(path);
+        let (hop, is_new) = self.next_hops.get_or_add(av);
         if is_new {
-            self.network.send_monitor(&hop, Effort::Look);
-        } else if hop.macs()[1] != path.envelope.destination_mac {
-            self.network.doubt(&hop);
+            self.ask_monitor(&hop, Effort::Look);
+        } else if hop.macs()[1] != av.envelope.destination_mac {
+            self.doubt(&hop);
         }
         Some(hop)
     }
 
-    /// Gives a queue pair its path, which the monitor then keeps up to date.
-    pub fn set_path(&self, locked: &mut Locked, mut path: Path) {
-        locked.next_hop = self.follow(&path);
-        if let Some(hop) = &locked.next_hop {
-            // The path's may be from before a change that the hop has already followed.
-            [path.envelope.source_mac, path.envelope.destination_mac] = hop.macs();
-            let (mtu, _) = hop.mtu(&self.port());
-            self.fit(&mut path, mtu);
-            if datagram_len(hop.ends.1, locked.transport.params.mtu) > mtu {
-                self.network.send_monitor(hop, Effort::Ask);
-            }
+    /// As [`Self::follow`], for a connection. `av` may be from before a change that the monitor
+    /// has already followed, so it is brought up to date.
+    pub fn follow_connection(&self, av: &mut AddressVector, path_mtu: Mtu) -> Option<Arc<NextHop>> {
+        let hop = self.follow(av)?;
+        if datagram_len(hop.ends.1, path_mtu) > self.refresh(av, &hop, &self.port()) {
+            self.ask_monitor(&hop, Effort::Ask);
         }
-        locked.path = Some(path);
+        Some(hop)
+    }
+
+    /// Gives `av` the MACs and the MTU that `hop` has now, and returns that MTU.
+    pub fn refresh(&self, av: &mut AddressVector, hop: &NextHop, port: &Port) -> u32 {
+        [av.envelope.source_mac, av.envelope.destination_mac] = hop.macs();
+        let (mtu, _) = hop.mtu(port);
+        self.fit(av, mtu);
+        mtu
     }
 }
 
 #[cfg(all(test, not(loom)))]
 mod tests {
     use rfx_link::{Interface, MAX_FRAME};
+    use rfx_wire::Qpn;
 
     use super::*;
-    use crate::device::engine_pair;
-    use crate::engine::rig::Side;
-    use crate::{Address, LinkKind};
+    use crate::network::{Address, LinkKind};
+    use crate::rig::network;
 
     const OLD_MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];
     const NEW_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0x99];
@@ -247,39 +247,36 @@ mod tests {
         assert_eq!((hop.mtu(&port).0, hop.lesson_ends()), (9000, None));
     }
 
-    /// A device that follows its paths, and whose monitor the test plays.
-    fn following() -> Side {
-        let (mut engine, _) = engine_pair(|link| Box::new(link)).unwrap();
-        engine.lanes.in_use.kind = LinkKind::Packet;
-        Side::new(engine)
+    /// A network that follows its next hops, and whose monitor the test plays.
+    fn following() -> Network {
+        let mut network = network([Vec::new(), Vec::new()]);
+        network.links.in_use.kind = LinkKind::Packet;
+        network
     }
 
-    /// Gives a new queue pair a path that was resolved to `mac`. Returns its hop, and the MAC
-    /// that it will send to.
-    fn connect_via(side: &mut Side, mac: [u8; 6]) -> (Arc<NextHop>, [u8; 6]) {
-        side.add_qp();
-        let (engine, qp) = (side.engine(), side.qp(side.qps.len() - 1));
-        let peer = Address::new("::ffff:192.0.2.2".parse().unwrap(), 1);
-        let locked = &mut *qp.locked.lock();
-        engine.set_path(locked, engine.resolve_via(&peer, qp.qpn, qp.qpn, mac).unwrap());
-        (locked.next_hop.clone().unwrap(), locked.path.unwrap().envelope.destination_mac)
+    /// Follows a connection that was resolved to `mac`. Returns its hop, and the MAC that it will
+    /// send to.
+    fn connect_via(network: &Network, mac: [u8; 6]) -> (Arc<NextHop>, [u8; 6]) {
+        let (peer, qpn) = (Address::new("::ffff:192.0.2.2".parse().unwrap(), 1), Qpn::new(2));
+        let mut av = network.resolve_via(&peer, qpn, qpn, mac).unwrap();
+        (network.follow_connection(&mut av, Mtu::B256).unwrap(), av.envelope.destination_mac)
     }
 
     #[test]
-    fn a_path_that_was_resolved_before_the_mac_changed_gets_the_new_one() {
-        let mut side = following();
-        let (hop, _) = connect_via(&mut side, OLD_MAC);
+    fn an_address_that_was_resolved_before_the_mac_changed_gets_the_new_one() {
+        let network = following();
+        let (hop, _) = connect_via(&network, OLD_MAC);
         let way = Way { neighbour: hop.ends.1, mac: Some(NEW_MAC), mtu: None };
-        assert!(hop.update(&side.engine().port(), Some(way), Instant::now()));
-        assert_eq!(connect_via(&mut side, OLD_MAC).1, NEW_MAC);
+        assert!(hop.update(&network.port(), Some(way), Instant::now()));
+        assert_eq!(connect_via(&network, OLD_MAC).1, NEW_MAC);
     }
 
     #[test]
-    fn a_path_with_another_mac_than_its_hop_has_the_kernel_asked() {
-        let mut side = following();
+    fn an_address_with_another_mac_than_its_hop_has_the_kernel_asked() {
+        let (network, mut hops) = (following(), Vec::new());
         let efforts = [OLD_MAC, OLD_MAC, NEW_MAC].map(|mac| {
-            connect_via(&mut side, mac);
-            side.engine().network.errands.lock().pop().map(|(_, effort)| effort)
+            hops.push(connect_via(&network, mac));
+            network.lookups.lock().pop().map(|(_, effort)| effort)
         });
         assert_eq!(efforts, [Some(Effort::Look), None, Some(Effort::Ask)]);
     }

@@ -7,10 +7,8 @@ use rfx_link::sync::Mutex;
 use rfx_transport::Time;
 use rfx_wire::Pause;
 
-use super::PortEvent;
-use crate::callbacks::Callbacks;
-use crate::counters::Stat;
-use crate::engine::{Engine, Path};
+use super::{AddressVector, Network, PortEvent};
+use crate::counters::{Stat, Stats};
 
 /// The longest pause without a break. It is less than the least that a queue pair's seven retries
 /// take.
@@ -29,8 +27,8 @@ pub(crate) struct Pauses {
 
 impl Pauses {
     #[inline]
-    pub fn hold(&self, path: &Path, now: Time) -> bool {
-        now.0 < self.until[usize::from(path.priority() & 7)].load(Relaxed) && !path.is_loopback
+    pub fn hold(&self, av: &AddressVector, now: Time) -> bool {
+        now.0 < self.until[usize::from(av.priority() & 7)].load(Relaxed) && !av.is_loopback
     }
 }
 
@@ -54,17 +52,17 @@ impl Watchdog {
     }
 }
 
-impl Engine {
-    /// Takes a frame that is not RoCE, or says why it is dropped.
+impl Network {
+    /// Takes a frame that is not RoCE, or says why it is dropped. Returns the event to raise.
     #[cold]
     pub fn receive_pause(
         &self,
         now: Time,
         frame: &[u8],
-        callbacks: &mut Callbacks,
-    ) -> Result<(), Stat> {
+        stats: &Stats,
+    ) -> Result<Option<PortEvent>, Stat> {
         let Pause { quanta } = Pause::parse(frame).ok_or(Stat::Malformed)?;
-        let (port, pauses) = (self.port(), &self.network.pauses);
+        let (port, pauses) = (self.port(), &self.pauses);
         let speed = u64::from(port.speed.unwrap_or(USUAL_SPEED));
         let mut storms = Vec::new();
         for (priority, watchdog) in pauses.watchdogs.lock().iter_mut().enumerate() {
@@ -76,23 +74,22 @@ impl Engine {
             storms.extend((watchdog.storm && !was_storm).then_some(priority));
         }
         // Only now, so that a pause that is counted is in force.
-        self.stats.add(Stat::Pause, 1);
-        if !storms.is_empty() {
-            self.stats.add(Stat::PauseStorm, 1);
-            callbacks.raise(PortEvent::Warning(format!(
+        stats.add(Stat::Pause, 1);
+        Ok((!storms.is_empty()).then(|| {
+            stats.add(Stat::PauseStorm, 1);
+            PortEvent::Warning(format!(
                 "priorities {storms:?} of {:?} were paused for {WATCHDOG:?} without a break, so \
                  pause frames are ignored until they stop; look for a stalled receiver",
                 port.interface
-            )));
-        }
-        Ok(())
+            ))
+        }))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::device::engine_pair;
+    use crate::api::engine_pair;
     use crate::engine::Caller;
     use crate::{Address, Device, QpOptions, QpType, Work};
 
@@ -122,11 +119,9 @@ mod tests {
         };
 
         // So far ahead that the pause outlasts the test.
-        let (engine, later) = (device.engine(), Time(0) + Duration::from_secs(3600));
+        let (nic, later) = (device.nic(), Time(0) + Duration::from_secs(3600));
         let pause = |at, priority, quanta| {
-            engine
-                .receive_pause(at, &pause_frame(priority, quanta), &mut Callbacks::default())
-                .unwrap();
+            nic.network.receive_pause(at, &pause_frame(priority, quanta), &nic.stats).unwrap();
         };
         pause(later, 3, 1);
         let _qps = [send(3, 0), send(0, 104), send(2, 104), send(0, 0)];

@@ -7,7 +7,6 @@ use std::str::FromStr;
 use ipnet::IpNet;
 
 use crate::Error;
-use crate::engine::Engine;
 
 /// A range of addresses, written as `192.0.2.0/24`, `2001:db8::/32` or a single address.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,40 +54,9 @@ impl fmt::Display for Prefix {
     }
 }
 
-impl Engine {
-    #[inline]
-    pub fn allows(&self, peer: IpAddr) -> bool {
-        let allows = |list: &[Prefix]| list.is_empty() || list.iter().any(|it| it.contains(peer));
-        allows(&self.config.allowed_peers) && allows(&self.mandate.allowed_peers)
-    }
-
-    /// Whether the program or the operator has named the hosts that are allowed.
-    pub fn lists_peers(&self) -> bool {
-        !(self.config.allowed_peers.is_empty() && self.mandate.allowed_peers.is_empty())
-    }
-
-    /// Refuses to address a host whose answers would be dropped.
-    pub fn refuse_unless_allowed(&self, peer: IpAddr) -> Result<(), Error> {
-        if peer.is_multicast() || self.allows(peer) {
-            return Ok(());
-        }
-        let message = format!("{peer} is not an allowed peer; add it to --allow or RFX_ALLOW");
-        Err(Error::System { message, errno: libc::EACCES })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    #[cfg(not(loom))]
-    fn the_operators_list_counts_as_the_programs_does() {
-        let (mut engine, _) = crate::device::engine_pair(|link| Box::new(link)).unwrap();
-        assert!(!engine.lists_peers());
-        engine.mandate.allowed_peers = vec!["192.0.2.2".parse().unwrap()];
-        assert!(engine.lists_peers() && !engine.allows("192.0.2.3".parse().unwrap()));
-    }
 
     #[test]
     fn a_prefix_holds_exactly_its_range() {

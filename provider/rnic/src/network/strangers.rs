@@ -1,4 +1,4 @@
-//! Which frames from the wire need the consent of the host's firewall.
+//! Which hosts are allowed, and which frames from the wire need the consent of the host's firewall.
 //!
 //! A connected queue pair and a CM exchange each take frames from their one peer alone, so those
 //! frames need none. Nor do datagrams from a host that the program turned to first. All else does.
@@ -7,10 +7,11 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use rfx_link::sync::Mutex;
-use rfx_wire::{Frame, Hello, Service};
+use rfx_wire::Frame;
 
+use super::{AddressVector, Network, Prefix};
 use crate::counters::Stat;
-use crate::engine::{Engine, Path};
+use crate::error::Error;
 
 /// A set remembers at least this many hosts, and at most twice as many.
 const HOSTS: usize = 16_384;
@@ -33,9 +34,9 @@ impl Contacts {
     }
 
     /// The program sends a datagram. An answer does not free its receiver from the firewall.
-    pub fn send(&self, path: &Path) {
-        let host = path.envelope.ip.destination();
-        if path.is_loopback || host.is_multicast() {
+    pub fn send(&self, av: &AddressVector) {
+        let host = av.envelope.ip.destination();
+        if av.is_loopback || host.is_multicast() {
             return;
         }
         let Openers { called, callers } = &mut *self.0.lock();
@@ -49,7 +50,7 @@ impl Contacts {
         self.0.lock().callers.insert(host);
     }
 
-    fn was_called(&self, host: IpAddr) -> bool {
+    pub fn was_called(&self, host: IpAddr) -> bool {
         self.0.lock().called.refresh(host)
     }
 }
@@ -79,52 +80,45 @@ impl RecentHosts {
     }
 }
 
-impl Engine {
-    /// Decides on a frame from the wire. Returns false if it now waits for the firewall, whose lane
-    /// brings it back once that has accepted it.
+impl Network {
     #[inline]
-    pub fn screen(&self, frame: &Frame, bytes: &[u8]) -> Result<bool, Stat> {
-        let bth = &frame.packet.headers.bth;
-        // QP1 and UD queue pairs, which alone hear from any host, ignore all other opcodes.
-        if bth.opcode.service() != Some(Service::Ud) {
-            return Ok(true);
-        }
-        self.screen_datagram(frame, bytes)
+    pub fn allows(&self, peer: IpAddr) -> bool {
+        let allows = |list: &[Prefix]| list.is_empty() || list.iter().any(|it| it.contains(peer));
+        self.allowed_peers.iter().all(|list| allows(list))
     }
 
-    #[inline(never)]
-    fn screen_datagram(&self, frame: &Frame, bytes: &[u8]) -> Result<bool, Stat> {
-        let Some(firewall) = &self.lanes.firewall else { return Ok(true) };
-        let ip = &frame.envelope.ip;
-        let is_expected = if ip.destination().is_multicast() {
-            if !self.groups.is_joined(ip.destination()) {
-                return Err(Stat::UnknownQp);
-            }
-            false
-        } else if frame.packet.headers.bth.dest_qp == rfx_wire::cm::QPN {
-            // Only a connected queue pair takes a hello, and only from its peer.
-            Hello::from_packet(&frame.packet).is_some() || self.cm_expects(frame)?
-        } else {
-            self.network.contacts.was_called(ip.source())
-        };
-        if is_expected {
-            return Ok(true);
+    /// Refuses to address a host whose answers would be dropped.
+    pub fn refuse_unless_allowed(&self, peer: IpAddr) -> Result<(), Error> {
+        if peer.is_multicast() || self.allows(peer) {
+            return Ok(());
         }
-        if ip.is_roce_v1() {
-            // No input rule sees what is not IP. The operator's list, which this frame has passed,
-            // is the only consent that there can be.
+        let message = format!("{peer} is not an allowed peer; add it to --allow or RFX_ALLOW");
+        Err(Error::System { message, errno: libc::EACCES })
+    }
+
+    /// Decides on a frame that the program has not asked for. Returns false if it now waits for
+    /// the firewall, whose link brings it back once that has accepted it.
+    pub fn screen_stranger(&self, frame: &Frame, bytes: &[u8]) -> Result<bool, Stat> {
+        let Some(firewall) = &self.links.firewall else { return Ok(true) };
+        if frame.envelope.ip.is_roce_v1() {
+            // No input rule sees what is not IP. A list of peers, which this frame has passed, is
+            // the only consent that there can be.
             return if self.lists_peers() { Ok(true) } else { Err(Stat::NotAllowed) };
         }
         firewall.hold(bytes);
         Ok(false)
     }
 
+    fn lists_peers(&self) -> bool {
+        self.allowed_peers.iter().any(|list| !list.is_empty())
+    }
+
     /// The firewall never sees RoCEv1, nor frames for a GID that the kernel does not have. So there
     /// an address handle is the program's way to ask for a host's datagrams.
-    pub fn note_address_handle(&self, path: &Path) {
-        let ip = &path.envelope.ip;
+    pub fn note_address_handle(&self, av: &AddressVector) {
+        let ip = &av.envelope.ip;
         if ip.is_roce_v1() || !self.port().ethernet.addresses.contains(&ip.source()) {
-            self.network.contacts.call(ip.destination());
+            self.contacts.call(ip.destination());
         }
     }
 }
@@ -132,6 +126,16 @@ impl Engine {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[cfg(not(loom))]
+    fn the_operators_list_counts_as_the_programs_does() {
+        let list = || vec!["192.0.2.2".parse().unwrap()];
+        assert!(!crate::rig::network([Vec::new(), Vec::new()]).lists_peers());
+        for network in [[list(), Vec::new()], [Vec::new(), list()]].map(crate::rig::network) {
+            assert!(network.lists_peers() && !network.allows("192.0.2.3".parse().unwrap()));
+        }
+    }
 
     #[test]
     fn a_set_stays_bounded_and_keeps_the_hosts_in_use() {

@@ -1,13 +1,13 @@
 //! The flight recorder: one small file for each failure.
 //!
-//! A failure is found under a queue pair's lock, so it is only queued there. A thread that lives
+//! A failure is found under a worker's lock, so it is only queued there. A thread that lives
 //! as long as the queue has entries writes the files. Whoever is about to tell the program of the
 //! failure waits for that thread, since the program may exit next.
 
 mod archive;
 mod cause;
 mod record;
-mod trail;
+mod trace;
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -18,17 +18,15 @@ use std::{mem, thread};
 
 use rfx_link::sync::Mutex;
 use rfx_link::{Driver, PerProcess};
-use rfx_transport::Time;
-use rfx_wire::Qpn;
 
 use self::archive::Archive;
 pub use self::archive::Records;
 pub(crate) use self::cause::Cause;
-use self::record::{Connection, Failure, Machine, Nic, Record};
-pub(crate) use self::trail::Trail;
-use crate::engine::{Engine, Path};
-use crate::qp::Qp;
-use crate::{LinkKind, sys};
+pub(crate) use self::record::{Connection, Failure};
+use self::record::{Machine, Nic, Record};
+pub(crate) use self::trace::PacketTrace;
+use crate::network::LinkKind;
+use crate::sys;
 
 /// How many failures can wait for the disk. More are only counted.
 const QUEUE: usize = 1024;
@@ -92,7 +90,7 @@ impl Recorder {
     /// Waits for the records that are on their way. Hold no lock.
     pub fn settle(&self) {
         while self.queue.lock().writing_since.is_some_and(|since| since.elapsed() < PATIENCE) {
-            thread::sleep(Duration::from_micros(200));
+            sys::without_cancellation(|| thread::sleep(Duration::from_micros(200)));
         }
     }
 
@@ -117,7 +115,7 @@ impl Recorder {
         }
     }
 
-    fn submit(self: &Arc<Self>, failure: Failure) {
+    pub fn submit(self: &Arc<Self>, failure: Failure) {
         if self.archive.is_none() {
             return;
         }
@@ -162,34 +160,4 @@ impl Recorder {
 pub fn record_panic(payload: &(dyn Any + Send)) {
     let latest = PANICS.get().lock().recorder.upgrade();
     latest.unwrap_or_else(|| Recorder::of(Nic::unknown(), &Records::Auto)).panicked(payload);
-}
-
-impl Engine {
-    /// Queues the record of `qp`'s failure. The caller has its lock.
-    #[cold]
-    pub fn record(&self, cause: Cause, qp: &Qp, path: Option<&Path>, trail: &Trail, now: Time) {
-        let connection = Connection {
-            service: format!("{:?}", qp.kind).to_lowercase(),
-            address: path.map(|path| path.envelope.ip.source()),
-            qpn: qp.qpn.get(),
-            peer: path.map(|path| path.envelope.ip.destination()),
-            peer_qpn: path.map(|path| path.remote.get()),
-        };
-        self.recorder.submit(Failure {
-            connection: Some(connection),
-            packets: trail.headers(now),
-            counters: Some(self.counters()),
-            ..Failure::now(cause)
-        });
-    }
-
-    /// Waits for the record of a queue pair whose failure the program is about to learn of.
-    #[cold]
-    pub fn await_record(&self, qpn: Qpn) {
-        // The failure shows before the step that found it has queued the record.
-        if let Some(qp) = self.find_qp(qpn) {
-            drop(qp.locked.lock());
-        }
-        self.recorder.settle();
-    }
 }

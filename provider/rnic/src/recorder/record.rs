@@ -9,12 +9,12 @@ use rfx_link::descriptors::read_file;
 use serde::{Serialize, Serializer};
 
 use super::Cause;
-use super::trail::Header;
+use super::trace::Header;
 use crate::{Counters, sys};
 
 /// What is known at the moment of a failure.
 #[derive(Debug)]
-pub(super) struct Failure {
+pub(crate) struct Failure {
     pub cause: Cause,
     pub detail: Option<String>,
     pub time: SystemTime,
@@ -39,7 +39,7 @@ impl Failure {
 }
 
 #[derive(Debug, Serialize)]
-pub(super) struct Connection {
+pub(crate) struct Connection {
     pub service: String,
     pub address: Option<IpAddr>,
     pub qpn: u32,

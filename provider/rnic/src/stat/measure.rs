@@ -2,17 +2,15 @@
 
 use std::cmp::Reverse;
 use std::env;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rfx_transport::{Gauges, Progress, State};
 
 use super::flow::Tally;
 use super::sample::Sample;
-use super::{Count, Flow, Rate, Snapshot};
-use crate::engine::Engine;
-use crate::qp::Qp;
+use super::{Count, Flow, Latency, Rate, Snapshot};
 use crate::sys;
+use crate::worker::{QpRef, Workers};
 
 /// How many queue pairs are sampled: the busiest.
 const SAMPLED: usize = 32;
@@ -21,55 +19,81 @@ const PAUSE_MICROS: u32 = 1000;
 
 /// `pause` sleeps, and returns `None` to give up.
 pub(super) fn measure(
-    engine: &Engine,
+    workers: &Workers,
     length: Duration,
     pause: impl Fn(Duration) -> Option<()>,
 ) -> Option<Snapshot> {
-    let (start, counted, qps) = (Instant::now(), engine.counters(), engine.all_qps());
-    let stopwatch = engine.commit_times.start();
-    let before: Vec<_> = qps.iter().map(gauges).collect();
+    let nic = &workers.nic;
+    let (start, counted, stopwatch) = (Instant::now(), nic.counters(), nic.commit_times.start());
+    let before = survey(workers);
+    let gauges = |qp: &Surveyed| workers.inspect(qp.id, |qp| qp.transport.gauges());
 
-    let mut busiest: Vec<_> = qps.iter().zip(&before).collect();
+    let mut busiest: Vec<_> = before.iter().collect();
     if busiest.len() > SAMPLED {
         pause(length / 10)?;
-        busiest.sort_by_cached_key(|&(qp, before)| Reverse(activity(before, &gauges(qp))));
+        busiest.sort_by_cached_key(|qp| Reverse(gauges(qp).map(|now| activity(&qp.gauges, &now))));
     }
-    let busiest: Vec<_> = busiest.into_iter().map(|(qp, _)| &**qp).take(SAMPLED).collect();
-    let flows = sample(engine, &busiest, start + length, pause)?;
+    let mut sampled: Vec<_> = busiest.into_iter().take(SAMPLED).cloned().collect();
+    let flows = sample(workers, &mut sampled, start + length, pause)?;
 
     let (mut sent, mut received) = (Progress::default(), Progress::default());
-    for (after, before) in qps.iter().map(gauges).zip(&before) {
-        sent += after.sent.since(before.sent);
-        received += after.received.since(before.received);
+    for qp in &before {
+        // Of one that has been destroyed meanwhile, the last sample counts.
+        let last_sample = || sampled.iter().find(|it| it.id == qp.id).map(|it| it.gauges);
+        let after = gauges(qp).or_else(last_sample).unwrap_or(qp.gauges);
+        sent += after.sent.since(qp.gauges.sent);
+        received += after.received.since(qp.gauges.received);
     }
     let seconds = start.elapsed().as_secs_f64();
-    let counters = engine.counters();
+    let counters = nic.counters();
     let counters = counters.iter().zip(counted.iter()).map(|((name, total), (_, earlier))| {
         (name.into(), Count { total, per_second: total.saturating_sub(earlier) as f64 / seconds })
     });
-    let present: Vec<_> = engine.all_qps().iter().map(gauges).collect();
+    let present: Vec<_> = survey(workers).into_iter().map(|qp| qp.gauges).collect();
     let oldest_held = present.iter().filter_map(|qp| qp.held_since).min();
     let program = env::current_exe().unwrap_or_default();
     Some(Snapshot {
         program: program.file_name().unwrap_or_default().to_string_lossy().into(),
-        interface: engine.port().interface.clone(),
-        link: engine.lanes.in_use.kind.to_string(),
-        slot: engine.slot.number(),
+        interface: nic.port().interface.clone(),
+        link: nic.links().in_use.kind.to_string(),
+        slot: nic.slot.number(),
         seconds,
         queue_pairs: present.len(),
         failed_queue_pairs: present.iter().filter(|qp| qp.state == State::Error).count(),
         sent: Rate::of(sent, seconds),
         received: Rate::of(received, seconds),
         held_messages: present.iter().filter_map(|qp| Some(qp.commit_window?.used)).sum(),
-        oldest_held_seconds: oldest_held.map(|since| (engine.now() - since).as_secs_f64()),
-        commit_latency: stopwatch.read(),
+        oldest_held_seconds: oldest_held.map(|since| (nic.now() - since).as_secs_f64()),
+        commit_latency: stopwatch.read([50, 99, 100]).map(
+            |(commits, [p50_seconds, p99_seconds, max_seconds])| Latency {
+                commits,
+                p50_seconds,
+                p99_seconds,
+                max_seconds,
+            },
+        ),
         counters: counters.collect(),
         flows,
     })
 }
 
-fn gauges(qp: &Arc<Qp>) -> Gauges {
-    qp.locked.lock().transport.gauges()
+#[derive(Clone)]
+struct Surveyed {
+    id: QpRef,
+    qpn: u32,
+    gauges: Gauges,
+}
+
+fn survey(workers: &Workers) -> Vec<Surveyed> {
+    let mut all = Vec::new();
+    workers.each_qp(|qp| {
+        all.push(Surveyed {
+            id: qp.data.id,
+            qpn: qp.data.qpn.get(),
+            gauges: qp.transport.gauges(),
+        });
+    });
+    all
 }
 
 /// The bytes that moved, then whether any work waits.
@@ -78,10 +102,10 @@ fn activity(before: &Gauges, after: &Gauges) -> (u64, bool) {
     (moved, after.send_queue.used > 0 || after.held_since.is_some())
 }
 
-/// The flows of `qps` from now until `end`, the fastest first.
+/// The flows of `qps` from now until `end`, the fastest first. It keeps their gauges up to date.
 fn sample(
-    engine: &Engine,
-    qps: &[&Qp],
+    workers: &Workers,
+    qps: &mut [Surveyed],
     end: Instant,
     pause: impl Fn(Duration) -> Option<()>,
 ) -> Option<Vec<Flow>> {
@@ -89,8 +113,12 @@ fn sample(
         qps.iter().map(|_| (None, [Tally::default(), Tally::default()])).collect();
     let start = Instant::now();
     loop {
-        let samples: Vec<_> = qps.iter().map(|qp| Sample::take(engine, qp)).collect();
-        for (sample, (peer, [sending, receiving])) in samples.iter().zip(&mut tallies) {
+        let (places, samples): (Vec<_>, Vec<_>) = (qps.iter().enumerate())
+            .filter_map(|(place, qp)| Some((place, Sample::take(workers, qp.id)?)))
+            .unzip();
+        for (place, sample) in places.into_iter().zip(&samples) {
+            let (peer, [sending, receiving]) = &mut tallies[place];
+            qps[place].gauges = sample.gauges;
             *peer = sample.peer.or(*peer);
             sending.add(sample.sending(&samples));
             receiving.add(sample.receiving());
@@ -103,7 +131,7 @@ fn sample(
 
     let (seconds, mut flows) = (start.elapsed().as_secs_f64(), Vec::new());
     for (qp, (peer, halves)) in qps.iter().zip(tallies) {
-        let (qpn, (peer, peer_qpn)) = (qp.qpn.get(), peer.unzip());
+        let (qpn, (peer, peer_qpn)) = (qp.qpn, peer.unzip());
         flows.extend(["out", "in"].into_iter().zip(halves).filter_map(|(direction, tally)| {
             let flow = Flow { qpn, direction: direction.into(), peer, peer_qpn, ..Flow::default() };
             tally.conclude(seconds, flow)

@@ -5,13 +5,11 @@
 //! with a [`Snapshot`]. While nobody asks, nothing is measured.
 
 mod flow;
-mod latency;
 mod measure;
 mod sample;
 mod server;
 mod snapshot;
 
-pub(crate) use self::latency::CommitTimes;
 pub(crate) use self::server::Server;
 pub use self::snapshot::{Count, Domain, Flow, Latency, Rate, Request, Snapshot};
 pub use crate::sys::peer_of;

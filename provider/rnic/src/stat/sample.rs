@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use rfx_link::Slot;
 use rfx_transport::{Gauge, Gauges, Progress, Stall};
 
-use crate::engine::Engine;
-use crate::qp::Qp;
+use crate::worker::{QpRef, QpState, Workers};
 
 /// What a flow can wait for. The first seven are domains.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,19 +67,21 @@ pub(super) struct Sample {
 }
 
 impl Sample {
-    pub fn take(engine: &Engine, qp: &Qp) -> Self {
-        let (gauges, path, link_was_full, awaits_credit) = {
-            let locked = qp.locked.lock();
-            let awaits_credit = locked.carriage.loan.as_ref().is_some_and(|loan| loan.is_waiting());
-            (locked.transport.gauges(), locked.path, locked.turns.link_was_full, awaits_credit)
-        };
+    /// Returns `None` if the queue pair is gone.
+    pub fn take(workers: &Workers, qp: QpRef) -> Option<Self> {
+        let (gauges, av, link_was_full, awaits_credit, [send_cq, receive_cq]) =
+            workers.inspect(qp, |QpState { transport, data }| {
+                let awaits_credit = data.path.grant.as_ref().is_some_and(|it| it.is_waiting());
+                let queues = [data.send_cq.clone(), data.receive_cq.clone()];
+                (transport.gauges(), data.av, data.turns.link_was_full, awaits_credit, queues)
+            })?;
         // Between the processes of one host, frames go straight to the receiver's ring.
-        let is_local = path.is_some_and(|path| path.is_loopback);
-        let wire = &engine.lanes.wire;
+        let is_local = av.is_some_and(|av| av.is_loopback);
+        let wire = &workers.nic.links().wire;
         let backlog = if is_local { None } else { wire.link.backlog() };
-        Self {
+        Some(Self {
             gauges,
-            peer: path.map(|path| (path.envelope.ip.destination(), path.remote.get())),
+            peer: av.map(|av| (av.envelope.ip.destination(), av.remote.get())),
             refused_by: match link_was_full {
                 true if !is_local => Some(Limit::TxRing),
                 full => (full || awaits_credit).then_some(Limit::PeerRing),
@@ -88,11 +89,11 @@ impl Sample {
             tx_ring: backlog.map(|backlog| Gauge {
                 credits: backlog.room as u64,
                 used: backlog.frames as u64,
-                passed: engine.stats.get(wire.sent).saturating_sub(backlog.frames as u64),
+                passed: workers.nic.stats.get(wire.sent).saturating_sub(backlog.frames as u64),
             }),
-            send_cq: qp.send_cq.gauge(),
-            receive_cq: qp.receive_cq.gauge(),
-        }
+            send_cq: send_cq.gauge(workers),
+            receive_cq: receive_cq.gauge(workers),
+        })
     }
 
     /// `all` are the samples of this moment, this one among them.

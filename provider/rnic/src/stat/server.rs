@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
+use rfx_link::EventFd;
 use rfx_link::Private;
 use rfx_link::descriptors::read_file;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -16,7 +17,7 @@ use rustix::process::{Uid, geteuid};
 use super::measure::measure;
 use super::{Request, SOCKETS};
 use crate::engine::Engine;
-use crate::sys::{self, Bell};
+use crate::sys;
 
 const MOST_VIEWERS: usize = 8;
 /// How long a viewer can take to ask, and to read the answer.
@@ -26,7 +27,7 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 #[derive(Debug)]
 pub(crate) struct Server {
     /// Once rung, it is never silenced.
-    stop: Arc<Bell>,
+    stop: Arc<EventFd>,
     thread: JoinHandle<()>,
 }
 
@@ -38,20 +39,20 @@ impl Server {
         })?;
         net::bind(&listener, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
         net::listen(&listener, 128)?;
-        let (owner, stop) = (geteuid(), Arc::new(Bell::new()?));
-        let bell = stop.clone();
-        let run = move || serve(&engine, listener.as_fd(), owner, &bell);
+        let (owner, stop) = (geteuid(), Arc::new(EventFd::new()?));
+        let event = stop.clone();
+        let run = move || serve(&engine, listener.as_fd(), owner, &event);
         Ok(Self { stop, thread: sys::spawn_without_signals("rfx-stat", run)? })
     }
 
     /// Returns once its threads have let go of the engine.
     pub fn stop(self) {
-        self.stop.ring();
+        self.stop.signal();
         let _ = self.thread.join();
     }
 }
 
-fn serve(engine: &Engine, listener: BorrowedFd, owner: Uid, stop: &Bell) {
+fn serve(engine: &Engine, listener: BorrowedFd, owner: Uid, stop: &EventFd) {
     thread::scope(|scope| {
         let mut viewers: Vec<ScopedJoinHandle<_>> = Vec::new();
         while wait(stop, listener, PollFlags::IN, None) == Some(true) {
@@ -63,7 +64,7 @@ fn serve(engine: &Engine, listener: BorrowedFd, owner: Uid, stop: &Bell) {
             viewers.retain(|viewer| !viewer.is_finished());
             if viewers.len() < MOST_VIEWERS && may_look(&socket, owner) {
                 let answer =
-                    move || engine.recorder.watch(|| Viewer { socket, stop }.answer(engine));
+                    move || engine.nic().recorder.watch(|| Viewer { socket, stop }.answer(engine));
                 viewers.extend(thread::Builder::new().spawn_scoped(scope, answer));
             }
         }
@@ -84,7 +85,7 @@ fn stands_for_anybody(user: Uid) -> bool {
 
 /// Whether `socket` became ready in time. `None` if it is closed, or the device is closing.
 fn wait(
-    stop: &Bell,
+    stop: &EventFd,
     socket: BorrowedFd,
     until: PollFlags,
     limit: Option<Duration>,
@@ -99,14 +100,14 @@ fn wait(
 
 struct Viewer<'a> {
     socket: Private<OwnedFd>,
-    stop: &'a Bell,
+    stop: &'a EventFd,
 }
 
 impl Viewer<'_> {
     fn answer(&self, engine: &Engine) -> Option<()> {
         let milliseconds = self.request()?.milliseconds.min(Request::LONGEST);
         let pause = |time| self.wait(PollFlags::empty(), time).map(drop);
-        let snapshot = measure(engine, Duration::from_millis(milliseconds.into()), pause)?;
+        let snapshot = measure(&engine.workers, Duration::from_millis(milliseconds.into()), pause)?;
         let mut line = serde_json::to_vec(&snapshot).ok()?;
         line.push(b'\n');
         let (mut rest, start) = (&line[..], Instant::now());

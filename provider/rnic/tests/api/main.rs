@@ -19,6 +19,7 @@ mod staging;
 mod tearing;
 mod transfers;
 mod windows;
+mod workers;
 
 use std::time::Duration;
 

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use super::{Cq, work_completion};
 use crate::abi::verbs::*;
-use crate::boundary::{EINVAL, ENOENT, ensure, status};
+use crate::boundary::{EINVAL, ENOENT, data_path_status, ensure};
 use crate::context::Context;
 
 /// What a queue can be asked to report.
@@ -67,8 +67,9 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *const ibv_poll_cq_att
     // SAFETY: the queue is ours, and the attributes are null or readable. The program ends only a
     // poll that started with success.
     unsafe {
-        let refusal =
-            status(|| ensure(attr.as_ref().is_none_or(|attr| attr.comp_mask == 0), EINVAL));
+        let refusal = data_path_status(|| {
+            ensure(attr.as_ref().is_none_or(|attr| attr.comp_mask == 0), EINVAL)
+        });
         if refusal != 0 {
             return refusal;
         }
@@ -85,7 +86,7 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *const ibv_poll_cq_att
 unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the queue is ours.
     let state = unsafe { Cq::at(cq) };
-    status(|| {
+    data_path_status(|| {
         let completion = state.queue.poll_one()?.ok_or(ENOENT)?;
         let wc = work_completion(completion);
         // SAFETY: this thread started the poll, so it has the lock for the cursor and these members.

@@ -9,7 +9,9 @@ use std::task::Waker;
 use rfx_rnic::{Completion, CompletionQueue, Grh, Kind};
 
 use crate::abi::verbs::*;
-use crate::boundary::{EBUSY, EINVAL, EOPNOTSUPP, Result, count, ensure, pointer, status};
+use crate::boundary::{
+    EBUSY, EINVAL, EOPNOTSUPP, Result, data_path_count, ensure, pointer, status,
+};
 use crate::context::Context;
 use crate::domain::Pd;
 use crate::events::{self, EventSource, await_acks};
@@ -140,7 +142,7 @@ pub unsafe extern "C" fn cq_event(cq: *mut ibv_cq) {
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, mut next: *mut ibv_wc) -> c_int {
     // SAFETY: the queue is ours.
     let cq = unsafe { Cq::at(cq) };
-    count(|| {
+    data_path_count(|| {
         // SAFETY: the array has room for `max` entries, and `poll` gives no more.
         let store = |completion| unsafe {
             next.write(work_completion(completion));

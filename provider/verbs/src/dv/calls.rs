@@ -9,7 +9,9 @@ use rfx_rnic::{Arrival, CommitMode, QueuePair};
 
 use crate::abi::rfxdv::*;
 use crate::abi::verbs::*;
-use crate::boundary::{EINVAL, EOPNOTSUPP, Result, count, ensure, status};
+use crate::boundary::{
+    EINVAL, EOPNOTSUPP, Result, count, data_path_count, data_path_status, ensure, status,
+};
 use crate::context::Context;
 use crate::cq::Cq;
 use crate::qp::Qp;
@@ -116,7 +118,7 @@ pub unsafe extern "C" fn poll_arrivals(
     max: c_int,
     into: *mut rfxdv_arrival,
 ) -> c_int {
-    count(|| {
+    data_path_count(|| {
         // SAFETY: the queue and its context are ours, and the array is null or has room for `max`.
         let (context, cq, slots) =
             unsafe { (Context::of((*cq).context), Cq::at(cq), output(into, max)?) };
@@ -152,17 +154,17 @@ fn describe(arrival: &Arrival) -> rfxdv_arrival {
 
 pub unsafe extern "C" fn commit(qp: *mut ibv_qp, seq: u64) -> c_int {
     // SAFETY: the queue pair is ours.
-    status(|| Ok(unsafe { Qp::at(qp) }.pair.commit(seq)?))
+    data_path_status(|| Ok(unsafe { Qp::at(qp) }.pair.commit(seq)?))
 }
 
 pub unsafe extern "C" fn commit_one(qp: *mut ibv_qp, seq: u64) -> c_int {
     // SAFETY: the queue pair is ours.
-    status(|| Ok(unsafe { Qp::at(qp) }.pair.commit_one(seq)?))
+    data_path_status(|| Ok(unsafe { Qp::at(qp) }.pair.commit_one(seq)?))
 }
 
 pub unsafe extern "C" fn reject(qp: *mut ibv_qp, seq: u64, reason: u32) -> c_int {
     // SAFETY: the queue pair is ours.
-    status(|| Ok(unsafe { Qp::at(qp) }.pair.reject(seq, reason)?))
+    data_path_status(|| Ok(unsafe { Qp::at(qp) }.pair.reject(seq, reason)?))
 }
 
 pub unsafe extern "C" fn read_counters(

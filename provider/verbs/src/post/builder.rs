@@ -8,7 +8,9 @@ use super::{Destination, elements, flagged, inline, registered};
 use crate::abi::driver::verbs_qp;
 use crate::abi::verbs::*;
 use crate::attach;
-use crate::boundary::{EINVAL, EOPNOTSUPP, Errno, Result, ensure, guard, status};
+use crate::boundary::{
+    EINVAL, EOPNOTSUPP, Errno, Result, data_path_status, ensure, guard_data_path,
+};
 use crate::memory::window::binding;
 use crate::qp::Qp;
 
@@ -111,7 +113,7 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     };
     // SAFETY: this thread has called `start`.
     unsafe {
-        let outcome = status(|| state.drafts.with(post));
+        let outcome = data_path_status(|| state.drafts.with(post));
         abort(qp);
         outcome
     }
@@ -143,7 +145,7 @@ unsafe fn build(
     unsafe {
         let qp = Qp::at(qp);
         qp.drafts.with(|Drafts { list, failure }| {
-            *failure = failure.or_else(|| guard(|| step(list, &qp.shape)).err());
+            *failure = failure.or_else(|| guard_data_path(|| step(list, &qp.shape)).err());
         });
     }
 }

@@ -10,7 +10,7 @@ use rfx_rnic::{Buffers, Remote, SendBatch, Slice, WindowType, Work};
 
 use crate::abi::verbs::*;
 use crate::address::Ah;
-use crate::boundary::{EINVAL, EOPNOTSUPP, Result, ensure, status};
+use crate::boundary::{EINVAL, EOPNOTSUPP, Result, data_path_status, ensure};
 use crate::memory::window::binding;
 use crate::qp::Qp;
 use crate::srq::Srq;
@@ -64,7 +64,7 @@ pub unsafe extern "C" fn post_send(
 ) -> c_int {
     // SAFETY: the queue pair is ours.
     let qp = unsafe { Qp::at(qp) };
-    let outcome = status(|| {
+    let outcome = data_path_status(|| {
         qp.pair.post_locked(|batch| {
             // SAFETY: the list, and all that it points to, is readable.
             while let Some(request) = unsafe { next.as_ref() } {
@@ -119,7 +119,7 @@ unsafe fn post_receives(
     max_sge: u32,
     post: impl Fn(u64, &[ibv_sge]) -> Result<()>,
 ) -> c_int {
-    let outcome = status(|| {
+    let outcome = data_path_status(|| {
         // SAFETY: the caller's promise.
         while let Some(request) = unsafe { next.as_ref() } {
             // SAFETY: the caller's promise.

@@ -1,0 +1,294 @@
+//! Polling and waiting for completions and arrivals.
+
+mod ready;
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use arrayvec::ArrayVec;
+
+pub use self::ready::Notifier;
+use crate::engine::Polls;
+use crate::error::at_most;
+use crate::limits::MAX_COMPLETIONS;
+use crate::worker::{Cq, Cqe, Worker};
+use crate::{Arrival, Device, Error, Grh, Kind, Reason, Status, wait};
+
+/// How many completions are handed over, and their commits acknowledged, together.
+const BATCH: usize = 16;
+
+/// How a work request ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The number that the request was posted with.
+    pub id: u64,
+    /// Which work it was.
+    pub kind: Kind,
+    /// How it ended.
+    pub status: Status,
+    /// Why a SEND or WRITE was not committed, if the peer is rfx and gave a reason other than 0.
+    pub reason: Option<Reason>,
+    /// The message's length in bytes. 0 unless it succeeded.
+    pub len: u32,
+    /// The immediate that a receive got.
+    pub immediate: Option<u32>,
+    /// The number of the queue pair that it was posted to.
+    pub qpn: u32,
+    /// The number of the queue pair at the other end.
+    pub peer_qpn: u32,
+    /// The key of ours that a received SEND invalidated.
+    pub invalidated: Option<u32>,
+    /// What the first 40 bytes of a datagram's receive hold. They count in `len`.
+    pub grh: Option<Grh>,
+    /// When it completed, by [`Device::clock`].
+    pub timestamp: Duration,
+}
+
+/// Where queue pairs report completions and arrivals. Clones share the queue.
+#[derive(Debug, Clone)]
+pub struct CompletionQueue(Arc<Handle>);
+
+#[derive(Debug)]
+struct Handle {
+    device: Device,
+    cq: Arc<Cq>,
+    polls: Polls,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if !self.device.nic().is_inherited() {
+            // Its worker would keep it for ever. Queue pairs that still use it can do so like this.
+            self.cq.share(self.device.workers());
+            self.cq.disarm(self.device.workers(), None);
+        }
+    }
+}
+
+/// Completions that have left the queue. If the program's code panics before it has them all, the
+/// rest go back: their senders may have been told that it has them.
+struct Batch<'a> {
+    queue: &'a CompletionQueue,
+    cqes: ArrayVec<Cqe, BATCH>,
+    delivered: usize,
+}
+
+impl Batch<'_> {
+    /// Hands them to the program, and returns how many.
+    #[inline]
+    fn deliver(&mut self, each: &mut impl FnMut(Completion)) -> usize {
+        while let Some(cqe) = self.cqes.get(self.delivered) {
+            self.delivered += 1;
+            let Cqe { completion: done, qpn, peer_qpn, grh, at, .. } = cqe;
+            if done.status != Status::Success {
+                self.queue.device().nic().recorder.settle();
+            }
+            each(Completion {
+                id: done.id,
+                kind: done.kind,
+                status: done.status,
+                reason: Reason::from_code(done.reason),
+                len: done.len,
+                immediate: done.immediate,
+                qpn: qpn.get(),
+                peer_qpn: done.source.unwrap_or(*peer_qpn).get(),
+                invalidated: done.invalidated,
+                grh: done.source.and(*grh),
+                timestamp: Duration::from_nanos(at.0),
+            });
+        }
+        self.cqes.clear();
+        std::mem::take(&mut self.delivered)
+    }
+}
+
+impl Drop for Batch<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.delivered < self.cqes.len() {
+            self.queue
+                .shared()
+                .put_back(self.queue.device().workers(), &self.cqes[self.delivered..]);
+        }
+    }
+}
+
+fn check_capacity(capacity: u32) -> Result<(), Error> {
+    if capacity == 0 {
+        return Err(Error::invalid("a completion queue needs room for at least one entry"));
+    }
+    at_most("the completion queue's capacity", capacity, MAX_COMPLETIONS)
+}
+
+impl CompletionQueue {
+    pub(crate) fn new(device: Device, capacity: u32) -> Result<Self, Error> {
+        check_capacity(capacity)?;
+        Ok(Self(Arc::new(Handle {
+            device,
+            cq: Arc::new(Cq::new(capacity)),
+            polls: Polls::default(),
+        })))
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Cq> {
+        &self.0.cq
+    }
+
+    /// How many completions it can hold.
+    pub fn capacity(&self) -> u32 {
+        self.shared().gauge(self.device().workers()).credits as u32
+    }
+
+    /// Changes how many completions it can hold. Those that are here must fit.
+    pub fn resize(&self, capacity: u32) -> Result<(), Error> {
+        self.device().nic().refuse_if_inherited()?;
+        check_capacity(capacity)?;
+        let too_small = || Error::invalid("the queue holds more completions than that");
+        self.shared().resize(self.device().workers(), capacity).then_some(()).ok_or_else(too_small)
+    }
+
+    /// Hands up to `max` completions to `each`, oldest first, and returns how many. If there are
+    /// none, it first takes in the frames that are waiting. It never blocks, except that a failure
+    /// waits for its flight record to be written, and for a second at most.
+    ///
+    /// In [`CommitMode::Polled`](crate::CommitMode::Polled), this commits the messages. An ACK
+    /// that finds the link full leaves as soon as there is room.
+    #[inline]
+    pub fn poll(&self, max: usize, mut each: impl FnMut(Completion)) -> Result<usize, Error> {
+        let (cq, workers) = (self.shared(), self.device().workers());
+        workers.nic.refuse_if_inherited()?;
+        let mut batch = Batch { queue: self, cqes: ArrayVec::new(), delivered: 0 };
+        // A poll that finds entries takes in no frames, so it does not relieve the other thread.
+        if cq.next_completion().is_none() {
+            self.make_progress(|worker| {
+                if cq.next_completion() == Some(worker.index()) {
+                    // An overrun is reported below.
+                    let _ = worker.take_completions(cq, max, &mut batch.cqes);
+                }
+            });
+        }
+        let mut count = 0;
+        loop {
+            count += batch.deliver(&mut each);
+            let Some(index) = cq.next_completion().filter(|_| count < max) else {
+                return Ok(count);
+            };
+            self.0.polls.found_work();
+            match workers.with(index, |it| it.take_completions(cq, max - count, &mut batch.cqes)) {
+                // Another thread may have queued their ACKs, and not yet made the system call.
+                Ok(sent) if sent > 0 || !workers.nic.acks_may_wait() => _ = workers.flush(index),
+                Ok(_) => {}
+                Err(_) if count > 0 => return Ok(count),
+                Err(_) => {
+                    workers.nic.recorder.settle();
+                    return Err(Error::Overrun);
+                }
+            }
+        }
+    }
+
+    /// The oldest completion, if there is one.
+    pub fn poll_one(&self) -> Result<Option<Completion>, Error> {
+        let mut one = None;
+        self.poll(1, |completion| one = Some(completion)).map(|_| one)
+    }
+
+    /// The oldest arrival of the explicit-mode queue pairs that complete their receives here, if
+    /// there is one. It never blocks.
+    ///
+    /// # Panics
+    ///
+    /// In a forked child, where none could ever come.
+    pub fn poll_arrival(&self) -> Option<Arrival> {
+        self.take_arrival(true)
+    }
+
+    /// As [`Self::poll_arrival`], but the verdict is given by number, as after
+    /// [`Arrival::into_seq`]. The arrival only describes its message, and can be dropped.
+    #[doc(hidden)]
+    pub fn poll_numbered_arrival(&self) -> Option<Arrival> {
+        self.take_arrival(false)
+    }
+
+    #[inline]
+    fn take_arrival(&self, is_owned: bool) -> Option<Arrival> {
+        let (cq, workers) = (self.shared(), self.device().workers());
+        assert!(!workers.nic.is_inherited(), "{}", Error::Inherited);
+        let mut polled = None;
+        if cq.next_arrival().is_none() {
+            self.make_progress(|worker| {
+                if polled.is_none() && cq.next_arrival() == Some(worker.index()) {
+                    polled = worker.take_arrival(cq, is_owned);
+                }
+            });
+        }
+        while polled.is_none() {
+            polled = workers.with(cq.next_arrival()?, |worker| worker.take_arrival(cq, is_owned));
+        }
+        Some(Arrival::new(self.device().clone(), polled?, is_owned))
+    }
+
+    #[inline]
+    fn make_progress(&self, mut harvest: impl FnMut(&mut Worker)) {
+        let engine = self.device().engine();
+        engine
+            .nic()
+            .recorder
+            .watch(|| engine.poll(&self.0.polls, self.shared().owner(), &mut harvest));
+    }
+
+    /// Has `waker` woken once, by the next completion or arrival. Entries that are here already
+    /// do not wake it, so poll again after arming.
+    ///
+    /// With `solicited_only`, it is woken only by a failure, by a message that its sender marked
+    /// as solicited, or by the arrival of a plain WRITE, which cannot be marked.
+    ///
+    /// The waker is woken outside the device's locks, and so possibly after the queue is dropped.
+    pub fn arm(&self, solicited_only: bool, waker: &Waker) {
+        self.shared().arm(self.device().workers(), solicited_only, waker);
+    }
+
+    /// Has `waker` woken when the queue overruns, as [`Self::arm`] would wake it.
+    pub fn on_overrun(&self, waker: Waker) {
+        self.shared().on_overrun(self.device().workers(), waker);
+    }
+
+    /// Sleeps until there is a completion. Returns `None` only if `timeout` passes first.
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<Completion>, Error> {
+        self.block_on(timeout, || self.poll_one().transpose()).transpose()
+    }
+
+    /// Sleeps until there is an arrival. Returns `None` only if `timeout` passes first. It panics
+    /// as [`Self::poll_arrival`] does.
+    pub fn wait_arrival(&self, timeout: Option<Duration>) -> Option<Arrival> {
+        self.block_on(timeout, || self.poll_arrival())
+    }
+
+    fn block_on<T>(&self, timeout: Option<Duration>, poll: impl Fn() -> Option<T>) -> Option<T> {
+        if let Some(found) = poll() {
+            return Some(found);
+        }
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let waker = wait::unparker();
+        loop {
+            self.arm(false, &waker);
+            let found = poll();
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            match left {
+                _ if found.is_some() || left == Some(Duration::ZERO) => {
+                    self.shared().disarm(self.device().workers(), Some(&waker));
+                    return found;
+                }
+                Some(left) => thread::park_timeout(left),
+                None => thread::park(),
+            }
+        }
+    }
+}

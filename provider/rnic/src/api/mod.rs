@@ -1,0 +1,22 @@
+//! The program's handles. Each names something that a worker owns, and keeps the device open.
+
+mod arrival;
+mod cm;
+mod cq;
+mod device;
+mod fault_injector;
+mod memory;
+mod qp;
+mod srq;
+mod work;
+
+pub use self::arrival::Arrival;
+pub use self::cm::{ConnectRequest, Connection, Id, Listener, abandon_all};
+pub use self::cq::{Completion, CompletionQueue, Notifier};
+pub use self::device::Device;
+#[cfg(test)]
+pub(crate) use self::device::{engine_pair, engine_pair_with, memory_port};
+pub use self::memory::{MemoryRegion, MemoryWindow, ProtectionDomain, ReadGuard};
+pub use self::qp::{AddressHandle, Chunks, Endpoint, QpOptions, QueuePair, SendBatch, Transfer};
+pub use self::srq::{SharedReceiveQueue, XrcDomain};
+pub use self::work::{Buffers, Slice, Work};

@@ -1,0 +1,231 @@
+//! Queue pairs, as the program sees them.
+
+mod batch;
+mod congestion;
+mod connect;
+mod datagram;
+mod digest;
+mod events;
+mod hold;
+mod options;
+mod reflection;
+mod transfer;
+
+use rfx_transport::{QueuePair as Transport, ReceiveRequest, Time};
+use rfx_wire::Qpn;
+
+pub use self::batch::SendBatch;
+pub use self::connect::Endpoint;
+pub use self::datagram::AddressHandle;
+pub use self::options::QpOptions;
+pub use self::transfer::{Chunks, Transfer};
+use crate::worker::{QpEnv, QpGuard, QpRef, QpSetup, QpState, XrcQueues};
+use crate::{Attributes, Device, Error, Event, Features, ProtectionDomain, QpType, Slice, State};
+
+const EXISTS: &str = "a queue pair stays in its worker until its handle is dropped";
+
+/// One end of a connection, or a socket for datagrams.
+///
+/// Dropping it sends the ACKs that are owed, commits nothing, and completes no more work.
+#[derive(Debug)]
+pub struct QueuePair {
+    device: Device,
+    pub(crate) qp: QpRef,
+    qpn: Qpn,
+    kind: QpType,
+}
+
+impl QueuePair {
+    pub(crate) fn new(
+        domain: &ProtectionDomain,
+        options: &QpOptions,
+        xrc: Option<XrcQueues>,
+    ) -> Result<Self, Error> {
+        let device = domain.device.clone();
+        if !(options.send_cq.device().is(&device) && options.receive_cq.device().is(&device)) {
+            return Err(Error::invalid("a completion queue belongs to another device"));
+        }
+        let mut transport = Transport::with_service(options.kind.service(), options.capacity()?);
+        transport.set_floor(device.nic().floor);
+        let (qp, qpn) = device.workers().add_qp(QpSetup {
+            transport,
+            kind: options.kind,
+            domain: domain.id,
+            context: options.context,
+            send_cq: options.send_cq.shared().clone(),
+            receive_cq: options.receive_cq.shared().clone(),
+            srq: options.shared_receives(domain)?,
+            xrc,
+        })?;
+        let this = Self { device, qp, qpn, kind: options.kind };
+        this.change_congestion_settings(|to| *to = this.device.nic().config.congestion)?;
+        if options.kind == QpType::Rc {
+            this.set_digest_mode(this.device.nic().config.digest)?;
+            let offer = this.device.nic().offer(qpn);
+            this.inspect(|qp| qp.transport.offer(offer));
+            this.change_commit_settings(|settings| *settings = this.device.nic().config.commit)?;
+        }
+        Ok(this)
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Its number.
+    pub fn qpn(&self) -> u32 {
+        self.qpn.get()
+    }
+
+    /// Its type.
+    pub fn kind(&self) -> QpType {
+        self.kind
+    }
+
+    /// Its state. A failure moves it to [`State::Error`] by itself.
+    pub fn state(&self) -> State {
+        self.inspect(|qp| qp.transport.state())
+    }
+
+    /// Whether it is in [`State::Sqd`] with sends that have started and not completed.
+    pub fn is_draining(&self) -> bool {
+        self.inspect(|qp| qp.transport.is_draining())
+    }
+
+    /// The extensions that both ends offer. `None` until the peer has answered, and for ever if
+    /// it offers none.
+    pub fn extensions(&self) -> Option<Features> {
+        self.inspect(|qp| qp.transport.agreement()).map(|agreement| agreement.features)
+    }
+
+    /// Why it failed, where no completion says so.
+    pub fn failure(&self) -> Option<Event> {
+        let failure = self.inspect(|qp| qp.data.events.failure);
+        failure.inspect(|_| self.device.nic().recorder.settle())
+    }
+
+    /// The attributes that are set, with the present state and the next PSNs.
+    pub fn query(&self) -> Attributes {
+        let (set, state, (sq_psn, rq_psn)) =
+            self.inspect(|qp| (qp.data.attributes, qp.transport.state(), qp.transport.psns()));
+        Attributes {
+            state: Some(state),
+            current_state: Some(state),
+            sq_psn: set.sq_psn.and(Some(sq_psn.get())),
+            rq_psn: set.rq_psn.and(Some(rq_psn.get())),
+            ..set
+        }
+    }
+
+    /// Changes the state and attributes, all or none, by the rules of `ibv_modify_qp`.
+    ///
+    /// A reset also drops its completions that have not been polled.
+    ///
+    /// Setting the address finds the next hop, which blocks for seconds if that does not answer.
+    pub fn modify(&self, changes: &Attributes) -> Result<(), Error> {
+        self.modify_via(changes, None)
+    }
+
+    /// As [`Self::modify`], but it never blocks if the MAC address of the next hop is given.
+    pub(crate) fn modify_via(
+        &self,
+        changes: &Attributes,
+        next_hop: Option<[u8; 6]>,
+    ) -> Result<(), Error> {
+        let nic = self.device.nic();
+        nic.refuse_if_inherited()?;
+        let port = nic.port();
+        changes.check(self.kind, self.state(), &port)?;
+        let remote = Qpn::new(changes.dest_qpn.or_else(|| self.query().dest_qpn).unwrap_or(0));
+        let av = changes.address.map(|address| match next_hop {
+            Some(mac) => nic.network.resolve_via(&address, self.qpn, remote, mac),
+            None => nic.network.resolve(&address, self.qpn, remote),
+        });
+        let av = av.transpose()?;
+
+        if changes.state == Some(State::Reset) {
+            self.hang_up();
+        }
+        self.with(|qp| {
+            // The state may have changed while the lock was not held.
+            let state = changes.check(self.kind, qp.transport.state(), &port)?;
+            if state == State::Reset {
+                qp.forget();
+            }
+            let data = &mut *qp.env.qp;
+            data.attributes.merge(changes);
+            qp.transport.params = data.attributes.params(&port);
+            data.peer_qpn = qp.transport.params.dest_qp;
+            if changes.state == Some(State::Sqd) && qp.transport.state() != State::Sqd {
+                data.events.report_drained = changes.report_drained == Some(true);
+            }
+            if let Some(av) = av {
+                qp.set_address(av);
+            }
+            qp.step(|qp, _, env| qp.enter(env, state));
+            qp.transmit();
+            Ok(())
+        })
+    }
+
+    /// Posts a receive, which the next SEND or WRITE with immediate consumes.
+    #[inline]
+    pub fn post_receive(
+        &self,
+        id: u64,
+        buffers: impl IntoIterator<Item = Slice>,
+    ) -> Result<(), Error> {
+        self.device.nic().refuse_if_inherited()?;
+        let request = ReceiveRequest { id, buffers: Slice::list(buffers) };
+        let is_awaited = self.inspect(|qp| {
+            if qp.data.srq.is_some() || matches!(self.kind, QpType::XrcSend | QpType::XrcReceive) {
+                return Err(Error::invalid("the queue pair has no receive queue of its own"));
+            }
+            qp.transport.queue_receive(request).map_err(Error::post)
+        })?;
+        if is_awaited {
+            self.act(|qp, now, env| qp.use_receives(now, env));
+        }
+        Ok(())
+    }
+
+    /// Commits nothing more, and sends the answers that are owed.
+    fn hang_up(&self) {
+        self.device.workers().act_and_answer(self.qp, |qp, _, env| qp.hang_up(env));
+    }
+
+    fn first_psn(&self) -> u32 {
+        self.inspect(|qp| qp.data.first_psn.get())
+    }
+
+    #[inline]
+    fn inspect<T>(&self, look: impl FnOnce(&mut QpState) -> T) -> T {
+        self.device.workers().inspect(self.qp, look).expect(EXISTS)
+    }
+
+    fn act<T>(&self, step: impl FnOnce(&mut Transport, Time, &mut QpEnv) -> T) -> T {
+        self.device.workers().act(self.qp, step).expect(EXISTS)
+    }
+
+    /// Runs `work`, and flushes what it has sent.
+    #[inline]
+    fn with<T>(&self, work: impl FnOnce(&mut QpGuard) -> T) -> T {
+        let result = self.device.workers().with_qp(self.qp, work).expect(EXISTS);
+        self.device.workers().flush(self.qp.worker);
+        result
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        if self.device.nic().is_inherited() {
+            return;
+        }
+        self.hang_up();
+        self.with(|qp| qp.disconnect());
+        if self.kind == QpType::Ud {
+            self.device.engine().groups.detach(None, self.qpn);
+        }
+        self.device.workers().remove_qp(self.qp);
+    }
+}

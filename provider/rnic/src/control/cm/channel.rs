@@ -1,0 +1,173 @@
+//! Events, and the queue in which they wait for the program.
+
+use std::collections::VecDeque;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::task::Waker;
+
+use rfx_link::Private;
+use rfx_link::descriptors::briefly;
+
+use crate::Address;
+use crate::sync::Mutex;
+use crate::wait::until;
+use crate::worker::Callbacks;
+
+/// Names an [`Id`](super::Id) among those of its device, and is never used again.
+pub type Key = u64;
+
+/// What one side tells the other, as its sender sees it.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub struct Offer {
+    pub qpn: u32,
+    pub qkey: u32,
+    pub responder_resources: u8,
+    pub initiator_depth: u8,
+    pub flow_control: bool,
+    pub srq: bool,
+    /// For both sides. Only the side that connects sets it.
+    pub retry_count: u8,
+    /// For the *other* side's sends.
+    pub rnr_retry: u8,
+    /// Enhanced connection options, and whose they are.
+    pub options: u32,
+    pub vendor: u32,
+    /// It arrives padded with zeros.
+    pub private_data: Vec<u8>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Event {
+    AddressResolved,
+    AddressError {
+        errno: i32,
+        message: String,
+    },
+    RouteResolved,
+    /// For a listener, which should [adopt](super::Id::adopt) the request.
+    Request {
+        key: Key,
+        offer: Offer,
+    },
+    /// Ready the queue pair, then [confirm](super::Id::confirm).
+    Reply(Offer),
+    Established,
+    Rejected {
+        reason: u16,
+        private_data: Vec<u8>,
+    },
+    TimedOut,
+    Disconnected,
+    TimeWaitOver,
+    /// A datagram service has answered.
+    Found {
+        offer: Offer,
+        address: Address,
+    },
+    NotFound {
+        status: u8,
+        private_data: Vec<u8>,
+    },
+    Joined {
+        tag: u32,
+        address: Address,
+    },
+}
+
+#[derive(Debug)]
+pub struct Notice {
+    pub key: Key,
+    pub event: Event,
+}
+
+/// A queue of events. Clones share it. Its lock is taken last.
+#[derive(Debug, Default, Clone)]
+pub struct Channel(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    signal: Option<Signal>,
+}
+
+#[derive(Debug, Default)]
+struct Queue {
+    notices: VecDeque<Notice>,
+    wakers: Vec<Waker>,
+}
+
+/// Holds one byte while the queue is not empty. Unlike an eventfd, it can be waited for with a
+/// peek, which obeys the program's `O_NONBLOCK` and `SA_RESTART`.
+#[derive(Debug)]
+struct Signal {
+    reader: Private<UnixStream>,
+    writer: Private<UnixStream>,
+}
+
+impl Channel {
+    /// A channel with a [descriptor](Self::descriptor).
+    pub fn pollable() -> io::Result<Self> {
+        let pair = || UnixStream::pair().map(|ends| <[_; 2]>::from(ends).map(Private::new));
+        let [reader, writer] = briefly(pair)?;
+        let signal = Some(Signal { reader, writer });
+        Ok(Self(Arc::new(Shared { signal, ..Shared::default() })))
+    }
+
+    /// A socket that is readable while events wait. It may be peeked at, but never read.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.0.signal.as_ref().map(|signal| signal.reader.as_fd())
+    }
+
+    pub fn take(&self) -> Option<Notice> {
+        self.change(|queue| queue.notices.pop_front())
+    }
+
+    /// The oldest event, or else has `waker` woken once by the next.
+    pub(crate) fn take_or_arm(&self, waker: &Waker) -> Option<Notice> {
+        self.change(|queue| {
+            if queue.notices.is_empty() && !queue.wakers.iter().any(|w| w.will_wake(waker)) {
+                queue.wakers.push(waker.clone());
+            }
+            queue.notices.pop_front()
+        })
+    }
+
+    pub(crate) async fn next(&self) -> Notice {
+        let disarm = |waker: &Waker| self.0.queue.lock().wakers.retain(|w| !w.will_wake(waker));
+        until(|waker| self.take_or_arm(waker), disarm).await
+    }
+
+    pub(crate) fn push(&self, notice: Notice, callbacks: &mut Callbacks) {
+        self.change(|queue| {
+            queue.notices.push_back(notice);
+            callbacks.wake(queue.wakers.drain(..));
+        });
+    }
+
+    pub(crate) fn withdraw(&self, unwanted: impl Fn(&Notice) -> bool) -> VecDeque<Notice> {
+        self.change(|queue| {
+            let withdrawn;
+            (withdrawn, queue.notices) = queue.notices.drain(..).partition(unwanted);
+            withdrawn
+        })
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Queue) -> T) -> T {
+        let queue = &mut *self.0.queue.lock();
+        let was_empty = queue.notices.is_empty();
+        let result = change(queue);
+        if let Some(Signal { reader, writer }) = &self.0.signal
+            && let (Some(mut reader), Some(mut writer)) = (reader.own(), writer.own())
+        {
+            // With one byte at most in the socket, neither call can block or fail.
+            let _ = match (was_empty, queue.notices.is_empty()) {
+                (true, false) => writer.write(&[0]),
+                (false, true) => reader.read(&mut [0]),
+                _ => Ok(0),
+            };
+        }
+        result
+    }
+}

@@ -1,0 +1,259 @@
+//! The device as the communication manager sees it: its IDs, ports, queue pairs and links.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use rfx_link::Slot;
+use rfx_transport::Time;
+use rfx_transport::cm::{self, Addressee, Host, Manager, Route, Terms};
+use rfx_wire::cm::{Datagram, IpHeader, Message, PortSpace, QPN, status};
+use rfx_wire::{Envelope, Mtu, Psn, Qpn};
+
+use super::ports::{Ports, claim_name};
+use super::record::{Hop, Record, Stage};
+use super::{Channel, Event, Key, Notice, Offer};
+use crate::network::Address;
+use crate::nic::Nic;
+use crate::sys;
+use crate::worker::Callbacks;
+use crate::worker::{QpState, Workers};
+
+/// A DREQ takes another link than data does, and can overtake the peer's last ACKs. They get this
+/// long to arrive, so that work which succeeded is not flushed.
+const STRAGGLERS: Duration = Duration::from_millis(50);
+
+#[derive(Debug, Default)]
+pub(crate) struct Ids {
+    pub records: BTreeMap<Key, Box<Record>>,
+    pub by_exchange: BTreeMap<u32, Key>,
+    pub ports: Ports,
+    alarms: BTreeSet<(Time, Key)>,
+    /// QP1's own, which nobody checks.
+    psn: Psn,
+}
+
+impl Ids {
+    pub fn add(&mut self, record: Record) -> Key {
+        // The IDs of several devices can share a channel, where only their keys tell them apart.
+        static NEXT_KEY: AtomicU64 = AtomicU64::new(1);
+        let key = NEXT_KEY.fetch_add(1, Relaxed);
+        self.records.insert(key, Box::new(record));
+        key
+    }
+
+    pub fn next_alarm(&self) -> Option<Time> {
+        self.alarms.first().map(|&(at, _)| at)
+    }
+}
+
+pub(crate) struct CmEnv<'a> {
+    pub nic: &'a Nic,
+    pub workers: &'a Workers,
+    pub now: Time,
+    pub ids: &'a mut Ids,
+    pub callbacks: &'a mut Callbacks,
+}
+
+impl CmEnv<'_> {
+    pub fn record(&mut self, key: Key) -> &mut Record {
+        self.ids.records.get_mut(&key).expect("a record lasts as long as its key is in use")
+    }
+
+    pub fn tell(&mut self, key: Key, event: Event) {
+        self.ids.records[&key].channel.push(Notice { key, event }, self.callbacks);
+    }
+
+    pub fn set_alarm(&mut self, key: Key, after: Duration, event: Event) {
+        let at = self.now + after;
+        self.take_alarm(key);
+        self.record(key).alarm = Some((at, event));
+        self.ids.alarms.insert((at, key));
+    }
+
+    pub fn take_alarm(&mut self, key: Key) -> Option<Event> {
+        let (at, event) = self.record(key).alarm.take()?;
+        self.ids.alarms.remove(&(at, key));
+        Some(event)
+    }
+
+    pub fn ring_alarms(&mut self) {
+        while let Some(&(_, key)) = self.ids.alarms.first().filter(|(at, _)| *at <= self.now) {
+            let event = self.take_alarm(key).expect("an alarm is listed only while it is set");
+            if self.record(key).stage == Stage::Resolving {
+                self.record(key).stage = Stage::Bound;
+            }
+            self.tell(key, event);
+        }
+    }
+
+    /// Ends an ID, and the requests that wait for it.
+    pub fn remove(&mut self, manager: &mut Manager<Hop>, key: Key) {
+        self.take_alarm(key);
+        self.unpin_port(key);
+        let record = self.ids.records.remove(&key).expect("it was there a moment ago");
+        record.channel.withdraw(|notice| notice.key == key);
+        manager.stop_listening(key);
+        if let Some(port) = record.port() {
+            self.ids.ports.unbind(port, key);
+        }
+        if let Ok(id) = record.exchange() {
+            self.release(manager, id, key);
+        }
+        record.waiting.into_iter().for_each(|request| self.remove(manager, request));
+    }
+
+    pub fn release(&mut self, manager: &mut Manager<Hop>, id: u32, key: Key) {
+        if self.ids.by_exchange.get(&id) == Some(&key) {
+            self.ids.by_exchange.remove(&id);
+            manager.release(self.now, self, id);
+        }
+    }
+
+    fn unpin_port(&mut self, key: Key) {
+        let record = self.record(key);
+        if let Some(port) = record.port().filter(|_| record.pins_port) {
+            record.pins_port = false;
+            self.ids.ports.unpin(port);
+        }
+    }
+
+    /// Makes an ID for a request, and tells its listener.
+    fn admit(&mut self, id: u32, listener: Key, mut route: Route<Hop>, datagram: &Datagram) {
+        let on_vlan = self.nic.port().ethernet.vlan.is_some();
+        let parent = self.record(listener);
+        let mut record = Record::new(Channel::default(), parent.space, parent.transport);
+        let (mut offer, private) = match &datagram.message {
+            Message::Req(req) => {
+                let Address { traffic_class, flow_label, service_level, .. } =
+                    &mut route.via.address;
+                (*traffic_class, *flow_label) = (req.traffic_class, req.flow_label);
+                // Outside a VLAN a peer's service level does not mean that it understands tags.
+                *service_level = if on_vlan { req.service_level } else { 0 };
+                record.terms = Some(Terms::passive(req, record.psn));
+                record.req = Some(Box::new(*req));
+                (Offer::of_req(req), &req.private[..])
+            }
+            Message::SidrReq(req) => (Offer::default(), &req.private[..]),
+            _ => unreachable!("only requests start exchanges"),
+        };
+        let (header, private) = IpHeader::parse(private).expect("its addressee was found by it");
+        (offer.private_data, offer.options) = (private.into(), datagram.modifier);
+
+        let (space, port) = parent.port().expect("a listener is bound");
+        record.local = Some(SocketAddr::new(header.destination, port));
+        (record.peer, record.route) = (Some(header.source), Some(route));
+        (record.stage, record.options, record.pins_port) =
+            (Stage::Passive(id), parent.options, true);
+        let key = self.ids.add(record);
+        self.ids.ports.pin((space, port));
+        self.ids.by_exchange.insert(id, key);
+        self.record(listener).waiting.insert(key);
+        self.tell(listener, Event::Request { key, offer });
+    }
+
+    fn awaits_acks(&self, qpn: Qpn) -> bool {
+        self.is_true_of(qpn, |qp| qp.transport.deadline().is_some())
+    }
+
+    fn is_true_of(&self, qpn: Qpn, test: impl FnOnce(&mut QpState) -> bool) -> bool {
+        self.workers.find_qp(qpn).and_then(|qp| self.workers.inspect(qp, test)) == Some(true)
+    }
+}
+
+impl Host<Hop> for CmEnv<'_> {
+    /// A datagram that finds no room counts as lost.
+    fn send(&mut self, route: &Route<Hop>, datagram: &Datagram) {
+        let Hop { address, mac } = route.via;
+        let Ok(av) = self.nic.network.resolve_via(&address, QPN, QPN, mac) else { return };
+        let (link, psn) = (self.nic.links().towards(&av), self.ids.psn);
+        let sent =
+            link.link.transmit(Envelope::MAX_OVERHEAD + Datagram::PACKET_LEN, 1, &mut |frame| {
+                let len = datagram.emit_packet(psn, &mut frame[av.envelope.packet_offset()..]);
+                Some(av.envelope.seal(frame, len))
+            });
+        self.nic.stats.add(link.sent, sent);
+        self.ids.psn = psn + 1;
+    }
+
+    fn raise(&mut self, id: u32, event: cm::Event<Hop>) {
+        if let cm::Event::Requested { listener, route, datagram } = event {
+            return self.admit(id, listener, route, datagram);
+        }
+        let Some(&key) = self.ids.by_exchange.get(&id) else { return };
+        self.unpin_port(key);
+        // A timeout is called off, but a disconnect that was held back keeps its place.
+        if let Some(Event::Disconnected) = self.take_alarm(key) {
+            self.tell(key, Event::Disconnected);
+        }
+        let record = self.record(key);
+        let event = match event {
+            cm::Event::Replied(&Datagram { message: Message::Rep(ref rep), modifier, .. }) => {
+                let terms = record.req.as_ref().map(|req| Terms::active(req, rep));
+                record.terms = terms;
+                Event::Reply(Offer { options: modifier, ..Offer::of_rep(rep, record.transport) })
+            }
+            cm::Event::Established => Event::Established,
+            cm::Event::Rejected(rej) => {
+                Event::Rejected { reason: rej.reason, private_data: rej.private.to_vec() }
+            }
+            cm::Event::TimedOut => Event::TimedOut,
+            cm::Event::Disconnected => {
+                let qpn = record.qpn;
+                if self.awaits_acks(qpn) {
+                    return self.set_alarm(key, STRAGGLERS, Event::Disconnected);
+                }
+                Event::Disconnected
+            }
+            cm::Event::TimeWaitOver => Event::TimeWaitOver,
+            cm::Event::Answered(rep) => match record.address() {
+                Some(address) if rep.status == status::FOUND => {
+                    Event::Found { offer: Offer::of_sidr_rep(rep), address }
+                }
+                _ => Event::NotFound { status: rep.status, private_data: rep.private.to_vec() },
+            },
+            cm::Event::Requested { .. } | cm::Event::Replied(_) => return,
+        };
+        self.tell(key, event);
+    }
+
+    fn fresh_id(&mut self) -> u32 {
+        let random = sys::random();
+        random & 0xff00_0000 | self.nic.slot.id(random)
+    }
+
+    fn answers_for(&mut self, id: u32) -> bool {
+        let (slot, owner) = (&self.nic.slot, Slot::of(id));
+        owner == slot.number() || !slot.is_live(owner) && slot.is_lowest_live()
+    }
+
+    fn addressee(&mut self, route: &Route<Hop>, service: u64, private: &[u8]) -> Addressee {
+        let port = PortSpace::of_service(service);
+        let Some(port) = port.filter(|&port| self.ids.ports.holds(port)) else {
+            let slot = &self.nic.slot;
+            let claimed = port.is_some_and(|port| slot.is_claimed(&claim_name(port)));
+            let ours_to_refuse = !claimed && slot.is_lowest_live();
+            return if ours_to_refuse { Addressee::Nobody } else { Addressee::Elsewhere };
+        };
+        // Only this host can ask for a loopback address.
+        let from_here = self.nic.port().index_of(route.peer).is_some();
+        let asked = IpHeader::parse(private).map(|(header, _)| header.destination);
+        let asked = asked.filter(|&asked| asked == route.local || asked.is_loopback() && from_here);
+        match asked.and_then(|asked| self.ids.ports.listener(port, asked)) {
+            Some(key) => Addressee::Listener(key, self.record(key).transport),
+            None if self.ids.ports.may_listen_soon(port) => Addressee::Elsewhere,
+            None => Addressee::Nobody,
+        }
+    }
+
+    fn mtu(&self) -> Mtu {
+        self.nic.port().active_mtu
+    }
+
+    fn has_received(&mut self, qpn: Qpn, first: Psn) -> bool {
+        self.is_true_of(qpn, |qp| {
+            qp.data.attributes.rq_psn == Some(first.get()) && qp.transport.psns().1 != first
+        })
+    }
+}

@@ -1,0 +1,279 @@
+//! Taking in a batch of frames: checking each, and finding who it is for.
+
+use rfx_link::Busy;
+use rfx_transport::Time;
+use rfx_wire::{Frame, Hello, Qpn, Service};
+
+use super::{Caller, Engine};
+use crate::counters::Stat;
+use crate::network::{CountedLink, Source};
+use crate::nic::MAX_WORKERS;
+use crate::sys::without_cancellation;
+use crate::worker::{Callbacks, QpType, Worker, WorkerGuard, Workers};
+
+/// The frames that one call takes from one link. It has one worker locked at a time, and keeps that
+/// lock from frame to frame.
+struct Batch<'a> {
+    workers: &'a Workers,
+    now: Time,
+    locked: Option<WorkerGuard<'a>>,
+    /// A bit for each worker that has been given frames.
+    touched: u8,
+    /// They wait until the link's RX ring is unlocked.
+    callbacks: Callbacks,
+}
+
+const _: () = assert!(MAX_WORKERS <= u8::BITS as usize);
+
+impl<'a> Batch<'a> {
+    #[inline]
+    fn worker(&mut self, index: u8) -> &mut Worker {
+        if self.locked.as_ref().is_some_and(|worker| worker.index() != index) {
+            self.unlock();
+        }
+        self.locked.get_or_insert_with(|| {
+            self.touched |= 1 << index;
+            self.workers.lock(index)
+        })
+    }
+
+    #[inline]
+    fn unlock(&mut self) {
+        if let Some(worker) = self.locked.take() {
+            worker.unlock(&mut self.callbacks);
+        }
+    }
+
+    #[inline]
+    fn deliver(&mut self, qpn: Qpn, frame: &Frame) -> Result<(), Stat> {
+        let (now, index) = (self.now, self.workers.owner(qpn).ok_or(Stat::UnknownQp)?);
+        let worker = self.worker(index);
+        worker.receive(worker.find(qpn).ok_or(Stat::UnknownQp)?, now, frame)
+    }
+
+    #[inline]
+    fn count(&self, stat: Stat, count: usize) {
+        match &self.locked {
+            Some(worker) => worker.counts().add(stat, count),
+            None => self.workers.nic.stats.add(stat, count),
+        }
+    }
+
+    /// Has each worker answer its frames, starting with the one that is locked. Returns how many
+    /// frames that took.
+    #[inline]
+    fn finish(mut self, harvest: &mut impl FnMut(&mut Worker)) -> usize {
+        let (mut left, mut sent, now) = (self.touched, 0, self.now);
+        while left != 0 {
+            let index = self.locked.as_ref().map_or(left.trailing_zeros() as u8, |it| it.index());
+            let worker = self.worker(index);
+            sent += worker.answer(now);
+            harvest(worker);
+            self.unlock();
+            left &= !(1 << index);
+        }
+        self.callbacks.run(self.workers);
+        while self.touched != 0 {
+            self.workers.flush(self.touched.trailing_zeros() as u8);
+            self.touched &= self.touched - 1;
+        }
+        sent
+    }
+}
+
+impl Engine {
+    /// Takes in a batch from `link`. Returns how many frames that was, and when.
+    #[inline]
+    pub(super) fn receive(
+        &self,
+        link: &CountedLink,
+        caller: Caller,
+        harvest: &mut impl FnMut(&mut Worker),
+    ) -> Result<Option<(usize, Time)>, Busy> {
+        let mut batch = None;
+        let count = self.take_in(link, &mut batch)?;
+        let Some(batch) = batch else { return Ok(None) };
+        batch.count(link.received, count);
+        let (now, sent) = (batch.now, batch.finish(harvest));
+        if caller == Caller::Program {
+            self.nic().activity.received(now);
+            self.nic().activity.moved(count.max(sent));
+        }
+        Ok(Some((count, now)))
+    }
+
+    #[inline]
+    fn take_in<'a>(
+        &'a self,
+        link: &CountedLink,
+        batch: &mut Option<Batch<'a>>,
+    ) -> Result<usize, Busy> {
+        link.link.receive(&mut |frame| {
+            let batch = batch.get_or_insert_with(|| Batch {
+                workers: &self.workers,
+                now: self.nic().now(),
+                locked: None,
+                touched: 0,
+                callbacks: Callbacks::default(),
+            });
+            if let Err(dropped) = self.dispatch(link, frame, batch) {
+                batch.count(dropped, 1);
+            }
+        })
+    }
+
+    #[inline]
+    fn dispatch(&self, link: &CountedLink, bytes: &[u8], batch: &mut Batch) -> Result<(), Stat> {
+        let (nic, network) = (self.nic(), &self.nic().network);
+        let frame = match Frame::parse(bytes) {
+            Ok(frame) => frame,
+            Err(rfx_wire::Error::NotRoce) => {
+                let event = network.receive_pause(batch.now, bytes, &nic.stats)?;
+                event.into_iter().for_each(|event| batch.callbacks.raise(event));
+                return Ok(());
+            }
+            Err(rfx_wire::Error::Icrc) => return Err(Stat::BadIcrc),
+            Err(_) => return Err(Stat::Malformed),
+        };
+        let (ip, bth) = (&frame.envelope.ip, &frame.packet.headers.bth);
+        if !network.allows(ip.source()) {
+            return Err(Stat::NotAllowed);
+        }
+        // This host's own frames come only over the local link.
+        if link.source != Source::ThisHost && network.is_own(ip.source()) {
+            return Err(Stat::ForeignSource);
+        }
+        let is_datagram = bth.opcode.service() == Some(Service::Ud);
+        if is_datagram || bth.dest_qp == rfx_wire::cm::QPN || ip.destination().is_multicast() {
+            return self.dispatch_datagram(link, &frame, bytes, batch);
+        }
+        batch.deliver(bth.dest_qp, &frame)
+    }
+
+    /// QP1 and UD queue pairs, which alone hear from any host, ignore all opcodes but UD's.
+    #[inline(never)]
+    fn dispatch_datagram(
+        &self,
+        link: &CountedLink,
+        frame: &Frame,
+        bytes: &[u8],
+        batch: &mut Batch,
+    ) -> Result<(), Stat> {
+        let network = &self.nic().network;
+        let (ip, bth) = (&frame.envelope.ip, &frame.packet.headers.bth);
+        if bth.opcode.service() != Some(Service::Ud) {
+            return Err(Stat::Malformed);
+        }
+        if !bth.in_default_partition() {
+            return Err(Stat::BadPkey);
+        }
+        let hello = Hello::from_packet(&frame.packet).filter(|_| !ip.destination().is_multicast());
+        if bth.dest_qp == rfx_wire::cm::QPN && hello.is_none() {
+            // QP1's lock comes before a worker's.
+            batch.unlock();
+        }
+        // As on rxe, no firewall sees this host's own frames. A hello is taken only from a peer.
+        let needs_consent = link.source == Source::Wire && hello.is_none();
+        if needs_consent && !self.is_expected(frame)? && !network.screen_stranger(frame, bytes)? {
+            return Ok(());
+        }
+        if link.source == Source::Firewall {
+            network.contacts.hear(ip.source());
+        }
+
+        if ip.destination().is_multicast() {
+            let members = self.groups.members(ip.destination()).ok_or(Stat::UnknownQp)?;
+            // One that has just been destroyed must not keep the frame from the rest.
+            members.into_iter().for_each(|qpn| _ = batch.deliver(qpn, frame));
+            Ok(())
+        } else if let Some(hello) = hello {
+            self.deliver_hello(frame, &hello, batch);
+            Ok(())
+        } else if bth.dest_qp == rfx_wire::cm::QPN {
+            without_cancellation(|| self.qp1.receive(&self.workers, frame, &mut batch.callbacks))
+        } else {
+            batch.deliver(bth.dest_qp, frame)
+        }
+    }
+
+    /// Whether the program has asked for a datagram, which then needs no firewall's consent.
+    fn is_expected(&self, frame: &Frame) -> Result<bool, Stat> {
+        let ip = &frame.envelope.ip;
+        if ip.destination().is_multicast() {
+            self.groups.members(ip.destination()).map(|_| false).ok_or(Stat::UnknownQp)
+        } else if frame.packet.headers.bth.dest_qp == rfx_wire::cm::QPN {
+            self.qp1.expects(frame)
+        } else {
+            Ok(self.nic().network.contacts.was_called(ip.source()))
+        }
+    }
+
+    /// A hello comes to QP1, but is for one RC queue pair. The peer may be the first to connect, so
+    /// one that finds no connection is not counted as dropped.
+    #[cold]
+    fn deliver_hello(&self, frame: &Frame, hello: &Hello, batch: &mut Batch) {
+        let Some(index) = self.workers.owner(hello.addressee()) else { return };
+        let now = batch.now;
+        let worker = batch.worker(index);
+        if let Some(qp) = worker.find(hello.addressee())
+            && worker.qp(qp).is_some_and(|state| state.data.kind == QpType::Rc)
+        {
+            let _ = worker.receive(qp, now, frame);
+        }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use crate::rig::Side;
+    use crate::{Features, Work};
+
+    fn in_each_protocol(test: impl Fn(Side, Side)) {
+        for extensions in [Features::empty(), Features::default()] {
+            let (a, b) = Side::pair(extensions, 1);
+            b.engine().nic().let_acks_wait(false);
+            test(a, b);
+        }
+    }
+
+    /// As a thread that has gone on to another worker's frames, and loses its core there.
+    fn take_in_without_answering(side: &Side) {
+        let engine = side.engine();
+        assert!(engine.take_in(&engine.nic().links().wire, &mut None).unwrap() > 0);
+    }
+
+    #[test]
+    fn no_ack_waits_for_a_reply() {
+        in_each_protocol(|a, b| {
+            for _ in 0..100 {
+                a.write_to(&b);
+                b.completed();
+                assert_eq!(a.completed(), 1);
+                b.write_to(&a);
+                a.take_in();
+            }
+        });
+    }
+
+    #[test]
+    fn a_receive_is_acknowledged_before_a_poll_hands_it_over() {
+        in_each_protocol(|a, b| {
+            b.qps[0].post_receive(0, [b.memory.slice(..8)]).unwrap();
+            a.qps[0].post(Work::send(b"x")).unwrap();
+            take_in_without_answering(&b);
+            assert_eq!(a.completed(), 0);
+            assert_eq!((b.completed(), a.completed()), (1, 1));
+        });
+    }
+
+    #[test]
+    fn a_write_is_acknowledged_before_its_bytes_are_handed_over() {
+        in_each_protocol(|a, b| {
+            a.write_to(&b);
+            take_in_without_answering(&b);
+            assert_eq!(a.completed(), 0);
+            assert_eq!(b.memory.to_vec(..1).unwrap(), b"x");
+            assert_eq!(a.completed(), 1);
+        });
+    }
+}

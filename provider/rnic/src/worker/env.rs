@@ -1,0 +1,246 @@
+//! What the transport sees of the device: memory, queues and counters.
+
+use std::time::Duration;
+
+use rfx_transport::{
+    Access, Arrival, Atomic, Binding, Claim, Completion, Counter, Event, Fault, Host, Inspector,
+    Overrun, ReceiveRequest, Remote, Sge, Snapshot, SnapshotError, Time,
+};
+
+use super::chained::Chain;
+use super::qp::QpData;
+use super::{Cqe, Resources};
+use crate::memory::{Place, Regions};
+use crate::nic::Nic;
+use crate::recorder::Cause;
+
+pub(crate) struct QpEnv<'a> {
+    pub qp: &'a mut QpData,
+    pub(super) worker: &'a mut Resources,
+    pub nic: &'a Nic,
+    pub(super) regions: &'a Regions,
+    pub(super) now: Time,
+}
+
+impl Host for QpEnv<'_> {
+    #[inline]
+    fn check(&mut self, key: u32, addr: u64, len: u32, access: Access) -> Result<(), Fault> {
+        self.regions.check(self.qp.user(), Sge { addr, len, key }, access)
+    }
+
+    #[inline]
+    fn read(&mut self, key: u32, addr: u64, into: &mut [u8], access: Access) -> Result<(), Fault> {
+        self.regions.read(self.qp.user(), Place { key, addr }, into, access)
+    }
+
+    #[inline]
+    fn write(&mut self, key: u32, addr: u64, bytes: &[u8], access: Access) -> Result<(), Fault> {
+        #[cfg(feature = "corruption")]
+        let bytes = &*self.regions.corrupter.copy(crate::memory::Site::Placing, bytes);
+        self.regions.write(self.qp.user(), Place { key, addr }, bytes, access)
+    }
+
+    fn atomic(&mut self, key: u32, addr: u64, op: Atomic) -> Result<u64, Fault> {
+        self.regions.atomic(self.qp.user(), Place { key, addr }, op)
+    }
+
+    fn store(&mut self, key: u32, addr: u64, word: [u8; 8]) -> Result<(), Fault> {
+        self.regions.store(self.qp.user(), Place { key, addr }, word)
+    }
+
+    fn check_key(&mut self, key: u32, access: Access) -> Result<(), Fault> {
+        self.regions.check_key(self.qp.user(), key, access)
+    }
+
+    #[inline]
+    fn is_staged(&mut self, key: u32, addr: u64) -> bool {
+        self.regions.is_staged(self.qp.user(), Place { key, addr })
+    }
+
+    fn publish(
+        &mut self,
+        key: u32,
+        addr: u64,
+        bytes: &[u8],
+        inspect: Option<Inspector>,
+    ) -> Result<(), Fault> {
+        #[cfg(feature = "corruption")]
+        let bytes = &*self.regions.corrupter.copy(crate::memory::Site::Placing, bytes);
+        self.regions.publish(self.qp.user(), Place { key, addr }, bytes, inspect)
+    }
+
+    #[inline]
+    fn snapshot(&mut self, key: u32, addr: u64, len: u32) -> Option<Snapshot> {
+        self.regions.snapshot(self.qp.user(), Sge { addr, len, key })
+    }
+
+    fn read_snapshot(
+        &mut self,
+        snapshot: &Snapshot,
+        key: u32,
+        addr: u64,
+        into: &mut [u8],
+    ) -> Result<(), SnapshotError> {
+        self.regions.read_snapshot(self.qp.user(), snapshot, Place { key, addr }, into)
+    }
+
+    fn spare_buffer(&mut self, len: usize) -> Vec<u8> {
+        self.regions.spares.take(len)
+    }
+
+    fn recycle(&mut self, buffer: Vec<u8>) {
+        self.regions.spares.put(buffer);
+    }
+
+    fn bind(&mut self, binding: &Binding) -> Result<(), Fault> {
+        self.regions.bind(self.qp.user(), binding)
+    }
+
+    fn invalidate(&mut self, key: u32) -> Result<(), Fault> {
+        self.regions.invalidate(self.qp.user(), key)
+    }
+
+    #[inline]
+    fn tracks(&mut self, key: u32) -> bool {
+        self.qp.transfers.has(key)
+    }
+
+    fn placed(&mut self, at: Remote, len: u32) {
+        self.qp.transfers.placed(at, len, self.now, &mut self.worker.callbacks);
+    }
+
+    #[inline]
+    fn wants_delivery(&self) -> bool {
+        self.qp.path.grant.is_some()
+    }
+
+    #[inline]
+    fn longest_packet(&self, peers: usize) -> usize {
+        self.qp.path.max_frame.min(peers).saturating_sub(self.qp.path.overhead)
+    }
+
+    #[inline]
+    fn credit(&mut self) -> u16 {
+        self.qp
+            .path
+            .grant
+            .as_ref()
+            .map_or(u16::MAX, |grant| grant.credit(&self.worker.credits, self.nic, self.now))
+    }
+
+    #[inline]
+    fn has_room(&mut self, in_flight: u32) -> bool {
+        self.qp.path.grant.as_mut().is_none_or(|grant| grant.covers(self.qp.id, in_flight))
+    }
+
+    #[inline]
+    fn carried(&mut self, sent: bool, packet: &[u8]) {
+        self.qp.events.trace.note(self.now, sent, packet);
+    }
+
+    fn shares_receives(&self) -> bool {
+        self.qp.srq.is_some()
+    }
+
+    fn take_receive(&mut self) -> Option<ReceiveRequest> {
+        let srq = self.qp.srq.as_ref()?;
+        self.qp.xrc_cq.clone_from(&srq.cq);
+        srq.take(&mut self.worker.callbacks)
+    }
+
+    #[inline]
+    fn claim(
+        &mut self,
+        claim: &mut Claim,
+        ranges: impl Iterator<Item = Sge>,
+        access: Access,
+        is_staged: bool,
+    ) -> bool {
+        // A range that cannot be found cannot be written either.
+        let locate = |Sge { addr, len, key }| {
+            let start = self.regions.locate(self.qp.user(), Place { key, addr }, access).ok()?;
+            Some(start..start.saturating_add(len.into()))
+        };
+        let wanted = ranges.filter_map(locate).collect::<Claim>().staged(is_staged);
+        let Some(srq) = &self.qp.srq else {
+            return self.qp.claims.exchange(claim, wanted).is_ok();
+        };
+        let is_granted =
+            srq.claims.exchange(self.qp.id, claim, wanted, |it| self.worker.resume(it, self.now));
+        self.qp.awaits_claim |= !is_granted;
+        is_granted
+    }
+
+    #[inline]
+    fn release(&mut self, claim: &mut Claim) {
+        match &self.qp.srq {
+            Some(srq) => {
+                _ = srq.claims.exchange(self.qp.id, claim, Claim::default(), |it| {
+                    self.worker.resume(it, self.now)
+                })
+            }
+            None => self.qp.claims.release(claim),
+        }
+    }
+
+    fn is_awaited(&self, claim: &Claim) -> bool {
+        self.qp.srq.as_ref().is_some_and(|srq| srq.claims.is_awaited(claim))
+    }
+
+    #[inline]
+    fn shares_claims(&self) -> bool {
+        self.qp.srq.as_ref().is_some_and(|srq| srq.claims.is_in_use())
+    }
+
+    fn select(&mut self, srq: u32) -> Result<(), Fault> {
+        let queues = self.qp.xrc.as_ref().ok_or(Fault)?.read();
+        self.qp.srq = Some(queues.get(&srq).ok_or(Fault)?.clone());
+        Ok(())
+    }
+
+    #[inline]
+    fn complete(&mut self, completion: Completion) -> Result<(), Overrun> {
+        if let Some(cause) = Cause::of_completion(&completion) {
+            self.qp.events.cause.get_or_insert(cause);
+        }
+        let QpData { id, qpn, peer_qpn, grh, .. } = *self.qp;
+        let cqe = Cqe { completion, qp: id, qpn, peer_qpn, grh, at: self.now };
+        let (cq, chain) = match &self.qp.xrc_cq {
+            _ if !completion.is_receive() => (&self.qp.send_cq, &mut self.qp.sends),
+            None => (&self.qp.receive_cq, &mut self.qp.receives),
+            // A reset of the queue pair leaves an XRC queue's completions alone.
+            Some(cq) => (cq, &mut Chain::default()),
+        };
+        cq.push(self.nic, self.worker, chain, cqe)
+    }
+
+    fn arrive(&mut self, arrival: Arrival) {
+        self.qp.receive_cq.push_arrival(
+            self.nic,
+            self.worker,
+            &mut self.qp.arrivals,
+            self.qp.id,
+            arrival,
+        );
+    }
+
+    fn raise(&mut self, event: Event) {
+        self.qp.events.raise(event, self.qp.id, &mut self.worker.callbacks);
+    }
+
+    fn clock(&self) -> Time {
+        self.nic.now()
+    }
+
+    #[inline]
+    fn committed_after(&mut self, waited: Duration) {
+        self.nic.commit_times.add(waited);
+    }
+
+    fn count(&mut self, counter: Counter) {
+        if counter == Counter::Rejected {
+            self.qp.events.cause.get_or_insert(Cause::REJECTED);
+        }
+        self.worker.counts.add(counter.into(), 1);
+    }
+}

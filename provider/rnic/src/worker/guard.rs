@@ -1,0 +1,242 @@
+//! A queue pair that is being worked on, under its worker's lock.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+
+use rfx_transport::{QueuePair as Transport, State, Time};
+use rfx_wire::{Bth, Frame, Ip, Operation, Psn};
+
+use super::{Attributes, Grh, QpEnv, QpState, QpType, Resources};
+use crate::counters::Stat;
+use crate::memory::Regions;
+use crate::network::AddressVector;
+use crate::nic::Nic;
+use crate::recorder::{Connection, Failure, PacketTrace};
+use crate::sys::{self, contain, without_cancellation};
+
+pub(crate) struct QpGuard<'a> {
+    pub transport: &'a mut Transport,
+    pub env: QpEnv<'a>,
+}
+
+impl<'a> QpGuard<'a> {
+    #[inline]
+    pub(super) fn new(
+        state: &'a mut QpState,
+        worker: &'a mut Resources,
+        nic: &'a Nic,
+        regions: &'a Regions,
+        now: Time,
+    ) -> Self {
+        let QpState { transport, data: qp } = state;
+        Self { transport, env: QpEnv { qp, worker, nic, regions, now } }
+    }
+
+    #[inline]
+    pub fn step<T>(&mut self, step: impl FnOnce(&mut Transport, Time, &mut QpEnv) -> T) -> T {
+        step(self.transport, self.env.now, &mut self.env)
+    }
+
+    /// Runs `work`, and has a flight record made if that fails the queue pair.
+    #[inline]
+    pub(super) fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> thread::Result<T> {
+        catch_unwind(AssertUnwindSafe(|| {
+            let result = work(self);
+            if self.env.qp.events.cause.is_some() {
+                self.record();
+            }
+            result
+        }))
+    }
+
+    /// Runs `work`, and then tells the worker what the queue pair is waiting for.
+    #[inline]
+    pub(super) fn settled<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let result = work(self);
+        self.set_timer();
+        self.settle_credit();
+        if self.env.qp.awaits_claim {
+            self.settle_claim();
+        }
+        result
+    }
+
+    /// Fails the queue pair after a panic. If that panics too, it is cut off from the device.
+    #[cold]
+    pub(super) fn recover(&mut self) {
+        let fail = |qp: &mut Self| {
+            qp.step(|qp, _, env| qp.recover(env));
+            qp.transmit();
+        };
+        if self.attempt(|qp| qp.settled(fail)).is_err() {
+            let _ = self.attempt(|qp| qp.settled(|qp| qp.step(|qp, _, env| qp.hang_up(env))));
+            contain(|| self.disconnect());
+        }
+    }
+
+    /// Whether its peer is on another host.
+    pub(super) fn is_remote(&self) -> bool {
+        self.env.qp.av.is_some_and(|av| !av.is_loopback)
+    }
+
+    /// Takes a frame, or says why it is dropped.
+    #[inline]
+    pub(super) fn receive(&mut self, frame: &Frame) -> Result<(), Stat> {
+        self.answer_later();
+        if self.env.qp.kind == QpType::Ud {
+            self.receive_datagram(frame);
+            return Ok(());
+        }
+        if !self.env.qp.av.as_ref().ok_or(Stat::UnknownQp)?.is_answered_by(&frame.envelope) {
+            return Err(Stat::ForeignSource);
+        }
+        self.env.qp.events.trace.received(self.env.now, &frame.packet);
+        if frame.envelope.is_marked() {
+            self.answer_mark(frame);
+        }
+        let packet = &frame.packet;
+        #[cfg(feature = "corruption")]
+        let payload = &*self.env.regions.corrupter.received(packet);
+        #[cfg(feature = "corruption")]
+        let packet = &rfx_wire::Packet { payload, ..*packet };
+        self.step(|qp, now, env| qp.receive(now, env, packet));
+        // Requests behind a READ wait for its response, so that is not left to the batch's end.
+        let headers = &frame.packet.headers;
+        if headers.atomic.is_some()
+            || headers.bth.opcode.operation() == Some(Operation::ReadRequest)
+        {
+            self.transmit();
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn receive_datagram(&mut self, Frame { envelope, packet }: &Frame) {
+        let headers_len = Bth::LEN + if packet.headers.immediate.is_some() { 12 } else { 8 };
+        let grh = envelope.grh(headers_len + packet.payload.len().next_multiple_of(4));
+        self.env.qp.events.trace.received(self.env.now, packet);
+        self.env.qp.grh = Some(if let Ip::V4 { .. } = envelope.ip { Grh::Ipv4 } else { Grh::Ipv6 });
+        self.step(|qp, now, env| qp.receive_datagram(now, env, packet, &grh));
+    }
+
+    /// Answers its timer. A peer's silence makes the monitor check the way to it.
+    pub(super) fn on_timer(&mut self) -> usize {
+        let QpEnv { qp, worker, nic, .. } = &mut self.env;
+        // While our own link is down no retry can succeed, so the timer waits for its return.
+        if qp.next_hop.is_some() && nic.network.has_outage.load(Relaxed) {
+            worker.scheduler.parked.push(qp.id.key);
+            return 0;
+        }
+        let timeouts = worker.counts.get(Stat::Timeout);
+        let sent = self.on_timeout();
+        let QpEnv { qp, worker, nic, .. } = &self.env;
+        if let Some(hop) =
+            qp.next_hop.as_ref().filter(|_| worker.counts.get(Stat::Timeout) != timeouts)
+        {
+            nic.network.doubt(hop);
+        }
+        sent
+    }
+
+    pub(super) fn on_timeout(&mut self) -> usize {
+        // A timer that is still ahead was set after the one that is calling, and stays.
+        self.env.qp.timer.take_if(|at| *at <= self.env.now);
+        self.step(|qp, now, env| qp.on_timeout(now, env));
+        self.transmit_patiently()
+    }
+
+    /// Gives it its peer's address, which the monitor then keeps up to date.
+    pub fn set_address(&mut self, mut av: AddressVector) {
+        let QpEnv { qp, nic, .. } = &mut self.env;
+        qp.next_hop = nic.network.follow_connection(&mut av, self.transport.params.mtu);
+        qp.av = Some(av);
+    }
+
+    /// Lets go of a connection that has been hung up on.
+    pub fn disconnect(&mut self) {
+        self.end_credit();
+        let Self { transport, env: QpEnv { qp, worker, now, .. } } = self;
+        (qp.av, qp.next_hop) = (None, None);
+        qp.datagrams.clear();
+        qp.receive_cq.change(&mut worker.cqs, |cq| {
+            cq.arrivals.remove(&mut qp.arrivals);
+            // Once the connection is gone, nobody could say whether a held receive stands.
+            cq.completions.edit(qp.receives, |cqe| {
+                if cqe.completion.held.take().is_some_and(|seq| !transport.is_committed(seq)) {
+                    cqe.completion = cqe.completion.flushed();
+                }
+            });
+        });
+        worker.scheduler.move_timer(qp.id.key, *now, qp.timer.take(), None);
+    }
+
+    /// Forgets all that belonged to the last connection, its completions included.
+    pub fn forget(&mut self) {
+        self.disconnect();
+        let QpEnv { qp, worker, .. } = &mut self.env;
+        qp.send_cq.change(&mut worker.cqs, |cq| cq.completions.remove(&mut qp.sends));
+        qp.receive_cq.change(&mut worker.cqs, |cq| cq.completions.remove(&mut qp.receives));
+        qp.attributes = Attributes::default();
+        (qp.events.failure, qp.events.recorded) = (None, false);
+        qp.events.trace = PacketTrace::default();
+        qp.first_psn = Psn::new(sys::random());
+        if let Some(retries) = qp.set_retries.take() {
+            let mut settings = self.transport.commit_settings();
+            (settings.peer_retry_cnt, settings.peer_rnr_retry) = retries;
+            // They were accepted before.
+            let _ = self.step(|qp, now, env| qp.set_commit_settings(now, env, settings));
+        }
+    }
+
+    /// Has a flight record made, unless what went wrong is part of a working connection's life.
+    #[cold]
+    fn record(&mut self) {
+        let QpEnv { qp, nic, now, .. } = &mut self.env;
+        let Some(cause) = qp.events.cause.take() else { return };
+        if self.transport.state() != State::Error
+            || std::mem::replace(&mut qp.events.recorded, true)
+        {
+            return;
+        }
+        let connection = Connection {
+            service: format!("{:?}", qp.kind).to_lowercase(),
+            address: qp.av.map(|av| av.envelope.ip.source()),
+            qpn: qp.qpn.get(),
+            peer: qp.av.map(|av| av.envelope.ip.destination()),
+            peer_qpn: qp.av.map(|av| av.remote.get()),
+        };
+        without_cancellation(|| {
+            nic.recorder.submit(Failure {
+                connection: Some(connection),
+                packets: qp.events.trace.headers(*now),
+                counters: Some(nic.counters()),
+                ..Failure::now(cause)
+            });
+        });
+    }
+
+    /// A queue pair with no message left to place must not keep others waiting behind it.
+    #[cold]
+    fn settle_claim(&mut self) {
+        let QpEnv { qp, worker, now, .. } = &mut self.env;
+        if let Some(srq) = qp.srq.as_ref().filter(|_| !self.transport.has_backlog()) {
+            qp.awaits_claim = false;
+            srq.claims.stop_waiting(qp.id, |called| worker.resume(called, *now));
+        }
+    }
+
+    #[inline]
+    fn set_timer(&mut self) {
+        let QpEnv { qp, worker, now, .. } = &mut self.env;
+        let is_sooner = |&at: &Time| qp.timer.is_none_or(|set| at < set);
+        if let Some(deadline) = self.transport.deadline().filter(is_sooner) {
+            worker.scheduler.move_timer(
+                qp.id.key,
+                *now,
+                qp.timer.replace(deadline),
+                Some(deadline),
+            );
+        }
+    }
+}

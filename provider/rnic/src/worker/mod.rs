@@ -1,0 +1,204 @@
+//! Workers, which own the queue pairs, the completion queues and their timers.
+//!
+//! A call takes one worker's lock, and below that everything is `&mut`. None of the program's code
+//! runs under it: what is due is collected as [`Callbacks`], and run once the lock is released.
+
+mod attributes;
+mod callbacks;
+mod chained;
+mod cq;
+mod credit;
+mod delayed_ack;
+mod env;
+mod events;
+mod flush;
+mod guard;
+mod polling;
+mod pool;
+mod qp;
+mod scheduler;
+mod shared_claims;
+mod srq;
+mod transfers;
+mod transmit;
+
+use std::sync::Arc;
+use std::thread;
+
+use rfx_transport::Time;
+use rfx_wire::{Frame, Qpn};
+use rustc_hash::FxHashMap;
+use slotmap::SlotMap;
+
+pub use self::attributes::{Attributes, QpType};
+pub(crate) use self::callbacks::Callbacks;
+pub use self::cq::Grh;
+use self::cq::OwnCqs;
+pub(crate) use self::cq::{Cq, Cqe};
+use self::credit::PeerCredits;
+pub(crate) use self::env::QpEnv;
+pub(crate) use self::events::Handler;
+pub(crate) use self::guard::QpGuard;
+pub(crate) use self::polling::Polled;
+pub(crate) use self::pool::{WorkerGuard, Workers};
+use self::qp::QpKey;
+pub(crate) use self::qp::{QpRef, QpSetup, QpState};
+use self::scheduler::{Hints, Scheduler};
+pub(crate) use self::srq::{Srq, XrcQueues};
+pub(crate) use self::transfers::Tracker;
+use crate::counters::{Counts, Stat};
+use crate::memory::Regions;
+use crate::nic::{Nic, Sleep};
+
+/// How many waiting queue pairs get a turn before the link is flushed.
+const TURNS: usize = 16;
+
+pub(crate) struct Worker {
+    qps: SlotMap<QpKey, Box<QpState>>,
+    by_number: FxHashMap<Qpn, QpKey>,
+    nic: Arc<Nic>,
+    regions: Arc<Regions>,
+    resources: Resources,
+}
+
+/// The part of a worker that a queue pair uses while it is being worked on.
+struct Resources {
+    index: u8,
+    cqs: OwnCqs,
+    scheduler: Scheduler,
+    callbacks: Callbacks,
+    counts: Arc<Counts>,
+    credits: Arc<PeerCredits>,
+}
+
+impl Resources {
+    /// Gives `qp` a turn soon, whichever worker has it.
+    fn resume(&mut self, qp: QpRef, now: Time) {
+        if qp.worker == self.index {
+            self.scheduler.send_later(qp.key, now);
+        } else {
+            self.callbacks.resume(qp);
+        }
+    }
+}
+
+/// Its queue pairs.
+impl Worker {
+    #[inline]
+    pub fn index(&self) -> u8 {
+        self.resources.index
+    }
+
+    #[inline]
+    pub fn counts(&self) -> &Counts {
+        &self.resources.counts
+    }
+
+    #[inline]
+    pub fn qp(&mut self, qp: QpRef) -> Option<&mut QpState> {
+        self.qps.get_mut(qp.key).map(|state| &mut **state)
+    }
+
+    pub fn qps(&mut self) -> impl Iterator<Item = &mut QpState> {
+        self.qps.values_mut().map(|state| &mut **state)
+    }
+
+    #[inline]
+    pub fn find(&self, qpn: Qpn) -> Option<QpRef> {
+        Some(QpRef { worker: self.index(), key: *self.by_number.get(&qpn)? })
+    }
+
+    /// Runs `work` on a queue pair that still exists. If it panics, the queue pair has failed by
+    /// the time that this returns.
+    #[inline]
+    fn attempt<T>(
+        &mut self,
+        key: QpKey,
+        now: Time,
+        work: impl FnOnce(&mut QpGuard) -> T,
+    ) -> Option<thread::Result<T>> {
+        let state = self.qps.get_mut(key)?;
+        let mut guard = QpGuard::new(state, &mut self.resources, &self.nic, &self.regions, now);
+        Some(guard.attempt(work).inspect_err(|_| guard.recover()))
+    }
+
+    /// Runs `work` for the device, which goes on to its other queue pairs even after a panic.
+    #[inline]
+    fn serve<T>(
+        &mut self,
+        key: QpKey,
+        now: Time,
+        work: impl FnOnce(&mut QpGuard) -> T,
+    ) -> Option<T> {
+        self.attempt(key, now, work)?.map_err(|panic| self.resources.callbacks.record(panic)).ok()
+    }
+
+    /// As [`Self::serve`], for `work` that returns how many frames it has sent.
+    #[inline]
+    fn give_turn(
+        &mut self,
+        key: QpKey,
+        now: Time,
+        work: impl FnOnce(&mut QpGuard) -> usize,
+    ) -> usize {
+        self.serve(key, now, |qp| qp.settled(work)).unwrap_or(0)
+    }
+}
+
+/// Its progress. The methods that send return how many frames, which the caller flushes.
+impl Worker {
+    /// Gives `qp` a frame, or says why that is dropped. Call [`Self::answer`] after the batch.
+    #[inline]
+    pub fn receive(&mut self, qp: QpRef, now: Time, frame: &Frame) -> Result<(), Stat> {
+        self.serve(qp.key, now, |qp| qp.receive(frame)).unwrap_or(Ok(()))
+    }
+
+    /// Has each queue pair that was given frames answer them, once for all.
+    #[inline]
+    pub fn answer(&mut self, now: Time) -> usize {
+        let mut sent = 0;
+        while let Some(key) = self.resources.scheduler.pop_unanswered() {
+            sent += self.give_turn(key, now, |qp| qp.answer());
+        }
+        sent
+    }
+
+    /// Gives a batch of the queue pairs that are waiting to send one turn each.
+    pub fn take_turns(&mut self, now: Time) -> usize {
+        let (mut sent, turns) = (0, self.resources.scheduler.begin_turns(now).min(TURNS));
+        for _ in 0..turns {
+            let Some(key) = self.resources.scheduler.pop_ready() else { break };
+            sent += self.give_turn(key, now, |qp| qp.resume());
+        }
+        sent
+    }
+
+    pub fn send_delayed_acks(&mut self, now: Time) -> usize {
+        let mut sent = 0;
+        while let Some(key) = self.resources.scheduler.pop_delayed_ack(now) {
+            sent += self.give_turn(key, now, |qp| qp.end_ack_delay());
+        }
+        sent
+    }
+
+    /// With `only_far`, the near timers are left to a program that is about to poll.
+    pub fn run_timers(&mut self, now: Time, only_far: bool) -> usize {
+        let mut sent = self.send_delayed_acks(now);
+        while let Some(key) = self.resources.scheduler.pop_due(now, only_far) {
+            sent += self.give_turn(key, now, |qp| qp.on_timer());
+        }
+        sent
+    }
+
+    /// Runs the timers that ran out while our own link was down.
+    pub fn end_outage(&mut self, now: Time) -> usize {
+        let parked = std::mem::take(&mut self.resources.scheduler.parked);
+        parked.into_iter().map(|key| self.give_turn(key, now, |qp| qp.on_timeout())).sum()
+    }
+
+    /// Shortens the background thread's next sleep to suit this worker, and holds it to that.
+    /// `stalled` says that the thread's last turn could send nothing.
+    pub fn plan_sleep(&mut self, now: Time, sleep: Sleep, stalled: bool) -> Sleep {
+        self.resources.scheduler.plan_sleep(now, sleep, stalled)
+    }
+}

@@ -1,0 +1,245 @@
+//! A device's workers: who owns what, and the one way to take a worker's lock.
+
+use std::ops::{Deref, DerefMut};
+use std::panic::resume_unwind;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rfx_link::Slot;
+use rfx_wire::Qpn;
+
+use super::{
+    Callbacks, Hints, PeerCredits, QpGuard, QpRef, QpSetup, QpState, QpType, Resources, Scheduler,
+    Worker,
+};
+use crate::error::Error;
+use crate::limits::MAX_QUEUE_PAIRS;
+use crate::memory::Regions;
+use crate::nic::Nic;
+use crate::sync::{Mutex, MutexGuard, RwLock};
+use crate::sys;
+
+/// How many queue pair numbers a device's slot has.
+const NUMBERS: usize = (1 << 24) / Slot::COUNT as usize;
+
+pub(crate) struct Workers {
+    pub nic: Arc<Nic>,
+    cells: Box<[Cell]>,
+    /// For each number of the slot, one more than the index of the worker that has it, or 0.
+    owners: Box<[AtomicU8]>,
+    placement: Mutex<Placement>,
+    /// Each worker has a clone, except while the table is being changed.
+    regions: RwLock<Arc<Regions>>,
+}
+
+#[repr(align(128))]
+struct Cell {
+    worker: Mutex<Worker>,
+    hints: Arc<Hints>,
+}
+
+#[derive(Default)]
+struct Placement {
+    queue_pairs: u32,
+    /// Completion queues that are new go to the workers in turn.
+    next_worker: u8,
+}
+
+/// A locked worker. If it has been worked on, end it with [`Self::unlock`].
+pub(crate) struct WorkerGuard<'a>(MutexGuard<'a, Worker>);
+
+impl WorkerGuard<'_> {
+    /// Adds what has fallen due to `callbacks`, which the caller runs once it holds no lock.
+    #[inline]
+    pub fn unlock(mut self, callbacks: &mut Callbacks) {
+        let Worker { nic, resources: Resources { scheduler, callbacks: due, .. }, .. } =
+            &mut *self.0;
+        if scheduler.take_needs_thread() && !nic.thread.is_awake() {
+            due.wake_thread();
+        }
+        callbacks.append(due);
+    }
+}
+
+impl Deref for WorkerGuard<'_> {
+    type Target = Worker;
+
+    #[inline]
+    fn deref(&self) -> &Worker {
+        &self.0
+    }
+}
+
+impl DerefMut for WorkerGuard<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Worker {
+        &mut self.0
+    }
+}
+
+/// Taking a worker's lock.
+impl Workers {
+    pub fn new(nic: Arc<Nic>) -> Self {
+        let (regions, credits) = (Arc::<Regions>::default(), Arc::<PeerCredits>::default());
+        let cell = |(index, counts): (u8, &Arc<_>)| {
+            let hints = Arc::<Hints>::default();
+            let resources = Resources {
+                index,
+                cqs: Default::default(),
+                scheduler: Scheduler::new(hints.clone()),
+                callbacks: Callbacks::default(),
+                counts: Arc::clone(counts),
+                credits: credits.clone(),
+            };
+            let (qps, by_number) = Default::default();
+            let worker =
+                Worker { qps, by_number, nic: nic.clone(), regions: regions.clone(), resources };
+            Cell { worker: Mutex::new(worker), hints }
+        };
+        Self {
+            cells: (0..).zip(&nic.stats.workers).map(cell).collect(),
+            owners: (0..NUMBERS).map(|_| AtomicU8::new(0)).collect(),
+            placement: Mutex::default(),
+            regions: RwLock::new(regions),
+            nic,
+        }
+    }
+
+    #[inline]
+    pub fn indices(&self) -> std::ops::Range<u8> {
+        0..self.cells.len() as u8
+    }
+
+    #[inline]
+    pub fn lock(&self, index: u8) -> WorkerGuard<'_> {
+        WorkerGuard(self.cells[usize::from(index)].worker.lock())
+    }
+
+    /// What a worker has to do, as far as can be told without its lock.
+    #[inline]
+    pub fn hints(&self, index: u8) -> &Hints {
+        &self.cells[usize::from(index)].hints
+    }
+
+    /// Runs `work` under a worker's lock. The caller holds no other.
+    #[inline]
+    pub fn with<T>(&self, index: u8, work: impl FnOnce(&mut Worker) -> T) -> T {
+        let (mut worker, mut callbacks) = (self.lock(index), Callbacks::default());
+        let result = work(&mut worker);
+        worker.unlock(&mut callbacks);
+        callbacks.run(self);
+        result
+    }
+
+    /// Shows `look` a queue pair, if it still exists. It must neither send nor complete anything.
+    #[inline]
+    pub fn inspect<T>(&self, qp: QpRef, look: impl FnOnce(&mut QpState) -> T) -> Option<T> {
+        self.lock(qp.worker).qp(qp).map(look)
+    }
+
+    /// Runs `work` for a call of the program's on `qp`, if that still exists. A panic fails the
+    /// queue pair, and goes on to the caller.
+    #[inline]
+    pub fn with_qp<T>(&self, qp: QpRef, work: impl FnOnce(&mut QpGuard) -> T) -> Option<T> {
+        let now = self.nic.now();
+        let result = self.with(qp.worker, |it| it.attempt(qp.key, now, |qp| qp.settled(work)))?;
+        Some(result.unwrap_or_else(|payload| {
+            self.flush(qp.worker);
+            self.nic.recorder.panicked(&*payload);
+            resume_unwind(payload)
+        }))
+    }
+}
+
+/// Which worker has which queue pair.
+impl Workers {
+    /// Creates a queue pair, on the worker that has its completion queues if one does.
+    pub fn add_qp(&self, setup: QpSetup) -> Result<(QpRef, Qpn), Error> {
+        self.nic.refuse_if_inherited()?;
+        let mut placement = self.placement.lock();
+        if placement.queue_pairs >= MAX_QUEUE_PAIRS {
+            return Err(Error::Exhausted("the device has its limit of 65536 queue pairs"));
+        }
+        placement.queue_pairs += 1;
+        let queues = [&setup.receive_cq, &setup.send_cq];
+        let index = queues.iter().find_map(|cq| cq.owner()).unwrap_or_else(|| {
+            let next = (placement.next_worker + 1) % self.indices().end;
+            std::mem::replace(&mut placement.next_worker, next)
+        });
+        queues.iter().for_each(|cq| cq.attach(self, index));
+        if setup.kind == QpType::Uc {
+            self.nic.links().wire.link.keep_all_room();
+        }
+
+        let (qpn, mut worker) = (self.take_number(index), self.lock(index));
+        let place = |key| QpRef { worker: index, key };
+        let key = worker.qps.insert_with_key(|key| Box::new(QpState::new(place(key), qpn, setup)));
+        worker.by_number.insert(qpn, key);
+        Ok((place(key), qpn))
+    }
+
+    /// Picks a number of our slot at random, so that packets meant for an earlier process, or an
+    /// earlier connection, find nothing. The caller has the placement lock.
+    fn take_number(&self, worker: u8) -> Qpn {
+        loop {
+            let qpn = Qpn::new(self.nic.slot.id(sys::random()));
+            // 0 and 1 are for management, and the highest is for multicast.
+            if (2..0xff_ffff).contains(&qpn.get()) && self.owner(qpn).is_none() {
+                self.owners[qpn.get() as usize % NUMBERS].store(worker + 1, Relaxed);
+                return qpn;
+            }
+        }
+    }
+
+    /// Returns its state, to be dropped outside the locks: it can own code of the program's.
+    pub fn remove_qp(&self, qp: QpRef) -> Option<Box<QpState>> {
+        let mut placement = self.placement.lock();
+        let mut worker = self.lock(qp.worker);
+        let state = worker.qps.remove(qp.key)?;
+        worker.by_number.remove(&state.data.qpn);
+        self.owners[state.data.qpn.get() as usize % NUMBERS].store(0, Relaxed);
+        placement.queue_pairs -= 1;
+        Some(state)
+    }
+
+    /// The only worker that can have `qpn`. It takes no lock.
+    #[inline]
+    pub fn owner(&self, qpn: Qpn) -> Option<u8> {
+        self.owners[qpn.get() as usize % NUMBERS].load(Relaxed).checked_sub(1)
+    }
+
+    pub fn find_qp(&self, qpn: Qpn) -> Option<QpRef> {
+        self.lock(self.owner(qpn)?).find(qpn)
+    }
+
+    /// Shows `look` every queue pair, as [`Self::inspect`] does.
+    pub fn each_qp(&self, mut look: impl FnMut(&mut QpState)) {
+        self.indices().for_each(|index| self.lock(index).qps().for_each(&mut look));
+    }
+}
+
+/// The table of keys.
+impl Workers {
+    /// For a reader that holds no worker's lock.
+    pub fn regions(&self) -> impl Deref<Target = Arc<Regions>> {
+        self.regions.read()
+    }
+
+    /// Changes the table while every worker is locked, so the data path reads it with no lock of
+    /// its own, and no access outlasts a removal.
+    pub fn change_regions<T>(&self, change: impl FnOnce(&mut Regions) -> T) -> T {
+        let mut workers: Vec<_> = self.indices().map(|index| self.lock(index)).collect();
+        let (mut regions, empty) = (self.regions.write(), Arc::<Regions>::default());
+        workers.iter_mut().for_each(|worker| worker.regions = empty.clone());
+        let result = change(Arc::get_mut(&mut regions).expect("no worker has a clone now"));
+        workers.iter_mut().for_each(|worker| worker.regions = regions.clone());
+        result
+    }
+}
+
+impl std::fmt::Debug for Workers {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Workers").field("count", &self.cells.len()).finish_non_exhaustive()
+    }
+}

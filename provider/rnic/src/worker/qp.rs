@@ -1,0 +1,140 @@
+//! A queue pair's state: its transport, and what joins that to the device.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rfx_transport::{Claims, QueuePair as Transport, Time};
+use rfx_wire::{Psn, Qpn};
+
+use super::chained::Chain;
+use super::credit::PathInfo;
+use super::events::Events;
+use super::transfers::Transfers;
+use super::transmit::Turns;
+use super::{Attributes, Cq, Grh, QpType, Srq, XrcQueues};
+use crate::memory::User;
+use crate::network::{AddressVector, NextHop};
+use crate::sys;
+
+slotmap::new_key_type! {
+    /// A queue pair's place in its worker. Unlike its number, it is not used again.
+    pub(crate) struct QpKey;
+}
+
+/// Names a queue pair, and does not keep it alive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct QpRef {
+    pub worker: u8,
+    pub(super) key: QpKey,
+}
+
+/// What a queue pair is created with.
+pub(crate) struct QpSetup {
+    pub transport: Transport,
+    pub kind: QpType,
+    pub domain: u64,
+    pub context: u64,
+    pub send_cq: Arc<Cq>,
+    pub receive_cq: Arc<Cq>,
+    pub srq: Option<Arc<Srq>>,
+    pub xrc: Option<XrcQueues>,
+}
+
+pub(crate) struct QpState {
+    pub transport: Transport,
+    pub data: QpData,
+}
+
+pub(crate) struct QpData {
+    pub id: QpRef,
+    pub qpn: Qpn,
+    pub kind: QpType,
+    pub domain: u64,
+    pub context: u64,
+
+    /// All that was set since the last reset.
+    pub attributes: Attributes,
+    pub peer_qpn: Qpn,
+    pub av: Option<AddressVector>,
+    /// Keeps `av` up to date, if that leaves this host.
+    pub next_hop: Option<Arc<NextHop>>,
+    pub path: PathInfo,
+    /// What `connect` starts at. It is new after each reset, or the peer could take new messages
+    /// for duplicates of old ones, and acknowledge them unplaced.
+    pub first_psn: Psn,
+    /// The peer's retry counts as the program set them, while a handshake has lowered them.
+    pub set_retries: Option<(Option<u8>, Option<u8>)>,
+    /// The destination of each send of a UD queue pair that has not left yet.
+    pub datagrams: VecDeque<AddressVector>,
+
+    pub send_cq: Arc<Cq>,
+    pub receive_cq: Arc<Cq>,
+    /// Its own entries in those queues.
+    pub(super) sends: Chain,
+    pub(super) receives: Chain,
+    pub(super) arrivals: Chain,
+
+    /// Its shared queue, or the XRC queue that the last request named.
+    pub srq: Option<Arc<Srq>>,
+    /// The queues that the receiving end of an XRC connection serves.
+    pub(super) xrc: Option<XrcQueues>,
+    /// Where the receive that was last taken from an XRC queue completes.
+    pub(super) xrc_cq: Option<Arc<Cq>>,
+    /// The network header of the datagram that is being received.
+    pub(super) grh: Option<Grh>,
+    pub transfers: Transfers,
+    /// Where its undecided messages lie, unless it has a shared queue.
+    pub(super) claims: Claims,
+    /// It is among the waiters of its shared queue's claims.
+    pub(super) awaits_claim: bool,
+
+    pub events: Events,
+    /// When the scheduler calls. It may be early, so that a deadline that recedes costs nothing.
+    pub(super) timer: Option<Time>,
+    pub turns: Turns,
+}
+
+impl QpState {
+    pub(super) fn new(id: QpRef, qpn: Qpn, setup: QpSetup) -> Self {
+        let QpSetup { transport, kind, domain, context, send_cq, receive_cq, srq, xrc } = setup;
+        let data = QpData {
+            id,
+            qpn,
+            kind,
+            domain,
+            context,
+            attributes: Attributes::default(),
+            peer_qpn: Qpn::default(),
+            av: None,
+            next_hop: None,
+            path: PathInfo::default(),
+            first_psn: Psn::new(sys::random()),
+            set_retries: None,
+            datagrams: VecDeque::new(),
+            send_cq,
+            receive_cq,
+            sends: Chain::default(),
+            receives: Chain::default(),
+            arrivals: Chain::default(),
+            srq,
+            xrc,
+            xrc_cq: None,
+            grh: None,
+            transfers: Transfers::default(),
+            claims: Claims::default(),
+            awaits_claim: false,
+            events: Events::default(),
+            timer: None,
+            turns: Turns::default(),
+        };
+        Self { transport, data }
+    }
+}
+
+impl QpData {
+    /// Who it is to the table of keys. A shared queue's receives lie in that queue's domain.
+    #[inline]
+    pub fn user(&self) -> User {
+        User { domain: self.srq.as_ref().map_or(self.domain, |srq| srq.domain), qpn: self.qpn }
+    }
+}

@@ -1,0 +1,317 @@
+//! When a queue pair sends, and how much at a time.
+
+use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::time::Duration;
+
+use rfx_transport::{Pending, Time};
+use rfx_wire::{Envelope, Features, Frame, ICRC_LEN, Mtu};
+
+use super::credit::CreditGrant;
+use super::delayed_ack::DelayedAck;
+use super::{QpEnv, QpGuard, QpType};
+use crate::network::AddressVector;
+use crate::port::{ETHERNET_HEADER, frame_len};
+
+/// The most frames that a queue pair sends in one turn.
+pub(crate) const TURN: usize = 32;
+/// Long frames make for a shorter turn, so that they are still in the cache when they are sent.
+const TURN_BYTES: usize = 80 << 10;
+/// How long a program that keeps posting has its small requests gathered.
+const GATHER_TIME: Duration = Duration::from_micros(30);
+
+#[derive(Debug, Default)]
+pub(crate) struct Turns {
+    /// The last turn ended because the link had no room.
+    pub link_was_full: bool,
+    /// Which of the scheduler's lists it is on.
+    unanswered: bool,
+    ready: bool,
+    pub delays_ack: bool,
+    delayed_ack: DelayedAck,
+    /// Since when requests have been waiting for more to be posted.
+    gathering: Option<Time>,
+}
+
+/// Why a turn ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum End {
+    /// Nothing is pending.
+    Drained,
+    /// The transport gave no packet.
+    Blocked,
+    Spent,
+    LinkFull,
+}
+
+impl QpGuard<'_> {
+    #[inline]
+    pub(super) fn answer_later(&mut self) {
+        if !mem::replace(&mut self.env.qp.turns.unanswered, true) {
+            self.env.worker.scheduler.answer_later(self.env.qp.id.key);
+        }
+    }
+
+    /// Answers a batch of frames.
+    #[inline]
+    pub(super) fn answer(&mut self) -> usize {
+        self.env.qp.turns.unanswered = false;
+        let pending = self.collect_pending();
+        if pending == Pending::Ack {
+            self.env.qp.turns.delayed_ack.on_ack_owed(self.env.now, self.env.nic.activity.arms());
+        }
+        self.send_or_defer(pending)
+    }
+
+    /// Takes the turn that the ready list gave.
+    pub(super) fn resume(&mut self) -> usize {
+        self.env.qp.turns.ready = false;
+        if self.env.qp.awaits_claim {
+            self.step(|qp, now, env| qp.use_receives(now, env));
+        }
+        self.transmit_patiently()
+    }
+
+    /// The wait for a reply is over, though another may have begun.
+    pub(super) fn end_ack_delay(&mut self) -> usize {
+        self.env.qp.turns.delays_ack = false;
+        self.transmit_patiently()
+    }
+
+    /// Sends what the program has just posted, or in a stream of small requests leaves it for the
+    /// next post or poll.
+    #[inline]
+    pub fn transmit_posted(&mut self) -> usize {
+        let turns = &mut self.env.qp.turns;
+        turns.delayed_ack.on_post();
+        if self.transport.would_gather()
+            && self.env.now - *turns.gathering.get_or_insert(self.env.now) < GATHER_TIME
+            && (turns.ready || self.env.worker.scheduler.thread_stands_by())
+        {
+            self.come_back();
+            return 0;
+        }
+        self.transmit()
+    }
+
+    /// Transmits, and says whether the peer is still owed an answer.
+    pub fn transmit_answers(&mut self) -> bool {
+        self.transmit();
+        self.env.qp.av.is_some() && self.transport.owes_answer()
+    }
+
+    /// Queues one turn of packets on the link, and leaves any more to the scheduler.
+    #[inline]
+    pub fn transmit(&mut self) -> usize {
+        if self.collect_pending() == Pending::Nothing { 0 } else { self.take_turn() }
+    }
+
+    /// As [`Self::transmit`], but a lone ACK goes on waiting for its reply.
+    pub(super) fn transmit_patiently(&mut self) -> usize {
+        let pending = self.collect_pending();
+        self.send_or_defer(pending)
+    }
+
+    /// Takes up any grant that it was called for, and says what there is to send.
+    #[inline]
+    fn collect_pending(&mut self) -> Pending {
+        if let Some(grant) = &mut self.env.qp.path.grant {
+            grant.collect();
+        }
+        self.transport.pending()
+    }
+
+    #[inline]
+    fn send_or_defer(&mut self, pending: Pending) -> usize {
+        match pending {
+            Pending::Nothing => 0,
+            Pending::Ack if self.env.nic.acks_may_wait() && self.delay_ack() => 0,
+            _ => self.take_turn(),
+        }
+    }
+
+    #[inline]
+    fn delay_ack(&mut self) -> bool {
+        let (scheduler, turns) = (&mut self.env.worker.scheduler, &mut self.env.qp.turns);
+        let Some(until) = turns.delayed_ack.patience(self.env.now) else { return false };
+        // A program that sleeps would pay for it with one more wake-up of the thread.
+        let delays = turns.delayed_ack.spins || scheduler.thread_stands_by();
+        if delays && !mem::replace(&mut turns.delays_ack, true) {
+            scheduler.delay_ack(self.env.qp.id.key, until);
+        }
+        delays
+    }
+
+    #[inline]
+    fn come_back(&mut self) {
+        if !mem::replace(&mut self.env.qp.turns.ready, true) {
+            self.env.worker.scheduler.send_later(self.env.qp.id.key, self.env.now);
+        }
+    }
+
+    fn take_turn(&mut self) -> usize {
+        self.env.qp.turns.delayed_ack.on_transmit();
+        self.env.qp.turns.gathering = None;
+        let (sent, end) = match self.env.qp.av {
+            Some(av) => self.transmit_to(&av, TURN),
+            None if self.env.qp.kind == QpType::Ud => self.transmit_datagrams(),
+            None => return 0,
+        };
+        self.env.qp.turns.link_was_full = end == End::LinkFull;
+        // A turn that was cut short may have left frames that need no credit.
+        let grant = self.env.qp.path.grant.as_ref();
+        let will_be_called = end == End::Blocked && grant.is_some_and(CreditGrant::is_waiting);
+        if end != End::Drained && !will_be_called && self.transport.pending() != Pending::Nothing {
+            self.come_back();
+        }
+        sent
+    }
+
+    fn transmit_datagrams(&mut self) -> (usize, End) {
+        for sent in 0..TURN {
+            let Some(av) = self.env.qp.datagrams.front().copied() else {
+                return (sent, End::Blocked);
+            };
+            if let (0, end) = self.transmit_to(&av, 1) {
+                return (sent, end);
+            }
+            self.env.qp.datagrams.pop_front();
+        }
+        (TURN, End::Spent)
+    }
+
+    #[inline]
+    fn transmit_to(&mut self, av: &AddressVector, limit: usize) -> (usize, End) {
+        let Self { transport: qp, env } = self;
+        let (nic, now, offset) = (env.nic, env.now, av.envelope.packet_offset());
+        if nic.network.pauses.hold(av, now) {
+            return (0, End::LinkFull);
+        }
+        let link = nic.links().towards(av);
+        let (envelope, mtu) = (av.envelope.ecn_capable(qp.is_ecn_capable()), qp.params.mtu);
+        let mut max_len = frame_len(mtu);
+        let path = &mut env.qp.path;
+        if !av.is_loopback && qp.offered().contains(Features::DELIVERY) {
+            let tag = av.envelope.ip_offset() - ETHERNET_HEADER;
+            path.grant.get_or_insert_with(|| CreditGrant::new(&env.worker.credits, av));
+            (path.max_frame, path.overhead) =
+                (usize::from(av.max_frame) - tag, offset - tag + ICRC_LEN);
+            max_len = max_len.max(path.max_frame + tag);
+        }
+        // A grant that was queued for is used up: part of one would not ask for a report.
+        let queued = path.grant.as_mut().is_some_and(CreditGrant::take_was_called);
+        let limit = if queued { limit } else { limit.min(TURN_BYTES / max_len) };
+        let (mut end, mut panic) = (None, None);
+        let mut build = |frame: &mut [u8]| {
+            if end.is_some() {
+                return None;
+            }
+            let Some(len) = qp.transmit(now, env, &mut frame[offset..]) else {
+                end = Some(End::Blocked);
+                return None;
+            };
+            // A short frame is usually the last, and this is the cheaper way to find out.
+            if len < mtu.bytes() as usize && qp.pending() == Pending::Nothing {
+                end = Some(End::Drained);
+            }
+            #[cfg(feature = "corruption")]
+            env.regions.corrupter.sending(&mut frame[offset..][..len]);
+            env.qp.events.trace.note(now, true, &frame[offset..]);
+            Some(envelope.seal(frame, len))
+        };
+        // A panic must not unwind through the link, which has set room aside for the frames.
+        let sent = link.link.transmit_to(av.remote.get(), max_len, limit, &mut |frame| {
+            let built = panic.is_none().then(|| catch_unwind(AssertUnwindSafe(|| build(frame))));
+            built?.map_err(|payload| panic = Some(payload)).ok()?
+        });
+        env.worker.counts.add(link.sent, sent);
+        if let Some(payload) = panic {
+            resume_unwind(payload);
+        }
+        (sent, end.unwrap_or(if sent < limit { End::LinkFull } else { End::Spent }))
+    }
+
+    /// Sends the CNP that a marked frame calls for. One that finds the link full is dropped.
+    #[cold]
+    pub(super) fn answer_mark(&mut self, frame: &Frame) {
+        let cnp = self.step(|qp, now, env| qp.on_mark(now, env, &frame.packet));
+        let QpEnv { qp, worker, nic, .. } = &self.env;
+        let (Some(packet), Some(av)) = (cnp, &qp.av) else { return };
+        let traffic_class = (self.transport.congestion_settings().cnp_dscp as u8) << 2;
+        let envelope = Envelope { traffic_class, ..av.envelope }.ecn_capable(true);
+        let link = nic.links().towards(av);
+        let sent = link.link.transmit_to(av.remote.get(), frame_len(Mtu::B256), 1, &mut |frame| {
+            Some(Frame { envelope, packet }.emit(frame))
+        });
+        worker.counts.add(link.sent, sent);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::thread;
+    use std::time::Duration;
+
+    use crate::api::engine_pair;
+    use crate::{Access, CommitMode, Device, QpOptions, QpType, Status, Work};
+
+    #[test]
+    fn a_long_reply_does_not_wait_for_the_ack_that_it_overtook() {
+        let (left, right) = engine_pair(|link| Box::new(link)).unwrap();
+        let [a, b] = [left, right].map(|engine| {
+            let device = Device::without_thread(engine);
+            let (domain, cq) = (device.protection_domain(), device.completion_queue(256).unwrap());
+            let qp = domain.queue_pair(&QpOptions::new(&cq, &cq)).unwrap();
+            (domain.allocate(1 << 20, Access::all()).unwrap(), cq, qp, device)
+        });
+        let ((a_memory, a_cq, a_qp, _), (memory, b_cq, b_qp, device)) = (a, b);
+        a_qp.connect(&b_qp.endpoint()).unwrap();
+        b_qp.connect(&a_qp.endpoint()).unwrap();
+        let workers = device.workers();
+        let is_deferred = || workers.inspect(b_qp.qp, |qp| qp.data.turns.delays_ack).unwrap();
+        // A stall of this thread breaks the delayed_ack, which then starts over.
+        for _ in 0..10_000 {
+            while a_cq.poll_one().unwrap().is_some() {}
+            a_qp.post(Work::write(b"?", memory.remote(0))).unwrap();
+            while b_cq.poll_one().unwrap().is_some() {}
+            if is_deferred() {
+                break;
+            }
+            b_qp.post(Work::write(b"!", a_memory.remote(0))).unwrap();
+        }
+        assert!(is_deferred() && !workers.hints(b_qp.qp.worker).has_turns());
+        b_qp.post(Work::write(memory.slice(..), a_memory.remote(0))).unwrap();
+        assert!(workers.hints(b_qp.qp.worker).has_turns());
+    }
+
+    #[test]
+    fn a_commit_waits_for_room_on_a_full_link() {
+        let (left, right) = engine_pair(|link| Box::new(link)).unwrap();
+        let [a, b] = [left, right].map(|engine| {
+            let device = Device::without_thread(engine);
+            let (domain, cq) = (device.protection_domain(), device.completion_queue(4).unwrap());
+            let qp = |kind| domain.queue_pair(&QpOptions { kind, ..QpOptions::new(&cq, &cq) });
+            let (rc, uc) = (qp(QpType::Rc).unwrap(), qp(QpType::Uc).unwrap());
+            (domain.allocate(8 << 20, Access::all()).unwrap(), cq, rc, uc)
+        });
+        let ((_, a_cq, a_rc, a_uc), (memory, b_cq, b_rc, b_uc)) = (a, b);
+        b_rc.set_commit_mode(CommitMode::Explicit).unwrap();
+        for (qp, peer) in [(&a_rc, &b_rc), (&b_rc, &a_rc), (&b_uc, &a_uc)] {
+            qp.connect(&peer.endpoint()).unwrap();
+        }
+        a_rc.post(Work::write(b"x", memory.remote(0))).unwrap();
+        let arrival = b_cq.poll_arrival().unwrap();
+        b_uc.post(Work::send(memory.slice(..))).unwrap();
+        (0..100).for_each(|_| assert_eq!(b_cq.poll_one().unwrap(), None));
+
+        // No thread is left to send for `b` once the commit returns.
+        let commit = thread::spawn(|| arrival.commit().unwrap());
+        thread::sleep(Duration::from_millis(20));
+        let mut done = None;
+        while !commit.is_finished() {
+            done = done.or(a_cq.poll_one().unwrap());
+        }
+        let done = done.or_else(|| (0..100).find_map(|_| a_cq.poll_one().unwrap()));
+        assert_eq!(done.map(|done| done.status), Some(Status::Success));
+    }
+}
