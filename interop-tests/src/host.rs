@@ -96,6 +96,14 @@ impl Host {
         self.command("ip").args(arguments.split_whitespace()).run().stdout
     }
 
+    /// How many frames the XDP program has redirected from each RX queue. On a veth, a frame arrives
+    /// on the queue with the number of the TX queue that sent it.
+    pub fn frames_by_queue(&self) -> Vec<u64> {
+        let statistics = self.command("ethtool").args(["-S", crate::IFACE]).run().stdout;
+        let counts = statistics.lines().filter_map(|line| line.split_once("_xdp_redirect: "));
+        counts.map(|(_, count)| count.parse().unwrap()).collect()
+    }
+
     /// Sets a kernel parameter, such as `net/ipv4/ip_forward`, for this host alone.
     pub fn sysctl(&self, name: &str, value: &str) {
         assert!(name.starts_with("net/"), "{name} is not private to a network namespace");

@@ -16,7 +16,7 @@ struct Bench {
     device: Device,
     domain: rfx_rnic::ProtectionDomain,
     qp: QueuePair,
-    peer: XdpLink,
+    peer: Link,
     hosts: Pair,
 }
 
@@ -25,7 +25,9 @@ impl Bench {
         config.extensions = rfx_rnic::Features::empty();
         let hosts = Pair::new();
         let peer = hosts.b.enter(|| {
-            XdpLink::open(&Interface::find(Some(IFACE)).unwrap(), 0..=u32::MAX, PATIENCE).unwrap()
+            XdpLink::open(&Interface::find(Some(IFACE)).unwrap(), 0..=u32::MAX, PATIENCE)
+                .unwrap()
+                .into()
         });
         let (device, domain, qp) = hosts.a.enter(|| {
             let device = Device::open(&config).unwrap();
@@ -59,18 +61,19 @@ impl Bench {
     }
 
     fn send(&self, frame: &Frame, damage: impl Fn(&mut [u8])) {
-        let queued = self.peer.transmit(2000, 1, &mut |buffer| {
+        let queued = self.peer.tx(0).transmit(1, 2000, 1, &mut |buffer| {
             let len = frame.emit(buffer);
             damage(&mut buffer[..len]);
             Some(len)
         });
-        assert!(queued == 1 && self.peer.flush());
+        assert!(queued == 1 && self.peer.tx(0).flush());
     }
 
     fn answer(&self) -> Syndrome {
         let mut answer = None;
         wait_until("the device answers", || {
             self.peer
+                .rx()
                 .receive(&mut |frame| answer = Frame::parse(frame).unwrap().packet.headers.aeth)
                 .is_ok_and(|frames| frames > 0)
         });
@@ -176,7 +179,7 @@ fn a_late_duplicate_of_a_read_does_not_reach_a_later_mapping() {
     wait_until("the device answers", || {
         let mut note =
             |frame: &[u8]| answered.push(Frame::parse(frame).unwrap().packet.headers.bth.psn);
-        bench.peer.receive(&mut note).unwrap() > 0
+        bench.peer.rx().receive(&mut note).unwrap() > 0
     });
     assert_eq!(answered, [Psn::new(1)]);
 }

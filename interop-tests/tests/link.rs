@@ -15,4 +15,5 @@ mod link {
     mod packet;
     mod peeking;
     mod sharing;
+    mod tx_queues;
 }

@@ -70,9 +70,9 @@ impl Stage {
             Some(self.envelope.seal(frame, len))
         };
         wait_until("the link has room", || {
-            self.peer.packet.transmit(MAX_FRAME, 1, &mut build) == 1
+            self.peer.packet.tx(0).transmit(1, MAX_FRAME, 1, &mut build) == 1
         });
-        wait_until("the link is flushed", || self.peer.packet.flush());
+        wait_until("the link is flushed", || self.peer.packet.tx(0).flush());
     }
 
     fn accept(&self, request: ConnectRequest) -> (Connection, Rep) {
@@ -97,7 +97,7 @@ impl Stage {
                 let datagram = Datagram::from_packet(&packet).unwrap();
                 found = found.take().or(pick(datagram.message));
             };
-            self.peer.packet.receive(&mut note).unwrap();
+            self.peer.packet.rx().receive(&mut note).unwrap();
             found.is_some()
         });
         found.unwrap()

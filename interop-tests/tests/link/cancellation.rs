@@ -24,13 +24,13 @@ fn with_cancellation_pending(work: impl FnOnce()) {
 }
 
 /// As [`assert_cross`], which sleeps, and so is a cancellation point.
-fn cross(from: &dyn Link, to: &dyn Link, frames: &[Vec<u8>]) -> usize {
+fn cross(from: &Link, to: &Link, frames: &[Vec<u8>]) -> usize {
     queue(from, frames);
-    from.flush();
+    from.tx(0).flush();
     let mut count = 0;
     for _ in 0..100_000 {
-        to.attend();
-        count += to.receive(&mut |_| {}).unwrap();
+        to.control().attend();
+        count += to.rx().receive(&mut |_| {}).unwrap();
         if count >= frames.len() {
             break;
         }
@@ -52,12 +52,12 @@ fn frames_cross_every_link_while_they_are_captured_and_peers_come_and_go() {
     drop(device(&b, XdpUse::Never));
     let memory = MemoryLink::looped().unwrap();
 
-    let (xdp, packet) = (fast.xdp.as_deref().unwrap(), &*slow.packet);
-    let crossings: [(&dyn Link, &dyn Link, _); 5] = [
+    let (xdp, packet) = (fast.xdp.as_ref().unwrap(), &slow.packet);
+    let crossings: [(&Link, &Link, _); 5] = [
         (xdp, packet, frames_to(&b, &slow, 0..3, 64)),
         (packet, xdp, frames_to(&a, &fast, 0..3, 64)),
-        (&*slow.local, &*neighbour.local, frames_to(&b, &neighbour, 0..3, 64)),
-        (&*slow.local, &*slow.local, frames_to(&b, &slow, 0..3, 64)),
+        (&slow.local, &neighbour.local, frames_to(&b, &neighbour, 0..3, 64)),
+        (&slow.local, &slow.local, frames_to(&b, &slow, 0..3, 64)),
         (&memory, &memory, frames_for(&a, 0..3, 64)),
     ];
     let mut counts = [0; 5];

@@ -10,6 +10,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 pub const ROCE_PORT: u16 = 4791;
+/// QP1, for which the local link reads each frame's own destination.
+pub const ANY_QPN: u32 = 1;
 pub const EVERY_QPN: RangeInclusive<u32> = 0..=0xff_ffff;
 
 /// Enough for a path MTU of 4096 behind every header.
@@ -24,8 +26,8 @@ pub fn open_here(name: &str) -> Result<XdpLink, Error> {
     XdpLink::open(&Interface::find(Some(name))?, EVERY_QPN, Duration::from_secs(2))
 }
 
-pub fn open(host: &Host) -> XdpLink {
-    host.enter(|| open_here(IFACE)).unwrap()
+pub fn open(host: &Host) -> Link {
+    host.enter(|| open_here(IFACE)).unwrap().into()
 }
 
 /// Opens all of a device's links on the calling thread's host.
@@ -97,28 +99,28 @@ pub fn frames_for(host: &Host, numbers: Range<usize>, len: usize) -> Vec<Vec<u8>
 }
 
 /// Queues as many of `frames` as there is room for, and returns how many.
-pub fn queue(link: &dyn Link, frames: &[Vec<u8>]) -> usize {
+pub fn queue(link: &Link, frames: &[Vec<u8>]) -> usize {
     let mut frames = frames.iter();
-    link.transmit(MAX_FRAME, usize::MAX, &mut |buffer| {
+    link.tx(0).transmit(ANY_QPN, MAX_FRAME, usize::MAX, &mut |buffer| {
         let frame = frames.next()?;
         buffer[..frame.len()].copy_from_slice(frame);
         Some(frame.len())
     })
 }
 
-pub fn send(link: &dyn Link, mut frames: &[Vec<u8>]) {
+pub fn send(link: &Link, mut frames: &[Vec<u8>]) {
     wait_until("the frames are sent", || {
         frames = &frames[queue(link, frames)..];
-        link.flush() && frames.is_empty()
+        link.tx(0).flush() && frames.is_empty()
     });
 }
 
 /// Waits for `count` frames, and returns them with any others that came.
-pub fn receive(link: &dyn Link, count: usize) -> Vec<Vec<u8>> {
+pub fn receive(link: &Link, count: usize) -> Vec<Vec<u8>> {
     let mut frames = Vec::new();
     wait_until("the frames arrive", || {
-        link.attend();
-        while link.receive(&mut |frame| frames.push(frame.to_vec())).unwrap() > 0 {}
+        link.control().attend();
+        while link.rx().receive(&mut |frame| frames.push(frame.to_vec())).unwrap() > 0 {}
         frames.len() >= count
     });
     frames
@@ -126,7 +128,7 @@ pub fn receive(link: &dyn Link, count: usize) -> Vec<Vec<u8>> {
 
 /// Asserts that `frames` cross exact and in order.
 #[track_caller]
-pub fn assert_cross(from: &dyn Link, to: &dyn Link, frames: &[Vec<u8>]) {
+pub fn assert_cross(from: &Link, to: &Link, frames: &[Vec<u8>]) {
     // Few enough for the smallest ring, and out of step with any power of two.
     for burst in frames.chunks(29) {
         send(from, burst);
@@ -135,15 +137,17 @@ pub fn assert_cross(from: &dyn Link, to: &dyn Link, frames: &[Vec<u8>]) {
 }
 
 /// How many of the link's descriptors poll readable.
-pub fn readable(link: &dyn Link) -> usize {
-    let descriptors = [link.descriptors(), Vec::from_iter(link.bell())].concat();
+pub fn readable(link: &Link) -> usize {
+    let descriptors =
+        [link.control().frame_descriptors(), Vec::from_iter(link.control().attention_descriptor())]
+            .concat();
     let mut requests: Vec<_> =
         descriptors.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
     poll(&mut requests, Some(&Timespec::default())).unwrap()
 }
 
 /// A pair of hosts with a link open on each.
-pub fn linked(settings: rfx_interop::Link) -> (Pair, XdpLink, XdpLink) {
+pub fn linked(settings: rfx_interop::Link) -> (Pair, Link, Link) {
     let pair = Pair::with(settings);
     let (a, b) = (open(&pair.a), open(&pair.b));
     (pair, a, b)

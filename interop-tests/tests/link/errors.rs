@@ -144,7 +144,7 @@ fn another_xdp_program() {
 fn another_socket_on_the_queue() {
     let Pair { a, b: _b } = Pair::new();
     // A duplicate keeps the socket bound after its link and program are gone.
-    let _socket = open(&a).descriptors()[0].try_clone_to_owned().unwrap();
+    let _socket = open(&a).control().frame_descriptors()[0].try_clone_to_owned().unwrap();
     assert_fails(a.enter(|| open_here(IFACE)), libc::EBUSY, &["holds queue 0", "ss --xdp"]);
     assert!(!has_program(&a));
 }
@@ -156,7 +156,8 @@ fn locked_memory() {
     assert_fails(open_with_locked_memory(&a, 64 << 10), libc::ENOMEM, &phrases);
     assert!(!has_program(&a));
 
-    let [small_a, small_b] = [&a, &b].map(|host| open_with_locked_memory(host, 4 << 20).unwrap());
+    let [small_a, small_b]: [Link; 2] =
+        [&a, &b].map(|host| open_with_locked_memory(host, 4 << 20).unwrap().into());
     assert_cross(&small_a, &small_b, &frames_for(&b, 0..1000, 4154));
 }
 

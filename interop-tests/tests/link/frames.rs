@@ -11,14 +11,13 @@ use super::end::*;
 #[test]
 fn every_size_crosses_both_ways() {
     let (pair, a, b) = linked(JUMBO);
-    assert!(a.is_native() && !a.is_zero_copy());
     assert_eq!(a.max_frame(), MAX_FRAME);
     for (from, to, host) in [(&a, &b, &pair.b), (&b, &a, &pair.a)] {
         let sized = |len| frame(host.mac(), host.ipv4().into(), len, len);
         // Thrice, so that frames of two chunks straddle the end of every ring.
         let frames: Vec<_> = [(); 3].iter().flat_map(|()| (50..=MAX_FRAME).map(sized)).collect();
         assert_cross(from, to, &frames);
-        assert_eq!(to.dropped(), 0);
+        assert_eq!(to.control().dropped(), 0);
     }
 }
 
@@ -46,7 +45,7 @@ fn frames_of_several_chunks_are_delivered_where_the_kernel_put_them() {
     send(&a, &frames_for(&pair.b, 0..20, 4154));
     let mut places = Vec::new();
     wait_until("the frames arrive", || {
-        b.receive(&mut |frame| places.push(frame.as_ptr().addr())).unwrap();
+        b.rx().receive(&mut |frame| places.push(frame.as_ptr().addr())).unwrap();
         places.len() == 20
     });
     // Each takes two chunks, of which the kernel fills 3840 bytes.
@@ -71,7 +70,7 @@ fn every_queue_is_served() {
     const FLOWS: usize = 200;
     let Pair { a, b } = Pair::with(rfx_interop::Link { mtu: 1500, queues: 4 });
     let link = open(&b);
-    assert_eq!((link.queues(), readable(&link)), (4, 0));
+    assert_eq!((link.control().frame_descriptors().len(), readable(&link)), (4, 0));
 
     // The kernel spreads flows by hash. Resolving first keeps it from queueing them.
     a.enter(|| interface(&a).next_hop(a.ipv4().into(), b.ipv4().into())).unwrap();
@@ -91,8 +90,10 @@ fn a_driver_without_xdp_gets_generic_mode() {
     let Pair { a, b } = Pair::with(JUMBO);
     b.ip(&format!("link add macvlan0 link {IFACE} address 02:00:00:00:00:09 up type macvlan"));
     b.ip("address add 198.51.100.9/24 dev macvlan0");
-    let (native, generic) = (open(&a), b.enter(|| open_here("macvlan0")).unwrap());
-    assert!(!generic.is_native());
+    let native = a.enter(|| open_here(IFACE)).unwrap();
+    let generic = b.enter(|| open_here("macvlan0")).unwrap();
+    assert!(native.is_native() && !native.is_zero_copy() && !generic.is_native());
+    let (native, generic) = (native.into(), generic.into());
 
     let there = |len| frame([2, 0, 0, 0, 0, 9], [198, 51, 100, 9].into(), len, len);
     assert_cross(&native, &generic, &[64, 1082, 3840, 3841, 4154].map(there));
@@ -124,7 +125,7 @@ fn deliver_may_transmit() {
     let (pair, a, b) = linked(JUMBO);
     let replies = frames_for(&pair.a, 0..1, 62);
     send(&a, &frames_for(&pair.b, 0..1, 64));
-    wait_until("the request arrives", || b.receive(&mut |_| send(&b, &replies)) == Ok(1));
+    wait_until("the request arrives", || b.rx().receive(&mut |_| send(&b, &replies)) == Ok(1));
     assert_eq!(receive(&a, 1), replies);
 }
 
@@ -136,8 +137,11 @@ fn transmit_stops_at_the_limit() {
         buffer[..64].copy_from_slice(frame);
         Some(64)
     };
-    assert_eq!([0, 1, 40].map(|limit| a.transmit(64, limit, &mut build)), [0, 1, 40]);
-    assert!(a.flush(), "one flush sends more than the kernel's batch");
+    assert_eq!(
+        [0, 1, 40].map(|limit| a.tx(0).transmit(ANY_QPN, 64, limit, &mut build)),
+        [0, 1, 40]
+    );
+    assert!(a.tx(0).flush(), "one flush sends more than the kernel's batch");
     assert_eq!(receive(&b, 41).len(), 41);
 }
 
@@ -148,13 +152,13 @@ fn an_overrun_is_counted() {
     for burst in frames_for(&pair.b, 0..SENT, 64).chunks(100) {
         send(&a, burst);
     }
-    wait_until("the excess is dropped", || b.dropped() == (SENT - 2048) as u64);
+    wait_until("the excess is dropped", || b.control().dropped() == (SENT - 2048) as u64);
     assert!(receive(&b, 2048) == frames_for(&pair.b, 0..2048, 64));
     assert_cross(&a, &b, &frames_for(&pair.b, 0..100, 64));
 }
 
 /// How many frames of a burst are lost, after the receiver has long kept up.
-fn lost_of_a_burst(before: fn(&dyn Link), after: fn(&dyn Link)) -> u64 {
+fn lost_of_a_burst(before: fn(&Link), after: fn(&Link)) -> u64 {
     const BURST: usize = 1500;
     let (pair, a, b) = linked(rfx_interop::Link::default());
     let one = frames_for(&pair.b, 0..1, 64);
@@ -164,17 +168,17 @@ fn lost_of_a_burst(before: fn(&dyn Link), after: fn(&dyn Link)) -> u64 {
     frames_for(&pair.b, 0..BURST, 64).chunks(100).for_each(|frames| send(&a, frames));
     let mut received = 0;
     wait_until("each frame has arrived or is lost", || {
-        received += b.receive(&mut |_| {}).unwrap();
-        received + b.dropped() as usize == BURST
+        received += b.rx().receive(&mut |_| {}).unwrap();
+        received + b.control().dropped() as usize == BURST
     });
-    b.dropped()
+    b.control().dropped()
 }
 
 #[test]
 fn a_shallow_ring_gives_its_room_back_on_request() {
     assert!(lost_of_a_burst(|_| {}, |_| {}) > 1000);
-    assert_eq!(lost_of_a_burst(|_| {}, |link| link.make_room()), 0);
-    assert_eq!(lost_of_a_burst(|link| link.keep_all_room(), |_| {}), 0);
+    assert_eq!(lost_of_a_burst(|_| {}, |link| link.control().make_room()), 0);
+    assert_eq!(lost_of_a_burst(|link| link.control().keep_all_room(), |_| {}), 0);
 }
 
 #[test]
@@ -184,12 +188,12 @@ fn while_the_interface_is_down_a_ring_of_frames_waits_and_the_rest_are_lost() {
     let frames = frames_for(&pair.b, 0..1000, 4154);
     let room = queue(&a, &frames);
     assert!((1..frames.len()).contains(&room));
-    assert!(a.flush());
+    assert!(a.tx(0).flush());
     assert_eq!(queue(&a, &frames), frames.len());
 
     pair.a.ip(&format!("link set {IFACE} up"));
     pair.a.wait_for_link(IFACE);
-    wait_until("the frames are sent", || a.flush());
+    wait_until("the frames are sent", || a.tx(0).flush());
     assert!(receive(&b, room) == frames[..room]);
     assert_cross(&a, &b, &frames);
 }

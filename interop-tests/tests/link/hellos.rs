@@ -73,7 +73,7 @@ fn hellos_for_each(host: &Host, devices: &[Links; 3]) -> [Vec<Vec<u8>>; 3] {
 
 /// Asserts that `link` gets `frames`, and has no more.
 #[track_caller]
-fn assert_gets(link: &dyn Link, frames: &[Vec<u8>]) {
+fn assert_gets(link: &Link, frames: &[Vec<u8>]) {
     assert!(receive(link, frames.len()) == frames, "{link:?}");
 }
 
@@ -85,10 +85,10 @@ fn from_the_wire() {
     let (own, last) = (hellos_for_each(&b, &devices), frames_for_all(&b));
     send(&peer, &[own.concat(), last.clone()].concat());
 
-    assert_gets(&*devices[0].packet, &last);
-    assert_gets(devices[0].xdp.as_deref().unwrap(), &own[0]);
+    assert_gets(&devices[0].packet, &last);
+    assert_gets(devices[0].xdp.as_ref().unwrap(), &own[0]);
     for (device, own) in devices.iter().zip(own).skip(1) {
-        assert_gets(&*device.packet, &[own, last.clone()].concat());
+        assert_gets(&device.packet, &[own, last.clone()].concat());
     }
 }
 
@@ -98,9 +98,9 @@ fn from_this_host() {
     a.enter(|| {
         let devices = [(); 3].map(|()| device_here(XdpUse::Never).unwrap());
         let (own, last) = (hellos_for_each(&a, &devices), frames_for_all(&a));
-        send(&*devices[0].local, &[own.concat(), last.clone()].concat());
+        send(&devices[0].local, &[own.concat(), last.clone()].concat());
         for (device, own) in devices.iter().zip(own) {
-            assert_gets(&*device.local, &[own, last.clone()].concat());
+            assert_gets(&device.local, &[own, last.clone()].concat());
         }
     });
 }
@@ -121,5 +121,5 @@ fn what_only_resembles_a_hello_reaches_every_device() {
         frames.extend([0, 47].map(|len| hello[..mad + len].to_vec()));
     }
     send(&peer, &frames);
-    devices.iter().for_each(|device| assert_gets(&*device.packet, &frames));
+    devices.iter().for_each(|device| assert_gets(&device.packet, &frames));
 }

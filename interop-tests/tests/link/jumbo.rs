@@ -6,21 +6,21 @@ use rfx_link::{Link, Links, MemoryLink, XdpUse};
 use super::end::*;
 
 /// Like [`send`], with buffers just as long as the frames.
-fn send_exact(link: &dyn Link, frames: &[Vec<u8>]) {
+fn send_exact(link: &Link, frames: &[Vec<u8>]) {
     for frame in frames {
         wait_until("the frame is sent", || {
-            let queued = link.transmit(frame.len(), 1, &mut |buffer| {
+            let queued = link.tx(0).transmit(ANY_QPN, frame.len(), 1, &mut |buffer| {
                 buffer[..frame.len()].copy_from_slice(frame);
                 Some(frame.len())
             });
-            link.flush();
+            link.tx(0).flush();
             queued == 1
         });
     }
 }
 
 /// `to` is a link of `device`, which is on `host`.
-fn keeps_its_word(from: &dyn Link, to: &dyn Link, host: &Host, device: &Links) {
+fn keeps_its_word(from: &Link, to: &Link, host: &Host, device: &Links) {
     let longest = from.max_frame().min(to.max_frame());
     let edges = [3839, 3840, 3841, 7423, 7424, 7425, 7679, 7680, 7681, longest];
     for len in (60..longest).step_by(211).chain(edges).filter(|&len| len <= longest) {
@@ -35,12 +35,12 @@ fn keeps_its_word(from: &dyn Link, to: &dyn Link, host: &Host, device: &Links) {
             send_exact(from, &small);
             receive(to, 1);
         }
-        let frames = frames_to(host, device, 0..to.capacity(len), len);
+        let frames = frames_to(host, device, 0..to.control().capacity(len), len);
         assert!(frames.len() >= 100);
         send_exact(from, &frames);
         assert!(receive(to, frames.len()) == frames, "a full load of {len} bytes on {to:?}");
     }
-    assert_eq!(to.dropped(), 0);
+    assert_eq!(to.control().dropped(), 0);
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn the_wire_links_follow_the_mtu_up_to_9216() {
     for (mtu, longest) in [(1500, 1514), (9000, 9014), (12000, 9230)] {
         let Pair { a, b } = Pair::with(rfx_interop::Link { mtu, queues: 1 });
         let (fast, slow) = (device(&a, XdpUse::Required), device(&b, XdpUse::Never));
-        let (xdp, packet) = (fast.xdp.as_deref().unwrap(), &*slow.packet);
+        let (xdp, packet) = (fast.xdp.as_ref().unwrap(), &slow.packet);
         assert_eq!([xdp.max_frame(), packet.max_frame()], [longest; 2]);
         keeps_its_word(xdp, packet, &b, &slow);
         keeps_its_word(packet, xdp, &a, &fast);
@@ -61,6 +61,6 @@ fn the_links_in_memory_always_carry_the_longest() {
     let (one, other) = (device(&a, XdpUse::Never), device(&a, XdpUse::Never));
     let (left, right) = MemoryLink::pair().unwrap();
     assert_eq!([one.local.max_frame(), left.max_frame()], [9230; 2]);
-    keeps_its_word(&*one.local, &*other.local, &a, &other);
+    keeps_its_word(&one.local, &other.local, &a, &other);
     keeps_its_word(&left, &right, &a, &other);
 }

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 
 use rfx_interop::{Host, IFACE, PATIENCE, Pair, wait_until};
-use rfx_link::{Link, XdpUse};
+use rfx_link::XdpUse;
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::end::*;
@@ -57,7 +57,7 @@ fn tcp_even_on_the_roce_port() {
         server.set_read_timeout(Some(PATIENCE)).unwrap();
         assert_eq!(server.read_to_end(&mut Vec::new()).unwrap(), 10_000);
     }
-    assert_eq!(b_link.receive(&mut |_| {}), Ok(0));
+    assert_eq!(b_link.rx().receive(&mut |_| {}), Ok(0));
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn other_udp() {
     for (from, to) in a.addresses().into_iter().zip(b.addresses()) {
         assert_datagram_arrives(&udp(&a, from, ROCE_PORT + 2), &udp(&b, to, ROCE_PORT + 1), 100);
     }
-    assert_eq!(b_link.receive(&mut |_| {}), Ok(0));
+    assert_eq!(b_link.rx().receive(&mut |_| {}), Ok(0));
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn roce_for_another_address() {
     for (from, server) in a.addresses().into_iter().zip(&servers) {
         assert_datagram_arrives(&udp(&a, from, 0), server, 100);
     }
-    assert!(!links.xdp.unwrap().has_frames() && !links.packet.has_frames());
+    assert!(!links.xdp.unwrap().rx().has_frames() && !links.packet.rx().has_frames());
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn the_roce_port_draws_no_icmp_error_while_any_device_is_open() {
     // A datagram that a socket's filter discards counts as an error.
     wait_until("the kernel has discarded the datagram", || udp_counter(&b, "InErrors") == 1);
     assert_eq!(udp_counter(&b, "NoPorts"), 0);
-    assert_eq!(second.packet.receive(&mut |_| {}), Ok(0));
+    assert_eq!(second.packet.rx().receive(&mut |_| {}), Ok(0));
 
     let sockets = b.enter(|| fs::read_to_string("/proc/thread-self/net/udp6")).unwrap();
     assert!(sockets.contains(&format!(":{ROCE_PORT:04X} ")), "{IFACE} holds no IPv6 port");

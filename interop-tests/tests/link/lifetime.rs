@@ -4,7 +4,7 @@ use std::fs;
 use std::net::UdpSocket;
 
 use rfx_interop::{IFACE, Pair, Run};
-use rfx_link::{Link, XdpUse};
+use rfx_link::XdpUse;
 
 use super::baseline::bare_xdp;
 use super::end::*;
@@ -67,6 +67,6 @@ fn a_deleted_interface_does_not_hang_the_link() {
     let (pair, a, _b) = linked(JUMBO);
     pair.a.ip(&format!("link delete {IFACE}"));
     assert_eq!(queue(&a, &frames_for(&pair.b, 0..5, 64)), 5);
-    assert!(a.flush());
-    assert_eq!((a.receive(&mut |_| {}), readable(&a)), (Ok(0), 0));
+    assert!(a.tx(0).flush());
+    assert_eq!((a.rx().receive(&mut |_| {}), readable(&a)), (Ok(0), 0));
 }

@@ -7,18 +7,21 @@ use rfx_link::{Link, MAX_FRAME, PacketLink};
 
 use super::end::*;
 
-fn open_packet(host: &Host) -> PacketLink {
-    host.enter(|| PacketLink::open(&interface(host), EVERY_QPN, 256)).unwrap()
+fn open_packet(host: &Host) -> Link {
+    host.enter(|| PacketLink::open(&interface(host), EVERY_QPN, 256)).unwrap().into()
 }
 
 #[test]
 fn every_size_crosses_to_and_from_af_xdp() {
     let Pair { a, b } = Pair::with(JUMBO);
     let (packet, xdp) = (open_packet(&a), open(&b));
-    for (from, to, host) in [(&packet as &dyn Link, &xdp as &dyn Link, &b), (&xdp, &packet, &a)] {
+    for (from, to, host) in [(&packet, &xdp, &b), (&xdp, &packet, &a)] {
         let sized = |len| frame(host.mac(), host.ipv4().into(), len, len);
         assert_cross(from, to, &(50..=MAX_FRAME).map(sized).collect::<Vec<_>>());
-        assert_eq!((to.dropped(), readable(to), from.receive(&mut |_| {})), (0, 0, Ok(0)));
+        assert_eq!(
+            (to.control().dropped(), readable(to), from.rx().receive(&mut |_| {})),
+            (0, 0, Ok(0))
+        );
     }
 }
 
@@ -26,7 +29,8 @@ fn every_size_crosses_to_and_from_af_xdp() {
 fn exactly_the_identifying_bits_matter() {
     let Pair { a, b } = Pair::new();
     let from = open_packet(&a);
-    let to = b.enter(|| PacketLink::open(&interface(&b), 0x9a_0000..=0x9b_ffff, 256)).unwrap();
+    let to: Link =
+        b.enter(|| PacketLink::open(&interface(&b), 0x9a_0000..=0x9b_ffff, 256)).unwrap().into();
     let ethernet = [&[0xff; 6][..], &[0; 6], &[0xff; 2]].concat();
     let ipv4 = [&[0xff, 0, 0, 0, 0, 0, 0x3f, 0xff, 0, 0xff, 0, 0][..], &[0; 4], &[0xff; 4]];
     let ipv6 = [&[0xf0, 0, 0, 0, 0, 0, 0xff, 0][..], &[0; 16], &[0xff; 16]];
@@ -88,7 +92,7 @@ fn an_overrun_is_counted() {
     send(&from, &frames);
     let kept = receive(&to, 256);
     assert!(kept.len() < 400 && kept == frames[..kept.len()]);
-    assert_eq!([to.dropped(), to.dropped()], [400 - kept.len() as u64; 2]);
+    assert_eq!([to.control().dropped(), to.control().dropped()], [400 - kept.len() as u64; 2]);
 }
 
 #[test]
@@ -98,12 +102,12 @@ fn it_outlasts_the_interface_going_down() {
     a.ip(&format!("link set {IFACE} down"));
     let frames = frames_for(&b, 0..1000, 1082);
     let room = queue(&from, &frames);
-    assert!((1..frames.len()).contains(&room) && from.flush());
+    assert!((1..frames.len()).contains(&room) && from.tx(0).flush());
 
     a.ip(&format!("link set {IFACE} up"));
     a.wait_for_link(IFACE);
     assert_eq!(readable(&from), 1, "the socket reports an error");
-    from.attend();
+    from.control().attend();
     assert_eq!(readable(&from), 0);
     // The frames before these were lost.
     assert_cross(&from, &to, &frames[room..][..100]);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use rfx_interop::{IFACE, Pair};
-use rfx_link::{Interface, Slot, Tee, XdpUse};
+use rfx_link::{Interface, Slot, XdpUse};
 
 use super::end::*;
 
@@ -19,10 +19,10 @@ fn a_frame_reaches_its_slot_and_qp1_and_multicast_reach_all() {
     let own = devices.each_ref().map(|device| frames_to(&b, device, 0..9, 200));
     let shared = frames_for_all(&b);
     send(&peer, &[own.concat(), shared.clone()].concat());
-    assert_eq!(receive(devices[0].xdp.as_deref().unwrap(), 9), own[0]);
-    assert_eq!(receive(&*devices[0].packet, 4), shared);
+    assert_eq!(receive(devices[0].xdp.as_ref().unwrap(), 9), own[0]);
+    assert_eq!(receive(&devices[0].packet, 4), shared);
     for (device, own) in devices.iter().zip(own).skip(1) {
-        assert_eq!(receive(&*device.packet, 13), [own, shared.clone()].concat());
+        assert_eq!(receive(&device.packet, 13), [own, shared.clone()].concat());
     }
 }
 
@@ -33,9 +33,9 @@ fn af_xdp_goes_to_the_next_device_that_opens() {
     let (mut owner, other) = (device(&b, XdpUse::Preferred), device(&b, XdpUse::Preferred));
     for round in 0..5 {
         drop(owner);
-        assert_cross(&peer, &*other.packet, &frames_to(&b, &other, round..9, 200));
+        assert_cross(&peer, &other.packet, &frames_to(&b, &other, round..9, 200));
         owner = device(&b, XdpUse::Preferred);
-        assert_cross(&peer, owner.xdp.as_deref().unwrap(), &frames_to(&b, &owner, round..9, 200));
+        assert_cross(&peer, owner.xdp.as_ref().unwrap(), &frames_to(&b, &owner, round..9, 200));
     }
 }
 
@@ -88,15 +88,15 @@ fn our_multicast_reaches_the_wire_and_each_device_here_once() {
     frames.iter_mut().for_each(|frame| frame[6..12].copy_from_slice(&a.mac()));
 
     for sender in &devices {
-        let wire = sender.xdp.as_ref().unwrap_or(&sender.packet).clone();
-        a.enter(|| send(&Tee { wire, local: sender.local.clone() }, &frames));
-        assert_eq!(receive(&*far.packet, 2), frames);
+        let wire = sender.xdp.as_ref().unwrap_or(&sender.packet);
+        a.enter(|| send(&wire.with_copies_to(&sender.local), &frames));
+        assert_eq!(receive(&far.packet, 2), frames);
         // As a switch in hairpin mode would. The last frame shows that the others have been by.
         let last = frames_for_all(&a).remove(0);
-        send(&*far.packet, &[&frames[..], std::slice::from_ref(&last)].concat());
+        send(&far.packet, &[&frames[..], std::slice::from_ref(&last)].concat());
         for device in &devices {
-            assert_eq!(receive(&*device.local, 2), frames);
-            assert_eq!(receive(&*device.packet, 1), std::slice::from_ref(&last));
+            assert_eq!(receive(&device.local, 2), frames);
+            assert_eq!(receive(&device.packet, 1), std::slice::from_ref(&last));
         }
     }
 }

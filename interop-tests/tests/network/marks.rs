@@ -45,15 +45,16 @@ fn a_pause_frame_holds_the_device_back() {
 
     let Pair { a, b } = Pair::new();
     let switch = b.enter(|| PacketLink::open(&Interface::find(Some(IFACE))?, 0..=0, 1)).unwrap();
+    let switch = Link::from(switch);
     for link in [LinkChoice::Xdp, LinkChoice::Packet] {
         let (sender, receiver) = End::connected(&a, &b, |config| config.link = link);
         for sent in 1..=10 {
             let start = Instant::now();
-            switch.transmit(frame.len(), 1, &mut |buffer| {
+            switch.tx(0).transmit(1, frame.len(), 1, &mut |buffer| {
                 buffer[..frame.len()].copy_from_slice(&frame);
                 Some(frame.len())
             });
-            assert!(switch.flush());
+            assert!(switch.tx(0).flush());
             sender.wait_for_count("pause_frames", sent);
             assert_eq!(sender.write_to(&receiver), Status::Success);
             assert!(start.elapsed() >= PAUSE, "{:?}", start.elapsed());

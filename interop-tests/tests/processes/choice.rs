@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use rfx_interop::{Host, PATIENCE, Pair, Run, librfx, rfx_binary};
-use rfx_link::{Interface, Link, Slot, XdpLink};
+use rfx_link::{Control, Interface, Slot, XdpLink};
 use rfx_rnic::{Config, Device};
 
 use super::programs::{PingPong, QUICK};
@@ -93,7 +93,7 @@ fn on_a_busy_queue() {
     let Pair { a, b: _b } = Pair::new();
     // A duplicate keeps the socket bound after its link and program are gone.
     let open = || XdpLink::open(&Interface::find(None)?, 0..=0, PATIENCE);
-    let _socket = a.enter(open).unwrap().descriptors()[0].try_clone_to_owned().unwrap();
+    let _socket = a.enter(open).unwrap().frame_descriptors()[0].try_clone_to_owned().unwrap();
     assert_falls_back(|link| devinfo(&a, link), "holds queue 0");
 }
 

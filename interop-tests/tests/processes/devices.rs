@@ -77,6 +77,26 @@ fn many_devices_open_at_once_and_flood_one_without_loss() {
 }
 
 #[test]
+fn queue_pairs_on_separate_completion_queues_send_on_separate_tx_queues() {
+    const WRITES: u64 = 200;
+    let Pair { a, b } = Pair::with(rfx_interop::Link { mtu: 1500, queues: 2 });
+    let [near, far] = [&a, &b].map(|host| host.enter(|| open(LinkChoice::Xdp)));
+    let pairs = [(); 2].map(|()| (End::new(&near, 8), End::new(&far, 8)));
+    for (queue, (from, to)) in pairs.iter().enumerate() {
+        let before = b.frames_by_queue();
+        from.connect(&a, to);
+        to.connect(&b, from);
+        for _ in 0..WRITES {
+            from.qp.post(Work::write(b"x", to.memory.remote(0))).unwrap();
+            from.succeeds();
+        }
+        let after = b.frames_by_queue();
+        let sent = |queue: usize| after[queue] - before[queue];
+        assert!(sent(queue) >= WRITES && sent(1 - queue) < WRITES / 4, "{before:?} to {after:?}");
+    }
+}
+
+#[test]
 fn threads_share_a_queue_pair_on_every_link() {
     const THREADS: usize = 4;
     const EACH: usize = 500;

@@ -17,19 +17,19 @@ const GROUPS: libc::c_int = libc::RTMGRP_LINK
     | libc::RTMGRP_IPV4_ROUTE
     | libc::RTMGRP_IPV6_IFADDR
     | libc::RTMGRP_IPV6_ROUTE;
-/// How many messages one call reads, so that a host that never rests cannot keep it.
+/// How many messages one call reads, so that it returns even while changes keep coming.
 const BATCH: usize = 1024;
 
-/// What is worth looking at again.
+/// What may have changed, and so must be read again.
 #[derive(Debug, Default)]
 pub struct Changed {
-    /// Its state, MAC, MTU or addresses.
+    /// The interface's state, MAC, MTU or addresses.
     pub interface: bool,
     pub routes: bool,
     pub neighbours: Vec<IpAddr>,
 }
 
-/// A subscription in the calling thread's network namespace. It polls readable while news waits.
+/// A subscription in the calling thread's network namespace. It polls readable while messages wait.
 #[derive(Debug)]
 pub struct Changes(Private<Socket>);
 
@@ -44,7 +44,7 @@ impl Changes {
         Private::open(open).map(Self).map_err(Error::system("watch the network interfaces"))
     }
 
-    /// Takes the news, and keeps what concerns `interface`.
+    /// Reads the waiting messages, and keeps what concerns `interface`.
     pub fn take(&self, interface: &Interface) -> Changed {
         let mut changed = Changed::default();
         for _ in 0..BATCH {

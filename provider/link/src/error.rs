@@ -142,7 +142,7 @@ impl Error {
 }
 
 fn list(names: &[String]) -> String {
-    // A container host has hundreds.
+    // A container host has hundreds of interfaces, too many for one line.
     const SHOWN: usize = 16;
     let mut shown: Vec<_> = names.iter().take(SHOWN).map(|name| format!("{name:?}")).collect();
     match names.len() {

@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -18,9 +18,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::descriptors::{self, OwnCall, Pass, briefly};
-use crate::{Backlog, Busy, Error, Interface, Link};
 
-/// How long the parent waits for the child to let go. A debugger may be holding the child.
+/// How long the parent waits for the child to close the descriptors. A debugger may be holding the child.
 const HANDOVER: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
 /// How many forks lie between the first process and this one.
@@ -140,18 +139,19 @@ extern "C" fn in_child() {
     (registry.forking, registry.handover) = (0, None);
 }
 
-/// Runs `work`, which must be brief, with no fork in the middle of it.
+/// Runs `work`, for which a fork can afford to wait, with no fork in the middle of it.
 pub fn between_forks<T>(work: impl FnOnce() -> T) -> T {
     let _change = Change::begin();
     work()
 }
 
-/// Forks wait while one exists. They may nest.
+/// Marks that descriptors or mappings are being made or dropped. Forks wait while one exists, and
+/// they may nest.
 pub(crate) struct Change(());
 
 impl Change {
     pub fn begin() -> Self {
-        // This installs the handlers.
+        // This installs the fork handlers.
         Origin::here();
         registry().changes += 1;
         Self(())
@@ -211,10 +211,9 @@ impl<T: AsMut<OwnedFd>> Private<T> {
 }
 
 impl<T> Private<T> {
-    /// For a value that takes long to make, and whose descriptors are each private already.
-    pub(crate) fn open_composite<E>(make: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
-        let (_change, _own_call) = (Change::begin(), OwnCall::begin());
-        make().map(|value| Self::listing(None, value))
+    /// For a value whose descriptors are each private already, but which a child must not use or drop.
+    pub(crate) fn composite(value: T) -> Self {
+        Self::listing(None, value)
     }
 
     fn listing(descriptor: Option<RawFd>, value: T) -> Self {
@@ -238,6 +237,13 @@ impl<T> Deref for Private<T> {
     }
 }
 
+impl<T> DerefMut for Private<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        assert!(!self.origin.is_inherited(), "a forked child used an rfx object of its parent's");
+        &mut self.value
+    }
+}
+
 impl<T: AsFd> AsFd for Private<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         T::as_fd(self)
@@ -254,87 +260,5 @@ impl<T> Drop for Private<T> {
             // SAFETY: the value is not used again.
             unsafe { ManuallyDrop::drop(&mut self.value) };
         });
-    }
-}
-
-/// In a child, the link is dead.
-impl<T: Link> Link for Private<T> {
-    #[inline]
-    fn has_frames(&self) -> bool {
-        self.own().is_some_and(T::has_frames)
-    }
-
-    #[inline]
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
-        self.own().map_or(Ok(0), |link| link.receive(deliver))
-    }
-
-    fn transmit(
-        &self,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
-        self.own().map_or(0, |link| link.transmit(max_len, limit, build))
-    }
-
-    fn transmit_to(
-        &self,
-        qpn: u32,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
-        self.own().map_or(0, |link| link.transmit_to(qpn, max_len, limit, build))
-    }
-
-    fn flush(&self) -> bool {
-        self.own().is_none_or(T::flush)
-    }
-
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.own().map_or_else(Vec::new, T::descriptors)
-    }
-
-    fn bell(&self) -> Option<BorrowedFd<'_>> {
-        self.own()?.bell()
-    }
-
-    fn arm(&self) -> bool {
-        self.own().is_none_or(T::arm)
-    }
-
-    fn make_room(&self) {
-        self.own().into_iter().for_each(T::make_room);
-    }
-
-    fn keep_all_room(&self) {
-        self.own().into_iter().for_each(T::keep_all_room);
-    }
-
-    fn attend(&self) {
-        if let Some(link) = self.own() {
-            link.attend();
-        }
-    }
-
-    fn steer(&self, interface: &Interface) -> Result<(), Error> {
-        self.own().map_or(Ok(()), |link| link.steer(interface))
-    }
-
-    fn backlog(&self) -> Option<Backlog> {
-        self.own()?.backlog()
-    }
-
-    fn dropped(&self) -> u64 {
-        self.own().map_or(0, T::dropped)
-    }
-
-    fn max_frame(&self) -> usize {
-        self.value.max_frame()
-    }
-
-    fn capacity(&self, frame_len: usize) -> usize {
-        self.value.capacity(frame_len)
     }
 }

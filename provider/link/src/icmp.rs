@@ -1,6 +1,6 @@
-//! What ICMP tells of a path's MTU: routers' complaints, and the answers to pings of a given size.
+//! What ICMP tells of a path's MTU: routers' errors, and the answers to pings of a given size.
 //!
-//! The kernel has no socket for our frames, so it would discard a complaint about one.
+//! The kernel has no socket for our frames, so it would discard an error about one.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -15,7 +15,7 @@ use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 use crate::fork::Private;
 use crate::{Interface, sys};
 
-// Each is a type and a code.
+// These are indexed by IP version, IPv4 first. The first three are each a type and a code.
 const ECHO: [u16; 2] = [0x0800, 0x8000];
 const ECHO_REPLY: [u16; 2] = [0x0000, 0x8100];
 const TOO_BIG: [u16; 2] = [0x0304, 0x0200];
@@ -25,9 +25,9 @@ const UDP: u8 = 17;
 /// How many messages one call reads from each socket.
 const BATCH: usize = 64;
 
-/// Anyone on the path can forge these.
+/// What ICMP has told. Anyone on the path can forge it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Report {
+pub enum IcmpMessage {
     /// `router` dropped a RoCEv2 frame that was longer than `mtu` allows.
     TooBig { router: IpAddr, source: IpAddr, destination: IpAddr, mtu: u32 },
     /// `peer` answered the ping of this length.
@@ -47,12 +47,12 @@ impl Icmp {
         Self { sockets: [0, 1].map(|v6| Private::open(|| open(interface, v6, id)).ok()), id }
     }
 
-    /// They poll readable while reports wait.
+    /// They poll readable while messages wait.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.sockets.iter().flatten().map(AsFd::as_fd)
     }
 
-    /// Sends an echo request that may not be fragmented, and takes an MTU of `len`. It can be lost.
+    /// Sends an echo request that may not be fragmented, in an IP packet of `len` bytes. It can be lost.
     pub fn ping(&self, peer: IpAddr, len: u16) {
         let v6 = usize::from(peer.is_ipv6());
         let Some(socket) = &self.sockets[v6] else { return };
@@ -65,18 +65,18 @@ impl Icmp {
         let _ = socket.send_to(&message, &SocketAddr::new(peer, 0).into());
     }
 
-    pub fn take(&self) -> Vec<Report> {
-        let mut reports = Vec::new();
+    pub fn take(&self) -> Vec<IcmpMessage> {
+        let mut messages = Vec::new();
         for socket in self.sockets.iter().flatten() {
             for _ in 0..BATCH {
                 let mut buffer = [MaybeUninit::uninit(); 160];
                 let received = recvfrom(socket, &mut buffer, RecvFlags::empty());
                 let Ok(((bytes, _), _, Some(from))) = received else { break };
                 let from = SocketAddr::try_from(from).ok();
-                reports.extend(from.and_then(|from| parse(from.ip(), bytes, self.id)));
+                messages.extend(from.and_then(|from| parse(from.ip(), bytes, self.id)));
             }
         }
-        reports
+        messages
     }
 }
 
@@ -105,13 +105,13 @@ fn open(interface: &Interface, v6: usize, id: u16) -> io::Result<Socket> {
     Ok(socket)
 }
 
-fn parse(from: IpAddr, bytes: &[u8], id: u16) -> Option<Report> {
+fn parse(from: IpAddr, bytes: &[u8], id: u16) -> Option<IcmpMessage> {
     let v6 = usize::from(from.is_ipv6());
     let message = if from.is_ipv6() { bytes } else { after_ipv4_header(bytes)? };
     let (header, quoted) = message.split_first_chunk::<ICMP_HEADER_LEN>()?;
     let [kind, _, high, low] = std::array::from_fn(|i| u16::from_be_bytes(header.as_chunks().0[i]));
     if kind == ECHO_REPLY[v6] && high == id {
-        return Some(Report::Echo { peer: from, len: low });
+        return Some(IcmpMessage::Echo { peer: from, len: low });
     }
     let (protocol, source, destination, udp, mtu) = if from.is_ipv6() {
         let address = |at| Some(Ipv6Addr::from(*quoted.get(at..)?.first_chunk::<16>()?).into());
@@ -122,7 +122,7 @@ fn parse(from: IpAddr, bytes: &[u8], id: u16) -> Option<Report> {
         (*quoted.get(9)?, address(12)?, address(16)?, after_ipv4_header(quoted)?, low.into())
     };
     let is_roce = protocol == UDP && udp.get(2..4)? == ROCE_PORT.to_be_bytes();
-    (kind == TOO_BIG[v6] && is_roce).then_some(Report::TooBig {
+    (kind == TOO_BIG[v6] && is_roce).then_some(IcmpMessage::TooBig {
         router: from,
         source,
         destination,
@@ -139,12 +139,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_complaint_counts_only_if_it_quotes_enough_of_a_roce_frame() {
+    fn an_error_counts_only_if_it_quotes_enough_of_a_roce_frame() {
         let ip = [0x45, 0, 0, 0, 0, 0, 0x40, 0, 64, UDP, 0, 0, 192, 0, 2, 1, 198, 51, 100, 2];
         let whole = [&ip[..], &[3, 4, 0, 0, 0, 0, 2, 88], &ip, &[0xc0, 0, 0x12, 0xb7]].concat();
         let [router, source, destination] =
             [[192, 0, 2, 3], [192, 0, 2, 1], [198, 51, 100, 2]].map(IpAddr::from);
-        let expected = Report::TooBig { router, source, destination, mtu: 600 };
+        let expected = IcmpMessage::TooBig { router, source, destination, mtu: 600 };
         for len in 0..=whole.len() {
             assert_eq!(parse(router, &whole[..len], 0), (len == whole.len()).then_some(expected));
         }

@@ -4,19 +4,18 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::fork::Private;
 use crate::local::LocalLink;
 use crate::{
     Claim, Error, Firewall, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, Node, PacketLink, Slot,
-    XdpLink,
+    XdpLink, between_forks,
 };
 
-/// How long to wait for a busy queue, with and without the packet link to fall back on. A
-/// predecessor's is free within tens of milliseconds, unless the machine is overloaded.
-const QUEUE_PATIENCE: Duration = Duration::from_secs(1);
-const QUEUE_INSISTENCE: Duration = Duration::from_secs(3);
+/// How long to wait for a busy queue, with and without the packet link to fall back on. The queue of
+/// a process that has ended is free within tens of milliseconds, unless the machine is overloaded.
+const QUEUE_WAIT: Duration = Duration::from_secs(1);
+const QUEUE_WAIT_IF_REQUIRED: Duration = Duration::from_secs(3);
 /// How long to wait for an owner that may be exiting, when there is nothing to fall back on.
-const OWNER_INSISTENCE: Duration = Duration::from_millis(500);
+const OWNER_WAIT_IF_REQUIRED: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum XdpUse {
@@ -29,13 +28,15 @@ pub enum XdpUse {
 #[derive(Debug)]
 pub struct Links {
     /// Receives the slot's frames, on the one device that has the interface's queues.
-    pub xdp: Option<Arc<dyn Link>>,
-    /// Receives QP1, multicast and datagrams, and the slot's other frames if AF_XDP does not.
-    pub packet: Arc<dyn Link>,
+    pub xdp: Option<Link>,
+    /// Receives QP1's frames, multicast and datagrams, and the slot's other frames if AF_XDP does not.
+    pub packet: Link,
     /// Tells which of those frames the host's input rules accept.
-    pub firewall: Arc<Private<Firewall>>,
+    pub firewall: Arc<Firewall>,
+    /// Receives the frames that `firewall` has held, once the rules have accepted them.
+    pub accepted: Link,
     /// Leads to every device on the interface, this one included.
-    pub local: Arc<dyn Link>,
+    pub local: Link,
     pub slot: Arc<Slot>,
     /// How AF_XDP runs, or why it does not.
     pub reason: String,
@@ -54,51 +55,66 @@ impl Links {
         Ok(Self { node: Some(node), ..links })
     }
 
+    /// No fork falls within the opening of a link, so a child either closes all of it or never had it.
     fn open_anywhere(interface: &Interface, xdp: XdpUse) -> Result<Self, Error> {
         let slot = Arc::new(Slot::take(interface)?);
         let mut obstructed = false;
         let xdp = match xdp {
-            XdpUse::Preferred => open_xdp(interface, &slot, Duration::ZERO, QUEUE_PATIENCE)
+            XdpUse::Preferred => open_xdp(interface, &slot, Duration::ZERO, QUEUE_WAIT)
                 .inspect_err(|error| obstructed = matches!(error, Error::AnotherProgram { .. }))
                 .map_err(|error| error.to_string()),
-            XdpUse::Required => Ok(open_xdp(interface, &slot, OWNER_INSISTENCE, QUEUE_INSISTENCE)?),
+            XdpUse::Required => {
+                Ok(open_xdp(interface, &slot, OWNER_WAIT_IF_REQUIRED, QUEUE_WAIT_IF_REQUIRED)?)
+            }
             XdpUse::Never => Err("the packet link was asked for".into()),
         };
         // Cells for the largest frames are twice the size, so there are half as many.
         let cells = if interface.mtu as usize > MAX_FRAME { 1024 } else { 2048 };
-        let open = || PacketLink::open(interface, slot.qpns(), cells);
-        let packet = Private::open_composite(open)?;
-        let firewall = Private::open_composite(|| Firewall::open(interface, slot.qpns()))
+        let packet = between_forks(|| PacketLink::open(interface, slot.qpns(), cells))?.into();
+        let firewall = between_forks(|| Firewall::open(interface, slot.qpns()))
             .map_err(Error::system("open the raw IP sockets that follow the firewall"))?;
-        let local = Private::open_composite(|| LocalLink::open(slot.clone()))
+        let local = between_forks(|| LocalLink::open(slot.clone()))
             .map_err(Error::system("connect to the interface's other rfx devices"))?;
 
         let (xdp, reason, max_frame) = match xdp {
             Ok(link) => {
                 let (mode, max_frame) = (describe(&link), link.frame_limit());
-                (Some(Arc::new(link) as _), mode, max_frame)
+                (Some(link.into()), mode, max_frame)
             }
             Err(why) => (None, why, MAX_JUMBO_FRAME),
         };
-        let (packet, firewall, local) = (Arc::new(packet), Arc::new(firewall), Arc::new(local));
-        Ok(Self { xdp, packet, firewall, local, slot, reason, obstructed, max_frame, node: None })
+        let (firewall, local) = (Arc::new(firewall), local.into());
+        let accepted = firewall.link();
+        Ok(Self {
+            xdp,
+            packet,
+            firewall,
+            accepted,
+            local,
+            slot,
+            reason,
+            obstructed,
+            max_frame,
+            node: None,
+        })
     }
 }
 
-/// The claim tells at once of a live owner, where a busy interface may be a dead one's.
+/// The claim comes first, since it tells at once that a live process has the queues. A queue that is
+/// busy could also be one that the kernel is still freeing.
 fn open_xdp(
     interface: &Interface,
     slot: &Slot,
-    owner_patience: Duration,
-    queue_patience: Duration,
-) -> Result<Private<XdpLink>, Error> {
+    owner_wait: Duration,
+    queue_wait: Duration,
+) -> Result<XdpLink, Error> {
     // The program would run on the members, and a socket takes frames from its own device alone.
     if interface.bonded {
         return Err(Error::Bond { interface: interface.name.clone() });
     }
-    let claim = claim_queues(interface, slot, owner_patience)?;
-    let open = || Ok(XdpLink::open(interface, slot.qpns(), queue_patience)?.holding(claim));
-    Private::open_composite(open)
+    let claim = claim_queues(interface, slot, owner_wait)?;
+    let open = || Ok(XdpLink::open(interface, slot.qpns(), queue_wait)?.holding(claim));
+    between_forks(open)
 }
 
 fn claim_queues(interface: &Interface, slot: &Slot, patience: Duration) -> Result<Claim, Error> {

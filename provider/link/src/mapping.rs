@@ -56,6 +56,11 @@ impl Mapping {
         withhold_from_children(page, len)
     }
 
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.base)
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
@@ -87,15 +92,15 @@ impl Mapping {
 
     #[inline]
     pub fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset <= self.len && len <= self.len - offset);
-        ptr::with_exposed_provenance_mut(self.base + offset)
+        assert!(offset.checked_add(len).is_some_and(|end| end <= self.len));
+        self.start().wrapping_add(offset)
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and nothing borrows it.
-        let _ = unsafe { munmap(self.pointer(0, 0).cast(), self.len) };
+        let _ = unsafe { munmap(self.start().cast(), self.len) };
     }
 }
 

@@ -7,7 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, mem};
 
 use crate::sync::Mutex;
-use crate::{Busy, Error, EventFd, Link, MAX_FRAME, MAX_JUMBO_FRAME, VLAN_TAG};
+use crate::{
+    Build, Busy, Control, Deliver, Error, EventFd, Link, MAX_FRAME, MAX_JUMBO_FRAME, RxQueue,
+    TxQueue, VLAN_TAG,
+};
 
 /// Frames in flight in one direction.
 const CAPACITY: usize = 1024;
@@ -21,27 +24,29 @@ pub struct MemoryLink {
 
 impl MemoryLink {
     /// The two ends of a cable. Frames for an end that has been dropped vanish.
-    pub fn pair() -> Result<(Self, Self), Error> {
+    pub fn pair() -> Result<(Link, Link), Error> {
         let (left, right) = (Channel::new()?, Channel::new()?);
-        Ok((
-            Self { incoming: left.clone(), outgoing: right.clone() },
-            Self { incoming: right, outgoing: left },
-        ))
+        Ok((Self::link(left.clone(), right.clone()), Self::link(right, left)))
     }
 
     /// A link that receives what it transmits.
-    pub fn looped() -> Result<Self, Error> {
+    pub fn looped() -> Result<Link, Error> {
         let channel = Channel::new()?;
-        Ok(Self { incoming: channel.clone(), outgoing: channel })
+        Ok(Self::link(channel.clone(), channel))
+    }
+
+    fn link(incoming: Arc<Channel>, outgoing: Arc<Channel>) -> Link {
+        let end = Arc::new(Self { incoming, outgoing });
+        Link::new(end.clone(), std::slice::from_ref(&end), end.clone(), MAX_JUMBO_FRAME - VLAN_TAG)
     }
 }
 
-impl Link for MemoryLink {
+impl RxQueue for MemoryLink {
     fn has_frames(&self) -> bool {
         self.incoming.ready.load(Ordering::Acquire)
     }
 
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
+    fn receive(&self, deliver: Deliver) -> Result<usize, Busy> {
         if !self.has_frames() {
             return Ok(0);
         }
@@ -55,13 +60,10 @@ impl Link for MemoryLink {
         channel.recycle(&mut batch);
         Ok(count)
     }
+}
 
-    fn transmit(
-        &self,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
+impl TxQueue for MemoryLink {
+    fn transmit(&self, _: u32, max_len: usize, limit: usize, build: Build) -> usize {
         let channel = &*self.outgoing;
         for queued in 0..limit {
             let Some(mut buffer) = channel.take_buffer() else { return queued };
@@ -76,21 +78,11 @@ impl Link for MemoryLink {
         }
         limit
     }
+}
 
-    fn flush(&self) -> bool {
-        true
-    }
-
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+impl Control for MemoryLink {
+    fn frame_descriptors(&self) -> Vec<BorrowedFd<'_>> {
         vec![self.incoming.event.as_fd()]
-    }
-
-    fn dropped(&self) -> u64 {
-        0
-    }
-
-    fn max_frame(&self) -> usize {
-        MAX_JUMBO_FRAME - VLAN_TAG
     }
 
     fn capacity(&self, _: usize) -> usize {
@@ -123,7 +115,7 @@ struct Channel {
     state: Mutex<State>,
     /// The frames being delivered. Holding it keeps them in order.
     draining: Mutex<Vec<Frame>>,
-    /// Whether frames wait. It changes together with `event`, under the `state` lock.
+    /// Whether frames wait or are being delivered. It changes together with `event`, under the `state` lock.
     ready: AtomicBool,
     event: EventFd,
 }

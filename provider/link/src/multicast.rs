@@ -2,13 +2,12 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
 use crate::fork::Private;
-use crate::{Busy, Error, Interface, Link};
+use crate::{Build, Error, Interface, Link, MULTICAST_QP, TxQueue};
 
 /// Keeps the host in a group. The default is for a link that has no groups to join.
 #[derive(Debug, Default)]
@@ -39,31 +38,26 @@ fn member(interface: u32, group: IpAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// Sends each frame on the wire, and a copy to this host, which the wire does not lead back to.
-#[derive(Debug)]
-pub struct Tee {
-    pub wire: Arc<dyn Link>,
-    pub local: Arc<dyn Link>,
+impl Link {
+    /// A link for multicast. It sends each frame as this one does, and a copy on `local`, since the
+    /// wire does not lead back to this host.
+    pub fn with_copies_to(&self, local: &Self) -> Self {
+        let mut both = self.clone();
+        both.wrap_tx(|wire| Tee { wire, local: local.clone() });
+        both
+    }
 }
 
-impl Link for Tee {
-    fn has_frames(&self) -> bool {
-        false
-    }
+struct Tee {
+    wire: Arc<dyn TxQueue>,
+    local: Link,
+}
 
-    fn receive(&self, _: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
-        Ok(0)
-    }
-
-    fn transmit(
-        &self,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
-        self.wire.transmit(max_len, limit, &mut |frame| {
+impl TxQueue for Tee {
+    fn transmit(&self, qpn: u32, max_len: usize, limit: usize, build: Build) -> usize {
+        self.wire.transmit(qpn, max_len, limit, &mut |frame| {
             let len = build(frame)?;
-            self.local.transmit(len, 1, &mut |copy| {
+            self.local.tx(0).transmit(MULTICAST_QP, len, 1, &mut |copy| {
                 copy[..len].copy_from_slice(&frame[..len]);
                 Some(len)
             });
@@ -72,22 +66,6 @@ impl Link for Tee {
     }
 
     fn flush(&self) -> bool {
-        self.wire.flush() & self.local.flush()
-    }
-
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        Vec::new()
-    }
-
-    fn dropped(&self) -> u64 {
-        0
-    }
-
-    fn max_frame(&self) -> usize {
-        self.wire.max_frame().min(self.local.max_frame())
-    }
-
-    fn capacity(&self, _: usize) -> usize {
-        0
+        self.wire.flush()
     }
 }

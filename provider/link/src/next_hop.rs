@@ -21,17 +21,17 @@ const DISCARD_PORT: u16 = 9;
 /// How far a search for a neighbour goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Effort {
-    /// Only to what the kernel knows.
+    /// Reads the kernel's neighbour table, and no more.
     Look,
-    /// The kernel also starts to resolve or to confirm it.
+    /// Also has the kernel start to resolve or to confirm the neighbour.
     Ask,
-    /// And that is waited for, up to three seconds.
+    /// Also waits for the answer, for up to three seconds.
     Wait,
 }
 
 /// The first step towards a destination.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Way {
+pub struct FirstHop {
     /// A gateway, or the destination itself.
     pub neighbour: IpAddr,
     pub mac: Option<[u8; 6]>,
@@ -42,20 +42,25 @@ pub struct Way {
 impl Interface {
     /// The destination MAC for packets from `source` to `destination`. It waits for a neighbour.
     pub fn next_hop(&self, source: IpAddr, destination: IpAddr) -> Result<[u8; 6], Error> {
-        let way = self.way(source, destination, Effort::Wait)?;
-        Ok(way.mac.expect("a wait ends with a MAC or an error"))
+        let hop = self.first_hop(source, destination, Effort::Wait)?;
+        Ok(hop.mac.expect("a wait ends with a MAC or an error"))
     }
 
-    /// The way from `source` to `destination`, by the kernel's routes and neighbours. IPv4
+    /// The first hop from `source` to `destination`, by the kernel's routes and neighbours. IPv4
     /// addresses may be mapped. Needs no privilege.
-    pub fn way(&self, source: IpAddr, destination: IpAddr, effort: Effort) -> Result<Way, Error> {
+    pub fn first_hop(
+        &self,
+        source: IpAddr,
+        destination: IpAddr,
+        effort: Effort,
+    ) -> Result<FirstHop, Error> {
         let (source, destination) = (source.to_canonical(), destination.to_canonical());
         let no_route =
             || Error::NoRoute { interface: self.name.clone(), from: source, destination };
         if source.is_ipv4() != destination.is_ipv4() || destination.is_unspecified() {
             return Err(no_route());
         }
-        let direct = |mac| Way { neighbour: destination, mac: Some(mac), mtu: None };
+        let direct = |mac| FirstHop { neighbour: destination, mac: Some(mac), mtu: None };
         if self.gid_addresses().any(|own| own == destination) {
             return Ok(direct(self.mac));
         }
@@ -72,7 +77,7 @@ impl Interface {
             None if effort == Effort::Wait => {
                 Err(Error::NoAnswer { interface: self.name.clone(), neighbour })
             }
-            mac => Ok(Way { neighbour, mac, mtu }),
+            mac => Ok(FirstHop { neighbour, mac, mtu }),
         }
     }
 

@@ -11,7 +11,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use crate::Interface;
 use crate::descriptors::read_file;
 
-/// With fewer, the thread would have to share a core with a program that spins.
+/// The fewest cores to confine the thread to. With fewer, it would have to share a core with a program that spins.
 const MIN_CORES: u32 = 2;
 const MAX_NODES: usize = 1024;
 const WORD: usize = c_ulong::BITS as usize;

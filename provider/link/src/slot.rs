@@ -19,7 +19,7 @@ use crate::{Error, Interface, sys};
 /// The bits of a 24-bit number that lie below its slot.
 const LOW_BITS: u32 = 17;
 const LOW_MASK: u32 = (1 << LOW_BITS) - 1;
-/// Room for every other device to call at once.
+/// Room for every other device to connect at once.
 const BACKLOG: i32 = 2 * Slot::COUNT as i32;
 
 /// Use it from threads in the network namespace where it was taken.
@@ -96,12 +96,13 @@ impl Slot {
         u32::from(self.number) << LOW_BITS | bits & LOW_MASK
     }
 
-    /// The QP numbers in this slot, which those for management and multicast are not.
+    /// The QP numbers in this slot, without those reserved for management and multicast.
     pub fn qpns(&self) -> RangeInclusive<u32> {
         self.id(0).max(2)..=self.id(LOW_MASK).min(0xff_fffe)
     }
 
-    /// Whether no device on the interface has a lower slot. That one speaks for the host.
+    /// Whether no device on the interface has a lower slot. That device answers the connection
+    /// requests that are for none of them.
     pub fn is_lowest_live(&self) -> bool {
         match &self.scope {
             Scope::Interface { index, .. } => {
@@ -153,10 +154,10 @@ impl Slot {
     }
 
     /// Connects to the device in slot `number`, if there is one. It need not be running.
-    pub(crate) fn call(&self, number: u8) -> io::Result<Option<Private<OwnedFd>>> {
+    pub(crate) fn connect(&self, number: u8) -> io::Result<Option<Private<OwnedFd>>> {
         let Scope::Interface { index, listener, .. } = &self.scope else { return Ok(None) };
         let socket = socket(SocketType::SEQPACKET)?;
-        // Any thread may transmit. In another namespace, the address would be a stranger's.
+        // Any thread may transmit. In another namespace, the address would be another device's.
         if sys::namespace(socket.as_fd()) != sys::namespace(listener.as_fd()) {
             return Err(Errno::XDEV.into());
         }
@@ -207,11 +208,11 @@ fn bind(kind: SocketType, address: &SocketAddrUnix) -> io::Result<Option<Private
     }
 }
 
-/// Connecting, unlike binding, gets in nobody's way. In doubt the answer is yes, so that a device
-/// keeps quiet rather than speaking for another.
+/// It connects to each address, since binding one would keep a device from taking it. After an error
+/// the answer is yes, so that a device does not reject a request that another would accept.
 fn any_is_bound(addresses: impl IntoIterator<Item = SocketAddrUnix>) -> bool {
-    let Ok(probe) = socket(SocketType::DGRAM) else { return true };
-    addresses.into_iter().any(|address| net::connect(&probe, &address) != Err(Errno::CONNREFUSED))
+    let Ok(socket) = socket(SocketType::DGRAM) else { return true };
+    addresses.into_iter().any(|address| net::connect(&socket, &address) != Err(Errno::CONNREFUSED))
 }
 
 #[cfg(test)]

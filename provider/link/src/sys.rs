@@ -105,11 +105,25 @@ unsafe fn ethtool<const N: usize>(interface: &str, command: u32) -> io::Result<[
     Ok(words)
 }
 
-/// How many RX queues are in use, if the driver tells.
-pub fn rx_queues(interface: &str) -> Option<u32> {
-    // SAFETY: `struct ethtool_channels` is nine words.
-    let [.., rx, _, _, combined] = unsafe { ethtool::<9>(interface, ETHTOOL_GCHANNELS) }.ok()?;
-    Some(rx + combined).filter(|&queues| queues > 0)
+/// How many of a NIC's queues are in use.
+#[derive(Clone, Copy)]
+pub struct Queues {
+    pub rx: u32,
+    pub tx: u32,
+}
+
+impl Queues {
+    /// If the driver tells.
+    pub fn of(interface: &str) -> Option<Self> {
+        // SAFETY: `struct ethtool_channels` is nine words.
+        let [.., rx, tx, _, both] = unsafe { ethtool::<9>(interface, ETHTOOL_GCHANNELS) }.ok()?;
+        Some(Self { rx: rx + both, tx: tx + both }).filter(|queues| queues.rx > 0)
+    }
+
+    /// For a driver that does not. The kernel would silently ignore a TX queue that is not in use.
+    pub fn guess(max_rx_queues: u32) -> Self {
+        Self { rx: max_rx_queues.max(1), tx: 1 }
+    }
 }
 
 /// The driver's name, its version and the firmware's.
@@ -155,7 +169,7 @@ pub fn locked_memory_limit() -> Option<usize> {
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub fn prefetch(frame: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    for line in 0..len.div_ceil(64).min(4) {
+    for line in 0..if len > 128 { 4 } else { 2 } {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: a prefetch is only a hint, and every x86-64 processor has the instruction.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(frame.wrapping_add(64 * line).cast()) };

@@ -2,14 +2,13 @@
 //! real engine. A test plays the background thread one turn at a time, and instead of sleeping
 //! checks that the sleep it chose would have ended.
 
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use loom::sync::atomic::AtomicU32;
-use rfx_link::{Busy, Link, MemoryLink};
+use rfx_link::{Busy, Deliver, RxQueue};
 use rfx_transport::Time;
 
 use crate::api::engine_pair;
@@ -24,50 +23,20 @@ use crate::{
 const LATE: Time = Time(60_000_000_000);
 
 /// Lets loom see that threads contend for the RX ring, and switch while one holds it.
-#[derive(Debug)]
-struct Modelled(MemoryLink, AtomicU32);
+struct Modelled(Arc<dyn RxQueue>, AtomicU32);
 
-impl Link for Modelled {
+impl RxQueue for Modelled {
     fn has_frames(&self) -> bool {
         self.1.fetch_add(1, Relaxed);
         self.0.has_frames()
     }
 
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
+    fn receive(&self, deliver: Deliver) -> Result<usize, Busy> {
         self.1.fetch_add(1, Relaxed);
         self.0.receive(&mut |frame| {
             self.1.fetch_add(1, Relaxed);
             deliver(frame);
         })
-    }
-
-    fn transmit(
-        &self,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
-        self.0.transmit(max_len, limit, build)
-    }
-
-    fn flush(&self) -> bool {
-        self.0.flush()
-    }
-
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.0.descriptors()
-    }
-
-    fn dropped(&self) -> u64 {
-        self.0.dropped()
-    }
-
-    fn max_frame(&self) -> usize {
-        self.0.max_frame()
-    }
-
-    fn capacity(&self, frame_len: usize) -> usize {
-        self.0.capacity(frame_len)
     }
 }
 
@@ -82,7 +51,7 @@ struct Side {
 impl Side {
     fn pair(mode: CommitMode) -> (Self, Self) {
         let (left, right) =
-            engine_pair(|link| Box::new(Modelled(link, AtomicU32::new(0)))).unwrap();
+            engine_pair(|link| link.wrap_rx(|queue| Modelled(queue, AtomicU32::new(0)))).unwrap();
         let [a, b] = [left, right].map(|engine| {
             let device = Device::without_thread(engine);
             let (domain, cq) = (device.protection_domain(), device.completion_queue(64).unwrap());

@@ -2,8 +2,6 @@
 
 #![cfg_attr(loom, allow(dead_code))]
 
-use std::sync::Arc;
-
 use rfx_link::MemoryLink;
 use rfx_transport::Time;
 
@@ -18,7 +16,7 @@ use crate::{
 
 /// The network of a device that is joined to itself.
 pub(crate) fn network(allowed_peers: [Vec<Prefix>; 2]) -> Network {
-    let links = LinkSet::memory(Arc::new(MemoryLink::looped().unwrap())).unwrap();
+    let links = LinkSet::memory(MemoryLink::looped().unwrap()).unwrap();
     Network::new(memory_port(1).unwrap(), links, allowed_peers).unwrap()
 }
 
@@ -41,7 +39,7 @@ impl Side {
     /// Two with so many `connections`, which have agreed on `extensions`.
     pub fn pair(extensions: Features, connections: usize) -> (Self, Self) {
         let config = Config { extensions, ..Config::default() };
-        let (left, right) = engine_pair_with([&config; 2], |link| Box::new(link)).unwrap();
+        let (left, right) = engine_pair_with([&config; 2], |_| {}).unwrap();
         let (mut a, mut b) = (Self::new(left), Self::new(right));
         for _ in 0..connections {
             let (near, far) = (a.add_qp(), b.add_qp());

@@ -7,7 +7,6 @@ mod pcapng;
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::BorrowedFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -19,7 +18,7 @@ use crate::file_limit::{check_file_limit, file_limit};
 use crate::fork::Private;
 use crate::sync::Mutex;
 use crate::sys::uncancellable;
-use crate::{Backlog, Busy, Error, Interface, Link, Links};
+use crate::{Backlog, Build, Busy, Deliver, Error, Links, RxQueue, TxQueue};
 
 /// More than any frame and the closing note take. Writers stop this far from the limit.
 const MARGIN: u64 = 1 << 17;
@@ -61,7 +60,8 @@ impl Capture {
         let links = [links.xdp.as_mut(), Some(&mut links.packet), Some(&mut links.local)];
         for (interface, link) in (0..).zip(links) {
             let Some(link) = link else { continue };
-            *link = Arc::new(Tap { link: link.clone(), capture: self.clone(), interface });
+            link.wrap_rx(|queue| Tap { queue, capture: self.clone(), interface });
+            link.wrap_tx(|queue| Tap { queue, capture: self.clone(), interface });
         }
     }
 
@@ -138,10 +138,10 @@ impl Writer {
     fn record(&mut self, interface: u32, direction: Direction, frame: &[u8]) -> io::Result<()> {
         let Self { file, limit, buffer } = self;
         locked(file, |mut file| {
-            let end = mend(file)?;
+            let end = drop_torn_block(file)?;
             buffer.clear();
             if end + MARGIN > *limit {
-                close(file, end, *limit)?;
+                end_with_note(file, end, *limit)?;
                 let why = format!("it reached its limit of {} MiB", *limit >> 20);
                 return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
             }
@@ -156,7 +156,7 @@ impl Writer {
 }
 
 /// Removes what a killed writer left of its last block, and returns the file's length.
-fn mend(file: &File) -> io::Result<u64> {
+fn drop_torn_block(file: &File) -> io::Result<u64> {
     let word = |at: u64| {
         let mut bytes = [0; 4];
         file.read_exact_at(&mut bytes, at).ok().map(|()| u64::from(u32::from_le_bytes(bytes)))
@@ -181,7 +181,7 @@ fn mend(file: &File) -> io::Result<u64> {
 }
 
 /// Ends a full file with a note that says so, unless another writer has or there is no room.
-fn close(mut file: &File, end: u64, limit: u64) -> io::Result<()> {
+fn end_with_note(mut file: &File, end: u64, limit: u64) -> io::Result<()> {
     let note = pcapng::note("rfx stopped capturing here, at the size limit");
     let mut tail = note.clone();
     let read = file.read_exact_at(&mut tail, end.saturating_sub(note.len() as u64));
@@ -189,97 +189,39 @@ fn close(mut file: &File, end: u64, limit: u64) -> io::Result<()> {
     if is_closed || end + note.len() as u64 > limit { Ok(()) } else { file.write_all(&note) }
 }
 
-#[derive(Debug)]
-struct Tap {
-    link: Arc<dyn Link>,
+/// Records the frames that pass through `queue`.
+struct Tap<Q: ?Sized> {
+    queue: Arc<Q>,
     capture: Arc<Capture>,
     interface: u32,
 }
 
-impl Tap {
-    fn sent(&self, len: Option<usize>, buffer: &[u8]) -> Option<usize> {
-        len.inspect(|&len| self.capture.record(self.interface, Direction::Out, &buffer[..len]))
-    }
-}
-
-// A method that is added to `Link` with a default must still reach the link inside.
-#[deny(clippy::missing_trait_methods)]
-impl Link for Tap {
+impl RxQueue for Tap<dyn RxQueue> {
     fn has_frames(&self) -> bool {
-        self.link.has_frames()
+        self.queue.has_frames()
     }
 
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
-        self.link.receive(&mut |frame| {
+    fn receive(&self, deliver: Deliver) -> Result<usize, Busy> {
+        self.queue.receive(&mut |frame| {
             self.capture.record(self.interface, Direction::In, frame);
             deliver(frame);
         })
     }
+}
 
-    fn transmit(
-        &self,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
-        self.link.transmit(max_len, limit, &mut |buffer| self.sent(build(buffer), buffer))
-    }
-
-    fn transmit_to(
-        &self,
-        qpn: u32,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
-        self.link.transmit_to(qpn, max_len, limit, &mut |buffer| self.sent(build(buffer), buffer))
+impl TxQueue for Tap<dyn TxQueue> {
+    fn transmit(&self, qpn: u32, max_len: usize, limit: usize, build: Build) -> usize {
+        self.queue.transmit(qpn, max_len, limit, &mut |buffer| {
+            build(buffer)
+                .inspect(|&len| self.capture.record(self.interface, Direction::Out, &buffer[..len]))
+        })
     }
 
     fn flush(&self) -> bool {
-        self.link.flush()
-    }
-
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.link.descriptors()
-    }
-
-    fn bell(&self) -> Option<BorrowedFd<'_>> {
-        self.link.bell()
-    }
-
-    fn arm(&self) -> bool {
-        self.link.arm()
-    }
-
-    fn make_room(&self) {
-        self.link.make_room();
-    }
-
-    fn keep_all_room(&self) {
-        self.link.keep_all_room();
-    }
-
-    fn attend(&self) {
-        self.link.attend();
-    }
-
-    fn steer(&self, interface: &Interface) -> Result<(), Error> {
-        self.link.steer(interface)
+        self.queue.flush()
     }
 
     fn backlog(&self) -> Option<Backlog> {
-        self.link.backlog()
-    }
-
-    fn dropped(&self) -> u64 {
-        self.link.dropped()
-    }
-
-    fn max_frame(&self) -> usize {
-        self.link.max_frame()
-    }
-
-    fn capacity(&self, frame_len: usize) -> usize {
-        self.link.capacity(frame_len)
+        self.queue.backlog()
     }
 }

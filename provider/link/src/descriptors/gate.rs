@@ -1,5 +1,7 @@
-//! Lets through either rfx's threads, to open and close its descriptors, or the program's, to close
-//! theirs. Any number of one side pass together, and none takes a lock.
+//! Keeps rfx's opening and closing of descriptors apart in time from the program's closing of them.
+//!
+//! A thread of either side holds a [`Pass`] meanwhile. Any number of one side can hold one together,
+//! and none takes a lock.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -9,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::{Timespec, nanosleep};
 
-/// How long one side waits for the other. That may itself be waiting, for a lock of the allocator's
-/// or for a signal handler that has interrupted it, and the program must not hang.
+/// How long one side waits for the other. The other may itself be waiting, for a lock of the
+/// allocator's or for a signal handler that has interrupted it, and the program must not hang.
 const PATIENCE: Duration = Duration::from_secs(2);
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000 };
 
@@ -28,24 +30,24 @@ pub struct Pass(&'static AtomicU32);
 impl Pass {
     pub fn for_rfx() -> Self {
         PROCESS.store(process::id(), SeqCst);
-        Self::insisting(&RFX, &PROGRAM)
+        Self::with_priority(&RFX, &PROGRAM)
     }
 
-    /// `None` if there is nothing to keep apart.
+    /// `None` if rfx has had no descriptor in this process.
     pub fn for_program() -> Option<Self> {
         let user = PROCESS.load(SeqCst);
-        (user != 0 && user == process::id()).then(|| Self::yielding(&PROGRAM, &RFX))
+        (user != 0 && user == process::id()).then(|| Self::without_priority(&PROGRAM, &RFX))
     }
 
     /// Stays counted while it waits, which keeps newcomers of the other side out. A program with many
     /// threads might otherwise never leave the way clear.
-    fn insisting(ours: &'static AtomicU32, theirs: &AtomicU32) -> Self {
+    fn with_priority(ours: &'static AtomicU32, theirs: &AtomicU32) -> Self {
         let pass = Self::counted(ours);
         await_success(|| (theirs.load(SeqCst) == 0).then_some(()));
         pass
     }
 
-    fn yielding(ours: &'static AtomicU32, theirs: &AtomicU32) -> Self {
+    fn without_priority(ours: &'static AtomicU32, theirs: &AtomicU32) -> Self {
         let is_clear = || theirs.load(SeqCst) == 0;
         await_success(|| is_clear().then(|| Self::counted(ours)).filter(|_| is_clear()))
             .unwrap_or_else(|| Self::counted(ours))
@@ -116,17 +118,17 @@ mod tests {
         static OURS: AtomicU32 = AtomicU32::new(0);
         static THEIRS: AtomicU32 = AtomicU32::new(0);
         let rfx_has_passed = AtomicBool::new(false);
-        let first = Pass::yielding(&THEIRS, &OURS);
+        let first = Pass::without_priority(&THEIRS, &OURS);
         thread::scope(|scope| {
             scope.spawn(|| {
-                let _pass = Pass::insisting(&OURS, &THEIRS);
+                let _pass = Pass::with_priority(&OURS, &THEIRS);
                 rfx_has_passed.store(true, SeqCst);
             });
             while OURS.load(SeqCst) == 0 && !rfx_has_passed.load(SeqCst) {
                 thread::yield_now();
             }
             scope.spawn(|| {
-                let _second = Pass::yielding(&THEIRS, &OURS);
+                let _second = Pass::without_priority(&THEIRS, &OURS);
                 assert!(rfx_has_passed.load(SeqCst));
             });
             thread::sleep(Duration::from_millis(20));

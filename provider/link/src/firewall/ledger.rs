@@ -7,7 +7,7 @@ use super::fingerprint::Fingerprint;
 
 /// How long a frame waits for its verdict. The kernel takes microseconds, unless a rule queues the
 /// datagram for a program. A refusal is silent, so only this wait reveals it.
-const PATIENCE: Duration = Duration::from_millis(500);
+const VERDICT_TIMEOUT: Duration = Duration::from_millis(500);
 const MAX_FRAMES: usize = 1024;
 /// More than the packet link's ring has frames, since verdicts can be ahead by that many.
 const MAX_EARLY: usize = 4096;
@@ -33,7 +33,7 @@ struct Held {
 impl Ledger {
     pub fn hold(&mut self, fingerprint: Fingerprint, frame: &[u8], now: Instant) {
         if self.held.len() + self.accepted.len() >= MAX_FRAMES {
-            // The oldest is the likeliest to have been refused.
+            // Drop the oldest frame, which is the likeliest to have been refused.
             self.refused += 1;
             if self.held.pop_front().is_none() {
                 return;
@@ -70,7 +70,8 @@ impl Ledger {
 
     /// Gives up on the frames that have waited too long.
     pub fn expire(&mut self, now: Instant) {
-        let expired = self.held.iter().take_while(|held| now - held.since > PATIENCE).count();
+        let expired =
+            self.held.iter().take_while(|held| now - held.since > VERDICT_TIMEOUT).count();
         self.held.drain(..expired);
         self.refused += expired as u64;
     }
@@ -83,10 +84,10 @@ impl Ledger {
     fn age_verdicts(&mut self, now: Instant) {
         let Some(age) = self.newer_since.map(|since| now - since) else { return };
         // The maps are reused: seeding a new one can call `getrandom`, a cancellation point.
-        if age > 2 * PATIENCE {
+        if age > 2 * VERDICT_TIMEOUT {
             self.early.iter_mut().for_each(HashMap::clear);
             self.newer_since = None;
-        } else if age > PATIENCE || self.early[0].len() >= MAX_EARLY {
+        } else if age > VERDICT_TIMEOUT || self.early[0].len() >= MAX_EARLY {
             self.early.swap(0, 1);
             self.early[0].clear();
             self.newer_since = Some(now);
@@ -111,9 +112,9 @@ mod tests {
         }
         ledger.accept(Fingerprint(3), now);
         assert_eq!(accepted(&mut ledger), [1, 3]);
-        ledger.expire(now + PATIENCE);
+        ledger.expire(now + VERDICT_TIMEOUT);
         assert_eq!(ledger.refused(), 0);
-        ledger.expire(now + 2 * PATIENCE);
+        ledger.expire(now + 2 * VERDICT_TIMEOUT);
         assert_eq!(ledger.refused(), 3);
     }
 
@@ -121,7 +122,7 @@ mod tests {
     fn an_old_verdict_lets_nothing_in() {
         let (mut ledger, now) = (Ledger::default(), Instant::now());
         ledger.accept(Fingerprint(1), now);
-        ledger.hold(Fingerprint(1), &[1], now + 3 * PATIENCE);
+        ledger.hold(Fingerprint(1), &[1], now + 3 * VERDICT_TIMEOUT);
         assert!(accepted(&mut ledger).is_empty());
     }
 

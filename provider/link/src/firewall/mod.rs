@@ -13,6 +13,7 @@ mod raw;
 use std::mem::MaybeUninit;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 use std::{fmt, io};
@@ -24,21 +25,21 @@ use self::fingerprint::Fingerprinter;
 use self::ledger::Ledger;
 use self::raw::RawSocket;
 use crate::fork::{Origin, Private};
+use crate::link::Closed;
 use crate::sync::Mutex;
-use crate::{Busy, Interface, Link};
+use crate::{Busy, Control, Deliver, Interface, Link, RxQueue};
 
 /// A raw socket has no ring to peek at, and a system call in every poll would slow connected
 /// traffic. So a socket is read only until it has been empty this many times in a row. After that
-/// it rings the bell.
+/// a datagram on it asks for attention.
 const EMPTY_READS: u32 = 256;
 
-/// A link that sends nothing. It receives the frames given to [`hold`](Self::hold) that the
-/// firewall has accepted.
+/// Holds frames until the host's input rules have accepted them.
 pub struct Firewall {
     /// For IPv4 and IPv6, where the host has them.
     sockets: [Option<RawSocket>; 2],
     /// Watches the sockets that are not being read.
-    bell: Private<OwnedFd>,
+    epoll: Private<OwnedFd>,
     fingerprinter: Fingerprinter,
     state: Mutex<State>,
     /// Whether any socket is being read. It changes under the `state` lock.
@@ -62,14 +63,14 @@ impl Firewall {
         let filter = interface.filter(qpns);
         let open = |ipv6| RawSocket::open(&interface.name, &filter, ipv6);
         let sockets = [open(false)?, open(true)?];
-        let bell = Private::open(|| epoll::create(CreateFlags::CLOEXEC))?;
+        let epoll = Private::open(|| epoll::create(CreateFlags::CLOEXEC))?;
         for (index, socket) in (0..).zip(&sockets) {
             let Some(socket) = socket else { continue };
-            epoll::add(&bell, socket, EventData::new_u64(index), EventFlags::IN)?;
+            epoll::add(&epoll, socket, EventData::new_u64(index), EventFlags::IN)?;
         }
         Ok(Self {
             sockets,
-            bell,
+            epoll,
             fingerprinter: Fingerprinter::default(),
             state: Mutex::default(),
             is_reading: false.into(),
@@ -78,8 +79,13 @@ impl Firewall {
         })
     }
 
-    /// Keeps a copy of a RoCEv2 frame from the packet link until the firewall accepts it. Call
-    /// [`receive`](Link::receive) afterwards.
+    /// The link on which accepted frames arrive. It sends nothing.
+    pub(crate) fn link(self: &Arc<Self>) -> Link {
+        Link::new(self.clone(), &[Arc::new(Closed)], self.clone(), 0)
+    }
+
+    /// Keeps a copy of a RoCEv2 frame from the packet link until the firewall accepts it. It then
+    /// arrives on [`Links::accepted`](crate::Links::accepted).
     pub fn hold(&self, frame: &[u8]) {
         let Some((fingerprint, ipv6)) = self.fingerprinter.of_frame(frame) else { return };
         let mut state = self.state.lock();
@@ -105,7 +111,7 @@ impl Firewall {
         if let Some(socket) = &self.sockets[index] {
             let wanted = if reads == 0 { EventFlags::IN } else { EventFlags::empty() };
             // Changing an entry that exists allocates nothing, so it does not fail.
-            let _ = epoll::modify(&self.bell, socket, EventData::new_u64(index as u64), wanted);
+            let _ = epoll::modify(&self.epoll, socket, EventData::new_u64(index as u64), wanted);
         }
         self.is_reading.store(state.reads_left != [0; 2], Relaxed);
     }
@@ -125,7 +131,7 @@ impl Firewall {
     }
 
     #[cold]
-    fn release(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
+    fn release(&self, deliver: Deliver) -> Result<usize, Busy> {
         let delivering = self.delivering.try_lock().ok_or(Busy)?;
         let mut state = self.state.lock();
         self.read_verdicts(&mut state);
@@ -136,60 +142,42 @@ impl Firewall {
             count += 1;
             state = self.state.lock();
         }
-        // First, so that a thread which holds a frame after this can also release it.
+        // Unlocked before `state`, so that a thread which holds a frame later can also release it.
         drop(delivering);
         Ok(count)
     }
 }
 
-impl Link for Firewall {
+impl RxQueue for Firewall {
     #[inline]
     fn has_frames(&self) -> bool {
         self.is_reading.load(Relaxed)
     }
 
     #[inline]
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
+    fn receive(&self, deliver: Deliver) -> Result<usize, Busy> {
         if self.has_frames() { self.release(deliver) } else { Ok(0) }
     }
+}
 
-    fn transmit(&self, _: usize, _: usize, _: &mut dyn FnMut(&mut [u8]) -> Option<usize>) -> usize {
-        0
-    }
-
-    fn flush(&self) -> bool {
-        true
-    }
-
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+impl Control for Firewall {
+    fn frame_descriptors(&self) -> Vec<BorrowedFd<'_>> {
         self.sockets.iter().flatten().map(AsFd::as_fd).collect()
     }
 
-    fn bell(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.bell.as_fd())
+    fn attention_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
     }
 
     fn attend(&self) {
         let mut events = [MaybeUninit::uninit(); 2];
-        let Ok((events, _)) = epoll::wait(&self.bell, &mut events, Some(&Timespec::default()))
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
         else {
             return;
         };
         for index in events.iter().map(|event| event.data.u64() as usize) {
             self.set_reads_left(&mut self.state.lock(), index, EMPTY_READS);
         }
-    }
-
-    fn dropped(&self) -> u64 {
-        0
-    }
-
-    fn max_frame(&self) -> usize {
-        0
-    }
-
-    fn capacity(&self, _: usize) -> usize {
-        0
     }
 }
 

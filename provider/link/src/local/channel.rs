@@ -1,7 +1,8 @@
-//! A connection between two devices: a pair of rings for frames, and a socket that brings the
-//! rings, wakes the reader, and tells when the peer is gone.
+//! A connection between two devices: a pair of rings for frames, and a Unix socket that hands
+//! over the rings, wakes the reader, and tells when the peer is gone.
 //!
-//! The caller makes the rings and needs no answer, so it can call a process that is stopped.
+//! The device that connects makes the rings, and sends them in a greeting that needs no answer. So it
+//! can connect to a process that is stopped.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -24,9 +25,9 @@ use crate::descriptors::{briefly, read_file};
 use crate::fork::Private;
 use crate::{Slot, sys};
 
-/// Of the greeting and the rings' layout.
+/// The version of the greeting and of the rings' layout.
 const VERSION: u8 = 1;
-const QUIETLY: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+const SEND_FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 pub type Socket = Private<OwnedFd>;
 
@@ -39,41 +40,41 @@ pub struct Channel {
     pub closed: AtomicBool,
 }
 
-/// What has come on a connection that was accepted.
+/// The result of reading the first message on a connection that was accepted.
 pub enum Greeting {
-    Heard(Arc<Channel>, Writer),
+    Received(Arc<Channel>, Writer),
     NotYet(Socket),
     Refused,
 }
 
 impl Channel {
     /// Connects to the device in slot `peer`, if there is one that we may talk to.
-    pub fn call(
+    pub fn connect(
         slot: &Slot,
         peer: u8,
         peek_table: &Arc<PeekTable>,
     ) -> io::Result<Option<(Arc<Self>, Writer)>> {
-        let Some(socket) = slot.call(peer)?.filter(is_trusted) else { return Ok(None) };
+        let Some(socket) = slot.connect(peer)?.filter(is_trusted) else { return Ok(None) };
         let (file, writer, reader) = ring::create(peek_table)?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut rights, files) = (SendAncillaryBuffer::new(&mut space), [file.as_fd()]);
         rights.push(SendAncillaryMessage::ScmRights(&files));
-        net::sendmsg(&socket, &[IoSlice::new(&[VERSION, slot.number()])], &mut rights, QUIETLY)?;
+        net::sendmsg(&socket, &[IoSlice::new(&[VERSION, slot.number()])], &mut rights, SEND_FLAGS)?;
         Ok(Some((Arc::new(Self { peer, socket, reader, closed: false.into() }), writer)))
     }
 
-    pub fn answer(socket: Socket, peek_table: &Arc<PeekTable>) -> Greeting {
-        // The greeting brings a descriptor.
-        briefly(|| Self::hear(socket, peek_table))
+    pub fn accept(socket: Socket, peek_table: &Arc<PeekTable>) -> Greeting {
+        // The greeting brings a descriptor, which the program must not close meanwhile.
+        briefly(|| Self::read_greeting(socket, peek_table))
     }
 
-    fn hear(socket: Socket, peek_table: &Arc<PeekTable>) -> Greeting {
+    fn read_greeting(socket: Socket, peek_table: &Arc<PeekTable>) -> Greeting {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut rights, mut greeting) = (RecvAncillaryBuffer::new(&mut space), [0; 2]);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        let heard =
+        let received =
             net::recvmsg(&socket, &mut [IoSliceMut::new(&mut greeting)], &mut rights, flags);
-        match heard.map(|message| message.bytes) {
+        match received.map(|message| message.bytes) {
             Err(Errno::AGAIN | Errno::INTR) => Greeting::NotYet(socket),
             Ok(2)
                 if let [VERSION, peer @ ..Slot::COUNT] = greeting
@@ -83,21 +84,21 @@ impl Channel {
                     && let Ok((writer, reader)) = ring::adopt(file.as_fd(), peek_table) =>
             {
                 let channel = Self { peer, socket, reader, closed: false.into() };
-                Greeting::Heard(Arc::new(channel), writer)
+                Greeting::Received(Arc::new(channel), writer)
             }
             _ => Greeting::Refused,
         }
     }
 
     pub fn wake_peer(&self) {
-        // It fails if the peer is gone, or has wake-ups enough.
-        let _ = net::send(&self.socket, &[0], QUIETLY);
+        // It fails if the peer is gone, or has unread wake-ups already.
+        let _ = net::send(&self.socket, &[0], SEND_FLAGS);
     }
 
     /// Takes one wake-up. Returns false if the peer is gone.
-    pub fn silence(&self) -> bool {
-        let heard = net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT);
-        matches!(heard, Ok((1, _)) | Err(Errno::AGAIN | Errno::INTR))
+    pub fn take_wakeup(&self) -> bool {
+        let received = net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT);
+        matches!(received, Ok((1, _)) | Err(Errno::AGAIN | Errno::INTR))
     }
 
     /// Whether the peer is gone. It leaves any wake-up where it is.

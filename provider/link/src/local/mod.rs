@@ -3,7 +3,7 @@
 //! device.
 //!
 //! Each pair of devices has its own rings, so one that is stopped or dead holds up no other.
-//! Lock order: the inbox (only ever tried), then those of [`Peers`].
+//! Lock order: `receiving` (only ever tried), then those of [`Peers`].
 
 mod channel;
 #[allow(unsafe_code)]
@@ -25,128 +25,69 @@ use rfx_wire::{Frame, Hello};
 
 use self::channel::Channel;
 use self::peers::Peers;
-use crate::{Busy, Link, MAX_FRAME, MAX_JUMBO_FRAME, Slot, VLAN_TAG};
+use crate::{
+    Build, Busy, Control, Deliver, Link, MANAGEMENT_QP, MAX_FRAME, MAX_JUMBO_FRAME, MULTICAST_QP,
+    RxQueue, Slot, TxQueue, VLAN_TAG,
+};
 
 const RECEIVE_BATCH: usize = 64;
 /// A ring that stays full for this long loses frames as a wire would, so that senders time out.
 const STALL_LIMIT: Duration = Duration::from_millis(500);
-const MANAGEMENT_QP: u32 = 1;
-const MULTICAST_QP: u32 = 0xff_ffff;
 
 pub struct LocalLink {
     peers: Peers,
-    inbox: Mutex<Inbox>,
-    /// No frame has come yet. Each channel starts out armed, so the first one rings the bell, and
+    receiving: Mutex<Receiving>,
+    /// No frame has come yet. Each channel starts out armed, so the first one asks for attention, and
     /// until then a poll need not look.
     unused: AtomicBool,
     dropped: AtomicU64,
 }
 
-struct Inbox {
+struct Receiving {
     channels: Vec<Arc<Channel>>,
     frame: [u8; MAX_JUMBO_FRAME],
 }
 
 impl LocalLink {
     pub fn open(slot: Arc<Slot>) -> io::Result<Self> {
-        let inbox = Mutex::new(Inbox { channels: Vec::new(), frame: [0; _] });
-        Ok(Self { peers: Peers::open(slot)?, inbox, unused: true.into(), dropped: 0.into() })
+        let receiving = Mutex::new(Receiving { channels: Vec::new(), frame: [0; _] });
+        Ok(Self { peers: Peers::open(slot)?, receiving, unused: true.into(), dropped: 0.into() })
     }
 
     /// Builds frames in `peer`'s ring. Returns how many, or `None` if frames for it are lost.
-    fn write(
-        &self,
-        peer: u8,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> Option<usize> {
-        let lock = || self.peers.outlets[usize::from(peer)].lock();
+    fn write(&self, peer: u8, limit: usize, build: Build) -> Option<usize> {
+        let lock = || self.peers.senders[usize::from(peer)].lock();
         let mut guard = lock();
         if guard.is_none() {
             drop(guard);
             self.peers.reach(peer);
             guard = lock();
         }
-        let outlet = guard.as_mut()?;
-        if outlet.writer.buffer().is_none() {
-            let stall = outlet.full_since.get_or_insert_with(Instant::now).elapsed();
+        let sender = guard.as_mut()?;
+        if sender.writer.buffer().is_none() {
+            let stall = sender.full_since.get_or_insert_with(Instant::now).elapsed();
             return (stall < STALL_LIMIT).then_some(0);
         }
-        outlet.full_since = None;
+        sender.full_since = None;
 
         let mut count = 0;
         while count < limit
-            && let Some(len) = outlet.writer.buffer().and_then(&mut *build)
+            && let Some(len) = sender.writer.buffer().and_then(&mut *build)
         {
-            outlet.writer.push(len);
+            sender.writer.push(len);
             count += 1;
         }
-        if count > 0 && outlet.writer.must_wake() {
-            let channel = outlet.channel.clone();
+        if count > 0 && sender.writer.must_wake() {
+            let channel = sender.channel.clone();
             drop(guard);
             channel.wake_peer();
         }
         Some(count)
     }
 
-    fn copy_to(&self, peer: u8, frame: &[u8]) {
-        let written = self.write(peer, 1, &mut |buffer| {
-            buffer[..frame.len()].copy_from_slice(frame);
-            Some(frame.len())
-        });
-        if written != Some(1) {
-            self.count_loss(peer, 1);
-        }
-    }
-
-    /// Frames for a slot that has no device did not lack room.
-    fn count_loss(&self, peer: u8, frames: usize) {
-        if self.peers.outlets[usize::from(peer)].lock().is_some() {
-            self.dropped.fetch_add(frames as u64, Relaxed);
-        }
-    }
-}
-
-impl Link for LocalLink {
-    #[inline]
-    fn has_frames(&self) -> bool {
-        !self.unused.load(Relaxed)
-            && (self.peers.changed.load(Relaxed) || self.peers.peek_table.has_frames())
-    }
-
-    #[inline]
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
-        if !self.has_frames() {
-            return Ok(0);
-        }
-        let mut inbox = self.inbox.try_lock().ok_or(Busy)?;
-        let Inbox { channels, frame } = &mut *inbox;
-        if self.peers.changed.load(Acquire) {
-            channels.extend(self.peers.take_news());
-        }
-        let mut count = 0;
-        channels.retain(|channel| {
-            // A peer's last frames count: one may be the ACK of a commit.
-            let closed = channel.closed.load(Acquire);
-            let all = (ring::CAPACITY / ring::RECORD_ALIGN) as usize;
-            for _ in 0..if closed { all } else { RECEIVE_BATCH } {
-                let Some(frame) = channel.reader.pop(frame) else { break };
-                deliver(frame);
-                count += 1;
-            }
-            !closed
-        });
-        Ok(count)
-    }
-
-    /// Finds room for every frame, and loses those whose receiver has none.
-    fn transmit(
-        &self,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
-        assert!(max_len <= MAX_JUMBO_FRAME, "no buffer holds {max_len} bytes");
+    /// Sends each frame where its own headers say. It finds room for all, and loses those whose
+    /// receiver has none, so that one stalled device holds up nothing for the others.
+    fn route_each(&self, max_len: usize, limit: usize, build: Build) -> usize {
         let buffer: &mut [u8] =
             if max_len <= MAX_FRAME { &mut [0; MAX_FRAME] } else { &mut [0; MAX_JUMBO_FRAME] };
         for queued in 0..limit {
@@ -163,18 +104,77 @@ impl Link for LocalLink {
         limit
     }
 
-    /// `build` runs under the lock of the receiver's ring.
-    fn transmit_to(
-        &self,
-        qpn: u32,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
-        if matches!(qpn, MANAGEMENT_QP | MULTICAST_QP) {
-            return self.transmit(max_len, limit, build);
+    fn copy_to(&self, peer: u8, frame: &[u8]) {
+        let written = self.write(peer, 1, &mut |buffer| {
+            buffer[..frame.len()].copy_from_slice(frame);
+            Some(frame.len())
+        });
+        if written != Some(1) {
+            self.count_loss(peer, 1);
         }
+    }
+
+    /// Counts frames that found no room. Those for a slot without a device are not counted.
+    fn count_loss(&self, peer: u8, frames: usize) {
+        if self.peers.senders[usize::from(peer)].lock().is_some() {
+            self.dropped.fetch_add(frames as u64, Relaxed);
+        }
+    }
+}
+
+impl From<LocalLink> for Link {
+    /// No wire is involved, so the interface's MTU does not matter.
+    fn from(local: LocalLink) -> Self {
+        let local = Arc::new(local);
+        Self::new(
+            local.clone(),
+            std::slice::from_ref(&local),
+            local.clone(),
+            MAX_JUMBO_FRAME - VLAN_TAG,
+        )
+    }
+}
+
+impl RxQueue for LocalLink {
+    #[inline]
+    fn has_frames(&self) -> bool {
+        !self.unused.load(Relaxed)
+            && (self.peers.changed.load(Relaxed) || self.peers.peek_table.has_frames())
+    }
+
+    #[inline]
+    fn receive(&self, deliver: Deliver) -> Result<usize, Busy> {
+        if !self.has_frames() {
+            return Ok(0);
+        }
+        let mut receiving = self.receiving.try_lock().ok_or(Busy)?;
+        let Receiving { channels, frame } = &mut *receiving;
+        if self.peers.changed.load(Acquire) {
+            channels.extend(self.peers.take_added());
+        }
+        let mut count = 0;
+        channels.retain(|channel| {
+            // A closed channel is drained to its end, since its last frame may be the ACK of a commit.
+            let closed = channel.closed.load(Acquire);
+            let all = (ring::CAPACITY / ring::RECORD_ALIGN) as usize;
+            for _ in 0..if closed { all } else { RECEIVE_BATCH } {
+                let Some(frame) = channel.reader.pop(frame) else { break };
+                deliver(frame);
+                count += 1;
+            }
+            !closed
+        });
+        Ok(count)
+    }
+}
+
+impl TxQueue for LocalLink {
+    /// `build` runs under the lock of the receiver's ring.
+    fn transmit(&self, qpn: u32, max_len: usize, limit: usize, build: Build) -> usize {
         assert!(max_len <= MAX_JUMBO_FRAME, "no buffer holds {max_len} bytes");
+        if matches!(qpn, MANAGEMENT_QP | MULTICAST_QP) {
+            return self.route_each(max_len, limit, build);
+        }
         self.write(Slot::of(qpn), limit, build).unwrap_or_else(|| {
             let mut nowhere = [0; MAX_JUMBO_FRAME];
             let lost = (0..limit).map_while(|_| build(&mut nowhere)).count();
@@ -182,17 +182,11 @@ impl Link for LocalLink {
             lost
         })
     }
+}
 
-    fn flush(&self) -> bool {
-        true
-    }
-
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        Vec::new()
-    }
-
-    fn bell(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.peers.bell())
+impl Control for LocalLink {
+    fn attention_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.peers.epoll())
     }
 
     fn arm(&self) -> bool {
@@ -205,14 +199,9 @@ impl Link for LocalLink {
         }
     }
 
-    /// It is the sender that knows of a full ring, and counts.
+    /// The sending device counts these, since only it sees a full ring.
     fn dropped(&self) -> u64 {
         self.dropped.load(Relaxed)
-    }
-
-    /// No wire is involved, so the interface's MTU does not matter.
-    fn max_frame(&self) -> usize {
-        MAX_JUMBO_FRAME - VLAN_TAG
     }
 
     fn capacity(&self, frame_len: usize) -> usize {

@@ -1,6 +1,6 @@
 //! Which devices share the interface, and the channel to each.
 //!
-//! A new device calls every slot, its own included, so each learns of all the others. Two that
+//! A new device connects to every slot, its own included, so each learns of all the others. Two that
 //! start together may get two channels; each then reads both and writes to one.
 
 use std::collections::HashMap;
@@ -23,21 +23,21 @@ use crate::fork::Private;
 use crate::sync::Mutex;
 
 const SLOTS: usize = Slot::COUNT as usize;
-/// Two for each peer, and as many again for those that have gone unnoticed.
+/// Two for each peer, and as many again for peers whose end has not been noticed yet.
 const MAX_CONNECTIONS: usize = 4 * SLOTS;
 
 /// The sending end of a channel.
-pub struct Outlet {
+pub struct Sender {
     pub channel: Arc<Channel>,
     pub writer: Writer,
     /// Since when the ring has been full, if it is.
     pub full_since: Option<Instant>,
 }
 
-/// Lock order: `directory`, then an outlet.
+/// Lock order: `directory`, then a sender.
 pub struct Peers {
-    pub outlets: [Mutex<Option<Outlet>>; SLOTS],
-    /// Channels have opened or closed since the last [`take_news`](Self::take_news).
+    pub senders: [Mutex<Option<Sender>>; SLOTS],
+    /// Channels have opened or closed since the last [`take_added`](Self::take_added).
     pub changed: AtomicBool,
     pub peek_table: Arc<PeekTable>,
     directory: Mutex<Directory>,
@@ -50,39 +50,39 @@ pub struct Peers {
 struct Directory {
     channels: HashMap<RawFd, Arc<Channel>>,
     /// Channels that the receiver does not know of yet.
-    news: Vec<Arc<Channel>>,
+    added: Vec<Arc<Channel>>,
     /// Connections whose greeting has not come.
-    silent: Vec<Socket>,
+    ungreeted: Vec<Socket>,
     /// A bit for each slot that has a device, as far as we know.
     live: u128,
 }
 
 impl Peers {
     pub fn open(slot: Arc<Slot>) -> io::Result<Self> {
-        // A call that fails is only tried again, so this is the place to say why all would.
+        // A connection that fails is retried silently, so report here a limit that would fail all.
         crate::check_file_limit(super::ring::FILE_LEN as u64)?;
         let peers = Self {
-            outlets: std::array::from_fn(|_| Mutex::default()),
+            senders: std::array::from_fn(|_| Mutex::default()),
             changed: false.into(),
             peek_table: PeekTable::new(MAX_CONNECTIONS)?,
             directory: Mutex::default(),
             epoll: Private::open(|| epoll::create(CreateFlags::CLOEXEC))?,
             slot,
         };
-        // On its edge, or a process that is out of descriptors would be woken without end.
+        // Edge-triggered, or a process that is out of descriptors would be woken without end.
         peers.watch(peers.slot.listener()?, EventFlags::ET)?;
         let mut directory = peers.directory.lock();
-        (0..Slot::COUNT).for_each(|peer| peers.call(&mut directory, peer));
+        (0..Slot::COUNT).for_each(|peer| peers.connect(&mut directory, peer));
         peers.accept(&mut directory);
         drop(directory);
         Ok(peers)
     }
 
-    pub fn bell(&self) -> BorrowedFd<'_> {
+    pub fn epoll(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
 
-    /// The slots that have a device now, even one that has only just called.
+    /// The slots that have a device now, even one that has only just connected.
     pub fn live(&self) -> impl Iterator<Item = u8> {
         let mut directory = self.directory.lock();
         self.accept(&mut directory);
@@ -90,27 +90,27 @@ impl Peers {
         (0..Slot::COUNT).filter(move |peer| live >> peer & 1 != 0)
     }
 
-    /// Tries to give `peer` an outlet.
+    /// Tries to give `peer` a sender.
     pub fn reach(&self, peer: u8) {
         let mut directory = self.directory.lock();
         self.accept(&mut directory);
-        if self.outlets[usize::from(peer)].lock().is_none() {
-            self.call(&mut directory, peer);
+        if self.senders[usize::from(peer)].lock().is_none() {
+            self.connect(&mut directory, peer);
         }
     }
 
-    pub fn take_news(&self) -> Vec<Arc<Channel>> {
+    pub fn take_added(&self) -> Vec<Arc<Channel>> {
         let mut directory = self.directory.lock();
         self.changed.store(false, Release);
-        mem::take(&mut directory.news)
+        mem::take(&mut directory.added)
     }
 
     pub fn arm(&self) -> bool {
         self.directory.lock().channels.values().all(|channel| channel.reader.arm())
     }
 
-    /// Only this takes wake-ups and hang-ups: another thread would leave the sleeper asleep.
-    /// Returns whether there were any.
+    /// Takes wake-ups and hang-ups, and returns whether there were any. Only the thread that sleeps on
+    /// the link may do so: if another took its wake-up, it would stay asleep.
     pub fn attend(&self) -> bool {
         let mut directory = self.directory.lock();
         let mut events = [MaybeUninit::uninit(); 32];
@@ -118,28 +118,28 @@ impl Peers {
         else {
             return false;
         };
-        let (mut news, mut callers) = (false, false);
+        let (mut any, mut connecting) = (false, false);
         for descriptor in events.iter().map(|event| event.data.u64() as RawFd) {
             let Some(channel) = directory.channels.get(&descriptor) else {
-                callers = true;
+                connecting = true;
                 continue;
             };
-            if !channel.silence() {
+            if !channel.take_wakeup() {
                 self.close(&mut directory, descriptor);
             }
-            news = true;
+            any = true;
         }
-        if callers {
+        if connecting {
             self.accept(&mut directory);
         }
-        news
+        any
     }
 
-    fn call(&self, directory: &mut Directory, peer: u8) {
-        match Channel::call(&self.slot, peer, &self.peek_table) {
+    fn connect(&self, directory: &mut Directory, peer: u8) {
+        match Channel::connect(&self.slot, peer, &self.peek_table) {
             Ok(Some((channel, writer))) => self.add(directory, channel, writer),
             Ok(None) => directory.live &= !(1 << peer),
-            // Its backlog is full, or this thread cannot call. The next frame tries again.
+            // Its backlog is full, or this thread cannot connect. The next frame tries again.
             Err(_) => directory.live |= 1 << peer,
         }
     }
@@ -147,16 +147,17 @@ impl Peers {
     fn accept(&self, directory: &mut Directory) {
         let Ok(listener) = self.slot.listener() else { return };
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let callers =
+        let accepted =
             std::iter::from_fn(|| Private::open(|| net::accept_with(listener, flags)).ok());
-        let silent = mem::take(&mut directory.silent);
-        silent.iter().for_each(|socket| self.unwatch(socket.as_fd()));
-        for socket in silent.into_iter().chain(callers.take(MAX_CONNECTIONS).filter(is_trusted)) {
-            match Channel::answer(socket, &self.peek_table) {
-                Greeting::Heard(channel, writer) => self.add(directory, channel, writer),
-                Greeting::NotYet(socket) if directory.silent.len() < SLOTS => {
+        let ungreeted = mem::take(&mut directory.ungreeted);
+        ungreeted.iter().for_each(|socket| self.unwatch(socket.as_fd()));
+        for socket in ungreeted.into_iter().chain(accepted.take(MAX_CONNECTIONS).filter(is_trusted))
+        {
+            match Channel::accept(socket, &self.peek_table) {
+                Greeting::Received(channel, writer) => self.add(directory, channel, writer),
+                Greeting::NotYet(socket) if directory.ungreeted.len() < SLOTS => {
                     if self.watch(socket.as_fd(), EventFlags::empty()).is_ok() {
-                        directory.silent.push(socket);
+                        directory.ungreeted.push(socket);
                     }
                 }
                 Greeting::NotYet(_) | Greeting::Refused => {}
@@ -172,23 +173,23 @@ impl Peers {
             return;
         }
         directory.channels.insert(socket.as_raw_fd(), channel.clone());
-        directory.news.push(channel.clone());
+        directory.added.push(channel.clone());
         directory.live |= 1 << channel.peer;
         self.changed.store(true, Release);
 
         // Moving from one live channel to another would reorder frames.
-        let mut outlet = self.outlets[usize::from(channel.peer)].lock();
-        if outlet.as_ref().is_none_or(|outlet| outlet.channel.is_hung_up()) {
-            *outlet = Some(Outlet { channel, writer, full_since: None });
+        let mut sender = self.senders[usize::from(channel.peer)].lock();
+        if sender.as_ref().is_none_or(|sender| sender.channel.is_hung_up()) {
+            *sender = Some(Sender { channel, writer, full_since: None });
         }
     }
 
-    /// The slot stays live until a call finds it empty, since it may have a new device already.
+    /// The slot stays live until connecting finds it empty, since it may have a new device already.
     fn close(&self, directory: &mut Directory, descriptor: RawFd) {
         let Some(channel) = directory.channels.remove(&descriptor) else { return };
         self.unwatch(channel.socket.as_fd());
-        let mut outlet = self.outlets[usize::from(channel.peer)].lock();
-        outlet.take_if(|outlet| Arc::ptr_eq(&outlet.channel, &channel));
+        let mut sender = self.senders[usize::from(channel.peer)].lock();
+        sender.take_if(|sender| Arc::ptr_eq(&sender.channel, &channel));
         channel.closed.store(true, Release);
         self.changed.store(true, Release);
     }

@@ -69,7 +69,7 @@ fn ends(
     peek_table: &Arc<PeekTable>,
 ) -> io::Result<(Writer, Reader)> {
     let mapping = Arc::new(Mapping::at(file, 0, FILE_LEN)?);
-    let ring = |base| Ring { mapping: mapping.clone(), base };
+    let ring = |base| Half { mapping: mapping.clone(), base };
     let writer = Writer { ring: ring(outgoing), written: 0, read: 0 };
     Ok((
         writer,
@@ -77,12 +77,13 @@ fn ends(
     ))
 }
 
-struct Ring {
+/// The half of the shared memory that holds one ring.
+struct Half {
     mapping: Arc<Mapping>,
     base: usize,
 }
 
-impl Ring {
+impl Half {
     #[inline]
     fn word(&self, offset: usize) -> &AtomicU32 {
         self.mapping.word(self.base + offset)
@@ -95,7 +96,7 @@ impl Ring {
 }
 
 pub struct Writer {
-    ring: Ring,
+    ring: Half,
     written: u32,
     /// The reader's position when we last looked.
     read: u32,
@@ -138,7 +139,7 @@ impl Writer {
 
 /// It starts out armed. One thread at a time may pop.
 pub struct Reader {
-    ring: Ring,
+    ring: Half,
     read: AtomicU32,
     _peek: PeekEntry,
 }

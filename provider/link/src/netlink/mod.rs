@@ -137,8 +137,8 @@ impl Netlink {
         flags: u16,
         parse: impl Fn(&[u8]) -> Result<T, DecodeError>,
     ) -> io::Result<Vec<T>> {
-        /// A dump that raced with a change may have gaps. On a host that never rests, the last
-        /// try has to do.
+        /// A dump that raced with a change may have gaps. If changes keep coming, the last
+        /// try is used anyway.
         const TRIES: usize = 5;
 
         let mut message = NetlinkMessage::from(request);

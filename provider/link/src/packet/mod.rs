@@ -1,6 +1,6 @@
 //! The packet-socket link: slower than AF_XDP, but any number can share an interface.
 //!
-//! Lock order: the RX ring (only ever tried), the sender, the TX queue.
+//! Lock order: the RX ring (only ever tried), then a TX queue's `sending`, then its `state`.
 
 #[allow(unsafe_code)]
 mod rx;
@@ -8,6 +8,7 @@ mod tx;
 
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{fmt, io};
 
@@ -17,17 +18,17 @@ use socket2::{Domain, SockFilter, Socket, Type};
 use crate::fork::Private;
 use crate::port::PortGuard;
 use crate::{
-    Backlog, Busy, Error, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, longest_frame, sys,
+    Busy, Control, Deliver, Error, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, MAX_TX_QUEUES,
+    RxQueue, longest_frame, sys,
 };
 
 /// Carries RoCE frames through the kernel's network stack, with only `CAP_NET_RAW`.
 pub struct PacketLink {
-    ring: rx::Ring,
-    queue: tx::Queue,
-    socket: Private<Socket>,
+    ring: rx::CellRing,
+    socket: Arc<Private<Socket>>,
     qpns: RangeInclusive<u32>,
     max_frame: usize,
-    /// The kernel's count starts again whenever it is read.
+    /// The sum of the kernel's counts, each of which starts again when it is read.
     dropped: AtomicU64,
     _port: PortGuard,
 }
@@ -63,18 +64,10 @@ impl PacketLink {
         // The kernel caps it at `net.core.wmem_max`. With less, frames wait in our queue.
         socket.set_send_buffer_size(tx::CAPACITY * MAX_FRAME.max(max_frame))?;
         socket.set_recv_buffer_size(tx::CAPACITY * MAX_JUMBO_FRAME)?;
-        let ring = rx::Ring::new(socket.as_fd(), max_frame, capacity)?;
+        let ring = rx::CellRing::new(socket.as_fd(), max_frame, capacity)?;
         let port = PortGuard::hold(&interface.name);
         sys::bind_to_interface(socket.as_fd(), device)?;
-        Ok(Self {
-            ring,
-            queue: tx::Queue::default(),
-            socket,
-            qpns,
-            max_frame,
-            dropped: 0.into(),
-            _port: port,
-        })
+        Ok(Self { ring, socket: Arc::new(socket), qpns, max_frame, dropped: 0.into(), _port: port })
     }
 }
 
@@ -88,31 +81,27 @@ fn attach_filter(
     socket.attach_filter(&filter.collect::<Vec<_>>())
 }
 
-impl Link for PacketLink {
-    #[inline]
+impl From<PacketLink> for Link {
+    /// Each sender gets a queue of its own in front of the one socket.
+    fn from(packet: PacketLink) -> Self {
+        let tx = [(); MAX_TX_QUEUES].map(|()| Arc::new(tx::Queue::new(packet.socket.clone())));
+        let (max_frame, packet) = (packet.max_frame, Arc::new(packet));
+        Self::new(packet.clone(), &tx, packet, max_frame)
+    }
+}
+
+impl RxQueue for PacketLink {
     fn has_frames(&self) -> bool {
         self.ring.has_frames()
     }
 
-    #[inline]
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
-        self.ring.receive(self.socket.as_fd(), deliver)
+    fn receive(&self, deliver: Deliver) -> Result<usize, Busy> {
+        if self.has_frames() { self.ring.drain(self.socket.as_fd(), deliver) } else { Ok(0) }
     }
+}
 
-    fn transmit(
-        &self,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
-        self.queue.transmit(max_len, limit, build)
-    }
-
-    fn flush(&self) -> bool {
-        self.queue.flush(self.socket.as_fd())
-    }
-
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+impl Control for PacketLink {
+    fn frame_descriptors(&self) -> Vec<BorrowedFd<'_>> {
         vec![self.socket.as_fd()]
     }
 
@@ -126,18 +115,10 @@ impl Link for PacketLink {
             .map_err(Error::system("change the packet socket's filter"))
     }
 
-    fn backlog(&self) -> Option<Backlog> {
-        Some(self.queue.backlog())
-    }
-
     fn dropped(&self) -> u64 {
         let [_, lately] =
             sys::option(self.socket.as_fd(), SOL_PACKET, PACKET_STATISTICS).unwrap_or_default();
         self.dropped.fetch_add(lately.into(), Relaxed) + u64::from(lately)
-    }
-
-    fn max_frame(&self) -> usize {
-        self.max_frame
     }
 
     fn capacity(&self, _: usize) -> usize {

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use rustix::net::{RecvFlags, recv};
 
 use crate::mapping::Mapping;
-use crate::{Busy, MAX_JUMBO_FRAME, sys};
+use crate::{Busy, Deliver, MAX_JUMBO_FRAME, sys};
 
 /// The kernel allocates the ring in blocks: a multiple of any page size. No cell spans two.
 const BLOCK: usize = 64 << 10;
@@ -25,7 +25,7 @@ const BLOCK: usize = 64 << 10;
 const CELL_OVERHEAD: usize = 112;
 const BATCH: usize = 64;
 
-pub struct Ring {
+pub struct CellRing {
     mapping: Mapping,
     cell_len: usize,
     len: usize,
@@ -34,7 +34,7 @@ pub struct Ring {
     draining: Mutex<()>,
 }
 
-impl Ring {
+impl CellRing {
     pub fn new(socket: BorrowedFd<'_>, max_frame: usize, capacity: usize) -> io::Result<Self> {
         let cell_len = (max_frame + CELL_OVERHEAD).next_multiple_of(64);
         let blocks = capacity.div_ceil(BLOCK / cell_len);
@@ -62,16 +62,7 @@ impl Ring {
         self.is_ours(self.next.load(Relaxed))
     }
 
-    #[inline]
-    pub fn receive(
-        &self,
-        socket: BorrowedFd<'_>,
-        deliver: &mut dyn FnMut(&[u8]),
-    ) -> Result<usize, Busy> {
-        if self.has_frames() { self.drain(socket, deliver) } else { Ok(0) }
-    }
-
-    fn drain(&self, socket: BorrowedFd<'_>, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
+    pub fn drain(&self, socket: BorrowedFd<'_>, deliver: Deliver) -> Result<usize, Busy> {
         let _draining = self.draining.try_lock().ok_or(Busy)?;
         for count in 0..BATCH {
             let cell = self.next.load(Relaxed);
@@ -113,7 +104,7 @@ impl Ring {
 
 #[cold]
 #[inline(never)]
-fn receive_long(socket: BorrowedFd<'_>, deliver: &mut dyn FnMut(&[u8])) {
+fn receive_long(socket: BorrowedFd<'_>, deliver: Deliver) {
     let mut frame = [0; MAX_JUMBO_FRAME];
     let mut take = || recv(socket, &mut frame, RecvFlags::DONTWAIT);
     // An error that the interface left when it went down comes first.

@@ -1,17 +1,20 @@
 //! Frames on their way to a packet socket. A batch goes in one `sendmmsg`.
 
 use std::collections::VecDeque;
-use std::os::fd::BorrowedFd;
+use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use socket2::Socket;
+
 use crate::sync::Mutex;
-use crate::{Backlog, MAX_FRAME, sys};
+use crate::{Backlog, Build, MAX_FRAME, Private, TxQueue, sys};
 
 /// Frames that can wait.
 pub const CAPACITY: usize = 256;
 
-#[derive(Default)]
 pub struct Queue {
+    socket: Arc<Private<Socket>>,
     state: Mutex<State>,
     /// The frames being sent. Holding it keeps them in order.
     sending: Mutex<VecDeque<Frame>>,
@@ -32,13 +35,8 @@ struct Frame {
     len: usize,
 }
 
-impl Queue {
-    pub fn transmit(
-        &self,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
+impl TxQueue for Queue {
+    fn transmit(&self, _: u32, max_len: usize, limit: usize, build: Build) -> usize {
         let mut state = self.state.lock();
         for queued in 0..limit {
             let Some(mut buffer) = state.take_buffer() else { return queued };
@@ -56,24 +54,31 @@ impl Queue {
         limit
     }
 
-    pub fn backlog(&self) -> Backlog {
+    fn backlog(&self) -> Option<Backlog> {
         let state = self.state.lock();
-        Backlog { frames: state.buffers - state.spare.len(), room: CAPACITY }
+        Some(Backlog { frames: state.buffers - state.spare.len(), room: CAPACITY })
     }
 
-    #[inline]
-    pub fn flush(&self, socket: BorrowedFd<'_>) -> bool {
-        !self.pending.load(Ordering::Acquire) || self.send(socket)
+    fn flush(&self) -> bool {
+        !self.pending.load(Ordering::Acquire) || self.send()
+    }
+}
+
+impl Queue {
+    pub fn new(socket: Arc<Private<Socket>>) -> Self {
+        Self { socket, state: Mutex::default(), sending: Mutex::default(), pending: false.into() }
     }
 
     /// Waits for any other sender, so that the caller's frames are out when this returns true.
-    fn send(&self, socket: BorrowedFd<'_>) -> bool {
+    fn send(&self) -> bool {
         let mut sending = self.sending.lock();
         sending.append(&mut self.state.lock().waiting);
         let mut done = 0;
         while done < sending.len() {
             let frames = sending.range(done..).map(|frame| &frame.buffer[..frame.len]);
-            match sys::send_frames(socket, frames).map_err(|error| error.raw_os_error()) {
+            match sys::send_frames(self.socket.as_fd(), frames)
+                .map_err(|error| error.raw_os_error())
+            {
                 Ok(sent) => done += sent,
                 Err(Some(libc::EAGAIN | libc::EINTR)) => break,
                 // Lost as on a wire: it is too long, the interface is down, or a queue dropped it.

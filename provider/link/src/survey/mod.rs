@@ -8,6 +8,7 @@ use rfx_xdp_prog::{Program, SocketMap};
 use socket2::{Domain, Socket, Type};
 
 pub use self::queries::{Channels, XdpSupport};
+use crate::sys::Queues;
 use crate::xdp::Plan;
 use crate::{Error, Interface, Slot, sys};
 
@@ -28,12 +29,12 @@ pub struct Survey {
     pub rfx_has_xdp: bool,
     pub queues: u32,
     pub channels: Option<Channels>,
-    /// Those that are on, by the kernel's names.
+    /// The offloads that are on, by the kernel's names.
     pub offloads: Vec<String>,
     pub locked: LockedMemory,
 }
 
-/// In bytes.
+/// Locked memory, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct LockedMemory {
     pub limit: Option<usize>,
@@ -46,7 +47,7 @@ pub struct LockedMemory {
 impl Interface {
     pub fn survey(&self) -> Result<Survey, Error> {
         let device = self.device()?;
-        let queues = sys::rx_queues(&device.name).unwrap_or(device.max_rx_queues).max(1);
+        let queues = Queues::of(&device.name).unwrap_or(Queues::guess(device.max_rx_queues));
         let limit = sys::locked_memory_limit();
         let bytes = |limit| Plan::new(queues, Plan::frame_room(device.mtu), limit).bytes();
         let (devices, rfx_has_xdp) = Slot::census(self.index);
@@ -59,7 +60,7 @@ impl Interface {
             xdp_program: device.xdp_program.map(|id| (id, rfx_xdp_prog::program_name(id).ok())),
             devices,
             rfx_has_xdp,
-            queues,
+            queues: queues.rx,
             channels: queries::channels(device.index),
             offloads: queries::offloads(device.index),
             locked: LockedMemory {

@@ -1,5 +1,5 @@
 //! Questions for the kernel's `netdev` and `ethtool` netlink families. Either
-//! may be absent, so no answer is an error.
+//! may be absent, so a missing answer is not an error.
 
 use netlink_packet_core::{NLM_F_REQUEST, NetlinkBuffer, NlasIterator};
 use netlink_sys::Socket;

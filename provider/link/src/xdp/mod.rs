@@ -1,8 +1,9 @@
-//! The AF_XDP link: one socket for each RX queue, of which the first also transmits.
+//! The AF_XDP link: a socket for each RX queue of the NIC. The first few also transmit.
 //!
-//! A single TX ring keeps frames in order. Lock order: an RX queue, then the TX ring.
+//! Lock order: an RX queue (only ever tried), then a TX queue.
 
 mod huge;
+mod multi_queue;
 mod open;
 mod plan;
 mod refill;
@@ -10,7 +11,6 @@ mod refill;
 mod ring;
 #[allow(unsafe_code)]
 mod rx;
-mod sampler;
 mod socket;
 #[allow(unsafe_code)]
 mod tx;
@@ -18,12 +18,15 @@ mod tx;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use rfx_xdp_prog::{Attachment, Mode, Program, SocketMap};
 
+use self::multi_queue::MultiQueue;
 pub(crate) use self::plan::Plan;
-use self::sampler::Sampler;
-use crate::{Backlog, Busy, Claim, Error, Interface, Link, Private, longest_frame};
+use self::rx::Receiver;
+use self::tx::Transmitter;
+use crate::{Claim, Control, Error, Interface, Link, Private, RxQueue, longest_frame};
 
 /// Carries an interface's RoCEv2 frames past the kernel's network stack.
 ///
@@ -33,9 +36,8 @@ pub struct XdpLink {
     attachment: Private<Attachment>,
     sockets: Private<SocketMap>,
     qpns: RangeInclusive<u32>,
-    receivers: Vec<rx::Receiver>,
-    sampler: Sampler,
-    transmitter: tx::Transmitter,
+    receivers: Vec<Arc<Receiver>>,
+    transmitters: Vec<Arc<Transmitter>>,
     mtu: u32,
     /// How many chunks each RX queue can count on.
     guaranteed_chunks: usize,
@@ -45,10 +47,10 @@ pub struct XdpLink {
 impl XdpLink {
     /// The longest frame that the buffers hold; `transmit` loses longer ones, as a wire would.
     ///
-    /// It is what one buffer holds, unless the interface's MTU calls for multi-buffer frames and
+    /// It is what one chunk holds, unless the interface's MTU calls for multi-buffer frames and
     /// the kernel has them (Linux 6.6).
     pub(crate) fn frame_limit(&self) -> usize {
-        self.transmitter.max_frame()
+        self.transmitters[0].max_frame()
     }
 
     /// Whether the steering program runs in the driver rather than in generic mode.
@@ -58,12 +60,7 @@ impl XdpLink {
 
     /// Whether the NIC reads and writes the link's buffers directly.
     pub fn is_zero_copy(&self) -> bool {
-        self.transmitter.is_zero_copy()
-    }
-
-    /// How many RX queues are served.
-    pub fn queues(&self) -> usize {
-        self.receivers.len()
+        self.transmitters[0].is_zero_copy()
     }
 
     /// Keeps `claim` until the interface is free again.
@@ -73,50 +70,28 @@ impl XdpLink {
     }
 }
 
-impl Link for XdpLink {
-    #[inline]
-    fn has_frames(&self) -> bool {
-        self.sampler.any(|queue| self.receivers[queue].has_frames())
+impl From<XdpLink> for Link {
+    fn from(xdp: XdpLink) -> Self {
+        let rx: Arc<dyn RxQueue> = match &xdp.receivers[..] {
+            [only] => only.clone(),
+            several => Arc::new(MultiQueue::new(several.into())),
+        };
+        let (tx, max_frame) = (xdp.transmitters.clone(), longest_frame(xdp.mtu, xdp.frame_limit()));
+        Self::new(rx, &tx, Arc::new(xdp), max_frame)
     }
+}
 
-    #[inline]
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
-        let (mut frames, mut busy) = (0, false);
-        for (queue, receiver) in self.receivers.iter().enumerate() {
-            if receiver.has_frames() {
-                self.sampler.note_frames(queue);
-                match receiver.receive(deliver) {
-                    Ok(count) => frames += count,
-                    Err(Busy) => busy = true,
-                }
-            }
-        }
-        if busy && frames == 0 { Err(Busy) } else { Ok(frames) }
-    }
-
-    fn transmit(
-        &self,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
-        self.transmitter.transmit(max_len, limit, build)
-    }
-
-    fn flush(&self) -> bool {
-        self.transmitter.flush()
-    }
-
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+impl Control for XdpLink {
+    fn frame_descriptors(&self) -> Vec<BorrowedFd<'_>> {
         self.receivers.iter().map(AsFd::as_fd).collect()
     }
 
     fn make_room(&self) {
-        self.receivers.iter().for_each(rx::Receiver::deepen);
+        self.receivers.iter().for_each(|receiver| receiver.deepen());
     }
 
     fn keep_all_room(&self) {
-        self.receivers.iter().for_each(rx::Receiver::stay_deep);
+        self.receivers.iter().for_each(|receiver| receiver.stay_deep());
     }
 
     fn steer(&self, interface: &Interface) -> Result<(), Error> {
@@ -125,16 +100,8 @@ impl Link for XdpLink {
             .map_err(Error::system("replace the XDP program"))
     }
 
-    fn backlog(&self) -> Option<Backlog> {
-        Some(self.transmitter.backlog())
-    }
-
     fn dropped(&self) -> u64 {
-        self.receivers.iter().map(rx::Receiver::dropped).sum()
-    }
-
-    fn max_frame(&self) -> usize {
-        longest_frame(self.mtu, self.frame_limit())
+        self.receivers.iter().map(|receiver| receiver.dropped()).sum()
     }
 
     fn capacity(&self, frame_len: usize) -> usize {
@@ -145,10 +112,10 @@ impl Link for XdpLink {
 impl fmt::Debug for XdpLink {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("XdpLink")
-            .field("queues", &self.queues())
+            .field("rx_queues", &self.receivers.len())
+            .field("tx_queues", &self.transmitters.len())
             .field("native", &self.is_native())
             .field("zero_copy", &self.is_zero_copy())
-            .field("max_frame", &self.max_frame())
             .finish()
     }
 }

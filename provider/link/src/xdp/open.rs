@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -11,16 +12,16 @@ use rustix::net::xdp::SocketAddrXdpFlags as BindFlags;
 use super::XdpLink;
 use super::plan::{CHUNK_DATA, Plan};
 use super::rx::Receiver;
-use super::sampler::Sampler;
 use super::socket::NewSocket;
 use super::tx::Transmitter;
 use crate::descriptors::briefly;
 use crate::netlink::Device;
+use crate::sys::Queues;
 use crate::{Error, Interface, Private, sys};
 
-/// A predecessor's program stays while that process exits.
+/// How long to wait for the program of an rfx process that is exiting to leave the interface.
 const PROGRAM_PATIENCE: Duration = Duration::from_millis(200);
-/// The kernel frees a closed socket's locked memory in the background.
+/// How long to wait for a closed socket's locked memory, which the kernel frees in the background.
 const MEMORY_PATIENCE: Duration = Duration::from_millis(100);
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
 
@@ -43,7 +44,7 @@ impl XdpLink {
             .map_err(explain(&device, "load the XDP program"))?;
         let attachment = attach(&program, interface, &device)?;
 
-        // Only when needed: many drivers have zero-copy for single buffers alone.
+        // Multi-buffer frames are asked for only when needed: many drivers have zero-copy for single buffers alone.
         let max_frame =
             if program.is_multi_buffer() { Plan::frame_room(device.mtu) } else { CHUNK_DATA };
         let multi_buffer = max_frame > CHUNK_DATA;
@@ -53,11 +54,11 @@ impl XdpLink {
         flags.set(BindFlags::XDP_COPY, attachment.mode() == Mode::Generic);
 
         // Counted after attaching, which makes some drivers change their queues.
-        let counted = sys::rx_queues(&device.name);
-        let queues = counted.unwrap_or(device.max_rx_queues).max(1);
+        let counted = Queues::of(&device.name);
+        let queues = counted.unwrap_or(Queues::guess(device.max_rx_queues));
         let plan = Plan::new(queues, max_frame, sys::locked_memory_limit());
 
-        let (mut receivers, mut transmitter) = (Vec::new(), None);
+        let (mut receivers, mut transmitters) = (Vec::new(), Vec::new());
         for (queue, socket) in (0..).zip(allocate(plan, multi_buffer, &device)?) {
             match bind(&socket, device.index, queue, &mut flags, patience) {
                 Ok(()) => {}
@@ -73,25 +74,20 @@ impl XdpLink {
             sockets
                 .insert(queue, receiver.as_fd())
                 .map_err(explain(&device, "steer a queue to its AF_XDP socket"))?;
-            receivers.push(receiver);
-            transmitter.get_or_insert_with(|| {
-                let multi_buffer = flags.contains(BindFlags::XDP_USE_SG);
-                Transmitter::new(
-                    tx,
-                    plan.buffer_chunks,
-                    if multi_buffer { max_frame } else { CHUNK_DATA },
-                )
-            });
+            receivers.push(Arc::new(receiver));
+            if tx.chunks > 0 {
+                let limit =
+                    if flags.contains(BindFlags::XDP_USE_SG) { max_frame } else { CHUNK_DATA };
+                transmitters.push(Arc::new(Transmitter::new(tx, plan.buffer_chunks, limit)));
+            }
         }
-        let transmitter = transmitter.expect("queue 0 is bound");
         let (mtu, guaranteed_chunks) = (device.mtu, receivers[0].guaranteed_chunks());
         Ok(Self {
             attachment,
             sockets,
             qpns,
-            sampler: Sampler::new(receivers.len()),
             receivers,
-            transmitter,
+            transmitters,
             mtu,
             guaranteed_chunks,
             claim: None,
@@ -104,15 +100,15 @@ fn attach(
     interface: &Interface,
     device: &Device,
 ) -> Result<Private<Attachment>, Error> {
-    // Only a predecessor's program is going to leave.
+    // Waiting helps only if the program is that of an rfx process that is exiting.
     let name = device.xdp_program.and_then(program_name);
     let foreign = name.is_some_and(|name| name != PROGRAM_NAME);
     let patience = if foreign { Duration::ZERO } else { PROGRAM_PATIENCE };
     let attach = || Private::open_holder(|| program.attach(device.index));
     retry(libc::EBUSY, patience, attach).map_err(|error| {
         match error.raw_os_error() {
-            Some(libc::EBUSY) => occupant(interface),
-            // Generic mode suits any interface, so it is the request that was not understood.
+            Some(libc::EBUSY) => occupied_error(interface),
+            // Generic mode suits any interface, so the kernel did not understand the request.
             Some(libc::EINVAL) if !program.is_multi_buffer() => Error::KernelTooOld,
             _ => explain(device, "attach the XDP program")(error),
         }
@@ -124,7 +120,7 @@ fn program_name(id: u32) -> Option<String> {
 }
 
 /// Says whose program is on the interface.
-fn occupant(interface: &Interface) -> Error {
+fn occupied_error(interface: &Interface) -> Error {
     let id = interface.device().ok().and_then(|device| device.xdp_program);
     let interface = interface.name.clone();
     match id.and_then(program_name) {
@@ -137,7 +133,7 @@ fn occupant(interface: &Interface) -> Error {
 fn allocate(mut plan: Plan, multi_buffer: bool, device: &Device) -> Result<Vec<NewSocket>, Error> {
     loop {
         let sockets = (0..plan.queues).map(|queue| {
-            let tx_chunks = if queue == 0 { plan.tx_buffers * plan.buffer_chunks } else { 0 };
+            let tx_chunks = plan.tx_chunks(queue);
             retry(libc::ENOBUFS, MEMORY_PATIENCE, || {
                 NewSocket::new(plan.rx_chunks, tx_chunks, multi_buffer)
             })

@@ -10,8 +10,8 @@ const SHALLOW: usize = 336;
 /// With this many waiting, the receiver is falling behind.
 const BEHIND: usize = SHALLOW / 2;
 /// For how many batches the ring then stays deep: usually, and if a shallow one could have overflowed.
-const DEEP_BATCHES: u32 = 256;
-const DEEP_BATCHES_AFTER_OVERFLOW: u32 = 1 << 22;
+const DEEP_BATCHES: u64 = 256;
+const DEEP_BATCHES_AFTER_OVERFLOW: u64 = 1 << 22;
 /// Chunks go back together, since the fill ring's lines are in another core's cache.
 const RETURN_BATCH: usize = 32;
 
@@ -19,100 +19,87 @@ const RETURN_BATCH: usize = 32;
 #[derive(Debug)]
 pub struct Refill {
     total: usize,
-    /// Chunks that are about to go back.
-    spent: Vec<u64>,
+    /// How many spent chunks go back together.
+    return_batch: usize,
+    /// How many batches of frames there have been, and from which on chunks are parked.
+    batches: u64,
+    deep_until: u64,
     /// Chunks that are out of circulation.
     parked: Vec<u64>,
-    /// How many batches are left before chunks are parked. With `None`, none ever are.
-    deep_batches: Option<u32>,
-    /// The length of the batch that is being collected, and of the one before. The kernel lacked
-    /// those chunks while they were being delivered.
-    this_batch: usize,
-    last_batch: usize,
+    /// The result of the last `recycle`.
+    returned: Vec<u64>,
+    /// How many chunks that call was given. The kernel lacked them while their frames were delivered.
+    last_spent: usize,
 }
 
 impl Refill {
     /// The kernel starts with all `total` chunks.
     pub fn new(total: usize) -> Self {
-        let (spent, parked) = (Vec::with_capacity(total), Vec::with_capacity(total));
         Self {
             total,
-            spent,
-            parked,
-            deep_batches: Some(DEEP_BATCHES),
-            this_batch: 0,
-            last_batch: 0,
+            return_batch: RETURN_BATCH.min(total / 8),
+            batches: 0,
+            deep_until: DEEP_BATCHES,
+            parked: Vec::with_capacity(total),
+            returned: Vec::with_capacity(total),
+            last_spent: 0,
         }
     }
 
     /// The fewest chunks that the kernel has, or has filled, between batches.
     pub fn least(&self) -> usize {
-        self.total.min(SHALLOW) - self.return_batch()
+        self.total.min(SHALLOW) - self.return_batch
     }
 
+    /// Counts a batch of frames, and tells whether `spent` chunks are enough to [`recycle`](Self::recycle).
     #[inline]
-    fn return_batch(&self) -> usize {
-        RETURN_BATCH.min(self.total / 8)
+    pub fn end_batch(&mut self, spent: usize) -> bool {
+        self.batches += 1;
+        spent >= self.return_batch
     }
 
-    /// Takes the chunks of one batch of frames.
-    #[inline]
-    pub fn collect(&mut self, batch: impl ExactSizeIterator<Item = u64>) {
-        self.this_batch = batch.len();
-        batch.for_each(|chunk| self.spent.push(chunk));
-    }
-
-    /// Has `give` return chunks to the kernel, if any are due. `waiting` is how many had been filled,
-    /// the batch's among them.
-    #[inline]
-    pub fn end_batch(&mut self, waiting: usize, give: impl FnMut(&[u64])) {
-        let taken = waiting + std::mem::replace(&mut self.last_batch, self.this_batch);
-        match &mut self.deep_batches {
-            Some(0) if self.total - self.parked.len() > SHALLOW => self.park(),
-            Some(left) => *left = left.saturating_sub(1),
-            None => {}
-        }
+    /// Takes spent chunks, and returns those that the kernel is to get. `waiting` is how many had been
+    /// filled when the last batch began.
+    pub fn recycle(
+        &mut self,
+        mut spent: impl ExactSizeIterator<Item = u64>,
+        waiting: usize,
+    ) -> &[u64] {
+        let lacked = waiting + std::mem::replace(&mut self.last_spent, spent.len());
         if waiting >= BEHIND {
-            let fits = taken < self.least();
-            self.deepen_for(if fits { DEEP_BATCHES } else { DEEP_BATCHES_AFTER_OVERFLOW }, give);
-        } else if self.spent.len() >= self.return_batch() {
-            Self::give_back(&mut self.spent, give);
+            let fits = lacked < self.least();
+            self.deepen_for(if fits { DEEP_BATCHES } else { DEEP_BATCHES_AFTER_OVERFLOW });
         }
-    }
-
-    /// Takes as much of this batch out of circulation as the shallow ring can spare.
-    #[cold]
-    fn park(&mut self) {
-        let surplus = self.total - self.parked.len() - SHALLOW;
-        let start = self.spent.len() - self.this_batch;
-        self.parked.extend(self.spent.drain(start..start + surplus.min(self.this_batch)));
-        if surplus <= self.this_batch {
-            // A frame whose chunks are not neighbours has to be copied.
-            self.parked.sort_unstable();
+        let is_deep = self.batches < self.deep_until;
+        let surplus = (self.total - self.parked.len()).saturating_sub(SHALLOW);
+        if !is_deep && surplus > 0 {
+            let is_last = surplus <= spent.len();
+            self.parked.extend(spent.by_ref().take(surplus));
+            if is_last {
+                // A frame whose chunks are not neighbours has to be copied.
+                self.parked.sort_unstable();
+            }
         }
-    }
-
-    /// Returns every chunk, as when nobody will be polling.
-    pub fn deepen(&mut self, give: impl FnMut(&[u64])) {
-        self.deepen_for(DEEP_BATCHES, give);
-    }
-
-    pub fn never_park(&mut self) {
-        self.deep_batches = None;
-    }
-
-    #[cold]
-    fn deepen_for(&mut self, batches: u32, mut give: impl FnMut(&[u64])) {
-        self.deep_batches = self.deep_batches.map(|left| left.max(batches));
-        Self::give_back(&mut self.spent, &mut give);
-        Self::give_back(&mut self.parked, give);
-    }
-
-    fn give_back(chunks: &mut Vec<u64>, mut give: impl FnMut(&[u64])) {
-        if !chunks.is_empty() {
-            give(chunks);
-            chunks.clear();
+        self.returned.clear();
+        self.returned.extend(spent);
+        if is_deep {
+            self.returned.append(&mut self.parked);
         }
+        &self.returned
+    }
+
+    /// Has the next `recycle` return every chunk, as when nobody will be polling.
+    pub fn deepen(&mut self) {
+        self.deepen_for(DEEP_BATCHES);
+    }
+
+    /// As [`deepen`](Self::deepen), and no chunk is ever parked again.
+    pub fn stay_deep(&mut self) {
+        self.deep_until = u64::MAX;
+    }
+
+    fn deepen_for(&mut self, batches: u64) {
+        self.deep_until = self.deep_until.max(self.batches + batches);
     }
 }
 
@@ -126,18 +113,25 @@ mod tests {
 
     struct Queue {
         kernel: VecDeque<u64>,
+        spent: Vec<u64>,
         refill: Refill,
     }
 
     impl Queue {
         fn new() -> Self {
-            Self { kernel: (0..TOTAL as u64).collect(), refill: Refill::new(TOTAL) }
+            Self {
+                kernel: (0..TOTAL as u64).collect(),
+                spent: Vec::new(),
+                refill: Refill::new(TOTAL),
+            }
         }
 
         /// Takes `count` of `waiting` chunks, and returns how many the kernel then has.
         fn receive(&mut self, count: usize, waiting: usize) -> usize {
-            self.refill.collect(self.kernel.drain(..count));
-            self.refill.end_batch(waiting, |chunks| self.kernel.extend(chunks));
+            self.spent.extend(self.kernel.drain(..count));
+            if self.refill.end_batch(self.spent.len()) {
+                self.kernel.extend(self.refill.recycle(self.spent.drain(..), waiting));
+            }
             assert!(self.kernel.len() >= self.refill.least());
             self.kernel.len()
         }
@@ -183,8 +177,7 @@ mod tests {
     fn it_can_be_told_to_stay_deep() {
         let mut ring = Queue::new();
         assert!(ring.keep_up());
-        ring.refill.never_park();
-        ring.refill.deepen(|chunks| ring.kernel.extend(chunks));
+        ring.refill.stay_deep();
         assert!(!ring.keep_up());
     }
 

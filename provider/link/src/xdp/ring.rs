@@ -4,7 +4,6 @@
 //! an atomic, so any thread may peek at a ring while another, under a lock, works on it.
 
 use std::io;
-use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -30,6 +29,23 @@ unsafe impl Entry for AtomicU64 {}
 // SAFETY: its fields are atomics of at most 8 bytes.
 unsafe impl Entry for Descriptor {}
 
+/// Some bytes of packet memory.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub start: usize,
+    pub len: usize,
+}
+
+impl Span {
+    /// All of `spans` as one, if each starts where the one before ends.
+    pub fn join(mut spans: impl Iterator<Item = Self>) -> Option<Self> {
+        let first = spans.next()?;
+        spans.try_fold(first, |Self { start, len }, next| {
+            (next.start == start + len).then_some(Self { start, len: len + next.len })
+        })
+    }
+}
+
 /// The kernel's `struct xdp_desc`, which the RX and TX rings hold: a frame, or a part of one.
 #[repr(C)]
 pub struct Descriptor {
@@ -48,10 +64,11 @@ impl Descriptor {
     /// Where its bytes are in packet memory. With unaligned chunks, the address's top bits hold their
     /// offset into the chunk.
     #[inline]
-    pub fn span(&self) -> Range<usize> {
-        let offset = self.address.load(Relaxed) >> XSK_UNALIGNED_BUF_OFFSET_SHIFT;
-        let start = (self.chunk() + offset) as usize;
-        start..start + self.len.load(Relaxed) as usize
+    pub fn span(&self) -> Span {
+        let address = self.address.load(Relaxed);
+        let start =
+            (address & XSK_UNALIGNED_BUF_ADDR_MASK) + (address >> XSK_UNALIGNED_BUF_OFFSET_SHIFT);
+        Span { start: start as usize, len: self.len.load(Relaxed) as usize }
     }
 
     /// Whether the next descriptor holds more of the same frame.
@@ -61,9 +78,9 @@ impl Descriptor {
     }
 
     #[inline]
-    pub fn set(&self, span: Range<usize>, continues: bool) {
+    pub fn set(&self, span: Span, continues: bool) {
         self.address.store(span.start as u64, Relaxed);
-        self.len.store((span.end - span.start) as u32, Relaxed);
+        self.len.store(span.len as u32, Relaxed);
         self.options.store(if continues { CONTINUES } else { 0 }, Relaxed);
     }
 }
@@ -147,6 +164,6 @@ impl<T: Entry> Ring<T> {
 
 /// The indices from `start` up to `end`, which may have wrapped.
 #[inline]
-pub fn indices(start: u32, end: u32) -> impl ExactSizeIterator<Item = u32> {
+pub fn indices(start: u32, end: u32) -> impl ExactSizeIterator<Item = u32> + Clone {
     (0..end.wrapping_sub(start)).map(move |step| start.wrapping_add(step))
 }

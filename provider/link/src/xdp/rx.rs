@@ -1,8 +1,7 @@
-//! Drains one RX queue.
+//! Drains one RX queue of the NIC.
 //!
 //! A chunk is the kernel's from the fill ring until it appears on the RX ring, and ours otherwise.
 
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -12,9 +11,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt;
 
 use super::refill::Refill;
-use super::ring::{Descriptor, Ring, indices};
+use super::ring::{Descriptor, Ring, Span, indices};
 use super::socket::{RxHalf, Socket};
-use crate::{Busy, MAX_JUMBO_FRAME, sys};
+use crate::{Busy, Deliver, MAX_JUMBO_FRAME, RxQueue, sys};
 
 /// A batch ends with the frame that brings it to this many chunks.
 const BATCH: u32 = 64;
@@ -31,10 +30,15 @@ pub struct Receiver {
     state: Mutex<State>,
 }
 
+/// On lines of its own, since threads that peek read the fields beside it.
+#[repr(align(64))]
 struct State {
     /// The index of the next frame to deliver. It is ahead of the ring's consumer index during a
     /// batch, and after a panic in one, so that no frame is delivered twice.
     next: u32,
+    /// The chunks from this index up to `next` are spent, and only the ring remembers them. The
+    /// kernel cannot overwrite those entries, since the ring has one for every chunk.
+    recycled: u32,
     refill: Refill,
     /// Holds a frame whose parts are not adjacent.
     joined: Vec<u8>,
@@ -43,14 +47,14 @@ struct State {
 impl Receiver {
     pub fn new(RxHalf { ring, fill, chunks, socket }: RxHalf) -> Self {
         let (refill, joined) = (Refill::new(chunks.len()), Vec::with_capacity(MAX_JUMBO_FRAME));
-        let state = Mutex::new(State { next: 0, refill, joined });
+        let state = Mutex::new(State { next: 0, recycled: 0, refill, joined });
         let receiver = Self { ring, fill, socket, wants_all_room: false.into(), state };
         receiver.give_to_kernel(&chunks);
         receiver.wake_driver();
         receiver
     }
 
-    /// How many chunks the kernel can always fill before the next [`receive`](Self::receive).
+    /// How many chunks the kernel can always fill before the next `receive`.
     pub fn guaranteed_chunks(&self) -> usize {
         self.state.lock().refill.least()
     }
@@ -61,74 +65,11 @@ impl Receiver {
             .map_or(0, |counts| counts.rx_dropped + counts.rx_ring_full.unwrap_or(0))
     }
 
-    /// A zero-copy driver that has run out of chunks counts too, since frames wait in the NIC until
-    /// [`receive`](Self::receive) wakes it.
-    #[inline]
-    pub fn has_frames(&self) -> bool {
-        self.ring.produced() != self.ring.consumed() || self.fill.needs_wakeup()
-    }
-
-    pub fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
-        let state = &mut *self.state.try_lock().ok_or(Busy)?;
-        let (first, produced) = (self.ring.consumed(), self.ring.produced());
-        for index in indices(first, produced).take(BATCH as usize) {
-            let span = self.ring.entry(index).span();
-            sys::prefetch(self.socket.memory.pointer(span.start, 0), span.len());
-        }
-
-        let mut frames = 0;
-        while state.next.wrapping_sub(first) < BATCH
-            && let Some(frame) = self.next_frame(state, produced)
-        {
-            deliver(frame);
-            frames += 1;
-        }
-
-        let spent = indices(first, state.next).map(|index| self.ring.entry(index).chunk());
-        state.refill.collect(spent);
-        // First, so that the RX ring has room for every chunk that the kernel can fill.
-        self.ring.set_consumed(state.next);
-        let waiting = produced.wrapping_sub(first) as usize;
-        state.refill.end_batch(waiting, |chunks| self.give_to_kernel(chunks));
-        if self.wants_all_room.load(Relaxed) {
-            self.deepen_locked(state);
-        }
-        self.wake_driver();
-        Ok(frames)
-    }
-
-    /// Takes the next frame, if all of it lies before the index `produced`.
-    #[inline]
-    fn next_frame<'a>(&'a self, state: &'a mut State, produced: u32) -> Option<&'a [u8]> {
-        let mut parts = indices(state.next, produced).map(|index| self.ring.entry(index));
-        let mut part = parts.next()?;
-        let (mut span, mut count, mut adjacent) = (part.span(), 1, true);
-        while part.continues() {
-            part = parts.next()?;
-            adjacent &= part.span().start == span.end;
-            (span.end, count) = (part.span().end, count + 1);
-        }
-        let start = state.next;
-        state.next = start.wrapping_add(count);
-
-        // SAFETY: the bytes are in chunks on the RX ring, which go back to the kernel only through
-        // `state`, and the result borrows that.
-        let bytes =
-            |span: Range<usize>| unsafe { &*self.socket.memory.bytes(span.start, span.len()) };
-        if adjacent {
-            return Some(bytes(span));
-        }
-        state.joined.clear();
-        for index in indices(start, state.next) {
-            state.joined.extend_from_slice(bytes(self.ring.entry(index).span()));
-        }
-        Some(&state.joined)
-    }
-
     /// Makes room for a burst. A thread that is draining the queue will notice one itself.
     pub fn deepen(&self) {
         if let Some(mut state) = self.state.try_lock() {
-            self.deepen_locked(&mut state);
+            state.refill.deepen();
+            self.recycle(&mut state, 0);
             self.wake_driver();
         }
     }
@@ -139,12 +80,38 @@ impl Receiver {
         self.deepen();
     }
 
-    #[cold]
-    fn deepen_locked(&self, state: &mut State) {
-        if self.wants_all_room.swap(false, Relaxed) {
-            state.refill.never_park();
+    /// Takes the frame that starts at `state.next` and has several parts, if all of them lie before
+    /// the index `produced`.
+    #[inline(never)]
+    fn take_parts<'a>(&'a self, state: &'a mut State, produced: u32) -> Option<&'a [u8]> {
+        let parts = |end| indices(state.next, end).map(|index| self.ring.entry(index));
+        let count = parts(produced).position(|part| !part.continues())? + 1;
+        let end = state.next.wrapping_add(count as u32);
+        let spans = indices(state.next, end).map(|index| self.ring.entry(index).span());
+        state.next = end;
+
+        // SAFETY: the chunks came off the RX ring, and go back to the kernel only through `state`,
+        // which the result borrows.
+        let bytes = |span: Span| unsafe { &*self.socket.memory.bytes(span.start, span.len) };
+        if let Some(whole) = Span::join(spans.clone()) {
+            return Some(bytes(whole));
         }
-        state.refill.deepen(|chunks| self.give_to_kernel(chunks));
+        state.joined.clear();
+        spans.for_each(|span| state.joined.extend_from_slice(bytes(span)));
+        Some(&state.joined)
+    }
+
+    /// Gives the spent chunks to `refill`. `waiting` is how many were filled as the last batch began.
+    #[inline(never)]
+    fn recycle(&self, state: &mut State, waiting: u32) {
+        if self.wants_all_room.load(Relaxed) {
+            state.refill.stay_deep();
+        }
+        // After a panic in a batch, the consumer index is still behind.
+        self.ring.set_consumed(state.next);
+        let spent = indices(state.recycled, state.next).map(|index| self.ring.entry(index).chunk());
+        state.recycled = state.next;
+        self.give_to_kernel(state.refill.recycle(spent, waiting as usize));
     }
 
     /// The caller holds `state`, or is the constructor. The fill ring has room for every chunk.
@@ -164,6 +131,51 @@ impl Receiver {
             // On failure the flag stays set, and the next call tries again.
             let _ = poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default()));
         }
+    }
+}
+
+impl RxQueue for Receiver {
+    /// A zero-copy driver that has run out of chunks counts too, since frames wait in the NIC until
+    /// `receive` wakes it.
+    #[inline]
+    fn has_frames(&self) -> bool {
+        self.ring.produced() != self.ring.consumed() || self.fill.needs_wakeup()
+    }
+
+    fn receive(&self, deliver: Deliver) -> Result<usize, Busy> {
+        if !self.has_frames() {
+            return Ok(0);
+        }
+        let state = &mut *self.state.try_lock().ok_or(Busy)?;
+        let (first, produced, memory) = (state.next, self.ring.produced(), &self.socket.memory);
+        let waiting = produced.wrapping_sub(first);
+        let batch = waiting.min(BATCH);
+        for step in 0..batch {
+            let Span { start, len } = self.ring.entry(first.wrapping_add(step)).span();
+            sys::prefetch(memory.start().wrapping_add(start), len);
+        }
+
+        let mut frames = 0;
+        while state.next.wrapping_sub(first) < batch {
+            let descriptor = self.ring.entry(state.next);
+            if descriptor.continues() {
+                let Some(frame) = self.take_parts(state, produced) else { break };
+                deliver(frame);
+            } else {
+                let Span { start, len } = descriptor.span();
+                state.next = state.next.wrapping_add(1);
+                // SAFETY: the chunk came off the RX ring, and goes back only after this call.
+                deliver(unsafe { memory.bytes(start, len) });
+            }
+            frames += 1;
+        }
+
+        self.ring.set_consumed(state.next);
+        if state.refill.end_batch(state.next.wrapping_sub(state.recycled) as usize) {
+            self.recycle(state, waiting);
+        }
+        self.wake_driver();
+        Ok(frames)
     }
 }
 

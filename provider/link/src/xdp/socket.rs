@@ -121,7 +121,7 @@ fn register_memory(socket: BorrowedFd<'_>, chunks: usize, unaligned: bool) -> io
     let mut flags = XdpUmemRegFlags::empty();
     flags.set(XdpUmemRegFlags::XDP_UMEM_UNALIGNED_CHUNK_FLAG, unaligned);
     let registration = XdpUmemReg {
-        addr: memory.pointer(0, 0).expose_provenance() as u64,
+        addr: memory.start().expose_provenance() as u64,
         len: memory.len() as u64,
         chunk_size: CHUNK as u32,
         headroom: 0,

@@ -13,10 +13,13 @@ use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 
 use super::plan::{CHUNK, tx_offset};
-use super::ring::{Descriptor, Ring, indices};
+use super::ring::{Descriptor, Ring, Span, indices};
 use super::socket::{Socket, TxHalf};
 use crate::sync::Mutex;
-use crate::{Backlog, ETHERNET_HEADER, sys};
+use crate::{Backlog, Build, ETHERNET_HEADER, TxQueue, sys};
+
+/// Completions are read once this many buffers are in use, rather than before every frame.
+const RECLAIM_BATCH: usize = 8;
 
 /// Aligned so that threads on different queues share no cache line.
 #[repr(align(128))]
@@ -78,57 +81,23 @@ impl Transmitter {
         self.socket.zero_copy
     }
 
-    pub fn backlog(&self) -> Backlog {
-        let buffers = &mut *self.buffers.lock();
-        self.reclaim(buffers);
-        let room = buffers.in_flight.len();
-        Backlog { frames: room - buffers.free.len(), room }
-    }
-
-    pub fn transmit(
-        &self,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
-        let room = self.buffer_len - self.offset;
-        assert!(max_len <= room, "no buffer holds that many bytes");
-        let buffers = &mut *self.buffers.lock();
-        self.reclaim(buffers);
-        for queued in 0..limit {
-            let Some(&buffer) = buffers.free.last() else {
-                return queued + self.when_full(limit - queued, build);
-            };
-            let start = usize::from(buffer) * self.buffer_len + self.offset;
-            // SAFETY: the buffer is free, and this thread holds the lock.
-            let Some(len) = build(unsafe { self.socket.memory.bytes(start, room) }) else {
-                return queued;
-            };
-            // The kernel would discard an empty descriptor without completing it.
-            if (ETHERNET_HEADER..=self.max_frame).contains(&len) {
-                buffers.free.pop();
-                buffers.in_flight[usize::from(buffer)] = self.submit(start, start + len);
-            }
-        }
-        limit
-    }
-
-    /// Queues the frame that lies between these addresses, and returns how many descriptors it took.
-    /// The ring has room for every chunk.
+    /// Queues a frame, with a descriptor for each chunk that it touches, and returns how many. The ring
+    /// has room for every chunk.
     #[inline]
-    fn submit(&self, mut start: usize, end: usize) -> u8 {
-        let (first, mut count) = (self.ring.produced(), 0);
-        while start < end {
-            let cut = end.min((start + 1).next_multiple_of(CHUNK));
-            self.ring.entry(first.wrapping_add(count)).set(start..cut, cut < end);
-            (start, count) = (cut, count + 1);
+    fn submit(&self, Span { mut start, mut len }: Span) -> u8 {
+        let first = self.ring.produced();
+        let (mut index, mut room) = (first, CHUNK - self.offset);
+        while len > room {
+            self.ring.entry(index).set(Span { start, len: room }, true);
+            (index, start, len, room) = (index.wrapping_add(1), start + room, len - room, CHUNK);
         }
-        self.ring.set_produced(first.wrapping_add(count));
-        count as u8
+        self.ring.entry(index).set(Span { start, len }, false);
+        self.ring.set_produced(index.wrapping_add(1));
+        index.wrapping_sub(first) as u8 + 1
     }
 
     /// Frees the buffers that the kernel has finished with.
-    #[inline]
+    #[inline(never)]
     fn reclaim(&self, Buffers { free, in_flight }: &mut Buffers) {
         let completed = self.completions.produced();
         for index in indices(self.completions.consumed(), completed) {
@@ -144,7 +113,7 @@ impl Transmitter {
     /// No buffer is free. Returns how many frames were built and lost: the ring cannot drain while
     /// the interface is down, and nobody is to wait for that.
     #[cold]
-    fn when_full(&self, limit: usize, build: &mut dyn FnMut(&mut [u8]) -> Option<usize>) -> usize {
+    fn when_full(&self, limit: usize, build: Build) -> usize {
         if self.down.load(Relaxed) {
             let mut nowhere = vec![0; self.buffer_len];
             return (0..limit).map_while(|_| build(&mut nowhere)).count();
@@ -156,20 +125,8 @@ impl Transmitter {
         0
     }
 
-    /// Takes no lock: the ring's indices tell whether frames wait, and the kernel serialises kicks.
-    #[inline]
-    pub fn flush(&self) -> bool {
-        let queued = self.ring.produced();
-        if self.ring.consumed() == queued {
-            true
-        } else if self.socket.zero_copy {
-            self.wake_driver()
-        } else {
-            self.kick_until(queued)
-        }
-    }
-
     /// In zero-copy mode the driver drains the ring by itself, once it is awake.
+    #[inline(never)]
     fn wake_driver(&self) -> bool {
         // Either the driver sees the new frames, or this thread sees it go to sleep.
         fence(SeqCst);
@@ -181,6 +138,7 @@ impl Transmitter {
     /// error does not tell that from a device that takes nothing, but the ring does.
     ///
     /// What other threads queue beyond the index `goal` is theirs to flush.
+    #[inline]
     fn kick_until(&self, goal: u32) -> bool {
         let mut last_sent = None;
         while self.kick() != Kick::Down {
@@ -205,5 +163,55 @@ impl Transmitter {
         };
         self.down.store(kick == Kick::Down, Relaxed);
         kick
+    }
+}
+
+impl TxQueue for Transmitter {
+    fn transmit(&self, _: u32, max_len: usize, limit: usize, build: Build) -> usize {
+        let room = self.buffer_len - self.offset;
+        assert!(max_len <= room, "no buffer holds that many bytes");
+        let buffers = &mut *self.buffers.lock();
+        if buffers.free.len() + RECLAIM_BATCH <= buffers.in_flight.len() {
+            self.reclaim(buffers);
+        }
+        let mut queued = 0;
+        while queued < limit {
+            let Some(&buffer) = buffers.free.last() else {
+                self.reclaim(buffers);
+                if buffers.free.is_empty() {
+                    return queued + self.when_full(limit - queued, build);
+                }
+                continue;
+            };
+            let start = usize::from(buffer) * self.buffer_len + self.offset;
+            // SAFETY: the buffer is free, and this thread holds the lock.
+            let Some(len) = build(unsafe { self.socket.memory.bytes(start, room) }) else { break };
+            // The kernel would discard an empty descriptor without completing it.
+            if (ETHERNET_HEADER..=self.max_frame).contains(&len) {
+                buffers.free.pop();
+                buffers.in_flight[usize::from(buffer)] = self.submit(Span { start, len });
+            }
+            queued += 1;
+        }
+        queued
+    }
+
+    /// Takes no lock: the ring's indices tell whether frames wait, and the kernel serialises kicks.
+    fn flush(&self) -> bool {
+        let queued = self.ring.produced();
+        if self.ring.consumed() == queued {
+            true
+        } else if self.socket.zero_copy {
+            self.wake_driver()
+        } else {
+            self.kick_until(queued)
+        }
+    }
+
+    fn backlog(&self) -> Option<Backlog> {
+        let buffers = &mut *self.buffers.lock();
+        self.reclaim(buffers);
+        let room = buffers.in_flight.len();
+        Some(Backlog { frames: room - buffers.free.len(), room })
     }
 }

@@ -69,7 +69,7 @@ impl Device {
 
     /// Two devices that are joined in memory, for tests. They need no interface or privilege.
     pub fn pair() -> Result<(Self, Self), Error> {
-        let (left, right) = engine_pair(|link| Box::new(link))?;
+        let (left, right) = engine_pair(|_| {})?;
         Ok((Self::start(left)?, Self::start(right)?))
     }
 
@@ -222,9 +222,7 @@ impl Drop for Running {
     }
 }
 
-pub(crate) fn engine_pair(
-    wrap: fn(MemoryLink) -> Box<dyn Link>,
-) -> Result<(Engine, Engine), Error> {
+pub(crate) fn engine_pair(wrap: fn(&mut Link)) -> Result<(Engine, Engine), Error> {
     // A hello's timer would stand in for the wake-ups that the loom tests look for.
     let extensions = if cfg!(loom) { Features::empty() } else { Features::default() };
     engine_pair_with([&Config { extensions, ..Config::default() }; 2], wrap)
@@ -232,10 +230,11 @@ pub(crate) fn engine_pair(
 
 pub(crate) fn engine_pair_with(
     configs: [&Config; 2],
-    wrap: impl Fn(MemoryLink) -> Box<dyn Link>,
+    wrap: impl Fn(&mut Link),
 ) -> Result<(Engine, Engine), Error> {
-    let engine = |host: u8, link: MemoryLink| {
-        let (links, slot) = (LinkSet::memory(wrap(link).into())?, Arc::new(Slot::alone()));
+    let engine = |host: u8, mut link: Link| {
+        wrap(&mut link);
+        let (links, slot) = (LinkSet::memory(link)?, Arc::new(Slot::alone()));
         let config = configs[usize::from(host) - 1];
         Nic::new(config, Mandate::default(), memory_port(host)?, links, slot).map(Engine::new)
     };

@@ -1,10 +1,8 @@
 //! A cable in memory that loses, repeats or alters frames, for tests and demonstrations.
 
-use std::fmt;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use rfx_link::{Busy, Link, MemoryLink};
+use rfx_link::{Busy, Deliver, RxQueue};
 
 use super::device::engine_pair_with;
 use crate::{Config, Device, Error};
@@ -31,7 +29,7 @@ impl Device {
     ) -> Result<(Self, Self), Error> {
         let meddle: Arc<Meddle> = Arc::new(meddle);
         let (left, right) = engine_pair_with(configs, |link| {
-            Box::new(FaultInjector { link, meddle: meddle.clone() })
+            link.wrap_rx(|queue| FaultInjector { queue, meddle: meddle.clone() });
         })?;
         Ok((Self::start(left)?, Self::start(right)?))
     }
@@ -48,51 +46,16 @@ impl Device {
 }
 
 struct FaultInjector {
-    link: MemoryLink,
+    queue: Arc<dyn RxQueue>,
     meddle: Arc<Meddle>,
 }
 
-impl Link for FaultInjector {
+impl RxQueue for FaultInjector {
     fn has_frames(&self) -> bool {
-        self.link.has_frames()
+        self.queue.has_frames()
     }
 
-    fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
-        self.link.receive(&mut |frame| (self.meddle)(frame, deliver))
-    }
-
-    fn transmit(
-        &self,
-        max_len: usize,
-        limit: usize,
-        build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-    ) -> usize {
-        self.link.transmit(max_len, limit, build)
-    }
-
-    fn flush(&self) -> bool {
-        self.link.flush()
-    }
-
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.link.descriptors()
-    }
-
-    fn dropped(&self) -> u64 {
-        self.link.dropped()
-    }
-
-    fn max_frame(&self) -> usize {
-        self.link.max_frame()
-    }
-
-    fn capacity(&self, frame_len: usize) -> usize {
-        self.link.capacity(frame_len)
-    }
-}
-
-impl fmt::Debug for FaultInjector {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("FaultInjector").field(&self.link).finish()
+    fn receive(&self, deliver: Deliver) -> Result<usize, Busy> {
+        self.queue.receive(&mut |frame| (self.meddle)(frame, deliver))
     }
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rfx_link::{Changed, Changes, Effort, Icmp, Interface, Report};
+use rfx_link::{Changed, Changes, Effort, Icmp, IcmpMessage, Interface};
 use rustc_hash::FxHashMap;
 
 use super::probe::{Probe, Step};
@@ -182,7 +182,9 @@ impl Tracker<'_> {
         let mut events = Vec::new();
         if new.gids != old.gids {
             events.push(PortEvent::GidsChanged);
-            for error in nic.links().all().filter_map(|it| it.link.steer(&new.ethernet).err()) {
+            for error in
+                nic.links().all().filter_map(|it| it.link.control().steer(&new.ethernet).err())
+            {
                 // An interface that was removed has taken the program with it.
                 let why =
                     format!("{:?} cannot receive at its new addresses: {error}", new.interface);
@@ -205,7 +207,7 @@ impl Tracker<'_> {
 
     fn look_at(&mut self, hop: &NextHop, effort: Effort) {
         let (port, (source, destination)) = (self.nic.port(), hop.ends);
-        let way = port.ethernet.way(source, destination, effort);
+        let way = port.ethernet.first_hop(source, destination, effort);
         // Other errors are the kernel's answer, and it will announce a better one.
         if let Err(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS) =
             way.as_ref().map_err(rfx_link::Error::errno)
@@ -225,15 +227,15 @@ impl Tracker<'_> {
         }
     }
 
-    fn hear(&mut self, report: Report) {
+    fn hear(&mut self, message: IcmpMessage) {
         let hops = &self.nic.network.next_hops;
-        match report {
-            Report::TooBig { router, source, destination, mtu } => {
+        match message {
+            IcmpMessage::TooBig { router, source, destination, mtu } => {
                 let hop = hops.get((source, destination));
                 let narrowed = hop.filter(|hop| self.narrow(hop, mtu, Narrows::Router(router)));
                 self.narrowed.extend(narrowed.map(|hop| (hop.ends, hop)));
             }
-            Report::Echo { peer, len } => {
+            IcmpMessage::Echo { peer, len } => {
                 match self.probes.get_mut(&peer).and_then(|probe| probe.answered(len)) {
                     Some(Step::Ping(round)) => {
                         round.into_iter().for_each(|len| self.icmp.ping(peer, len))

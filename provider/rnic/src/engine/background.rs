@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use rfx_link::Link;
+use rfx_link::Control;
 use rfx_transport::Time;
 
 use super::policy::ProgressPolicy;
@@ -17,7 +17,7 @@ use crate::sys::{self, Sleeper};
 const LINGER: Duration = Duration::from_micros(30);
 /// After this long without a frame, a stream is over, and the next may start with a burst.
 const LULL: Duration = Duration::from_millis(8);
-/// How long the links' bells can go unheard while the thread is too busy to sleep.
+/// How long the links can go without attention while the thread is too busy to sleep.
 const INATTENTION: Duration = Duration::from_millis(1);
 /// How long the thread rests after a panic, which may well come again at once.
 const REST_AFTER_PANIC: Duration = Duration::from_millis(1);
@@ -36,19 +36,22 @@ fn take_turns(engine: &Engine) {
     if let Some(node) = &nic.links().node {
         node.attract_thread();
     }
-    let links = || nic.links().all().map(|counted| &*counted.link);
-    let (bells, watched) = (links().filter_map(Link::bell), links().flat_map(Link::descriptors));
-    let mut sleeper = Sleeper::new(&nic.thread.wakeup, bells, watched);
+    let links = || nic.links().all().map(|counted| counted.link.control());
+    let (events, watched) = (
+        links().filter_map(Control::attention_descriptor),
+        links().flat_map(Control::frame_descriptors),
+    );
+    let mut sleeper = Sleeper::new(&nic.thread.wakeup, events, watched);
     let mut background = Background::default();
     let (mut called, mut listened) = (false, Time(0));
     while let Some(Sleep { watching, until }) = background.turn(engine) {
-        // Only after the turn, so that the frame that rang does not wait for it.
+        // Only after the turn, so that the frame that asked for attention does not wait for it.
         if std::mem::take(&mut called) {
-            links().for_each(Link::attend);
+            links().for_each(Control::attend);
         }
         let now = nic.now();
         if until.is_none_or(|until| until > now)
-            && (!watching || !background.lingers(now) && links().all(Link::arm))
+            && (!watching || !background.lingers(now) && links().all(Control::arm))
         {
             let lull = watching.then(|| background.await_lull(engine, now)).flatten();
             let until = until.into_iter().chain(lull).min();
@@ -97,7 +100,7 @@ impl Background {
         if lull > now {
             return Some(lull);
         }
-        engine.nic().links().all().for_each(|counted| counted.link.make_room());
+        engine.nic().links().all().for_each(|counted| counted.link.control().make_room());
         None
     }
 

@@ -94,7 +94,10 @@ impl Engine {
             Some(index) => self.give_turns(index, Caller::Program),
             None => self.workers.indices().for_each(|it| self.give_turns(it, Caller::Program)),
         }
-        for link in nic.links().all().filter(|it| it.link.has_frames()) {
+        for link in nic.links().all().filter(|it| it.link.rx().has_frames()) {
+            if nic.links().is_beside_wire(link) {
+                self.catch_up_with_wire();
+            }
             match self.receive(link, Caller::Program, harvest) {
                 Ok(Some((_, now))) => {
                     polls.found_work();
@@ -109,6 +112,13 @@ impl Engine {
         if polls.count() {
             self.look_around(polls, own);
         }
+    }
+
+    /// A peek can overlook a quiet queue of the NIC. A disconnect, which comes by another link, must
+    /// not overtake the frames there.
+    #[cold]
+    fn catch_up_with_wire(&self) {
+        let _ = self.receive(&self.nic().links().wire, Caller::Program, &mut |_| {});
     }
 
     /// Gives each queue pair that is waiting to send one turn.

@@ -108,7 +108,7 @@ impl Engine {
         link: &CountedLink,
         batch: &mut Option<Batch<'a>>,
     ) -> Result<usize, Busy> {
-        link.link.receive(&mut |frame| {
+        link.link.rx().receive(&mut |frame| {
             let batch = batch.get_or_insert_with(|| Batch {
                 workers: &self.workers,
                 now: self.nic().now(),

@@ -83,7 +83,8 @@ impl Network {
         if self.is_on_ethernet() && !av.is_loopback {
             let Envelope { ip, destination_mac, .. } = &mut av.envelope;
             let peer = ip.destination();
-            let way = port.ethernet.way(ip.source(), peer, Effort::Wait).map_err(Error::link)?;
+            let way =
+                port.ethernet.first_hop(ip.source(), peer, Effort::Wait).map_err(Error::link)?;
             if ip.is_roce_v1() && way.neighbour != peer {
                 let (index, router) = (address.source_gid_index, way.neighbour);
                 let message = format!(

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use rfx_link::{Firewall, Link, Links, MemoryLink, Node, Private, Tee};
+use rfx_link::{Firewall, Link, Links, MemoryLink, Node};
 
 use super::AddressVector;
 use crate::counters::Stat;
@@ -55,7 +55,7 @@ pub(crate) enum Source {
 /// A link, and the counters that its frames go to.
 #[derive(Debug, Clone)]
 pub(crate) struct CountedLink {
-    pub link: Arc<dyn Link>,
+    pub link: Link,
     pub source: Source,
     pub received: Stat,
     pub sent: Stat,
@@ -63,7 +63,7 @@ pub(crate) struct CountedLink {
 
 #[derive(Debug)]
 pub(crate) struct LinkSet {
-    /// Sends on both `wire` and `local`, and receives nothing.
+    /// Sends on both `wire` and `local`.
     pub multicast: CountedLink,
     /// The way to other hosts.
     pub wire: CountedLink,
@@ -73,28 +73,28 @@ pub(crate) struct LinkSet {
     /// disconnect is unlikely to overtake the last message.
     receiving: Box<[CountedLink]>,
     /// Holds the frames that need the consent of the host's input rules.
-    pub firewall: Option<Arc<Private<Firewall>>>,
+    pub firewall: Option<Arc<Firewall>>,
     pub in_use: LinkInUse,
     pub node: Option<Node>,
 }
 
 impl LinkSet {
     pub fn ethernet(links: Links) -> Self {
-        let Links { xdp, packet, firewall, local, reason, obstructed, node, .. } = links;
+        let Links { xdp, packet, firewall, accepted, local, reason, obstructed, node, .. } = links;
         let wire =
             |link, received, sent| CountedLink { link, source: Source::Wire, received, sent };
         let kind = if xdp.is_some() { LinkKind::Xdp } else { LinkKind::Packet };
         // Beside AF_XDP, the packet socket takes datagrams and the frames that every process must see.
         let mut remote = Vec::from_iter(xdp.map(|xdp| wire(xdp, Stat::XdpRx, Stat::XdpTx)));
         remote.push(wire(packet, Stat::PacketRx, Stat::PacketTx));
-        let accepted = wire(firewall.clone(), Stat::FirewallAccepted, remote[0].sent);
+        let accepted = wire(accepted, Stat::FirewallAccepted, remote[0].sent);
         remote.push(CountedLink { source: Source::Firewall, ..accepted });
         let links = Self::new(remote, local, LinkInUse { kind, reason, obstructed });
         Self { firewall: Some(firewall), node, ..links }
     }
 
-    pub fn memory(link: Arc<dyn Link>) -> Result<Self, Error> {
-        let local = Arc::new(MemoryLink::looped().map_err(Error::link)?);
+    pub fn memory(link: Link) -> Result<Self, Error> {
+        let local = MemoryLink::looped().map_err(Error::link)?;
         let in_use = LinkInUse {
             kind: LinkKind::Memory,
             reason: "joined in memory".into(),
@@ -109,10 +109,9 @@ impl LinkSet {
     }
 
     /// The first of `remote` is the one that sends.
-    fn new(remote: Vec<CountedLink>, link: Arc<dyn Link>, in_use: LinkInUse) -> Self {
+    fn new(remote: Vec<CountedLink>, link: Link, in_use: LinkInUse) -> Self {
         let wire = remote[0].clone();
-        let both = Arc::new(Tee { wire: wire.link.clone(), local: link.clone() });
-        let multicast = CountedLink { link: both, ..wire };
+        let multicast = CountedLink { link: wire.link.with_copies_to(&link), ..wire };
         let (received, sent) = (Stat::LocalRx, Stat::LocalTx);
         let local = CountedLink { link, source: Source::ThisHost, received, sent };
         let receiving = remote.into_iter().chain([local.clone()]).collect();
@@ -123,6 +122,12 @@ impl LinkSet {
     #[inline]
     pub fn all(&self) -> impl Iterator<Item = &CountedLink> {
         self.receiving.iter()
+    }
+
+    /// Whether `link`, which is one of [`all`](Self::all), brings other hosts' frames beside `wire`.
+    #[inline]
+    pub fn is_beside_wire(&self, link: &CountedLink) -> bool {
+        !std::ptr::eq(link, &self.receiving[0]) && link.source != Source::ThisHost
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rfx_link::sync::Mutex;
-use rfx_link::{Effort, Way};
+use rfx_link::{Effort, FirstHop};
 use rfx_wire::Mtu;
 use rustc_hash::FxHashMap;
 
@@ -78,13 +78,13 @@ impl NextHop {
     }
 
     /// Takes what the kernel says now. Returns whether that changes the frames.
-    pub fn update(&self, port: &Port, way: Option<Way>, now: Instant) -> bool {
+    pub fn update(&self, port: &Port, way: Option<FirstHop>, now: Instant) -> bool {
         let frames = || (self.macs(), self.mtu(port));
         let before = frames();
         self.macs[0].store(pack(port.mac), Relaxed);
         self.known.lock().lesson.take_if(|(.., ends)| *ends <= now);
         // Without a route or an answer, the old neighbour is the best guess.
-        if let Some(Way { neighbour, mac, mtu }) = way {
+        if let Some(FirstHop { neighbour, mac, mtu }) = way {
             let mut known = self.known.lock();
             let rerouted = known.neighbour.replace(neighbour).is_some_and(|old| old != neighbour);
             known.lesson.take_if(|_| rerouted);
@@ -266,7 +266,7 @@ mod tests {
     fn an_address_that_was_resolved_before_the_mac_changed_gets_the_new_one() {
         let network = following();
         let (hop, _) = connect_via(&network, OLD_MAC);
-        let way = Way { neighbour: hop.ends.1, mac: Some(NEW_MAC), mtu: None };
+        let way = FirstHop { neighbour: hop.ends.1, mac: Some(NEW_MAC), mtu: None };
         assert!(hop.update(&network.port(), Some(way), Instant::now()));
         assert_eq!(connect_via(&network, OLD_MAC).1, NEW_MAC);
     }

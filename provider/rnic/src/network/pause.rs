@@ -100,7 +100,7 @@ mod tests {
 
     #[test]
     fn only_the_paused_priority_waits_and_a_storm_is_reported_once() {
-        let (left, _right) = engine_pair(|link| Box::new(link)).unwrap();
+        let (left, _right) = engine_pair(|_| {}).unwrap();
         let device = Device::without_thread(left);
         let (domain, cq) = (device.protection_domain(), device.completion_queue(8).unwrap());
         let send = |service_level, traffic_class| {

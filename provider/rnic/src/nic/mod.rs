@@ -20,7 +20,7 @@ use crate::port::Port;
 use crate::recorder::Recorder;
 use crate::sys;
 
-pub(crate) const MAX_WORKERS: usize = 8;
+pub(crate) const MAX_WORKERS: usize = rfx_link::MAX_TX_QUEUES;
 /// A program may pin the thread that opens the device, and run others elsewhere.
 const MIN_WORKERS: usize = 2;
 
@@ -115,9 +115,8 @@ impl Nic {
     }
 
     pub fn counters(&self) -> Counters {
-        let no_room = self.links().all().map(|counted| counted.link.dropped()).sum();
-        let firewall = self.links().firewall.as_ref().and_then(|firewall| firewall.own());
-        let refused = firewall.map_or(0, |firewall| firewall.refused());
+        let no_room = self.links().all().map(|counted| counted.link.control().dropped()).sum();
+        let refused = self.links().firewall.as_ref().map_or(0, |firewall| firewall.refused());
         self.stats.snapshot(no_room, refused, self.recorder.lost())
     }
 

@@ -78,7 +78,7 @@ impl Sample {
         // Between the processes of one host, frames go straight to the receiver's ring.
         let is_local = av.is_some_and(|av| av.is_loopback);
         let wire = &workers.nic.links().wire;
-        let backlog = if is_local { None } else { wire.link.backlog() };
+        let backlog = if is_local { None } else { wire.link.tx(qp.worker).backlog() };
         Some(Self {
             gauges,
             peer: av.map(|av| (av.envelope.ip.destination(), av.remote.get())),

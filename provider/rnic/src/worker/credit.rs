@@ -128,7 +128,8 @@ impl CreditGrant {
         }
         // The rest is for reports, for peers that have only just started, and for stock ones.
         let link = &nic.links().wire.link;
-        let shared = (link.capacity(link.max_frame()) * 3 / 4).min(u16::MAX.into()) as u32;
+        let shared =
+            (link.control().capacity(link.max_frame()) * 3 / 4).min(u16::MAX.into()) as u32;
         let each = shared / peers.heard[0].max(peers.heard[1]).max(1);
         credits.credit.store(each.max(LEAST_CREDIT), Relaxed);
     }

@@ -169,7 +169,7 @@ impl Workers {
         });
         queues.iter().for_each(|cq| cq.attach(self, index));
         if setup.kind == QpType::Uc {
-            self.nic.links().wire.link.keep_all_room();
+            self.nic.links().wire.link.control().keep_all_room();
         }
 
         let (qpn, mut worker) = (self.take_number(index), self.lock(index));

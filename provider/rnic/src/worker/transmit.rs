@@ -188,6 +188,7 @@ impl QpGuard<'_> {
             return (0, End::LinkFull);
         }
         let link = nic.links().towards(av);
+        let queue = link.link.tx(env.worker.index);
         let (envelope, mtu) = (av.envelope.ecn_capable(qp.is_ecn_capable()), qp.params.mtu);
         let mut max_len = frame_len(mtu);
         let path = &mut env.qp.path;
@@ -220,7 +221,7 @@ impl QpGuard<'_> {
             Some(envelope.seal(frame, len))
         };
         // A panic must not unwind through the link, which has set room aside for the frames.
-        let sent = link.link.transmit_to(av.remote.get(), max_len, limit, &mut |frame| {
+        let sent = queue.transmit(av.remote.get(), max_len, limit, &mut |frame| {
             let built = panic.is_none().then(|| catch_unwind(AssertUnwindSafe(|| build(frame))));
             built?.map_err(|payload| panic = Some(payload)).ok()?
         });
@@ -240,9 +241,12 @@ impl QpGuard<'_> {
         let traffic_class = (self.transport.congestion_settings().cnp_dscp as u8) << 2;
         let envelope = Envelope { traffic_class, ..av.envelope }.ecn_capable(true);
         let link = nic.links().towards(av);
-        let sent = link.link.transmit_to(av.remote.get(), frame_len(Mtu::B256), 1, &mut |frame| {
-            Some(Frame { envelope, packet }.emit(frame))
-        });
+        let sent = link.link.tx(worker.index).transmit(
+            av.remote.get(),
+            frame_len(Mtu::B256),
+            1,
+            &mut |frame| Some(Frame { envelope, packet }.emit(frame)),
+        );
         worker.counts.add(link.sent, sent);
     }
 }
@@ -257,7 +261,7 @@ mod tests {
 
     #[test]
     fn a_long_reply_does_not_wait_for_the_ack_that_it_overtook() {
-        let (left, right) = engine_pair(|link| Box::new(link)).unwrap();
+        let (left, right) = engine_pair(|_| {}).unwrap();
         let [a, b] = [left, right].map(|engine| {
             let device = Device::without_thread(engine);
             let (domain, cq) = (device.protection_domain(), device.completion_queue(256).unwrap());
@@ -286,7 +290,7 @@ mod tests {
 
     #[test]
     fn a_commit_waits_for_room_on_a_full_link() {
-        let (left, right) = engine_pair(|link| Box::new(link)).unwrap();
+        let (left, right) = engine_pair(|_| {}).unwrap();
         let [a, b] = [left, right].map(|engine| {
             let device = Device::without_thread(engine);
             let (domain, cq) = (device.protection_domain(), device.completion_queue(4).unwrap());

@@ -92,9 +92,9 @@ impl Device {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use std::cell::Cell;
-    use std::os::fd::BorrowedFd;
+    use std::sync::Arc;
 
-    use rfx_link::{Busy, Link, MemoryLink};
+    use rfx_link::{Build, TxQueue};
 
     use crate::api::engine_pair;
     use crate::rig::Side;
@@ -102,53 +102,23 @@ mod tests {
 
     thread_local!(static REFUSALS: Cell<u32> = const { Cell::new(0) });
 
-    /// A link whose kernel refuses this thread's next [`REFUSALS`] flushes.
-    #[derive(Debug)]
-    struct Reluctant(MemoryLink);
+    /// A queue whose kernel refuses this thread's next [`REFUSALS`] flushes.
+    struct Reluctant(Arc<dyn TxQueue>);
 
-    impl Link for Reluctant {
+    impl TxQueue for Reluctant {
         fn flush(&self) -> bool {
             REFUSALS.replace(REFUSALS.get().saturating_sub(1)) == 0 && self.0.flush()
         }
 
-        fn has_frames(&self) -> bool {
-            self.0.has_frames()
-        }
-
-        fn receive(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<usize, Busy> {
-            self.0.receive(deliver)
-        }
-
-        fn transmit(
-            &self,
-            max_len: usize,
-            limit: usize,
-            build: &mut dyn FnMut(&mut [u8]) -> Option<usize>,
-        ) -> usize {
-            self.0.transmit(max_len, limit, build)
-        }
-
-        fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-            self.0.descriptors()
-        }
-
-        fn dropped(&self) -> u64 {
-            self.0.dropped()
-        }
-
-        fn max_frame(&self) -> usize {
-            self.0.max_frame()
-        }
-
-        fn capacity(&self, frame_len: usize) -> usize {
-            self.0.capacity(frame_len)
+        fn transmit(&self, qpn: u32, max_len: usize, limit: usize, build: Build) -> usize {
+            self.0.transmit(qpn, max_len, limit, build)
         }
     }
 
     #[test]
     fn a_commit_waits_until_the_kernel_takes_its_ack_and_a_poll_does_not() {
         for mode in [CommitMode::Explicit, CommitMode::Polled] {
-            let (left, right) = engine_pair(|link| Box::new(Reluctant(link))).unwrap();
+            let (left, right) = engine_pair(|link| link.wrap_tx(Reluctant)).unwrap();
             let (mut near, mut far) = (Side::new(left), Side::new(right));
             let (cq, inbox) = (far.cq.clone(), far.memory.slice(..));
             let (a, b) = (near.add_qp(), far.add_qp());

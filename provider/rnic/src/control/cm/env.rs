@@ -168,11 +168,11 @@ impl Host<Hop> for CmEnv<'_> {
         let Hop { address, mac } = route.via;
         let Ok(av) = self.nic.network.resolve_via(&address, QPN, QPN, mac) else { return };
         let (link, psn) = (self.nic.links().towards(&av), self.ids.psn);
-        let sent =
-            link.link.transmit(Envelope::MAX_OVERHEAD + Datagram::PACKET_LEN, 1, &mut |frame| {
-                let len = datagram.emit_packet(psn, &mut frame[av.envelope.packet_offset()..]);
-                Some(av.envelope.seal(frame, len))
-            });
+        let max_len = Envelope::MAX_OVERHEAD + Datagram::PACKET_LEN;
+        let sent = link.link.tx(0).transmit(QPN.get(), max_len, 1, &mut |frame| {
+            let len = datagram.emit_packet(psn, &mut frame[av.envelope.packet_offset()..]);
+            Some(av.envelope.seal(frame, len))
+        });
         self.nic.stats.add(link.sent, sent);
         self.ids.psn = psn + 1;
     }
