@@ -6,13 +6,18 @@
 -- that it finds behind a mark, a digest or a delivery stream.
 
 local UDP_PORT, BTH, ICRC = 4791, 12, 4
-local REPORT, PROBE, TIMES, DATA, STATUS, PADDED = 0xe0, 0xe1, 0xe2, 0xf0, 0xf1, 0xf2
+local REPORT, PROBE, TIMES, DATA, STATUS, PADDED = 0xe0, 0xe1, 0xe2, 0xf4, 0xf5, 0xf6
+-- The frames of older captures, in which each connection had frames of its own.
+local OLD_DATA, OLD_STATUS, OLD_PADDED = 0xf0, 0xf1, 0xf2
+local PATH_BODY, CHUNK_HEADER = 36, 12
 local MARKED_EXPLICIT, MARKED = 0xe4, 0xe8
+-- A gap in a stream is given up once the stream has run MAX_SPAN beyond it.
 local MAX_PACKET, MAX_SPAN, WRAP = 4096 + 128, 2 * 1024 * 1024, 4294967296
 
 local names = {
     [REPORT] = "Report", [PROBE] = "Probe", [TIMES] = "Times",
     [DATA] = "Data", [STATUS] = "Status", [PADDED] = "Padded",
+    [OLD_DATA] = "Data", [OLD_STATUS] = "Status", [OLD_PADDED] = "Padded",
 }
 for marks = 1, 7 do
     names[MARKED + marks] = "Marked request"
@@ -56,7 +61,8 @@ define("uint32", "hello.from", "From queue pair", base.HEX)
 define("uint32", "hello.to", "To queue pair", base.HEX)
 define("bool", "hello.reflection", "Reflection", 32, nil, 1)
 define("bool", "hello.digest", "Digest", 32, nil, 2)
-define("bool", "hello.delivery", "Delivery", 32, nil, 4)
+define("bool", "hello.delivery", "Delivery", 32, nil, 8)
+define("bool", "hello.old_delivery", "Delivery, older format", 32, nil, 4)
 define("uint32", "hello.max_frame", "Longest frame")
 define("uint32", "hello.epoch", "Epoch", base.HEX)
 define("uint32", "hello.echo", "Receiver's epoch", base.HEX)
@@ -67,6 +73,8 @@ define("uint16", "hello.tag", "Tag", base.HEX)
 define("uint32", "hello.first_psn", "First PSN expected")
 define("uint32", "hello.sent_untagged", "PSNs sent without a tag")
 define("uint32", "hello.taken_untagged", "PSNs taken without a tag")
+define("uint32", "hello.path_qpn", "Path's end, number", base.HEX)
+define("uint32", "hello.path_id", "Path's end, id", base.HEX)
 define("uint8", "report.syndrome", "Syndrome", base.HEX, syndromes)
 define("uint24", "report.msn", "Message sequence number")
 define("bool", "report.waiting", "Go on waiting", 8, nil, 1)
@@ -77,6 +85,22 @@ define("uint32", "reject.reason", "Rejected alone, reason")
 define("uint64", "times.placed", "Placed (ns)")
 define("uint64", "times.seen", "Seen (ns)")
 define("uint64", "times.decided", "Decided (ns)")
+define("bool", "path.reroute", "Asks for another source port", 8, nil, 0x80)
+define("uint32", "path.from", "Sender's end", base.HEX)
+define("uint32", "path.to", "Receiver's end", base.HEX)
+define("uint32", "path.number_high", "Frame number, high bits")
+define("uint32", "path.largest", "Highest frame received")
+define("uint16", "path.run", "Frames received in a row")
+define("uint16", "path.horizon", "Frames back to the oldest in flight")
+define("uint8", "path.delay", "Age of the highest (4 us)")
+define("uint8", "path.round", "Round")
+define("uint16", "path.credit", "Credit (frames)")
+define("uint16", "path.gap", "Frames missing below")
+define("uint16", "path.range", "Frames received below those")
+define("uint24", "chunk.qp", "Chunk for queue pair", base.HEX)
+define("uint16", "chunk.tag", "Its tag", base.HEX)
+define("uint16", "chunk.length", "Its length")
+define("uint32", "chunk.offset", "Its stream offset")
 define("uint32", "delivery.tag", "Tag", base.HEX)
 define("uint32", "delivery.offset", "Stream offset")
 define("uint32", "delivery.padded", "Padded packet received, length")
@@ -122,14 +146,16 @@ local function hello(tvb, pinfo, root)
     if tvb(mad + 3, 1):uint() ~= 1 then
         kind = tvb(mad + 4, 2):uint() == 0 and "answer" or "refusal"
     end
-    local tree = root:add(rfx, tvb(mad, 80), "rfx Hello")
+    local tree = root:add(rfx, tvb(mad, math.min(88, tvb:len() - mad)), "rfx Hello")
     tree:add(fields["hello.kind"], tvb(mad + 3, 3), kind)
     add(tree, tvb(mad):tvb(), {
         "hello.from", 40, 4, "hello.to", 44, 4,
         "hello.reflection", 48, 4, "hello.digest", 48, 4, "hello.delivery", 48, 4,
+        "hello.old_delivery", 48, 4,
         "hello.max_frame", 52, 4, "hello.epoch", 56, 4, "hello.echo", 60, 4, "hello.mode", 64, 1,
         "hello.has_tag", 65, 1, "hello.filters", 65, 1, "hello.tag", 66, 2,
         "hello.first_psn", 68, 4, "hello.sent_untagged", 72, 4, "hello.taken_untagged", 76, 4,
+        "hello.path_qpn", 80, 4, "hello.path_id", 84, 4,
     })
     announce(pinfo, ("Hello (%s) from QP=0x%06x"):format(kind, tvb(mad + 40, 4):uint()))
 end
@@ -211,7 +237,8 @@ local function reassemble(stream, offset, body)
         end
         if distance(stream.next, first) > 0 then
             -- What the peer has, and the capture missed, will not come again.
-            if distance(first, stream.acknowledged) < 0 and distance(first, offset) < MAX_SPAN then
+            local is_had = stream.acknowledged and distance(first, stream.acknowledged) >= 0
+            if not is_had and distance(first, offset) < MAX_SPAN then
                 return packets
             end
             stream.next, stream.bytes = first, ""
@@ -223,40 +250,76 @@ local function reassemble(stream, offset, body)
     end
 end
 
-local function follow(tvb, pinfo)
-    local function key(from, to, tag)
-        return ("%s %s %s"):format(tostring(from), tostring(to), tag)
+local function stream_name(from, to, tag)
+    return ("%s %s %s"):format(tostring(from), tostring(to), tag)
+end
+
+-- Adds bytes to the stream that has this tag, and notes the packets that they complete.
+local function follow(pinfo, tag, offset, bytes)
+    local name, start = stream_name(pinfo.src, pinfo.dst, tag), offset < MAX_SPAN and 0 or offset
+    streams[name] = streams[name] or { next = start, bytes = "", ahead = {} }
+    local packets = completed[pinfo.number] or {}
+    for _, packet in ipairs(reassemble(streams[name], offset, bytes)) do
+        packets[#packets + 1] = packet
+    end
+    completed[pinfo.number] = packets
+end
+
+local function path_frame(tvb, pinfo, tree)
+    add(tree, tvb, {
+        "path.reroute", 1, 1, "path.from", 12, 4, "path.to", 16, 4, "path.number_high", 20, 4,
+        "path.largest", 24, 4, "path.run", 28, 2, "path.horizon", 30, 2, "path.delay", 32, 1,
+        "path.round", 33, 1, "path.credit", 34, 2,
+    })
+    local opcode, at = tvb(0, 1):uint(), PATH_BODY
+    local stop = math.min(tvb:len(), tvb:reported_len() - ICRC)
+    while opcode == STATUS and at + 4 <= stop do
+        add(tree, tvb, { "path.gap", at, 2, "path.range", at + 2, 2 })
+        at = at + 4
+    end
+    while opcode == DATA and at + CHUNK_HEADER <= stop do
+        add(tree, tvb, {
+            "chunk.qp", at + 1, 3, "chunk.tag", at + 4, 2, "chunk.length", at + 6, 2,
+            "chunk.offset", at + 8, 4,
+        })
+        local body, len = at + CHUNK_HEADER, tvb(at + 6, 2):uint()
+        if len > 0 and body + len <= stop and not pinfo.visited then
+            follow(pinfo, tvb:raw(at, 6), tvb(at + 8, 4):uint(), tvb:raw(body, len))
+        end
+        at = body + len
+    end
+end
+
+local function old_frame(tvb, pinfo, tree)
+    local opcode = tvb(0, 1):uint()
+    add(tree, tvb, {
+        "delivery.tag", 12, 4,
+        opcode == OLD_STATUS and "delivery.padded" or "delivery.offset", 16, 4,
+        "delivery.acknowledged", 20, 4, "delivery.whole", 24, 1, "delivery.echo", 25, 3,
+        "delivery.delay", 28, 2, "delivery.credit", 30, 2,
+    })
+    for at = 32, opcode == OLD_STATUS and tvb:reported_len() - ICRC - 8 or 0, 8 do
+        add(tree, tvb, { "delivery.range.start", at, 4, "delivery.range.end", at + 4, 4 })
+    end
+    if tvb:len() < 32 or pinfo.visited then
+        return
     end
     -- The two directions' tags are the same but for the order of their halves.
-    local back = streams[key(pinfo.dst, pinfo.src, tvb:raw(14, 2) .. tvb:raw(12, 2))]
+    local back = streams[stream_name(pinfo.dst, pinfo.src, tvb:raw(14, 2) .. tvb:raw(12, 2))]
     if back then
         back.acknowledged = tvb(20, 4):uint()
     end
     local len = tvb:reported_len() - ICRC - 32
-    if tvb(0, 1):uint() == DATA and len > 0 and tvb:len() >= 32 + len then
-        local name, offset = key(pinfo.src, pinfo.dst, tvb:raw(12, 4)), tvb(16, 4):uint()
-        local start = offset < MAX_SPAN and 0 or offset
-        streams[name] = streams[name]
-            or { next = start, acknowledged = start, bytes = "", ahead = {} }
-        completed[pinfo.number] = reassemble(streams[name], offset, tvb:raw(32, len))
+    if opcode == OLD_DATA and len > 0 and tvb:len() >= 32 + len then
+        follow(pinfo, tvb:raw(12, 4), tvb(16, 4):uint(), tvb:raw(32, len))
     end
 end
 
 local dissect
 
 local function delivery(tvb, pinfo, root, tree)
-    local opcode = tvb(0, 1):uint()
-    add(tree, tvb, {
-        "delivery.tag", 12, 4, opcode == STATUS and "delivery.padded" or "delivery.offset", 16, 4,
-        "delivery.acknowledged", 20, 4, "delivery.whole", 24, 1, "delivery.echo", 25, 3,
-        "delivery.delay", 28, 2, "delivery.credit", 30, 2,
-    })
-    for at = 32, opcode == STATUS and tvb:reported_len() - ICRC - 8 or 0, 8 do
-        add(tree, tvb, { "delivery.range.start", at, 4, "delivery.range.end", at + 4, 4 })
-    end
-    if tvb:len() >= 32 and not pinfo.visited then
-        follow(tvb, pinfo)
-    end
+    local read = tvb(0, 1):uint() >= DATA and path_frame or old_frame
+    read(tvb, pinfo, tree)
     local packets = completed[pinfo.number] or {}
     for _, packet in ipairs(packets) do
         -- Wireshark expects an ICRC, which only the frame has.
@@ -271,7 +334,7 @@ end
 
 function dissect(tvb, pinfo, root, is_inner)
     local opcode = tvb:len() >= BTH and tvb(0, 1):uint()
-    if not names[opcode] or (is_inner and opcode >= DATA) then
+    if not names[opcode] or (is_inner and opcode >= OLD_DATA) then
         -- A packet that it finds malformed must not hide those behind it.
         pcall(standard.call, standard, tvb, pinfo, root)
         return hello(tvb, pinfo, root)
@@ -279,7 +342,7 @@ function dissect(tvb, pinfo, root, is_inner)
     local tree = root:add(rfx, tvb(), "rfx " .. names[opcode])
     add(tree, tvb, { "opcode", 0, 1, "destqp", 5, 3, "ackreq", 8, 1, "psn", 9, 3 })
     announce(pinfo, ("%s %d QP=0x%06x"):format(names[opcode], tvb(9, 3):uint(), tvb(5, 3):uint()))
-    if opcode >= DATA then
+    if opcode >= OLD_DATA then
         delivery(tvb, pinfo, root, tree)
     elseif opcode == REPORT then
         report(tvb, tree)

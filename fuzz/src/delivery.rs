@@ -1,4 +1,4 @@
-//! Two queue pairs with the delivery layer, over a network that loses, repeats, reorders, narrows
+//! Two queue pairs at each end of a path, over a network that loses, repeats, reorders, narrows
 //! and tampers with their frames.
 //!
 //! Until a frame is tampered with, whatever succeeds has the right bytes. In any case, once the
@@ -9,12 +9,17 @@ use std::time::Duration;
 
 use rfx_transport::{
     Access, Arrival, Atomic, Capacity, Completion, Counter, Data, Event, Fault, Host, Offer,
-    Overrun, Params, QueuePair, Remote, SendFlags, SendOp, SendRequest, Sge, State, Status, Time,
+    Overrun, Params, PathHost, Paths, QueuePair, Remote, SendFlags, SendOp, SendRequest, Sge,
+    State, Status, Time,
 };
-use rfx_wire::{Bth, Features, Packet, Qpn, delivery};
+use rfx_wire::delivery::{self, End, Header};
+use rfx_wire::{Bth, Features, Hello, Packet, Qpn};
 
 use crate::Input;
 
+/// The queue pairs of an end are numbered from here. Both ends use the same numbers.
+const FIRST_QPN: u32 = 2;
+const QUEUE_PAIRS: usize = 2;
 const MAX_MESSAGES: usize = 32;
 /// Each message has this much of both memories to itself.
 const SLOT: usize = 6000;
@@ -41,11 +46,11 @@ pub fn run(input: &[u8]) -> Depth {
     }
     world.widest = usize::MAX;
     world.come_to_rest();
-    world.ends.iter().fold(world.depth, |depth, (_, device)| depth | device.depth)
+    world.ends.iter().fold(world.depth, |depth, end| depth | end.members.device.depth)
 }
 
 struct World {
-    ends: [(QueuePair, Device); 2],
+    ends: [Worker; 2],
     /// The frames on their way to each end.
     network: [VecDeque<Vec<u8>>; 2],
     /// Longer frames are lost.
@@ -58,32 +63,7 @@ struct World {
 
 impl World {
     fn new() -> Self {
-        let ends = [1, 2].map(|epoch| {
-            let sends = MAX_MESSAGES as u32;
-            let mut qp = QueuePair::new(Capacity {
-                sends,
-                receives: 1,
-                send_sges: 1,
-                receive_sges: 1,
-                inline_bytes: 0,
-            });
-            let mut memory = vec![0; MAX_MESSAGES * SLOT];
-            fastrand::Rng::with_seed(epoch.into()).fill(&mut memory);
-            let mut device = Device { memory, completions: Vec::new(), depth: Depth::empty() };
-            qp.offer(Offer {
-                qpn: Qpn::default(),
-                features: Features::all(),
-                max_frame: 1514,
-                epoch,
-            });
-            let (access, max_dest_rd_atomic) = (Access::all(), 4);
-            qp.params =
-                Params { access, max_dest_rd_atomic, timeout: 14, retry_cnt: 7, ..qp.params };
-            for state in [State::Init, State::Rtr, State::Rts] {
-                qp.enter(&mut device, state);
-            }
-            (qp, device)
-        });
+        let ends = [1, 2].map(Worker::new);
         let (network, messages) = Default::default();
         Self { ends, network, widest: usize::MAX, now: Time(0), messages, depth: Depth::empty() }
     }
@@ -109,15 +89,15 @@ impl World {
         let data = Data::Registered(
             [Sge { addr: at.addr, len: len as u32, key: 1 }].into_iter().collect(),
         );
-        let (qp, device) = &mut self.ends[end];
+        let Members { qps, device } = &mut self.ends[end].members;
         if id < MAX_MESSAGES {
             let request = SendRequest { id: id as u64, op, flags: SendFlags::SIGNALED, data };
-            qp.post_send(device, request).expect("there is room");
+            qps[id % QUEUE_PAIRS].post_send(device, request).expect("there is room");
             self.messages.push(len);
         }
     }
 
-    /// Changes the next frame but keeps its tag, so that it is still taken in.
+    /// Changes the next frame but keeps the ids of its ends, so that it is still taken in.
     fn tamper(&mut self, end: usize, input: &mut Input) {
         let Some(frame) = self.network[end].front_mut() else { return };
         self.depth |= Depth::TAMPERED;
@@ -126,7 +106,7 @@ impl World {
             16..32 => frame[Bth::LEN - 1 - usize::from(input.byte() % 3)] = input.byte(),
             32..64 => frame.resize(delivery::OVERHEAD + 4 * usize::from(input.byte()), 0),
             _ => {
-                let at = Bth::LEN + 4 + usize::from(input.byte() % 40);
+                let at = Bth::LEN + 8 + usize::from(input.byte() % 48);
                 frame.iter_mut().skip(at).take(1).for_each(|byte| *byte = input.byte());
             }
         }
@@ -134,28 +114,27 @@ impl World {
 
     fn deliver(&mut self, end: usize) {
         let Some(bytes) = self.network[end].pop_front() else { return };
-        let (qp, device) = &mut self.ends[end];
         if let Some(packet) = Packet::parse(&bytes).ok().filter(|_| bytes.len() <= self.widest) {
-            qp.receive(self.now, device, &packet);
+            self.ends[end].receive(self.now, &packet);
         }
         self.audit();
     }
 
     fn wake(&mut self, now: Time) {
         self.now = now;
-        self.ends.iter_mut().for_each(|(qp, device)| qp.on_timeout(now, device));
+        self.ends.iter_mut().for_each(|end| end.on_timeout(now));
     }
 
     fn transmit(&mut self) {
-        let mut buffer = [0; 2048];
-        for (end, (qp, device)) in self.ends.iter_mut().enumerate() {
+        let mut buffer = [0; 1448];
+        for (end, worker) in self.ends.iter_mut().enumerate() {
             let mut count = 0;
-            while let Some(len) = qp.transmit(self.now, device, &mut buffer) {
+            while let Some(len) = worker.transmit(self.now, &mut buffer) {
                 self.network[1 - end].push_back(buffer[..len].into());
                 count += 1;
                 assert!(count < 5000, "end {end} transmits for ever");
             }
-            if qp.delivery().is_some_and(|state| state.frame_len > 1000) {
+            if worker.paths.ids().any(|id| worker.paths[id].state().frame_len > 1000) {
                 self.depth |= Depth::LONG_FRAMES;
             }
         }
@@ -163,7 +142,7 @@ impl World {
     }
 
     fn audit(&mut self) {
-        let [(_, left), (_, right)] = &mut self.ends;
+        let [left, right] = self.ends.each_mut().map(|end| &mut end.members.device);
         for done in left.completions.drain(..).chain(right.completions.drain(..)) {
             let len = std::mem::take(&mut self.messages[done.id as usize]);
             assert_ne!(len, 0, "{done:?} came twice");
@@ -184,13 +163,115 @@ impl World {
                 }
                 self.now = self.now + Duration::from_micros(20);
                 self.wake(self.now);
-            } else if let Some(at) = self.ends.iter().filter_map(|(qp, _)| qp.deadline()).min() {
+            } else if let Some(at) = self.ends.iter().filter_map(Worker::deadline).min() {
                 self.wake(at.max(self.now));
             } else {
                 return assert!(self.messages.iter().all(|&len| len == 0), "work has no timer");
             }
         }
         panic!("the ends never fall quiet");
+    }
+}
+
+struct Worker {
+    paths: Paths,
+    members: Members,
+}
+
+struct Members {
+    qps: [QueuePair; QUEUE_PAIRS],
+    device: Device,
+}
+
+impl PathHost for Members {
+    type Host<'a> = Device;
+
+    fn visit<T>(
+        &mut self,
+        qpn: Qpn,
+        work: impl FnOnce(&mut QueuePair, &mut Device) -> T,
+    ) -> Option<T> {
+        let qp = self.qps.get_mut(qpn.get().checked_sub(FIRST_QPN)? as usize)?;
+        Some(work(qp, &mut self.device))
+    }
+
+    fn credit(&mut self) -> u16 {
+        u16::MAX
+    }
+
+    fn count(&mut self, counter: Counter) {
+        self.device.count(counter);
+    }
+}
+
+impl Worker {
+    fn new(id: u32) -> Self {
+        let mut memory = vec![0; MAX_MESSAGES * SLOT];
+        fastrand::Rng::with_seed(id.into()).fill(&mut memory);
+        let mut device = Device { memory, completions: Vec::new(), depth: Depth::empty() };
+        let qps = std::array::from_fn(|index| {
+            let sends = MAX_MESSAGES as u32;
+            let capacity =
+                Capacity { sends, receives: 1, send_sges: 1, receive_sges: 1, inline_bytes: 0 };
+            let (mut qp, qpn) = (QueuePair::new(capacity), Qpn::new(FIRST_QPN + index as u32));
+            qp.offer(Offer { qpn, features: Features::all(), max_frame: 1514, epoch: id });
+            qp.set_path_end(Some(End { qpn: Qpn::new(0x7000), id }));
+            let (access, max_dest_rd_atomic) = (Access::all(), 4);
+            qp.params = Params {
+                dest_qp: qpn,
+                access,
+                max_dest_rd_atomic,
+                timeout: 14,
+                retry_cnt: 7,
+                ..qp.params
+            };
+            for state in [State::Init, State::Rtr, State::Rts] {
+                qp.enter(&mut device, state);
+            }
+            qp
+        });
+        Self { paths: Paths::default(), members: Members { qps, device } }
+    }
+
+    fn receive(&mut self, now: Time, packet: &Packet) {
+        let bth = packet.headers.bth;
+        if !delivery::is_frame(bth.opcode) {
+            let qpn = Hello::from_packet(packet).map_or(bth.dest_qp, |hello| hello.addressee());
+            self.members.visit(qpn, |qp, device| {
+                qp.receive(now, device, packet);
+                self.paths.update(qp);
+            });
+        } else if let Ok((header, body)) = Header::parse(packet)
+            && let Some(id) = self.paths.find(&header)
+        {
+            self.paths[id].receive(now, &mut self.members, bth.opcode, (&header, body));
+        }
+    }
+
+    fn transmit(&mut self, now: Time, buffer: &mut [u8]) -> Option<usize> {
+        let (mut path, Members { qps, device }) = (None, &mut self.members);
+        for qp in qps {
+            self.paths.update(qp);
+            if let Some(len) = qp.transmit(now, device, buffer) {
+                return Some(len);
+            }
+            path = self.paths.schedule(now, qp).or(path);
+        }
+        self.paths[path?].transmit(now, &mut self.members, buffer)
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        let paths = self.paths.ids().map(|id| self.paths[id].deadline());
+        self.members.qps.iter().map(QueuePair::deadline).chain(paths).flatten().min()
+    }
+
+    fn on_timeout(&mut self, now: Time) {
+        for id in Vec::from_iter(self.paths.ids()) {
+            self.paths[id].on_timeout(now, &mut self.members);
+        }
+        for qp in &mut self.members.qps {
+            self.paths.on_timeout(now, qp, &mut self.members.device);
+        }
     }
 }
 

@@ -1,110 +1,173 @@
-//! The frames of the delivery layer, which carries packets between rfx devices as a byte stream.
+//! The frames of a path, which carries the packets of many queue pairs between two rfx devices.
 //!
-//! Each is a BTH, whose PSN counts the frames sent, a [`Header`], and then stream bytes, ranges
-//! or padding. The stream is a run of records: a [`record`] prefix and an ordinary packet.
+//! A frame is a BTH, a [`Header`] and a body. Each direction of a connection is a byte stream of
+//! [`record`]s, and a data frame's body is a run of [`Chunk`]s of such streams.
 
 use core::ops::Range;
 
-use crate::{Bth, Error, Opcode, Packet, Psn};
+use crate::header::{Field, get, put};
+use crate::{Bth, Error, Opcode, Packet, Psn, Qpn};
 
-/// Stream bytes.
-pub const DATA: Opcode = Opcode(0xf0);
-/// The ranges that have arrived beyond the first gap.
-pub const STATUS: Opcode = Opcode(0xf1);
+/// Chunks of streams.
+pub const DATA: Opcode = Opcode(0xf4);
+/// The older ranges of frames that have arrived.
+pub const STATUS: Opcode = Opcode(0xf5);
 /// Padding, to find out whether the path carries a frame this long.
-pub const PADDED: Opcode = Opcode(0xf2);
+pub const PADDED: Opcode = Opcode(0xf6);
 
 /// What comes before a frame's body.
 pub const OVERHEAD: usize = Bth::LEN + Header::LEN;
 /// The bytes that one range takes in a [`STATUS`] frame.
-pub const RANGE_LEN: usize = 8;
-/// How far the stream may run ahead of what is acknowledged, in bytes.
-pub const MAX_SPAN: usize = 2 << 20;
-
-const WHOLE: u32 = 1 << 31;
+pub const RANGE_LEN: usize = 4;
+/// How many bytes a path's streams together may run ahead of the oldest that has not arrived.
+pub const MAX_SPAN: usize = 32 << 20;
 
 #[inline]
 pub fn is_frame(opcode: Opcode) -> bool {
     (DATA.0..=PADDED.0).contains(&opcode.0)
 }
 
-/// Ties a frame to one connection and one direction of it.
-pub fn tag(sender_epoch: u32, receiver_epoch: u32) -> u32 {
-    sender_epoch.rotate_left(16) ^ receiver_epoch
+/// One end of a path, as a hello names it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct End {
+    /// Where its frames are addressed. It is no queue pair's number.
+    pub qpn: Qpn,
+    /// Never 0. It differs for each pair of addresses and class of traffic, and after a restart.
+    pub id: u32,
 }
 
-/// Where a frame's bytes belong, and what its sender has received.
+/// A frame's number, and its sender's report of the frames that it has received.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct Header {
-    pub tag: u32,
-    /// In [`DATA`], the stream offset of the body. In [`STATUS`], the length of a [`PADDED`]
-    /// packet that has come since the last, or 0.
-    pub offset: u32,
-    /// The offset of the first byte that is missing.
-    pub acknowledged: u32,
-    /// Nothing has arrived beyond what this frame reports.
-    pub whole: bool,
-    /// The number of the newest frame that has arrived.
-    pub echo: Psn,
-    /// How long ago that was, in microseconds. The highest value means "not known".
-    pub delay: u16,
-    /// How many frames the peer's device may have on their way to this one.
+    /// The ids of the sender's and the receiver's [`End`].
+    pub from: u32,
+    pub to: u32,
+    /// It has 56 bits, of which the low 24 are the BTH's PSN.
+    pub number: u64,
+    /// The sender wants a report at once.
+    pub ack_req: bool,
+    /// The sender has long had no report, so the receiver should try another UDP source port.
+    pub reroute: bool,
+    /// The sender needs no report of frames that lie more than this many before this one.
+    pub horizon: u16,
+    /// The low bits of the highest frame number that has arrived.
+    pub largest: u32,
+    /// How many frames in a row have arrived, up to that one. With 0, the frame reports nothing.
+    pub run: u16,
+    /// How long ago that one came, in units of [`Self::DELAY_UNIT_NS`]. 255 means "longer".
+    pub delay: u8,
+    /// It grows by one whenever each of the sender's waiting queue pairs has had a turn.
+    pub round: u8,
+    /// How many of the receiver's frames may lie unread in the sender's ring.
     pub credit: u16,
 }
 
 impl Header {
-    pub const LEN: usize = 20;
+    pub const LEN: usize = 24;
+    pub const DELAY_UNIT_NS: u64 = 4000;
 
-    /// Writes `bth` and the header, and returns the room for the body.
+    /// Writes the BTH and the header at the start of `buffer`.
     #[inline]
-    pub fn emit<'a>(&self, bth: Bth, buffer: &'a mut [u8]) -> &'a mut [u8] {
-        let (head, body) = buffer.split_at_mut(OVERHEAD);
-        head[..Bth::LEN].copy_from_slice(&crate::header::Field::encode(bth));
-        let words = [
-            self.tag,
-            self.offset,
-            self.acknowledged,
-            if self.whole { WHOLE } else { 0 } | self.echo.get(),
-            u32::from(self.delay) << 16 | u32::from(self.credit),
-        ];
-        for (bytes, word) in head[Bth::LEN..].as_chunks_mut().0.iter_mut().zip(words) {
-            *bytes = word.to_be_bytes();
-        }
-        body
+    pub fn emit(&self, opcode: Opcode, to: Qpn, buffer: &mut [u8]) {
+        let (bth, bytes) = buffer[..OVERHEAD].split_at_mut(Bth::LEN);
+        let (ack_req, solicited, psn) = (self.ack_req, self.reroute, Psn::new(self.number as u32));
+        bth.copy_from_slice(&Bth { ack_req, solicited, ..Bth::new(opcode, to, psn) }.encode());
+        put(bytes, 0, self.from);
+        put(bytes, 4, self.to);
+        put(bytes, 8, (self.number >> 24) as u32);
+        put(bytes, 12, self.largest);
+        put(bytes, 16, self.run);
+        put(bytes, 18, self.horizon);
+        (bytes[20], bytes[21]) = (self.delay, self.round);
+        put(bytes, 22, self.credit);
     }
 
     /// Returns a frame's header and its body.
     #[inline]
     pub fn parse<'a>(packet: &Packet<'a>) -> Result<(Self, &'a [u8]), Error> {
-        let (head, body) =
+        let (bytes, body) =
             packet.payload.split_first_chunk::<{ Self::LEN }>().ok_or(Error::Truncated)?;
-        if !body.len().is_multiple_of(4) {
-            return Err(Error::Malformed);
-        }
-        let word = |index: usize| u32::from_be_bytes(head.as_chunks().0[index]);
+        let bth = &packet.headers.bth;
         let header = Self {
-            tag: word(0),
-            offset: word(1),
-            acknowledged: word(2),
-            whole: word(3) & WHOLE != 0,
-            echo: Psn::new(word(3)),
-            delay: (word(4) >> 16) as u16,
-            credit: word(4) as u16,
+            from: get(bytes, 0),
+            to: get(bytes, 4),
+            number: u64::from(get::<u32, 4>(bytes, 8)) << 24 | u64::from(bth.psn.get()),
+            ack_req: bth.ack_req,
+            reroute: bth.solicited,
+            largest: get(bytes, 12),
+            run: get(bytes, 16),
+            horizon: get(bytes, 18),
+            delay: bytes[20],
+            round: bytes[21],
+            credit: get(bytes, 22),
         };
         Ok((header, body))
     }
 }
 
-/// The ranges in the body of a [`STATUS`] frame, lowest first.
-pub fn ranges(body: &[u8]) -> impl Iterator<Item = Range<u32>> {
-    body.as_chunks::<RANGE_LEN>().0.iter().map(|&bytes| {
-        let both = u64::from_be_bytes(bytes);
-        (both >> 32) as u32..both as u32
+/// A stretch of one connection's stream.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Chunk<'a> {
+    /// The receiving queue pair, and the tag that it gave in its hello.
+    pub qpn: Qpn,
+    pub tag: u16,
+    /// The place of `bytes` in the stream, modulo 2³². It and their length are multiples of 4.
+    pub offset: u32,
+    pub bytes: &'a [u8],
+}
+
+impl<'a> Chunk<'a> {
+    pub const HEADER_LEN: usize = 12;
+
+    #[inline]
+    pub fn header(qpn: Qpn, tag: u16, offset: u32, len: usize) -> [u8; Chunk::HEADER_LEN] {
+        let mut bytes = [0; Chunk::HEADER_LEN];
+        put(&mut bytes, 0, qpn.get());
+        put(&mut bytes, 4, tag);
+        put(&mut bytes, 6, len as u16);
+        put(&mut bytes, 8, offset);
+        bytes
+    }
+
+    /// The chunks in the body of a [`DATA`] frame. A malformed one is the last.
+    #[inline]
+    pub fn all(mut body: &'a [u8]) -> impl Iterator<Item = Result<Self, Error>> {
+        core::iter::from_fn(move || {
+            let bytes = Some(core::mem::take(&mut body)).filter(|bytes| !bytes.is_empty())?;
+            Some(Self::parse(bytes).map(|(chunk, rest)| {
+                body = rest;
+                chunk
+            }))
+        })
+    }
+
+    #[inline]
+    fn parse(bytes: &'a [u8]) -> Result<(Self, &'a [u8]), Error> {
+        let (header, rest) =
+            bytes.split_first_chunk::<{ Chunk::HEADER_LEN }>().ok_or(Error::Truncated)?;
+        let (len, offset): (u16, u32) = (get(header, 6), get(header, 8));
+        let (bytes, rest) = rest.split_at_checked(len.into()).ok_or(Error::Truncated)?;
+        if !(offset | u32::from(len)).is_multiple_of(4) {
+            return Err(Error::Malformed);
+        }
+        Ok((Self { qpn: Qpn::new(get(header, 0)), tag: get(header, 4), offset, bytes }, rest))
+    }
+}
+
+/// The ranges in the body of a [`STATUS`] frame, highest first. The header's run starts at `above`.
+pub fn ranges(mut above: u64, body: &[u8]) -> impl Iterator<Item = Range<u64>> {
+    body.as_chunks::<RANGE_LEN>().0.iter().map_while(move |bytes| {
+        let end = above.checked_sub(get::<u16, 2>(bytes, 0).into())?;
+        above = end.checked_sub(get::<u16, 2>(bytes, 2).into())?;
+        Some(above..end)
     })
 }
 
-pub fn encode_range(range: Range<u32>) -> [u8; RANGE_LEN] {
-    (u64::from(range.start) << 32 | u64::from(range.end)).to_be_bytes()
+/// Encodes `range`, which lies below one that starts at `above`, unless it is too long or too far.
+pub fn encode_range(above: u64, range: &Range<u64>) -> Option<[u8; RANGE_LEN]> {
+    let gap = u16::try_from(above - range.end).ok()?;
+    let len = u16::try_from(range.end - range.start).ok()?;
+    Some((u32::from(gap) << 16 | u32::from(len)).to_be_bytes())
 }
 
 /// What stands before each packet in the stream: its length, and the complement of that.
@@ -134,24 +197,48 @@ pub mod record {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Qpn;
 
     #[test]
     fn a_header_has_the_documented_bytes() {
         let header = Header {
-            tag: tag(0x0001_0002, 0x0010_0020),
-            offset: 0x0a0b_0c0c,
-            acknowledged: 0x40,
-            whole: true,
-            echo: Psn::new(7),
-            delay: 0x0102,
-            credit: 0x0304,
+            from: 0x0102_0304,
+            to: 0x0506_0708,
+            number: 0x09_0a0b_0c00_0007,
+            ack_req: true,
+            reroute: true,
+            largest: 0x0d0e_0f10,
+            run: 0x1112,
+            horizon: 0x1314,
+            delay: 0x15,
+            round: 0x16,
+            credit: 0x1718,
         };
         let mut bytes = [0; OVERHEAD];
-        header.emit(Bth::new(DATA, Qpn::new(5), Psn::new(9)), &mut bytes);
-        let expected = [0, 0x12, 0, 0x21, 10, 11, 12, 12, 0, 0, 0, 0x40, 0x80, 0, 0, 7, 1, 2, 3, 4];
-        assert_eq!(bytes[Bth::LEN..], expected);
+        header.emit(DATA, Qpn::new(5), &mut bytes);
+        assert_eq!(bytes[..Bth::LEN], [0xf4, 0xc0, 0xff, 0xff, 0, 0, 0, 5, 0x80, 0, 0, 7]);
+        assert!(bytes[Bth::LEN..].iter().copied().eq(1..=24));
         assert_eq!(Header::parse(&Packet::parse(&bytes).unwrap()), Ok((header, &[][..])));
+    }
+
+    #[test]
+    fn chunks_end_at_the_first_that_is_malformed() {
+        let mut body = [9; 32];
+        body[..12].copy_from_slice(&Chunk::header(Qpn::new(0x01_0203), 0x0405, 8, 4));
+        assert_eq!(body[..12], [0, 1, 2, 3, 4, 5, 0, 4, 0, 0, 0, 8]);
+        let first = Chunk { qpn: Qpn::new(0x01_0203), tag: 0x0405, offset: 8, bytes: &[9; 4] };
+        for (offset, len, error) in [(0, 8, Error::Truncated), (2, 0, Error::Malformed)] {
+            body[16..28].copy_from_slice(&Chunk::header(Qpn::new(1), 1, offset, len));
+            assert!(Chunk::all(&body).eq([Ok(first), Err(error)]));
+        }
+    }
+
+    #[test]
+    fn ranges_count_down_from_the_run() {
+        let body = [encode_range(100, &(90..98)).unwrap(), encode_range(90, &(3..4)).unwrap()];
+        assert_eq!(body, [[0, 2, 0, 8], [0, 86, 0, 1]]);
+        assert!(ranges(100, body.as_flattened()).eq([90..98, 3..4]));
+        assert_eq!(ranges(50, body.as_flattened()).count(), 1);
+        assert_eq!(encode_range(70_000, &(1..2)), None);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use core::fmt;
 
 use crate::cm::{QKEY, QPN};
+use crate::delivery::End;
 use crate::header::{get, put};
 use crate::{Bth, Deth, Headers, Opcode, Operation, Packet, Psn, Qpn, Service};
 
@@ -26,8 +27,10 @@ bitflags::bitflags! {
         const REFLECTION = 1;
         /// Messages are digested from the sender's memory to the receiver's.
         const DIGEST = 2;
-        /// Packets travel as a stream of full frames, of which only the lost are sent again.
-        const DELIVERY = 4;
+        /// The connections to one peer share a path of full frames, of which only the lost are
+        /// sent again.
+        // Bit 4 stood for an earlier format, and must not be used again.
+        const DELIVERY = 8;
     }
 }
 
@@ -103,6 +106,8 @@ pub struct Hello {
     pub sent_untagged: u32,
     /// How far beyond `first_psn` the sender took requests without its tag, before it filtered.
     pub taken_untagged: u32,
+    /// The sender's end of the path that it offers for this connection.
+    pub end: Option<End>,
 }
 
 impl Hello {
@@ -145,6 +150,8 @@ impl Hello {
             first_psn: Psn::new(get(bytes, 68)),
             sent_untagged: get(bytes, 72),
             taken_untagged: get(bytes, 76),
+            end: Some(End { qpn: Qpn::new(get(bytes, 80)), id: get(bytes, 84) })
+                .filter(|end| end.id != 0),
         };
         (is_hello && hello.epoch != 0).then_some(hello)
     }
@@ -180,6 +187,10 @@ impl Hello {
         put(bytes, 68, self.first_psn.get());
         put(bytes, 72, self.sent_untagged);
         put(bytes, 76, self.taken_untagged);
+        if let Some(end) = self.end {
+            put(bytes, 80, end.qpn.get());
+            put(bytes, 84, end.id);
+        }
         len
     }
 }

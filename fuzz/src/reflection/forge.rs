@@ -29,6 +29,7 @@ pub fn forge(input: &mut Input, near: Psn, buffer: &mut [u8]) -> usize {
             tag: input.pick([1, 2, 0, Bth::DEFAULT_PKEY]),
             sent_untagged: input.pick([0, 1, u32::MAX]),
             taken_untagged: input.pick([0, 1, u32::MAX]),
+            end: None,
         }
         .emit(buffer),
         1 => {

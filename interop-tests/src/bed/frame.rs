@@ -89,7 +89,7 @@ impl Frame {
             (0x11, 0x60) => Kind::Acknowledge(Syndrome::OutOfSequence),
             (0x11, _) => Kind::Acknowledge(Syndrome::Fatal),
             (0x12, _) => Kind::AtomicAck,
-            (0xf0..=0xf2, _) => Kind::Delivery,
+            (0xf4..=0xf6, _) => Kind::Delivery,
             _ => return None,
         };
         let (qpn, psn) = (u32::from_be_bytes([0, q0, q1, q2]), u32::from_be_bytes([0, p0, p1, p2]));

@@ -116,7 +116,7 @@ pub enum Counter {
     Published,
     /// A READ went unanswered, because the bytes that it began with were no longer kept.
     SnapshotLost,
-    /// Of the delivery layer: a frame was lost, sent again, asked about, or made no sense.
+    /// Of a path: a frame was lost, sent again, asked about, or made no sense.
     FrameLost,
     FrameRepeated,
     Probe,
@@ -181,28 +181,7 @@ pub trait Host {
 
     fn placed(&mut self, _at: Remote, _len: u32) {}
 
-    /// Whether the way to the peer gains from the delivery layer. Shared memory does not.
-    fn wants_delivery(&self) -> bool {
-        true
-    }
-
-    /// The longest packet that our link takes, and a link whose longest frame is `peers`.
-    fn longest_packet(&self, peers: usize) -> usize {
-        peers.saturating_sub(rfx_wire::Envelope::MAX_OVERHEAD)
-    }
-
-    /// How many frames the peer's device may have on their way to our ring.
-    fn credit(&mut self) -> u16 {
-        u16::MAX
-    }
-
-    /// Whether the credit that the peer gave this device leaves room for another frame of this
-    /// queue pair, which has `in_flight`. If not, the host has it transmit again when it does.
-    fn has_room(&mut self, _in_flight: u32) -> bool {
-        true
-    }
-
-    /// The delivery layer has taken in, or is handing on, this packet.
+    /// A path has taken in, or is handing on, this packet. One that is sent may lack its payload.
     fn carried(&mut self, _sent: bool, _packet: &[u8]) {}
 
     /// Whether the queue pair's receives come from a shared queue.

@@ -4,6 +4,9 @@
 //! its next deadline. It has no clock, lock or thread, so the same code runs on a link and in a
 //! simulation. After any call, the caller drains [`QueuePair::transmit`] and reads
 //! [`QueuePair::deadline`] again.
+//!
+//! Between rfx devices, the queue pairs that go to one peer share a [`Path`], which their owner
+//! keeps in its [`Paths`].
 
 #![forbid(unsafe_code)]
 
@@ -12,12 +15,12 @@ mod claims;
 pub mod cm;
 mod commit;
 mod congestion;
-mod delivery;
 mod digest;
 mod gauge;
 mod host;
 mod negotiation;
 mod params;
+mod path;
 mod queue_pair;
 mod reason;
 mod requester;
@@ -26,18 +29,19 @@ mod seq;
 mod snapshots;
 mod stages;
 mod time;
+mod timer;
 mod work;
 
 pub use chunks::{Selection, Tally};
 pub use claims::{Claim, Claims};
 pub use commit::VerdictError;
 pub use congestion::CongestionSettings;
-pub use delivery::DeliveryState;
 pub use digest::{DigestMode, DigestState};
 pub use gauge::{Gauge, Gauges, Progress, Stall};
 pub use host::{Access, Atomic, Counter, Event, Fault, Host, Inspector, Overrun};
 pub use negotiation::{Agreement, Offer};
 pub use params::{Capacity, CommitMode, CommitSettings, Floor, Params, SettingsError, limits};
+pub use path::{Path, PathHost, PathId, PathState, Paths};
 pub use queue_pair::{Pending, PostError, QueuePair, State};
 pub use reason::Reason;
 pub use responder::{GRH_LEN, Shadow};

@@ -21,15 +21,25 @@ pub mod limits {
     pub const MAX_STAGE_TIMES: usize = 4096;
     /// The most packets that a requester leaves unacknowledged.
     pub const SEND_WINDOW: u32 = 128;
-    /// The same through the delivery layer, whose own window protects the network.
-    pub const DELIVERY_WINDOW: u32 = 512;
-    /// The most packets that a responder keeps while they wait their turn. It drops the rest,
-    /// and asks for them again later.
-    pub const MAX_BACKLOG: usize = DELIVERY_WINDOW as usize;
+    /// The same in a stream, whose path has a window of its own to protect the network.
+    pub const STREAM_WINDOW: u32 = 512;
+    /// On a long path it follows that window, up to so many packets and so many bytes.
+    pub const MAX_STREAM_WINDOW: u32 = 1 << 14;
+    pub const MAX_STREAM_BYTES: usize = 16 << 20;
+    /// The most packets that a responder keeps while they wait their turn. It drops the rest, and
+    /// asks for them again later. From a stream it keeps as many as the largest window has.
+    pub const MAX_BACKLOG: usize = STREAM_WINDOW as usize;
     /// The most old bytes that a staged region keeps for its readers.
     pub const SNAPSHOT_BYTES: usize = 64 << 20;
     /// How long it keeps them for a READ that is not being answered.
     pub const SNAPSHOT_TIME: std::time::Duration = std::time::Duration::from_secs(10);
+
+    /// The window of a stream whose path asks for so many bytes.
+    #[inline]
+    pub(crate) fn stream_window(bytes: usize, mtu: rfx_wire::Mtu) -> u32 {
+        let packets = bytes.min(MAX_STREAM_BYTES) as u32 >> mtu.bytes().trailing_zeros();
+        packets.clamp(STREAM_WINDOW, MAX_STREAM_WINDOW)
+    }
 }
 
 /// The `rnr_retry` that means "for ever".

@@ -7,6 +7,20 @@ use std::time::Duration;
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Time(pub u64);
 
+impl Time {
+    /// As `+`, for nanoseconds.
+    #[inline]
+    pub(crate) fn after(self, nanos: u64) -> Self {
+        Self(self.0.saturating_add(nanos))
+    }
+
+    /// As `-`, in nanoseconds.
+    #[inline]
+    pub(crate) fn since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
 impl Add<Duration> for Time {
     type Output = Self;
 

@@ -48,6 +48,20 @@ impl SgList {
         })
     }
 
+    /// The `len` bytes at `offset` of the message, if one entry holds them all.
+    #[inline]
+    pub(crate) fn contiguous(&self, mut offset: u32, len: u32) -> Option<Sge> {
+        for sge in &self.0 {
+            if offset < sge.len {
+                let addr =
+                    sge.addr.checked_add(u64::from(offset) + u64::from(len))? - u64::from(len);
+                return (len <= sge.len - offset).then_some(Sge { addr, len, key: sge.key });
+            }
+            offset -= sge.len;
+        }
+        None
+    }
+
     /// Checks the whole list. The key of an empty entry is never looked at.
     pub(crate) fn check(&self, host: &mut impl Host, access: Access) -> Result<(), Fault> {
         let mut entries = self.0.iter().filter(|sge| sge.len > 0);

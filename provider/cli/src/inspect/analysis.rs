@@ -1,13 +1,15 @@
 //! Takes a capture's frames in turn, and says what they mean.
 
-use rfx_wire::delivery::{self, DATA};
+use rfx_wire::delivery::{self, Chunk, DATA};
 use rfx_wire::{Opcode, Operation, Packet, Report, Service, Syndrome, Times, cm};
 
 use super::file::Record;
 use super::flow::Flow;
 use super::frame::{self, Found, Roce};
+use super::legacy;
 use super::management::Management;
-use super::report::{Connection, Event, Line, Occurrence, Side, Summary};
+use super::paths::Paths;
+use super::report::{Connection, Event, Line, Occurrence, Pairing, Side, Summary};
 use super::stream::Stream;
 use super::table::{Key, Table};
 
@@ -22,6 +24,7 @@ pub struct Analysis {
     pub lines: Vec<Line>,
     table: Table,
     management: Management,
+    paths: Paths,
     /// The sum of the lanes' own weights.
     weight: usize,
     start: Option<i128>,
@@ -83,16 +86,13 @@ impl Analysis {
         }
         let Some((packet, whole)) = packet else { return self.summary.malformed += 1 };
 
-        let index = self.table.lane(key(&packet));
-        let lane = &mut self.table.lanes[index];
-        if *lane.vantage.get_or_insert(roce.vantage) != roce.vantage {
-            return self.summary.copies += 1;
+        if delivery::is_frame(packet.headers.bth.opcode) {
+            return if whole { self.path_frame(roce, &packet) } else { self.summary.unread += 1 };
         }
-        lane.source_port = roce.source_port;
-        let counts = &mut lane.flow.counts;
-        (counts.frames, counts.vlan) = (counts.frames + 1, roce.vlan);
-        counts.ecn_marked += u64::from(roce.congested);
-
+        let Some(index) = self.count_frame(key(&packet), roce) else {
+            return self.summary.copies += 1;
+        };
+        let lane = &self.table.lanes[index];
         if lane.key.qpn == cm::QPN {
             self.summary.management += 1;
             let key = lane.key;
@@ -102,13 +102,27 @@ impl Analysis {
                 let ends = [roce.source, roce.destination].map(Into::into);
                 self.lines.push(Occurrence::line(self.summary.frames, self.time, ends, event));
             }
-        } else if !delivery::is_frame(packet.headers.bth.opcode) {
+        } else if !legacy::is_frame(packet.headers.bth.opcode) {
             self.packet(index, &packet, whole);
         } else if whole {
-            self.delivery(index, &packet);
+            self.legacy_frame(index, &packet);
         } else {
             self.summary.unread += 1;
         }
+    }
+
+    /// Counts a frame on its lane, and returns that, unless the frame is a copy from elsewhere.
+    fn count_frame(&mut self, key: Key, roce: &Roce) -> Option<usize> {
+        let index = self.table.lane(key);
+        let lane = &mut self.table.lanes[index];
+        if *lane.vantage.get_or_insert(roce.vantage) != roce.vantage {
+            return None;
+        }
+        lane.source_port = roce.source_port;
+        let counts = &mut lane.flow.counts;
+        (counts.frames, counts.vlan) = (counts.frames + 1, roce.vlan);
+        counts.ecn_marked += u64::from(roce.congested);
+        Some(index)
     }
 
     /// Lets `work` change a lane's flow, and prints what it tells.
@@ -186,28 +200,60 @@ impl Analysis {
         }
     }
 
-    fn delivery(&mut self, index: usize, packet: &Packet) {
+    /// A frame of a path counts for each connection that has a chunk in it.
+    fn path_frame(&mut self, roce: &Roce, packet: &Packet) {
         let Ok((header, body)) = delivery::Header::parse(packet) else {
             return self.summary.malformed += 1;
         };
-        if let Some(back) = self.table.back(index) {
+        let misses = self.paths.take(&header);
+        for chunk in Chunk::all(if packet.headers.bth.opcode == DATA { body } else { &[] }) {
+            let Ok(Chunk { qpn, tag, offset, bytes }) = chunk else {
+                return self.summary.malformed += 1;
+            };
+            let key = Key { source: roce.source, destination: roce.destination, qpn };
+            let Some(lane) = self.count_frame(key, roce) else { return self.summary.copies += 1 };
+            // A capture that has the hellos has the stream from its start, be that lost at first.
+            let has_start =
+                matches!(self.table.lanes[lane].back, Some((_, Pairing::Hello | Pairing::Cm)));
+            self.stream_bytes(
+                lane,
+                tag.into(),
+                if has_start { 0 } else { offset },
+                (offset, bytes),
+            );
+            self.with_stream(lane, |stream| {
+                stream.iter_mut().for_each(|it| it.note_misses(misses))
+            });
+        }
+    }
+
+    fn legacy_frame(&mut self, lane: usize, packet: &Packet) {
+        let Some(frame) = legacy::Frame::parse(packet) else { return self.summary.malformed += 1 };
+        if let Some(back) = self.table.back(lane) {
             self.with_stream(back, |stream| {
-                stream.iter_mut().for_each(|s| s.acknowledge(header.acknowledged))
+                stream.iter_mut().for_each(|it| it.acknowledge(frame.acknowledged))
             });
         }
+        let Some((offset, bytes)) = frame.data else {
+            return self.table.lanes[lane].flow.counts.delivery_frames += 1;
+        };
+        // Early in a stream, what came before may have been lost and still be coming.
+        let start = if offset < legacy::MAX_SPAN { 0 } else { offset };
+        self.stream_bytes(lane, frame.tag, start, (offset, bytes));
+    }
+
+    /// Adds bytes to a lane's stream. If that is a new one, it is read from `start` on.
+    fn stream_bytes(&mut self, lane: usize, tag: u32, start: u32, (offset, bytes): (u32, &[u8])) {
         let mut repeated = false;
-        if packet.headers.bth.opcode == DATA {
-            self.with_stream(index, |stream| {
-                stream.take_if(|stream| stream.tag != header.tag);
-                let stream = stream.get_or_insert_with(|| Stream::new(header.tag, header.offset));
-                repeated = stream.take(header.offset, body);
-            });
-        }
-        self.with_flow(index, |flow, _, tell| {
+        self.with_stream(lane, |stream| {
+            stream.take_if(|stream| stream.tag != tag);
+            repeated = stream.get_or_insert_with(|| Stream::new(tag, start)).take(offset, bytes);
+        });
+        self.with_flow(lane, |flow, _, tell| {
             flow.counts.delivery_frames += 1;
             if repeated {
                 flow.counts.delivery_repeats += 1;
-                tell(Event::Repeat { offset: header.offset, bytes: body.len() as u32 });
+                tell(Event::Repeat { offset, bytes: bytes.len() as u32 });
             }
         });
     }

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 
 use rfx_wire::cm::{Datagram, Message, PortSpace, Req, reason};
-use rfx_wire::{Hello, HelloKind, Packet, Service};
+use rfx_wire::{Features, Hello, HelloKind, Packet, Service};
 
+use super::legacy;
 use super::report::{Event, Pairing};
 use super::table::{Key, Table};
 
@@ -19,7 +20,11 @@ pub struct Management {
 impl Management {
     pub fn read(&mut self, table: &mut Table, key: Key, packet: &Packet) -> Option<Event> {
         match Hello::from_packet(packet) {
-            Some(hello) => Some(greet(table, key, &hello)),
+            Some(mut hello) => {
+                hello.features |=
+                    if legacy::is_offered(packet) { Features::DELIVERY } else { Features::empty() };
+                Some(greet(table, key, &hello))
+            }
             None => Some(self.explain(table, key, Datagram::from_packet(packet).ok()?.message)),
         }
     }

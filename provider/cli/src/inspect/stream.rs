@@ -1,4 +1,4 @@
-//! Rebuilds the byte stream of delivery frames, and finds the packets in it.
+//! Rebuilds the byte stream of a connection, and finds the packets in it.
 //!
 //! A capture can start in the middle or miss frames that the peer got, so unlike a device this
 //! skips what will never come, and looks for the next record.
@@ -20,14 +20,25 @@ pub struct Stream {
     ahead_weight: usize,
     /// What is missing before this offset will never come.
     skip_to: Option<u64>,
+    /// How many frames of its path the capture was last known to have missed.
+    misses: u32,
 }
 
 impl Stream {
-    pub fn new(tag: u32, offset: u32) -> Self {
-        // Early in a stream, what came before may have been lost and still be coming.
-        let next = if (offset as usize) < MAX_SPAN { 0 } else { offset.into() };
-        let (bytes, ahead) = Default::default();
-        Self { tag, next, furthest: next, bytes, read: 0, ahead, ahead_weight: 0, skip_to: None }
+    /// One whose first byte of interest is at `start`.
+    pub fn new(tag: u32, start: u32) -> Self {
+        let (next, (bytes, ahead, skip_to)) = (start.into(), Default::default());
+        Self {
+            tag,
+            next,
+            furthest: next,
+            bytes,
+            read: 0,
+            ahead,
+            ahead_weight: 0,
+            skip_to,
+            misses: 0,
+        }
     }
 
     pub fn weight(&self) -> usize {
@@ -59,6 +70,13 @@ impl Stream {
     /// The peer has all before `offset`, so none of that will be sent again.
     pub fn acknowledge(&mut self, offset: u32) {
         self.give_up_before(self.widen(offset).unwrap_or(0).min(self.furthest));
+    }
+
+    /// The capture has missed so many frames of its path. If that is news, any gap may be for good.
+    pub fn note_misses(&mut self, misses: u32) {
+        if std::mem::replace(&mut self.misses, misses) != misses {
+            self.close();
+        }
     }
 
     /// The capture has ended.

@@ -261,6 +261,13 @@ impl Tracker<'_> {
                 warnings.extend(hop.warning(&port, qp.transport.params.mtu));
             }
         });
+        for index in self.workers.indices() {
+            for route in self.workers.lock(index).routes.iter_mut() {
+                if let Some(hop) = &route.next_hop {
+                    nic.network.refresh(&mut route.av, hop, &port);
+                }
+            }
+        }
         // What no queue pair leads to, an address handle does.
         warnings.extend(
             self.narrowed.drain().filter_map(|(_, hop)| hop.warning(&port, port.active_mtu)),

@@ -2,7 +2,7 @@
 
 use rfx_link::Busy;
 use rfx_transport::Time;
-use rfx_wire::{Frame, Hello, Qpn, Service};
+use rfx_wire::{Frame, Hello, Qpn, Service, delivery};
 
 use super::{Caller, Engine};
 use crate::counters::Stat;
@@ -48,6 +48,9 @@ impl<'a> Batch<'a> {
     fn deliver(&mut self, qpn: Qpn, frame: &Frame) -> Result<(), Stat> {
         let (now, index) = (self.now, self.workers.owner(qpn).ok_or(Stat::UnknownQp)?);
         let worker = self.worker(index);
+        if delivery::is_frame(frame.packet.headers.bth.opcode) {
+            return worker.receive_on_path(now, frame);
+        }
         worker.receive(worker.find(qpn).ok_or(Stat::UnknownQp)?, now, frame)
     }
 

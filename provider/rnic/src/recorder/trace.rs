@@ -55,11 +55,8 @@ impl PacketTrace {
 
     #[inline]
     fn push(&mut self, step: Step) {
-        // The packets inside a frame of the delivery layer say more than the frame.
-        if !rfx_wire::delivery::is_frame(step.opcode) {
-            self.steps[self.count % LENGTH] = step;
-            self.count += 1;
-        }
+        self.steps[self.count % LENGTH] = step;
+        self.count += 1;
     }
 
     /// Oldest first.

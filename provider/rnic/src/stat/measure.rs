@@ -26,7 +26,7 @@ pub(super) fn measure(
     let nic = &workers.nic;
     let (start, counted, stopwatch) = (Instant::now(), nic.counters(), nic.commit_times.start());
     let before = survey(workers);
-    let gauges = |qp: &Surveyed| workers.inspect(qp.id, |qp| qp.transport.gauges());
+    let gauges = |qp: &Surveyed| workers.lock(qp.id.worker).gauges(qp.id);
 
     let mut busiest: Vec<_> = before.iter().collect();
     if busiest.len() > SAMPLED {
@@ -113,14 +113,11 @@ fn sample(
         qps.iter().map(|_| (None, [Tally::default(), Tally::default()])).collect();
     let start = Instant::now();
     loop {
-        let (places, samples): (Vec<_>, Vec<_>) = (qps.iter().enumerate())
-            .filter_map(|(place, qp)| Some((place, Sample::take(workers, qp.id)?)))
-            .unzip();
-        for (place, sample) in places.into_iter().zip(&samples) {
-            let (peer, [sending, receiving]) = &mut tallies[place];
-            qps[place].gauges = sample.gauges;
+        for (qp, (peer, [sending, receiving])) in qps.iter_mut().zip(&mut tallies) {
+            let Some(sample) = Sample::take(workers, qp.id) else { continue };
+            qp.gauges = sample.gauges;
             *peer = sample.peer.or(*peer);
-            sending.add(sample.sending(&samples));
+            sending.add(sample.sending());
             receiving.add(sample.receiving());
         }
         if Instant::now() >= end {

@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 
-use rfx_link::Slot;
 use rfx_transport::{Gauge, Gauges, Progress, Stall};
 
 use crate::worker::{QpRef, QpState, Workers};
@@ -69,12 +68,14 @@ pub(super) struct Sample {
 impl Sample {
     /// Returns `None` if the queue pair is gone.
     pub fn take(workers: &Workers, qp: QpRef) -> Option<Self> {
-        let (gauges, av, link_was_full, awaits_credit, [send_cq, receive_cq]) =
-            workers.inspect(qp, |QpState { transport, data }| {
-                let awaits_credit = data.path.grant.as_ref().is_some_and(|it| it.is_waiting());
-                let queues = [data.send_cq.clone(), data.receive_cq.clone()];
-                (transport.gauges(), data.av, data.turns.link_was_full, awaits_credit, queues)
-            })?;
+        let mut worker = workers.lock(qp.worker);
+        let (gauges, QpState { transport, data }) = (worker.gauges(qp)?, worker.qp(qp)?);
+        let (av, link_was_full) = (data.av, data.turns.link_was_full);
+        let [send_cq, receive_cq] = [data.send_cq.clone(), data.receive_cq.clone()];
+        let path = transport.path().filter(|_| transport.is_streaming());
+        let route = path.and_then(|id| worker.routes.get(id));
+        let link_was_full = route.map_or(link_was_full, |route| route.link_was_full);
+        drop(worker);
         // Between the processes of one host, frames go straight to the receiver's ring.
         let is_local = av.is_some_and(|av| av.is_loopback);
         let wire = &workers.nic.links().wire;
@@ -84,7 +85,7 @@ impl Sample {
             peer: av.map(|av| (av.envelope.ip.destination(), av.remote.get())),
             refused_by: match link_was_full {
                 true if !is_local => Some(Limit::TxRing),
-                full => (full || awaits_credit).then_some(Limit::PeerRing),
+                full => full.then_some(Limit::PeerRing),
             },
             tx_ring: backlog.map(|backlog| Gauge {
                 credits: backlog.room as u64,
@@ -96,8 +97,7 @@ impl Sample {
         })
     }
 
-    /// `all` are the samples of this moment, this one among them.
-    pub fn sending(&self, all: &[Self]) -> Half {
+    pub fn sending(&self) -> Half {
         let Gauges { sent, send_queue, read_window, network_window, stall, .. } = self.gauges;
         let waits_for = match stall {
             Stall::Window => Limit::NetworkWindow,
@@ -116,7 +116,7 @@ impl Sample {
             (Limit::ReadWindow, read_window),
             (Limit::NetworkWindow, network_window),
             (Limit::TxRing, self.tx_ring),
-            (Limit::PeerRing, self.peer_ring(all)),
+            (Limit::PeerRing, self.gauges.peer_ring),
             (Limit::CompletionQueue, Some(self.send_cq)),
         ];
         Half { progress: sent, domains: present(domains), waits_for, is_busy: send_queue.used > 0 }
@@ -132,18 +132,6 @@ impl Sample {
         let waits_for = full.map_or(Limit::Sender, |&(limit, _)| limit);
         let is_busy = commit_window.is_some_and(|window| window.used > 0);
         Half { progress: received, domains, waits_for, is_busy }
-    }
-
-    /// All of a device's connections to one other device share that one's ring.
-    fn peer_ring(&self, all: &[Self]) -> Option<Gauge> {
-        let device = |sample: &Self| sample.peer.map(|(address, qpn)| (address, Slot::of(qpn)));
-        let mut ring = Gauge { used: 0, passed: 0, ..self.gauges.peer_ring? };
-        let sharers = all.iter().filter(|other| device(other) == device(self));
-        for share in sharers.filter_map(|other| other.gauges.peer_ring) {
-            ring.used += share.used;
-            ring.passed += share.passed;
-        }
-        Some(ring)
     }
 }
 

@@ -110,30 +110,6 @@ impl Host for QpEnv<'_> {
     }
 
     #[inline]
-    fn wants_delivery(&self) -> bool {
-        self.qp.path.grant.is_some()
-    }
-
-    #[inline]
-    fn longest_packet(&self, peers: usize) -> usize {
-        self.qp.path.max_frame.min(peers).saturating_sub(self.qp.path.overhead)
-    }
-
-    #[inline]
-    fn credit(&mut self) -> u16 {
-        self.qp
-            .path
-            .grant
-            .as_ref()
-            .map_or(u16::MAX, |grant| grant.credit(&self.worker.credits, self.nic, self.now))
-    }
-
-    #[inline]
-    fn has_room(&mut self, in_flight: u32) -> bool {
-        self.qp.path.grant.as_mut().is_none_or(|grant| grant.covers(self.qp.id, in_flight))
-    }
-
-    #[inline]
     fn carried(&mut self, sent: bool, packet: &[u8]) {
         self.qp.events.trace.note(self.now, sent, packet);
     }

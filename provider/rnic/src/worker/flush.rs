@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rfx_transport::{QueuePair as Transport, Time};
 
-use super::{QpEnv, QpGuard, QpRef, Workers};
+use super::{QpEnv, QpGuard, QpRef, Worker, Workers};
 
 /// Tries until `done`, or for as long as a full link can take to give up on its receiver.
 fn persist(mut done: impl FnMut() -> bool) {
@@ -12,6 +12,18 @@ fn persist(mut done: impl FnMut() -> bool) {
     let start = Instant::now();
     while !done() && start.elapsed() < PATIENCE {
         std::thread::yield_now();
+    }
+}
+
+impl Worker {
+    /// Whether an answer of `qp` has yet to be queued on the link.
+    #[inline]
+    fn owes_answer(&self, qp: QpRef) -> bool {
+        let Some(state) = self.qps.get(qp.key).filter(|it| it.data.av.is_some()) else {
+            return false;
+        };
+        let path = state.transport.path().and_then(|id| self.routes.paths.get(id));
+        state.transport.owes_answer() || path.is_some_and(|path| path.owes_answer())
     }
 }
 
@@ -59,7 +71,8 @@ impl Workers {
         qp: QpRef,
         step: impl FnOnce(&mut Transport, Time, &mut QpEnv) -> T,
     ) -> Option<T> {
-        let (result, owing) = self.with_qp(qp, |qp| (qp.step(step), qp.transmit_answers()))?;
+        let work = |qp: &mut QpGuard| (qp.step(step), qp.transmit());
+        let ((result, _), owing) = self.with_qp_then(qp, work, |worker| worker.owes_answer(qp))?;
         if !self.flush(qp.worker) || owing {
             persist(|| self.try_to_answer(qp));
         }
@@ -81,10 +94,13 @@ impl Workers {
 
     /// Sends the answers that are owed. Returns whether there is nothing left to wait for.
     fn try_to_answer(&self, qp: QpRef) -> bool {
-        let send = |qp: &mut QpGuard| (qp.settled(|qp| qp.transmit_answers()), qp.is_remote());
+        let send = |qp: &mut QpGuard| (qp.settled(|qp| qp.transmit()), qp.is_remote());
         let now = self.nic.now();
-        let (owing, is_remote) =
-            self.with(qp.worker, |worker| worker.serve(qp.key, now, send)).unwrap_or_default();
+        let (owing, is_remote) = self.with(qp.worker, |worker| {
+            let (_, is_remote) = worker.serve(qp.key, now, send).unwrap_or_default();
+            worker.send_on_paths(now);
+            (worker.owes_answer(qp), is_remote)
+        });
         let is_flushed = self.flush(qp.worker);
         // A peer on this host needs no port, and one elsewhere cannot be reached without it.
         if is_remote { !owing && is_flushed || !self.nic.port().up } else { !owing }

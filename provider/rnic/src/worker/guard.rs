@@ -7,7 +7,7 @@ use std::thread;
 use rfx_transport::{QueuePair as Transport, State, Time};
 use rfx_wire::{Bth, Frame, Ip, Operation, Psn};
 
-use super::{Attributes, Grh, QpEnv, QpState, QpType, Resources};
+use super::{Attributes, Grh, QpEnv, QpState, QpType, Resources, Routes, Task};
 use crate::counters::Stat;
 use crate::memory::Regions;
 use crate::network::AddressVector;
@@ -18,6 +18,8 @@ use crate::sys::{self, contain, without_cancellation};
 pub(crate) struct QpGuard<'a> {
     pub transport: &'a mut Transport,
     pub env: QpEnv<'a>,
+    /// `None` while a path is at work on the queue pair. Nothing can be sent then.
+    pub(super) routes: Option<&'a mut Routes>,
 }
 
 impl<'a> QpGuard<'a> {
@@ -25,12 +27,13 @@ impl<'a> QpGuard<'a> {
     pub(super) fn new(
         state: &'a mut QpState,
         worker: &'a mut Resources,
+        routes: Option<&'a mut Routes>,
         nic: &'a Nic,
         regions: &'a Regions,
         now: Time,
     ) -> Self {
         let QpState { transport, data: qp } = state;
-        Self { transport, env: QpEnv { qp, worker, nic, regions, now } }
+        Self { transport, env: QpEnv { qp, worker, nic, regions, now }, routes }
     }
 
     #[inline]
@@ -55,7 +58,6 @@ impl<'a> QpGuard<'a> {
     pub(super) fn settled<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let result = work(self);
         self.set_timer();
-        self.settle_credit();
         if self.env.qp.awaits_claim {
             self.settle_claim();
         }
@@ -72,6 +74,14 @@ impl<'a> QpGuard<'a> {
         if self.attempt(|qp| qp.settled(fail)).is_err() {
             let _ = self.attempt(|qp| qp.settled(|qp| qp.step(|qp, _, env| qp.hang_up(env))));
             contain(|| self.disconnect());
+        }
+    }
+
+    /// Moves it onto or off a path, if its connection has changed.
+    #[inline]
+    pub(super) fn follow_path(&mut self) {
+        if let Some(routes) = &mut self.routes {
+            routes.update(self.transport, self.env.qp);
         }
     }
 
@@ -101,6 +111,8 @@ impl<'a> QpGuard<'a> {
         #[cfg(feature = "corruption")]
         let packet = &rfx_wire::Packet { payload, ..*packet };
         self.step(|qp, now, env| qp.receive(now, env, packet));
+        // A frame of the path that a hello has opened may come in the same batch.
+        self.follow_path();
         // Requests behind a READ wait for its response, so that is not left to the batch's end.
         let headers = &frame.packet.headers;
         if headers.atomic.is_some()
@@ -142,7 +154,12 @@ impl<'a> QpGuard<'a> {
     pub(super) fn on_timeout(&mut self) -> usize {
         // A timer that is still ahead was set after the one that is calling, and stays.
         self.env.qp.timer.take_if(|at| *at <= self.env.now);
-        self.step(|qp, now, env| qp.on_timeout(now, env));
+        self.follow_path();
+        if let Some(routes) = &mut self.routes {
+            routes.paths.on_timeout(self.env.now, self.transport, &mut self.env);
+            // It may have set its path's timer for a probe.
+            self.transport.path().into_iter().for_each(|id| routes.mark_due(id));
+        }
         self.transmit_patiently()
     }
 
@@ -151,12 +168,13 @@ impl<'a> QpGuard<'a> {
         let QpEnv { qp, nic, .. } = &mut self.env;
         qp.next_hop = nic.network.follow_connection(&mut av, self.transport.params.mtu);
         qp.av = Some(av);
+        self.transport.set_path_end(self.routes.as_ref().and_then(|routes| routes.end(&av)));
     }
 
     /// Lets go of a connection that has been hung up on.
     pub fn disconnect(&mut self) {
-        self.end_credit();
-        let Self { transport, env: QpEnv { qp, worker, now, .. } } = self;
+        let Self { transport, env: QpEnv { qp, worker, now, .. }, routes } = self;
+        routes.iter_mut().for_each(|routes| routes.remove(transport));
         (qp.av, qp.next_hop) = (None, None);
         qp.datagrams.clear();
         qp.receive_cq.change(&mut worker.cqs, |cq| {
@@ -168,7 +186,7 @@ impl<'a> QpGuard<'a> {
                 }
             });
         });
-        worker.scheduler.move_timer(qp.id.key, *now, qp.timer.take(), None);
+        worker.scheduler.move_timer(Task::Qp(qp.id.key), *now, qp.timer.take(), None);
     }
 
     /// Forgets all that belonged to the last connection, its completions included.
@@ -227,12 +245,12 @@ impl<'a> QpGuard<'a> {
     }
 
     #[inline]
-    fn set_timer(&mut self) {
+    pub(super) fn set_timer(&mut self) {
         let QpEnv { qp, worker, now, .. } = &mut self.env;
         let is_sooner = |&at: &Time| qp.timer.is_none_or(|set| at < set);
         if let Some(deadline) = self.transport.deadline().filter(is_sooner) {
             worker.scheduler.move_timer(
-                qp.id.key,
+                Task::Qp(qp.id.key),
                 *now,
                 qp.timer.replace(deadline),
                 Some(deadline),

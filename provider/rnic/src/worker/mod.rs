@@ -1,4 +1,4 @@
-//! Workers, which own the queue pairs, the completion queues and their timers.
+//! Workers, which own the queue pairs, their paths, the completion queues and the timers.
 //!
 //! A call takes one worker's lock, and below that everything is `&mut`. None of the program's code
 //! runs under it: what is due is collected as [`Callbacks`], and run once the lock is released.
@@ -13,9 +13,11 @@ mod env;
 mod events;
 mod flush;
 mod guard;
+mod paths;
 mod polling;
 mod pool;
 mod qp;
+mod routes;
 mod scheduler;
 mod shared_claims;
 mod srq;
@@ -25,7 +27,7 @@ mod transmit;
 use std::sync::Arc;
 use std::thread;
 
-use rfx_transport::Time;
+use rfx_transport::{Gauges, Time};
 use rfx_wire::{Frame, Qpn};
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
@@ -43,7 +45,8 @@ pub(crate) use self::polling::Polled;
 pub(crate) use self::pool::{WorkerGuard, Workers};
 use self::qp::QpKey;
 pub(crate) use self::qp::{QpRef, QpSetup, QpState};
-use self::scheduler::{Hints, Scheduler};
+pub(crate) use self::routes::Routes;
+use self::scheduler::{Hints, Scheduler, Task};
 pub(crate) use self::srq::{Srq, XrcQueues};
 pub(crate) use self::transfers::Tracker;
 use crate::counters::{Counts, Stat};
@@ -56,6 +59,7 @@ const TURNS: usize = 16;
 pub(crate) struct Worker {
     qps: SlotMap<QpKey, Box<QpState>>,
     by_number: FxHashMap<Qpn, QpKey>,
+    pub routes: Routes,
     nic: Arc<Nic>,
     regions: Arc<Regions>,
     resources: Resources,
@@ -75,7 +79,7 @@ impl Resources {
     /// Gives `qp` a turn soon, whichever worker has it.
     fn resume(&mut self, qp: QpRef, now: Time) {
         if qp.worker == self.index {
-            self.scheduler.send_later(qp.key, now);
+            self.scheduler.send_later(Task::Qp(qp.key), now);
         } else {
             self.callbacks.resume(qp);
         }
@@ -103,6 +107,11 @@ impl Worker {
         self.qps.values_mut().map(|state| &mut **state)
     }
 
+    /// Its gauges, with those of its path.
+    pub fn gauges(&self, qp: QpRef) -> Option<Gauges> {
+        Some(self.routes.paths.gauges(&self.qps.get(qp.key)?.transport))
+    }
+
     #[inline]
     pub fn find(&self, qpn: Qpn) -> Option<QpRef> {
         Some(QpRef { worker: self.index(), key: *self.by_number.get(&qpn)? })
@@ -118,7 +127,9 @@ impl Worker {
         work: impl FnOnce(&mut QpGuard) -> T,
     ) -> Option<thread::Result<T>> {
         let state = self.qps.get_mut(key)?;
-        let mut guard = QpGuard::new(state, &mut self.resources, &self.nic, &self.regions, now);
+        let routes = Some(&mut self.routes);
+        let mut guard =
+            QpGuard::new(state, &mut self.resources, routes, &self.nic, &self.regions, now);
         Some(guard.attempt(work).inspect_err(|_| guard.recover()))
     }
 
@@ -160,17 +171,20 @@ impl Worker {
         while let Some(key) = self.resources.scheduler.pop_unanswered() {
             sent += self.give_turn(key, now, |qp| qp.answer());
         }
-        sent
+        sent + self.send_on_paths(now)
     }
 
     /// Gives a batch of the queue pairs that are waiting to send one turn each.
     pub fn take_turns(&mut self, now: Time) -> usize {
         let (mut sent, turns) = (0, self.resources.scheduler.begin_turns(now).min(TURNS));
         for _ in 0..turns {
-            let Some(key) = self.resources.scheduler.pop_ready() else { break };
-            sent += self.give_turn(key, now, |qp| qp.resume());
+            match self.resources.scheduler.pop_ready() {
+                Some(Task::Qp(key)) => sent += self.give_turn(key, now, |qp| qp.resume()),
+                Some(Task::Path(id)) => self.resume_path(id),
+                None => break,
+            }
         }
-        sent
+        sent + self.send_on_paths(now)
     }
 
     pub fn send_delayed_acks(&mut self, now: Time) -> usize {
@@ -178,22 +192,26 @@ impl Worker {
         while let Some(key) = self.resources.scheduler.pop_delayed_ack(now) {
             sent += self.give_turn(key, now, |qp| qp.end_ack_delay());
         }
-        sent
+        sent + self.send_on_paths(now)
     }
 
     /// With `only_far`, the near timers are left to a program that is about to poll.
     pub fn run_timers(&mut self, now: Time, only_far: bool) -> usize {
         let mut sent = self.send_delayed_acks(now);
-        while let Some(key) = self.resources.scheduler.pop_due(now, only_far) {
-            sent += self.give_turn(key, now, |qp| qp.on_timer());
+        while let Some(task) = self.resources.scheduler.pop_due(now, only_far) {
+            match task {
+                Task::Qp(key) => sent += self.give_turn(key, now, |qp| qp.on_timer()),
+                Task::Path(id) => self.on_path_timer(id, now),
+            }
         }
-        sent
+        sent + self.send_on_paths(now)
     }
 
     /// Runs the timers that ran out while our own link was down.
     pub fn end_outage(&mut self, now: Time) -> usize {
         let parked = std::mem::take(&mut self.resources.scheduler.parked);
-        parked.into_iter().map(|key| self.give_turn(key, now, |qp| qp.on_timeout())).sum()
+        let turns = parked.into_iter().map(|key| self.give_turn(key, now, |qp| qp.on_timeout()));
+        turns.sum::<usize>() + self.send_on_paths(now)
     }
 
     /// Shortens the background thread's next sleep to suit this worker, and holds it to that.

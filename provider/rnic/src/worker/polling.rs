@@ -66,7 +66,7 @@ impl Worker {
                 cqe.completion = cqe.completion.flushed();
             }
         }
-        sent
+        sent + self.send_on_paths(now)
     }
 
     /// Takes the oldest arrival of `cq` if it is this worker's, and returns it if it still stands.

@@ -10,8 +10,8 @@ use rfx_link::Slot;
 use rfx_wire::Qpn;
 
 use super::{
-    Callbacks, Hints, PeerCredits, QpGuard, QpRef, QpSetup, QpState, QpType, Resources, Scheduler,
-    Worker,
+    Callbacks, Hints, PeerCredits, QpGuard, QpRef, QpSetup, QpState, QpType, Resources, Routes,
+    Scheduler, Worker,
 };
 use crate::error::Error;
 use crate::limits::MAX_QUEUE_PAIRS;
@@ -22,6 +22,20 @@ use crate::sys;
 
 /// How many queue pair numbers a device's slot has.
 const NUMBERS: usize = (1 << 24) / Slot::COUNT as usize;
+
+/// Picks a number of our slot at random, so that packets meant for an earlier process, or an earlier
+/// connection, find nothing. The caller has the placement lock, if there is one yet.
+fn take_number(slot: &Slot, owners: &[AtomicU8], worker: u8) -> Qpn {
+    loop {
+        let qpn = Qpn::new(slot.id(sys::random()));
+        let owner = &owners[qpn.get() as usize % NUMBERS];
+        // 0 and 1 are for management, and the highest is for multicast.
+        if (2..0xff_ffff).contains(&qpn.get()) && owner.load(Relaxed) == 0 {
+            owner.store(worker + 1, Relaxed);
+            return qpn;
+        }
+    }
+}
 
 pub(crate) struct Workers {
     pub nic: Arc<Nic>,
@@ -82,6 +96,7 @@ impl DerefMut for WorkerGuard<'_> {
 impl Workers {
     pub fn new(nic: Arc<Nic>) -> Self {
         let (regions, credits) = (Arc::<Regions>::default(), Arc::<PeerCredits>::default());
+        let owners: Box<[_]> = (0..NUMBERS).map(|_| AtomicU8::new(0)).collect();
         let cell = |(index, counts): (u8, &Arc<_>)| {
             let hints = Arc::<Hints>::default();
             let resources = Resources {
@@ -93,13 +108,20 @@ impl Workers {
                 credits: credits.clone(),
             };
             let (qps, by_number) = Default::default();
-            let worker =
-                Worker { qps, by_number, nic: nic.clone(), regions: regions.clone(), resources };
+            let routes = Routes::new(take_number(&nic.slot, &owners, index));
+            let worker = Worker {
+                qps,
+                by_number,
+                routes,
+                nic: nic.clone(),
+                regions: regions.clone(),
+                resources,
+            };
             Cell { worker: Mutex::new(worker), hints }
         };
         Self {
             cells: (0..).zip(&nic.stats.workers).map(cell).collect(),
-            owners: (0..NUMBERS).map(|_| AtomicU8::new(0)).collect(),
+            owners,
             placement: Mutex::default(),
             regions: RwLock::new(regions),
             nic,
@@ -142,8 +164,23 @@ impl Workers {
     /// queue pair, and goes on to the caller.
     #[inline]
     pub fn with_qp<T>(&self, qp: QpRef, work: impl FnOnce(&mut QpGuard) -> T) -> Option<T> {
+        self.with_qp_then(qp, work, |_| ()).map(|(result, ())| result)
+    }
+
+    /// As [`Self::with_qp`], and `then` looks at the worker once what followed has been sent.
+    #[inline]
+    pub(super) fn with_qp_then<T, U>(
+        &self,
+        qp: QpRef,
+        work: impl FnOnce(&mut QpGuard) -> T,
+        then: impl FnOnce(&Worker) -> U,
+    ) -> Option<(T, U)> {
         let now = self.nic.now();
-        let result = self.with(qp.worker, |it| it.attempt(qp.key, now, |qp| qp.settled(work)))?;
+        let result = self.with(qp.worker, |worker| {
+            let result = worker.attempt(qp.key, now, |qp| qp.settled(work))?;
+            worker.send_on_paths(now);
+            Some(result.map(|result| (result, then(worker))))
+        })?;
         Some(result.unwrap_or_else(|payload| {
             self.flush(qp.worker);
             self.nic.recorder.panicked(&*payload);
@@ -172,31 +209,20 @@ impl Workers {
             self.nic.links().wire.link.control().keep_all_room();
         }
 
-        let (qpn, mut worker) = (self.take_number(index), self.lock(index));
+        let (qpn, mut worker) =
+            (take_number(&self.nic.slot, &self.owners, index), self.lock(index));
         let place = |key| QpRef { worker: index, key };
         let key = worker.qps.insert_with_key(|key| Box::new(QpState::new(place(key), qpn, setup)));
         worker.by_number.insert(qpn, key);
         Ok((place(key), qpn))
     }
 
-    /// Picks a number of our slot at random, so that packets meant for an earlier process, or an
-    /// earlier connection, find nothing. The caller has the placement lock.
-    fn take_number(&self, worker: u8) -> Qpn {
-        loop {
-            let qpn = Qpn::new(self.nic.slot.id(sys::random()));
-            // 0 and 1 are for management, and the highest is for multicast.
-            if (2..0xff_ffff).contains(&qpn.get()) && self.owner(qpn).is_none() {
-                self.owners[qpn.get() as usize % NUMBERS].store(worker + 1, Relaxed);
-                return qpn;
-            }
-        }
-    }
-
     /// Returns its state, to be dropped outside the locks: it can own code of the program's.
     pub fn remove_qp(&self, qp: QpRef) -> Option<Box<QpState>> {
         let mut placement = self.placement.lock();
         let mut worker = self.lock(qp.worker);
-        let state = worker.qps.remove(qp.key)?;
+        let mut state = worker.qps.remove(qp.key)?;
+        worker.routes.remove(&mut state.transport);
         worker.by_number.remove(&state.data.qpn);
         self.owners[state.data.qpn.get() as usize % NUMBERS].store(0, Relaxed);
         placement.queue_pairs -= 1;

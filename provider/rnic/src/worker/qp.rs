@@ -7,7 +7,6 @@ use rfx_transport::{Claims, QueuePair as Transport, Time};
 use rfx_wire::{Psn, Qpn};
 
 use super::chained::Chain;
-use super::credit::PathInfo;
 use super::events::Events;
 use super::transfers::Transfers;
 use super::transmit::Turns;
@@ -58,7 +57,6 @@ pub(crate) struct QpData {
     pub av: Option<AddressVector>,
     /// Keeps `av` up to date, if that leaves this host.
     pub next_hop: Option<Arc<NextHop>>,
-    pub path: PathInfo,
     /// What `connect` starts at. It is new after each reset, or the peer could take new messages
     /// for duplicates of old ones, and acknowledge them unplaced.
     pub first_psn: Psn,
@@ -107,7 +105,6 @@ impl QpState {
             peer_qpn: Qpn::default(),
             av: None,
             next_hop: None,
-            path: PathInfo::default(),
             first_psn: Psn::new(sys::random()),
             set_retries: None,
             datagrams: VecDeque::new(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use rfx_transport::Time;
+use rfx_transport::{PathId, Time};
 
 use super::QpKey;
 use crate::nic::Sleep;
@@ -57,7 +57,14 @@ impl Hints {
     }
 }
 
-type Timers = BTreeSet<(Time, QpKey)>;
+/// What has a turn or a timer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Task {
+    Qp(QpKey),
+    Path(PathId),
+}
+
+type Timers = BTreeSet<(Time, Task)>;
 
 fn first(timers: &Timers) -> Option<Time> {
     timers.first().map(|&(at, _)| at)
@@ -68,8 +75,8 @@ pub(super) struct Scheduler {
     hints: Arc<Hints>,
     /// Queue pairs that the present batch of frames has reached.
     unanswered: VecDeque<QpKey>,
-    /// Queue pairs with something to send.
-    ready: VecDeque<QpKey>,
+    /// Queue pairs and paths with something to send.
+    ready: VecDeque<Task>,
     /// Since when those, or frames that the kernel has not taken, have been waiting for a thread.
     waiting_since: Option<Time>,
     /// Queue pairs whose ACK waits for a reply, and until when. All wait equally long.
@@ -107,9 +114,9 @@ impl Scheduler {
         qp
     }
 
-    /// Has `qp` send the rest of its packets as soon as any thread makes progress.
-    pub fn send_later(&mut self, qp: QpKey, now: Time) {
-        self.ready.push_back(qp);
+    /// Has `task` send the rest of its packets as soon as any thread makes progress.
+    pub fn send_later(&mut self, task: Task, now: Time) {
+        self.ready.push_back(task);
         self.await_thread(now);
     }
 
@@ -122,20 +129,20 @@ impl Scheduler {
         self.wake_thread_if(|sleep| sleep.watching);
     }
 
-    /// Returns how many queue pairs are waiting. The caller flushes the link after their turns.
+    /// Returns how many are waiting. The caller flushes the link after their turns.
     pub fn begin_turns(&mut self, now: Time) -> usize {
         self.waiting_since = (!self.ready.is_empty()).then_some(now);
         self.publish();
         self.ready.len()
     }
 
-    pub fn pop_ready(&mut self) -> Option<QpKey> {
-        let qp = self.ready.pop_front();
+    pub fn pop_ready(&mut self) -> Option<Task> {
+        let task = self.ready.pop_front();
         if self.ready.is_empty() {
             self.waiting_since = None;
             self.publish();
         }
-        qp
+        task
     }
 
     /// Has `qp` come back for the ACK that it owes.
@@ -151,27 +158,27 @@ impl Scheduler {
         Some(qp)
     }
 
-    /// Moves `qp`'s timer. Each queue pair has at most one.
-    pub fn move_timer(&mut self, qp: QpKey, now: Time, from: Option<Time>, to: Option<Time>) {
-        if let Some(from) = from.filter(|&from| !self.timers.remove(&(from, qp))) {
-            self.near_timers.remove(&(from, qp));
+    /// Moves the timer of `task`, which has at most one.
+    pub fn move_timer(&mut self, task: Task, now: Time, from: Option<Time>, to: Option<Time>) {
+        if let Some(from) = from.filter(|&from| !self.timers.remove(&(from, task))) {
+            self.near_timers.remove(&(from, task));
         }
         if let Some(to) = to {
             let is_near = to - now < NEAR;
-            if is_near { &mut self.near_timers } else { &mut self.timers }.insert((to, qp));
+            if is_near { &mut self.near_timers } else { &mut self.timers }.insert((to, task));
             self.wake_thread_for(to, is_near);
         }
         self.publish();
     }
 
-    pub fn pop_due(&mut self, now: Time, only_far: bool) -> Option<QpKey> {
-        let (_, qp) = [&mut self.timers, &mut self.near_timers]
+    pub fn pop_due(&mut self, now: Time, only_far: bool) -> Option<Task> {
+        let (_, task) = [&mut self.timers, &mut self.near_timers]
             .into_iter()
             .take(if only_far { 1 } else { 2 })
             .find(|timers| first(timers).is_some_and(|at| at <= now))?
             .pop_first()?;
         self.publish();
-        Some(qp)
+        Some(task)
     }
 
     fn near_deadline(&self) -> Option<Time> {

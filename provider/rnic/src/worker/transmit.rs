@@ -5,18 +5,17 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use rfx_transport::{Pending, Time};
-use rfx_wire::{Envelope, Features, Frame, ICRC_LEN, Mtu};
+use rfx_wire::{Envelope, Frame, Mtu};
 
-use super::credit::CreditGrant;
 use super::delayed_ack::DelayedAck;
-use super::{QpEnv, QpGuard, QpType};
+use super::{QpEnv, QpGuard, QpType, Task};
 use crate::network::AddressVector;
-use crate::port::{ETHERNET_HEADER, frame_len};
+use crate::port::frame_len;
 
-/// The most frames that a queue pair sends in one turn.
-pub(crate) const TURN: usize = 32;
+/// The most frames that a queue pair or a path sends in one turn.
+pub(super) const TURN: usize = 32;
 /// Long frames make for a shorter turn, so that they are still in the cache when they are sent.
-const TURN_BYTES: usize = 80 << 10;
+pub(super) const TURN_BYTES: usize = 80 << 10;
 /// How long a program that keeps posting has its small requests gathered.
 const GATHER_TIME: Duration = Duration::from_micros(30);
 
@@ -56,7 +55,7 @@ impl QpGuard<'_> {
     #[inline]
     pub(super) fn answer(&mut self) -> usize {
         self.env.qp.turns.unanswered = false;
-        let pending = self.collect_pending();
+        let pending = self.pending();
         if pending == Pending::Ack {
             self.env.qp.turns.delayed_ack.on_ack_owed(self.env.now, self.env.nic.activity.arms());
         }
@@ -94,31 +93,33 @@ impl QpGuard<'_> {
         self.transmit()
     }
 
-    /// Transmits, and says whether the peer is still owed an answer.
-    pub fn transmit_answers(&mut self) -> bool {
-        self.transmit();
-        self.env.qp.av.is_some() && self.transport.owes_answer()
-    }
-
-    /// Queues one turn of packets on the link, and leaves any more to the scheduler.
+    /// Queues one turn of packets on the link, and leaves any more to the scheduler. Those of a
+    /// stream it leaves to [its path](super::Worker::send_on_paths).
     #[inline]
     pub fn transmit(&mut self) -> usize {
-        if self.collect_pending() == Pending::Nothing { 0 } else { self.take_turn() }
+        if self.pending() == Pending::Nothing { 0 } else { self.take_turn() }
     }
 
     /// As [`Self::transmit`], but a lone ACK goes on waiting for its reply.
     pub(super) fn transmit_patiently(&mut self) -> usize {
-        let pending = self.collect_pending();
+        let pending = self.pending();
         self.send_or_defer(pending)
     }
 
-    /// Takes up any grant that it was called for, and says what there is to send.
     #[inline]
-    fn collect_pending(&mut self) -> Pending {
-        if let Some(grant) = &mut self.env.qp.path.grant {
-            grant.collect();
-        }
+    fn pending(&mut self) -> Pending {
+        self.follow_path();
         self.transport.pending()
+    }
+
+    /// Its path has given it a turn. If that has ended its stream, the rest has to wait for a turn
+    /// of its own.
+    #[inline]
+    pub(super) fn end_turn_on_path(&mut self) {
+        self.set_timer();
+        if !self.transport.is_streaming() || self.env.qp.awaits_claim {
+            self.come_back();
+        }
     }
 
     #[inline]
@@ -145,23 +146,30 @@ impl QpGuard<'_> {
     #[inline]
     fn come_back(&mut self) {
         if !mem::replace(&mut self.env.qp.turns.ready, true) {
-            self.env.worker.scheduler.send_later(self.env.qp.id.key, self.env.now);
+            self.env.worker.scheduler.send_later(Task::Qp(self.env.qp.id.key), self.env.now);
         }
     }
 
     fn take_turn(&mut self) -> usize {
         self.env.qp.turns.delayed_ack.on_transmit();
         self.env.qp.turns.gathering = None;
+        let sent = if self.transport.sends_bare() { self.take_bare_turn() } else { 0 };
+        if let Some(routes) = self.routes.as_mut().filter(|_| self.transport.is_streaming()) {
+            routes.schedule(self.env.now, self.transport);
+        }
+        sent
+    }
+
+    fn take_bare_turn(&mut self) -> usize {
         let (sent, end) = match self.env.qp.av {
             Some(av) => self.transmit_to(&av, TURN),
             None if self.env.qp.kind == QpType::Ud => self.transmit_datagrams(),
             None => return 0,
         };
         self.env.qp.turns.link_was_full = end == End::LinkFull;
-        // A turn that was cut short may have left frames that need no credit.
-        let grant = self.env.qp.path.grant.as_ref();
-        let will_be_called = end == End::Blocked && grant.is_some_and(CreditGrant::is_waiting);
-        if end != End::Drained && !will_be_called && self.transport.pending() != Pending::Nothing {
+        // Sending may have failed it, and it then has an answer to repeat.
+        let is_pending = end != End::Drained && self.pending() != Pending::Nothing;
+        if is_pending && self.transport.sends_bare() {
             self.come_back();
         }
         sent
@@ -182,7 +190,7 @@ impl QpGuard<'_> {
 
     #[inline]
     fn transmit_to(&mut self, av: &AddressVector, limit: usize) -> (usize, End) {
-        let Self { transport: qp, env } = self;
+        let Self { transport: qp, env, .. } = self;
         let (nic, now, offset) = (env.nic, env.now, av.envelope.packet_offset());
         if nic.network.pauses.hold(av, now) {
             return (0, End::LinkFull);
@@ -190,18 +198,8 @@ impl QpGuard<'_> {
         let link = nic.links().towards(av);
         let queue = link.link.tx(env.worker.index);
         let (envelope, mtu) = (av.envelope.ecn_capable(qp.is_ecn_capable()), qp.params.mtu);
-        let mut max_len = frame_len(mtu);
-        let path = &mut env.qp.path;
-        if !av.is_loopback && qp.offered().contains(Features::DELIVERY) {
-            let tag = av.envelope.ip_offset() - ETHERNET_HEADER;
-            path.grant.get_or_insert_with(|| CreditGrant::new(&env.worker.credits, av));
-            (path.max_frame, path.overhead) =
-                (usize::from(av.max_frame) - tag, offset - tag + ICRC_LEN);
-            max_len = max_len.max(path.max_frame + tag);
-        }
-        // A grant that was queued for is used up: part of one would not ask for a report.
-        let queued = path.grant.as_mut().is_some_and(CreditGrant::take_was_called);
-        let limit = if queued { limit } else { limit.min(TURN_BYTES / max_len) };
+        let max_len = frame_len(mtu);
+        let limit = limit.min(TURN_BYTES / max_len);
         let (mut end, mut panic) = (None, None);
         let mut build = |frame: &mut [u8]| {
             if end.is_some() {

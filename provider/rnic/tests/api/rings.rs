@@ -9,9 +9,9 @@ use rfx_wire::{Frame, delivery};
 
 use super::*;
 
-const QUEUE_PAIRS: usize = 20;
+const QUEUE_PAIRS: usize = 8;
 const MANY: usize = QUEUE_PAIRS * 32;
-const LEN: usize = 256 << 10;
+const LEN: usize = 128 << 10;
 
 fn wait_until(done: impl Fn() -> bool) {
     let start = Instant::now();
@@ -31,35 +31,46 @@ fn unanswered_frames(extensions: Features) -> usize {
     let (is_deaf, count, probes) = (deaf.clone(), frames.clone(), probed.clone());
     let (left, right) = Device::pair_through(&config, move |frame, deliver| {
         let opcode = Frame::parse(frame).unwrap().packet.headers.bth.opcode;
+        let frames_so_far = count.load(Relaxed);
         if !is_deaf.load(Relaxed) {
             deliver(frame);
-        } else if opcode == delivery::STATUS {
+        } else if opcode == delivery::STATUS && frames_so_far > 0 {
             probes.fetch_add(1, Relaxed);
         } else if probes.load(Relaxed) < 3 && opcode != delivery::PADDED && frame.len() > 1000 {
             count.fetch_add(1, Relaxed);
         }
     })
     .unwrap();
-    let pairs = [(); QUEUE_PAIRS].map(|()| Side::connect(&left, &right, CommitMode::Off));
-    let agreed = |side: &Side| extensions.is_empty() || side.qp.extensions().is_some();
-    wait_until(|| pairs.iter().all(|(a, b)| agreed(a) && agreed(b)));
+    // Queue pairs that share a completion queue share a worker, and so a path.
+    let (a, b) = (Side::new(&left), Side::new(&right));
+    let add = |side: &Side| side.domain.queue_pair(&QpOptions::new(&side.cq, &side.cq)).unwrap();
+    let pairs = [(); QUEUE_PAIRS].map(|()| (add(&a), add(&b)));
+    pairs.iter().for_each(|(near, far)| join(near, far));
+    let write = |index: usize, len: usize| {
+        pairs[index]
+            .0
+            .post(Work::write(a.memory.slice(..len), b.memory.remote(index * len)))
+            .unwrap();
+    };
+    let complete = || assert!(pairs.iter().all(|_| a.completion().status == Status::Success));
+    // Streams start with the last of five hellos, which three round trips leave time for.
+    for _ in 0..3 {
+        (0..QUEUE_PAIRS).for_each(|index| write(index, 1));
+        complete();
+    }
 
     deaf.store(true, Relaxed);
-    for (a, b) in &pairs {
-        a.memory.write(0, &[7; LEN]).unwrap();
-        a.qp.post(Work::write(a.memory.slice(..LEN), b.memory.remote(0))).unwrap();
-    }
+    a.memory.write(0, &[7; LEN]).unwrap();
+    (0..QUEUE_PAIRS).for_each(|index| write(index, LEN));
     wait_until(|| probed.load(Relaxed) >= 3 || frames.load(Relaxed) >= MANY);
     deaf.store(false, Relaxed);
-    for (a, b) in &pairs {
-        assert_eq!(a.completion().status, Status::Success);
-        assert!(b.memory.to_vec(..LEN).unwrap() == [7; LEN]);
-    }
+    complete();
+    assert!(b.memory.to_vec(..QUEUE_PAIRS * LEN).unwrap().iter().all(|&byte| byte == 7));
     frames.load(Relaxed)
 }
 
 #[test]
-fn together_they_stay_within_its_first_credit() {
+fn together_they_stay_within_the_first_window() {
     assert!((1..=32).contains(&unanswered_frames(Features::default())));
     assert!(unanswered_frames(Features::empty()) >= MANY);
 }

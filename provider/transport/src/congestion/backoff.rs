@@ -9,28 +9,27 @@
 
 use std::time::Duration;
 
+use super::reno::Reno;
+use super::{Acknowledged, Controller, Signal};
 use crate::Time;
 use crate::limits::SEND_WINDOW;
 
-const LEAST_WINDOW: u32 = 4;
 const LEAST_WAIT: Duration = Duration::from_millis(1);
 const LONGEST_WAIT: Duration = Duration::from_millis(64);
 
 #[derive(Debug)]
 pub(crate) struct Backoff {
-    window: u32,
-    /// Packets acknowledged towards the next one to add.
-    earned: u32,
+    reno: Reno,
     /// Packets sent since the last that asked for an ACK.
     unasked: u32,
     wait: Duration,
     resend_at: Option<Time>,
-    mood: Mood,
+    state: RecoveryState,
 }
 
 /// What has happened since a packet was last acknowledged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Mood {
+enum RecoveryState {
     Flowing,
     /// The wait ran out. Only the oldest packet is sent again: the rest may just be late.
     Probing,
@@ -40,18 +39,18 @@ enum Mood {
 
 impl Default for Backoff {
     fn default() -> Self {
-        let (window, wait, mood) = (SEND_WINDOW, LEAST_WAIT, Mood::Flowing);
-        Self { window, earned: 0, unasked: 0, wait, resend_at: None, mood }
+        let (reno, wait, state) = (Reno::new(SEND_WINDOW), LEAST_WAIT, RecoveryState::Flowing);
+        Self { reno, unasked: 0, wait, resend_at: None, state }
     }
 }
 
 impl Backoff {
     pub fn window(&self) -> u32 {
-        if self.mood == Mood::Probing { 1 } else { self.window }
+        if self.state == RecoveryState::Probing { 1 } else { self.reno.limit() }
     }
 
     pub fn is_over(&self) -> bool {
-        self.window >= SEND_WINDOW
+        self.reno.limit() >= SEND_WINDOW
     }
 
     #[inline]
@@ -60,17 +59,17 @@ impl Backoff {
     }
 
     /// A packet was lost while `in_flight` were unacknowledged.
-    pub fn on_loss(&mut self, in_flight: u32) {
-        self.window = LEAST_WINDOW.max(self.window.min(in_flight) / 2);
-        (self.earned, self.unasked, self.resend_at, self.mood) = (0, 0, None, Mood::Flowing);
+    pub fn on_loss(&mut self, now: Time, in_flight: u32) {
+        self.reno = Reno::new(self.reno.limit().min(in_flight));
+        self.reno.on_congestion(now, Signal::Loss);
+        (self.unasked, self.resend_at, self.state) = (0, None, RecoveryState::Flowing);
     }
 
-    pub fn on_acknowledged(&mut self, packets: u32) {
-        self.mood = Mood::Flowing;
-        self.earned += packets.min(self.window);
-        if self.earned >= self.window {
-            self.earned -= self.window;
-            self.window += 1;
+    pub fn on_acknowledged(&mut self, now: Time, count: u32) {
+        self.state = RecoveryState::Flowing;
+        let before = self.reno.limit();
+        self.reno.on_acknowledged(now, Acknowledged { count, ..Acknowledged::default() });
+        if self.reno.limit() > before {
             self.wait = LEAST_WAIT.max(self.wait - self.wait / 16);
         }
     }
@@ -78,7 +77,7 @@ impl Backoff {
     /// Whether the packet that brings `in_flight` about should ask for an ACK.
     pub fn wants_ack(&mut self, in_flight: u32) -> bool {
         self.unasked += 1;
-        let wanted = in_flight >= self.window() || self.unasked >= self.window / 4;
+        let wanted = in_flight >= self.window() || self.unasked >= self.reno.limit() / 4;
         if wanted {
             self.unasked = 0;
         }
@@ -87,11 +86,12 @@ impl Backoff {
 
     /// Starts the wait anew if an answer is `expected`, and otherwise ends it.
     pub fn expect_answer(&mut self, now: Time, expected: bool) {
-        self.resend_at = (expected && self.mood != Mood::Patient).then(|| now + self.wait);
+        self.resend_at =
+            (expected && self.state != RecoveryState::Patient).then(|| now + self.wait);
     }
 
     pub fn be_patient(&mut self) {
-        (self.mood, self.resend_at) = (Mood::Patient, None);
+        (self.state, self.resend_at) = (RecoveryState::Patient, None);
     }
 
     /// Whether the wait has run out.
@@ -100,6 +100,6 @@ impl Backoff {
     }
 
     pub fn probe(&mut self) {
-        (self.mood, self.wait) = (Mood::Probing, LONGEST_WAIT.min(self.wait * 2));
+        (self.state, self.wait) = (RecoveryState::Probing, LONGEST_WAIT.min(self.wait * 2));
     }
 }

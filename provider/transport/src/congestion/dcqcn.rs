@@ -11,7 +11,7 @@
 
 use std::time::Duration;
 
-use super::CongestionSettings;
+use super::{CongestionSettings, Controller, Signal};
 use crate::Time;
 
 /// After a cut, this many increases only return towards the rate before it.
@@ -34,6 +34,7 @@ const IDLE: Duration = Duration::from_millis(250);
 /// Rates are in Mbit/s and spans in microseconds, so that their product is in bits.
 #[derive(Debug)]
 pub(super) struct Dcqcn {
+    pub settings: CongestionSettings,
     rate: f64,
     target: f64,
     /// How congested the path has lately been, from 0 to 1, as of the last CNP.
@@ -55,8 +56,9 @@ pub(super) struct Dcqcn {
 }
 
 impl Dcqcn {
-    pub fn new(now: Time, rate: f64) -> Self {
+    pub fn new(now: Time, rate: f64, settings: CongestionSettings) -> Self {
         Self {
+            settings,
             rate,
             target: rate,
             alpha: 1.0,
@@ -74,10 +76,6 @@ impl Dcqcn {
         }
     }
 
-    pub fn rate(&self) -> f64 {
-        self.rate
-    }
-
     pub fn is_outdated(&self, now: Time) -> bool {
         now - self.last_frame >= IDLE
     }
@@ -86,49 +84,37 @@ impl Dcqcn {
         self.longest_frame_bits / self.rate
     }
 
-    pub fn on_sent(&mut self, now: Time, bytes: usize, settings: &CongestionSettings) {
-        let (bits, period) = (bytes as f64 * 8.0, f64::from(settings.dcqcn_increase_period_us));
-        self.longest_frame_bits = self.longest_frame_bits.max(bits);
-        let (frame_time, metered) = (self.frame_time(), micros(self.metered_from, now));
-        if metered >= METERED_PERIODS * period.max(frame_time) {
-            (self.used, self.bits, self.metered_from) = (self.bits / metered, 0.0, now);
-        }
-        self.bits += bits;
-        (self.frames, self.last_frame) = (self.frames.saturating_add(1), now);
-        self.earned = 2 + (frame_time / period) as u64;
-    }
-
-    pub fn on_cnp(&mut self, now: Time, settings: &CongestionSettings) {
-        let period = f64::from(settings.dcqcn_alpha_period_us).max(self.frame_time() / 2.0);
+    fn on_cnp(&mut self, now: Time) {
+        let period = f64::from(self.settings.dcqcn_alpha_period_us).max(self.frame_time() / 2.0);
         let periods = (micros(self.last_cnp, now) / period).floor();
         if periods > 0.0 {
-            let gain = f64::from(settings.dcqcn_alpha_gain) / 1024.0;
+            let gain = f64::from(self.settings.dcqcn_alpha_gain) / 1024.0;
             self.alpha = self.alpha * (1.0 - gain).powf(periods) + gain;
             self.last_cnp = now;
         }
-        if self.may_cut(now, settings) {
+        if self.may_cut(now) {
             // Cuts in a row answer one spell of congestion, and keep the target from before it.
             if self.increases > 0 {
                 self.target = self.rate;
             }
-            self.cut(now, self.alpha / 2.0, settings);
+            self.cut(now, self.alpha / 2.0);
         }
     }
 
     /// Frames were dropped, so the rate before was too high to return to.
-    pub fn on_loss(&mut self, now: Time, settings: &CongestionSettings) {
-        if self.may_cut(now, settings) {
-            self.cut(now, LOSS_CUT, settings);
+    fn on_loss(&mut self, now: Time) {
+        if self.may_cut(now) {
+            self.cut(now, LOSS_CUT);
             self.target = self.rate;
         }
     }
 
-    fn may_cut(&self, now: Time, settings: &CongestionSettings) -> bool {
-        self.last_cut.is_none_or(|at| micros(at, now) >= settings.dcqcn_cut_interval_us.into())
+    fn may_cut(&self, now: Time) -> bool {
+        self.last_cut.is_none_or(|at| micros(at, now) >= self.settings.dcqcn_cut_interval_us.into())
     }
 
-    fn cut(&mut self, now: Time, share: f64, settings: &CongestionSettings) {
-        let least = f64::from(settings.dcqcn_min_rate_mbps).min(self.rate);
+    fn cut(&mut self, now: Time, share: f64) {
+        let least = f64::from(self.settings.dcqcn_min_rate_mbps).min(self.rate);
         let needed = (self.used * SURPLUS).max(self.rate / 2.0).max(least);
         if needed < self.rate {
             self.target = needed;
@@ -139,28 +125,53 @@ impl Dcqcn {
 
     /// Makes the increases that have fallen due.
     #[inline]
-    pub fn advance(&mut self, now: Time, settings: &CongestionSettings) {
-        let period = u64::from(settings.dcqcn_increase_period_us) * 1000;
+    pub fn advance(&mut self, now: Time) {
+        let period = u64::from(self.settings.dcqcn_increase_period_us) * 1000;
         let elapsed = now.0.saturating_sub(self.period_start.0);
         if elapsed >= period {
             self.period_start.0 += elapsed / period * period;
             let due = self.earned.min(elapsed / period);
             self.earned -= due;
-            (0..due).for_each(|_| self.increase(settings));
+            (0..due).for_each(|_| self.increase());
         }
     }
 
-    fn increase(&mut self, settings: &CongestionSettings) {
+    fn increase(&mut self) {
         self.increases = self.increases.saturating_add(1);
         let additive =
-            f64::from(settings.dcqcn_additive_step_mbps).min(self.rate.sqrt() * ADDITIVE_ROOT);
+            f64::from(self.settings.dcqcn_additive_step_mbps).min(self.rate.sqrt() * ADDITIVE_ROOT);
         if self.increases > RECOVERY_STEPS + ADDITIVE_STEPS && self.frames >= ADDITIVE_FRAMES {
-            let hyper = f64::from(settings.dcqcn_hyper_step_mbps).min(self.rate * HYPER_SHARE);
+            let hyper = f64::from(self.settings.dcqcn_hyper_step_mbps).min(self.rate * HYPER_SHARE);
             self.target += hyper.max(additive);
         } else if self.increases > RECOVERY_STEPS {
             self.target += additive;
         }
         self.rate = self.rate.midpoint(self.target);
+    }
+}
+
+impl Controller for Dcqcn {
+    type Limit = f64;
+
+    fn limit(&self) -> f64 {
+        self.rate
+    }
+
+    fn on_sent(&mut self, now: Time, bytes: usize) {
+        let (bits, period) =
+            (bytes as f64 * 8.0, f64::from(self.settings.dcqcn_increase_period_us));
+        self.longest_frame_bits = self.longest_frame_bits.max(bits);
+        let (frame_time, metered) = (self.frame_time(), micros(self.metered_from, now));
+        if metered >= METERED_PERIODS * period.max(frame_time) {
+            (self.used, self.bits, self.metered_from) = (self.bits / metered, 0.0, now);
+        }
+        self.bits += bits;
+        (self.frames, self.last_frame) = (self.frames.saturating_add(1), now);
+        self.earned = 2 + (frame_time / period) as u64;
+    }
+
+    fn on_congestion(&mut self, now: Time, signal: Signal) {
+        if signal == Signal::Mark { self.on_cnp(now) } else { self.on_loss(now) }
     }
 }
 

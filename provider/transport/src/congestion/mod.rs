@@ -1,16 +1,22 @@
-//! Congestion: CNPs for marked frames, DCQCN, and the pacer that holds a queue pair to its rate.
+//! Congestion: the [`Controller`]s, CNPs for marked frames, and the pacer that holds a queue pair to
+//! its rate.
 //!
 //! A queue pair at full rate has only its settings here. The rest is made by the first CNP or by
 //! a rate limit, and goes once the rate is back.
 
 mod backoff;
+mod controller;
+mod cubic;
 mod dcqcn;
 mod pacer;
+mod reno;
 mod settings;
 
 use std::time::Duration;
 
 pub(crate) use self::backoff::Backoff;
+pub(crate) use self::controller::{Acknowledged, Controller, Signal};
+pub(crate) use self::cubic::Cubic;
 use self::dcqcn::Dcqcn;
 use self::pacer::Pacer;
 pub use self::settings::CongestionSettings;
@@ -51,7 +57,9 @@ impl Congestion {
 
     pub fn configure(&mut self, settings: CongestionSettings) {
         self.settings = settings;
-        self.paced.get_or_insert_default();
+        if let Some(dcqcn) = &mut self.paced.get_or_insert_default().dcqcn {
+            dcqcn.settings = settings;
+        }
         self.release();
     }
 
@@ -68,7 +76,7 @@ impl Congestion {
 
     /// In Mbit/s, or `None` at full rate.
     pub fn rate(&self) -> Option<f64> {
-        let lowered = self.paced.as_ref()?.dcqcn.as_ref().map(Dcqcn::rate);
+        let lowered = self.paced.as_ref()?.dcqcn.as_ref().map(Dcqcn::limit);
         lowered.into_iter().chain(self.limit()).reduce(f64::min)
     }
 
@@ -94,20 +102,22 @@ impl Congestion {
 
     pub fn on_cnp(&mut self, now: Time) {
         if self.settings.ecn {
-            self.lower(now, Dcqcn::on_cnp);
+            self.lower(now, Signal::Mark);
         }
     }
 
     /// Frames that no window governs were lost.
     pub fn on_loss(&mut self, now: Time) {
-        self.lower(now, Dcqcn::on_loss);
+        self.lower(now, Signal::Loss);
     }
 
-    fn lower(&mut self, now: Time, how: fn(&mut Dcqcn, Time, &CongestionSettings)) {
+    fn lower(&mut self, now: Time, signal: Signal) {
         self.advance(now);
         let ceiling = self.ceiling();
         let dcqcn = &mut self.paced.get_or_insert_default().dcqcn;
-        how(dcqcn.get_or_insert_with(|| Dcqcn::new(now, ceiling)), now, &self.settings);
+        dcqcn
+            .get_or_insert_with(|| Dcqcn::new(now, ceiling, self.settings))
+            .on_congestion(now, signal);
     }
 
     /// Brings the rate and the pacer up to `now`.
@@ -116,7 +126,7 @@ impl Congestion {
         let Some(paced) = &mut self.paced else { return };
         paced.pacer.advance(now);
         let Some(dcqcn) = &mut paced.dcqcn else { return };
-        dcqcn.advance(now, &self.settings);
+        dcqcn.advance(now);
         if dcqcn.is_outdated(now) {
             paced.dcqcn = None;
         }
@@ -127,7 +137,7 @@ impl Congestion {
     fn release(&mut self) {
         let (ceiling, unlimited) = (self.ceiling(), self.limit().is_none());
         self.paced.take_if(|paced| {
-            paced.dcqcn.take_if(|dcqcn| dcqcn.rate() > ceiling);
+            paced.dcqcn.take_if(|dcqcn| dcqcn.limit() > ceiling);
             unlimited && paced.dcqcn.is_none()
         });
     }
@@ -138,7 +148,7 @@ impl Congestion {
             let bytes = len + FRAME_OVERHEAD;
             paced.pacer.charge(now, bytes, rate, self.settings.max_burst_bytes);
             if let Some(dcqcn) = &mut paced.dcqcn {
-                dcqcn.on_sent(now, bytes, &self.settings);
+                dcqcn.on_sent(now, bytes);
             }
         }
     }

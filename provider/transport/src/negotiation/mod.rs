@@ -4,12 +4,15 @@
 //! connection. From then on, a later epoch means that the peer has reset, and an earlier one is
 //! stale.
 
+mod pacer;
 mod tags;
 
 use std::time::Duration;
 
+use rfx_wire::delivery::End;
 use rfx_wire::{Features, Hello, HelloKind, Qpn};
 
+pub(crate) use self::pacer::AskPacer;
 pub(crate) use self::tags::{PeerStart, Tags};
 use crate::seq::Seq;
 use crate::{CommitMode, Time};
@@ -42,11 +45,15 @@ pub struct Agreement {
     /// It changes if the peer resets and connects again.
     pub peer_epoch: u32,
     pub peer_max_frame: u32,
+    /// The peer's end of a path, if it offers one.
+    pub peer_end: Option<End>,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Negotiation {
     offer: Option<Offer>,
+    /// Our end of the path that this connection may share.
+    pub end: Option<End>,
     agreement: Option<Agreement>,
     /// The peer's commit mode, as it last told.
     pub peer_mode: Option<CommitMode>,
@@ -62,6 +69,8 @@ pub(crate) struct Negotiation {
     /// How many asks of this round have been sent, and when the wait for an answer ends.
     asks: u8,
     timer: Option<Time>,
+    /// The timer is the place that the pacer has given the next ask.
+    is_paced: bool,
     /// No new round starts before this.
     rest_until: Time,
     due: Option<Due>,
@@ -93,6 +102,10 @@ impl Negotiation {
         self.start();
         self.tags.first = first;
         self.rejoining = self.last_peer == Some(peer) && self.is_asking();
+    }
+
+    pub fn qpn(&self) -> Qpn {
+        self.offer.map(|offer| offer.qpn).unwrap_or_default()
     }
 
     /// Whether requests must wait to hear where the peer starts, or it could take them for old ones.
@@ -227,6 +240,7 @@ impl Negotiation {
             our_epoch: offer.epoch,
             peer_epoch: hello.epoch,
             peer_max_frame: hello.max_frame,
+            peer_end: hello.end,
         });
     }
 
@@ -269,7 +283,7 @@ impl Negotiation {
                 let wait = FIRST_WAIT * (1 << self.asks);
                 let jitter = wait * (epoch >> self.asks & 0xff) / 512;
                 (self.timer, self.rest_until) = (Some(now + wait + jitter), now + FIRST_WAIT);
-                self.asks += 1;
+                (self.asks, self.is_paced) = (self.asks + 1, false);
                 HelloKind::Ask
             }
         };
@@ -290,6 +304,7 @@ impl Negotiation {
             // Once the peer has reset, it has had nothing from us without a tag.
             sent_untagged: if tags.peer_has_reset { 0 } else { tags.sent_untagged },
             taken_untagged: tags.taken_untagged,
+            end: self.end,
         };
         Some(hello.emit(buffer))
     }
@@ -297,6 +312,13 @@ impl Negotiation {
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
         self.timer
+    }
+
+    /// Comes before [`Self::on_timeout`], and may put off the ask that is due.
+    pub fn pace(&mut self, now: Time, pacer: &mut AskPacer) {
+        if self.timer.is_some_and(|at| at <= now) && self.asks < ASKS && !self.is_paced {
+            (self.timer, self.is_paced) = (Some(pacer.reserve(now)), true);
+        }
     }
 
     pub fn on_timeout(&mut self, now: Time) {

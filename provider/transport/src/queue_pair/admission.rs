@@ -1,10 +1,10 @@
 //! Telling this connection's packets from those of any other between the same two hosts.
 //!
 //! RoCE names only a packet's destination. So each end gives its peer a *tag* by hello, which the
-//! peer puts in the P_Key of every packet outside the delivery stream. Frames of that stream name
-//! both epochs themselves.
+//! peer puts in the P_Key of every packet that travels bare, and in the header of each chunk of
+//! its stream.
 
-use rfx_wire::{Bth, Opcode, Packet, Report, Service, delivery};
+use rfx_wire::{Bth, Opcode, Packet, Report, Service};
 
 use super::QueuePair;
 use crate::negotiation::Tags;
@@ -14,7 +14,7 @@ use crate::{Counter, Host, Time};
 /// Whether `opcode` is that of a packet which has a connection's tag, once the sender knows it.
 #[inline]
 fn is_tagged(opcode: Opcode) -> bool {
-    !delivery::is_frame(opcode) && opcode != Opcode::CNP && opcode.service() != Some(Service::Ud)
+    opcode != Opcode::CNP && opcode.service() != Some(Service::Ud)
 }
 
 impl QueuePair {

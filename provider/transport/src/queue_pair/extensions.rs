@@ -3,7 +3,7 @@
 use rfx_wire::{Features, Hello, Opcode, Packet, Service};
 
 use super::{QueuePair, State};
-use crate::negotiation::Negotiation;
+use crate::negotiation::{AskPacer, Negotiation};
 use crate::{Agreement, CommitMode, Host, Offer, StageTimes, Time};
 
 impl QueuePair {
@@ -40,6 +40,11 @@ impl QueuePair {
         if self.connected && self.state != State::Error {
             self.negotiation.ask(now);
         }
+    }
+
+    /// Has a repeated ask wait for its place among those of the worker's other queue pairs.
+    pub(crate) fn pace_asks(&mut self, now: Time, pacer: &mut AskPacer) {
+        self.negotiation.pace(now, pacer);
     }
 
     /// The peer's commit mode, as it last told. A stock peer never does.
@@ -83,7 +88,10 @@ impl QueuePair {
         if self.negotiation.receive(now, self.params.dest_qp, hello, expected, sent) {
             self.responder.on_hello();
             self.follow_negotiation(before);
-            self.drop_outdated_carrier();
+            if self.negotiation.tags.ours != before.ours {
+                self.end_streams();
+            }
+            self.path_news = true;
         }
     }
 }

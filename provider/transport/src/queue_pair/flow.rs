@@ -1,8 +1,9 @@
 //! Packets in and out of a queue pair, and its timers.
 
-use rfx_wire::{Features, Opcode, Packet, Service, delivery};
+use rfx_wire::{Features, Opcode, Packet, Service};
 
 use super::{QueuePair, State};
+use crate::requester::Extent;
 use crate::time::sooner;
 use crate::{Event, GRH_LEN, Host, Time};
 
@@ -10,7 +11,7 @@ use crate::{Event, GRH_LEN, Host, Time};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Pending {
     Nothing,
-    /// Only an ACK that carries no verdict. It may wait a moment for a reply to go ahead of it.
+    /// Only an ACK that carries no verdict. It may wait a moment for a reply to leave with it.
     Ack,
     Packets,
 }
@@ -22,16 +23,12 @@ impl QueuePair {
             _ if !self.connected => {}
             _ if !self.admits_pkey(now, host, packet) => {}
             Opcode::CNP => self.on_cnp(now, host),
-            opcode if delivery::is_frame(opcode) => self.receive_frame(now, host, packet),
             opcode if opcode.service() == Some(Service::Ud) => self.receive_hello(now, packet),
-            _ => {
-                self.carrier.iter_mut().for_each(|carrier| carrier.delivery.on_bare_packet(now));
-                self.receive_packet(now, host, packet);
-            }
+            _ => self.receive_packet(now, host, packet),
         }
     }
 
-    /// Takes a request or a response, which came bare or in the delivery layer's stream.
+    /// Takes a request or a response, which came bare or in the peer's stream.
     pub(super) fn receive_packet(&mut self, now: Time, host: &mut impl Host, packet: &Packet) {
         let opcode = packet.headers.bth.opcode;
         if opcode.service() != Some(self.service) || self.service == Service::Ud {
@@ -80,38 +77,45 @@ impl QueuePair {
         }
     }
 
+    /// What it has to send, be it bare or through its path.
     #[inline]
     pub fn pending(&self) -> Pending {
-        match &self.carrier {
-            _ if self.negotiation.is_due() => Pending::Packets,
-            Some(carrier) => self.pending_frames(carrier),
-            None if self.is_held_by_pacer() && !self.responder.answer_is_next() => Pending::Nothing,
-            None => self.pending_packets(),
-        }
-    }
-
-    #[inline]
-    pub(super) fn pending_packets(&self) -> Pending {
-        let has_request = || {
-            self.requester.can_transmit(&self.params, &self.negotiation) && !self.awaits_digests()
-        };
-        if self.requester.has_unsent()
-            && self.is_sending()
-            && (self.requester.owes_probe() || has_request())
-        {
+        if self.negotiation.is_due() {
+            Pending::Packets
+        } else if self.is_held_by_pacer() {
+            if self.responder.answer_is_next() {
+                self.responder.pending()
+            } else {
+                Pending::Nothing
+            }
+        } else if self.has_request() {
             Pending::Packets
         } else {
             self.responder.pending()
         }
     }
 
-    /// Whether the peer has yet to be told how a message ended.
-    pub fn owes_answer(&self) -> bool {
-        self.responder.owes_answer()
-            || self.carrier.as_ref().is_some_and(|carrier| carrier.delivery.owes_answer())
+    /// Whether the requester has a packet that may go, a probe included.
+    #[inline]
+    pub(super) fn has_request(&self) -> bool {
+        self.requester.has_unsent()
+            && (self.requester.owes_probe() && self.is_sending() || self.has_unsent_request())
     }
 
-    /// Writes the next packet, from its BTH through its pad, and returns its length.
+    #[inline]
+    pub(super) fn has_unsent_request(&self) -> bool {
+        self.is_sending()
+            && self.requester.can_transmit(&self.params, &self.negotiation)
+            && !self.awaits_digests()
+    }
+
+    /// Whether the peer has yet to be told how a message ended. See also
+    /// [`Path::owes_answer`](crate::Path::owes_answer).
+    pub fn owes_answer(&self) -> bool {
+        self.responder.owes_answer()
+    }
+
+    /// Writes the next bare packet, from its BTH through its pad, and returns its length.
     ///
     /// `buffer` must hold the path MTU and [`rfx_wire::Headers::MAX_LEN`], or for RC
     /// [`rfx_wire::Headers::MAX_RC_LEN`].
@@ -124,45 +128,49 @@ impl QueuePair {
         if self.negotiation.is_due() {
             return self.transmit_hello(now, buffer);
         }
-        let len = if self.congestion.is_paced() {
+        let len = if self.streaming {
+            self.transmit_parting(now, host, buffer)
+        } else if self.congestion.is_paced() {
             self.transmit_paced(now, host, buffer)
-        } else if self.is_carried(host) {
-            self.transmit_frame(now, host, buffer)
         } else {
-            self.transmit_packet(now, host, buffer)
+            self.transmit_packet(now, host, buffer).map(|(len, _)| len)
         };
         len.inspect(|_| self.tag(buffer))
     }
 
+    fn transmit_parting(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
+        let len = self.parting.then(|| self.transmit_response(now, host, buffer))?;
+        self.parting &= len.is_some() && self.responder.owes_answer();
+        len
+    }
+
+    /// Writes the next packet of either half. In a stream, its payload may be left in memory.
+    ///
+    /// An ACK goes ahead of any request, which may be the reply to what it acknowledges. The peer's
+    /// program then sees its send complete before the reply arrives, as it does with other devices.
     pub(super) fn transmit_packet(
         &mut self,
         now: Time,
         host: &mut impl Host,
         buffer: &mut [u8],
-    ) -> Option<usize> {
-        // A reply goes ahead of an ACK, so each burst starts with the requester.
-        let responders_turn = std::mem::take(&mut self.responders_turn);
-        if !responders_turn && let Some(len) = self.transmit_request(now, host, buffer) {
-            self.responders_turn = self.responder.pending() != Pending::Nothing;
-            return Some(len);
+    ) -> Option<(usize, Option<Extent>)> {
+        if (std::mem::take(&mut self.responders_turn) || self.responder.answer_is_next())
+            && let Some(len) = self.transmit_response(now, host, buffer)
+        {
+            return Some((len, None));
         }
-        match self.transmit_response(now, host, buffer) {
-            None if responders_turn => self.transmit_request(now, host, buffer),
-            len => len,
+        if self.requester.has_unsent()
+            && let Some(sent) = self.request(now, host, |half, cx| half.transmit(cx, buffer))
+        {
+            self.responders_turn = self.responder.has_results();
+            return Some(sent);
         }
-    }
-
-    #[inline]
-    fn transmit_request(
-        &mut self,
-        now: Time,
-        host: &mut impl Host,
-        buffer: &mut [u8],
-    ) -> Option<usize> {
-        if !self.requester.has_unsent() {
-            return None;
-        }
-        self.request(now, host, |requester, cx| requester.transmit(cx, buffer))
+        self.transmit_response(now, host, buffer).map(|len| (len, None))
     }
 
     #[inline]
@@ -196,15 +204,13 @@ impl QueuePair {
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
         let halves = sooner(self.requester.deadline(), self.responder.deadline());
-        let carrier = self.carrier.as_ref().and_then(|carrier| carrier.delivery.deadline());
         let rest = sooner(self.negotiation.deadline(), self.congestion.closed_until());
-        sooner(sooner(halves, carrier), rest)
+        sooner(halves, rest)
     }
 
     pub fn on_timeout(&mut self, now: Time, host: &mut impl Host) {
         self.negotiation.on_timeout(now);
         self.advance_pacer(now);
-        self.on_carrier_timeout(now, host);
         let sending = self.requester.outstanding() > 0;
         self.respond(now, host, |responder, cx| responder.on_timeout(cx, sending));
         self.request(now, host, |requester, cx| requester.on_timeout(cx));

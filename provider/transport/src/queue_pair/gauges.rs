@@ -3,21 +3,27 @@
 use rfx_wire::Service;
 
 use super::QueuePair;
-use crate::{CommitMode, Gauge, Gauges, Stall};
+use crate::{CommitMode, Gauge, Gauges, PathState, Stall};
 
 impl QueuePair {
+    /// For one that may be on a path, see [`Paths::gauges`](crate::Paths::gauges).
     pub fn gauges(&self) -> Gauges {
+        self.gauges_on(None)
+    }
+
+    pub(crate) fn gauges_on(&self, path: Option<PathState>) -> Gauges {
         let (requester, gate) = (&self.requester, &self.responder.gate);
         let sent = requester.progress(&self.params);
         let stall = requester.stall(&self.params);
         let is_reliable = matches!(self.service, Service::Rc | Service::Xrc);
-        // The delivery layer has windows of its own, which count frames.
-        let frames = self.delivery().map(|it| {
-            let (used, passed) = (it.in_flight.into(), it.frames - u64::from(it.in_flight));
-            let gauge = |credits| Gauge { credits, used, passed };
+        // A path has windows of its own, which count the frames of all its queue pairs.
+        let frames = path.map(|it| {
+            let (used, passed) = (u64::from(it.in_flight), it.frames - u64::from(it.in_flight));
             // The requester's window of packets may close before that of frames.
             let window = if stall == Stall::Window { used.max(1) } else { it.window.into() };
-            (gauge(window), it.credit.map(u64::from).map(gauge))
+            let ring =
+                |credit: u16| Gauge { credits: credit.into(), used: it.unread.into(), passed };
+            (Gauge { credits: window, used, passed }, it.credit.map(ring))
         });
         let stall = match (stall, frames) {
             (Stall::None, _) if self.is_held_by_pacer() => Stall::Pacer,

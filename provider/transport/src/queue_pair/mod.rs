@@ -1,18 +1,20 @@
 //! A queue pair: a requester and a responder that share a state.
 
 mod admission;
-mod carrier;
 mod extensions;
 mod flow;
 mod gauges;
 mod hold;
 mod integrity;
 mod pacing;
+mod stream;
+mod transit;
 
 use rfx_wire::{Marks, Psn, Service};
 
-use self::carrier::Carrier;
 pub use self::flow::Pending;
+use self::stream::Stream;
+pub(crate) use self::transit::PathProgress;
 use crate::congestion::Congestion;
 use crate::host::Context;
 use crate::limits::MAX_MESSAGE;
@@ -65,13 +67,18 @@ pub struct QueuePair {
     congestion: Congestion,
     digest: DigestMode,
     floor: Floor,
-    carrier: Option<Box<Carrier>>,
+    stream: Option<Box<Stream>>,
+    /// Its packets go into the stream. While it is parting, its responses go bare all the same.
+    streaming: bool,
+    parting: bool,
+    /// Something has happened that [`Paths::update`](crate::Paths::update) has yet to follow.
+    path_news: bool,
     /// It reached RTR, so it has a peer to answer even in the error state.
     connected: bool,
     established: bool,
     /// A drain has started and not been reported.
     draining: bool,
-    /// The halves take turns, so that neither starves the other.
+    /// Requests and results take turns, so that neither starves the other.
     responders_turn: bool,
 }
 
@@ -93,7 +100,10 @@ impl QueuePair {
             congestion: Congestion::default(),
             digest: DigestMode::Off,
             floor: Floor::default(),
-            carrier: None,
+            stream: None,
+            streaming: false,
+            parting: false,
+            path_news: false,
             connected: false,
             established: false,
             draining: false,
@@ -134,7 +144,7 @@ impl QueuePair {
                 self.responder.reset(host);
                 self.negotiation.reset();
                 self.congestion = Congestion::new(*self.congestion.settings());
-                self.carrier = None;
+                self.end_streams();
                 self.requester = Requester::new(Psn::default());
                 self.params = Params::default();
                 (self.connected, self.established, self.draining) = (false, false, false);
@@ -147,6 +157,7 @@ impl QueuePair {
             }
             (State::Rtr, State::Rts) => {
                 self.requester = Requester::new(self.params.sq_psn);
+                self.choose_recovery();
                 self.check_peers_start();
             }
             (State::Rts, State::Sqd) => self.draining = true,
@@ -169,7 +180,7 @@ impl QueuePair {
         self.responder.receives.clear();
         self.responder.revoke();
         self.part();
-        self.abandon_stream_if_failed();
+        self.abandon_stream();
         self.responder.release_claims(host);
     }
 
@@ -388,7 +399,7 @@ impl QueuePair {
         let newly = std::mem::replace(&mut self.state, State::Error) != State::Error;
         self.draining = false;
         self.negotiation.stop_asking();
-        self.abandon_stream_if_failed();
+        self.abandon_stream();
         self.responder.release_unused_claims(host);
         // Work leaves its queue only once it has completed, so that a panic loses none.
         self.requester.flush(|completion| _ = host.complete(completion));

@@ -1,11 +1,11 @@
 //! A queue pair under congestion control: marks, CNPs, and what the pacer lets out.
 
-use rfx_wire::{Bth, Features, Opcode, Operation, Packet, Service, delivery};
+use rfx_wire::{Bth, Opcode, Operation, Packet, Service};
 
 use super::{QueuePair, State};
 use crate::{CongestionSettings, Counter, Host, Time};
 
-/// No packet that is only an answer is longer, nor a frame that carries only answers.
+/// No packet that is only an answer is longer.
 const SMALL: usize = 128;
 
 impl QueuePair {
@@ -18,7 +18,6 @@ impl QueuePair {
     pub fn set_congestion_settings(&mut self, settings: CongestionSettings) -> Result<(), String> {
         settings.check()?;
         self.congestion.configure(settings);
-        self.tell_carrier();
         Ok(())
     }
 
@@ -62,17 +61,16 @@ impl QueuePair {
         if self.connected && self.service != Service::Ud {
             host.count(Counter::CnpReceived);
             self.congestion.on_cnp(now);
-            self.tell_carrier();
         }
     }
 
-    /// No window governs READ responses, so a READ that has to be answered again lowers the rate.
+    /// No window governs bare READ responses, so a READ that has to be answered again lowers the rate.
     #[cold]
     pub(super) fn on_duplicate(&mut self, now: Time, opcode: Opcode) {
         // A READ behind a hold has not been answered at all.
         if opcode.operation() == Some(Operation::ReadRequest)
             && self.undecided() == 0
-            && !self.negotiation.has(Features::DELIVERY)
+            && !self.streaming
         {
             self.congestion.on_loss(now);
         }
@@ -82,15 +80,6 @@ impl QueuePair {
     pub(super) fn advance_pacer(&mut self, now: Time) {
         if self.congestion.is_paced() {
             self.congestion.advance(now);
-            self.tell_carrier();
-        }
-    }
-
-    /// The delivery layer treats a closed pacer as a full window.
-    fn tell_carrier(&mut self) {
-        let paused = self.is_held_by_pacer();
-        if let Some(carrier) = &mut self.carrier {
-            carrier.delivery.paused = paused;
         }
     }
 
@@ -101,22 +90,19 @@ impl QueuePair {
         host: &mut impl Host,
         buffer: &mut [u8],
     ) -> Option<usize> {
-        let is_carried = self.is_carried(host);
         self.advance_pacer(now);
         let is_held = self.is_held_by_pacer();
-        let len = match (is_carried, is_held) {
-            (true, _) => self.transmit_frame(now, host, buffer),
-            (false, true) => self.transmit_answer(now, host, buffer),
-            (false, false) => self.transmit_packet(now, host, buffer),
-        }?;
+        let len = match is_held {
+            true => self.transmit_answer(now, host, buffer)?,
+            false => self.transmit_packet(now, host, buffer)?.0,
+        };
         let opcode = Opcode::of_packet(buffer);
         let operation = opcode.operation();
         // Answers are free, or a stream of them could keep the pacer closed to data.
-        let is_answer = operation == Some(Operation::Ack)
-            || [Opcode::REPORT, Opcode::TIMES, delivery::STATUS].contains(&opcode);
+        let is_answer =
+            operation == Some(Operation::Ack) || [Opcode::REPORT, Opcode::TIMES].contains(&opcode);
         if !(is_answer || is_held && len <= SMALL) {
             self.congestion.charge(now, len);
-            self.tell_carrier();
         }
         if operation.is_some_and(|operation| operation.is_send() || operation.is_write())
             && matches!(self.service, Service::Rc | Service::Xrc)

@@ -1,28 +1,64 @@
-//! How the requester keeps its [`Backoff`], which it has from a loss until its window is whole.
+//! What the requester does about losses. It has a [`Backoff`] from a loss until its window is whole,
+//! unless a path recovers them for it.
 
 use rfx_wire::Bth;
 
 use super::{Requester, Timer};
 use crate::Time;
 use crate::congestion::Backoff;
-use crate::limits::{DELIVERY_WINDOW, SEND_WINDOW};
+use crate::limits::{SEND_WINDOW, STREAM_WINDOW};
+
+/// What recovers lost packets.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Recovery {
+    GoBackN,
+    Stream,
+    /// The stream has delivered everything, and a timeout has passed without an answer. The peer's
+    /// queue pair may be gone, so only the oldest packet is sent again until it answers.
+    SilentStream,
+}
 
 impl Requester {
-    /// Leaves the network to the delivery layer.
+    pub fn set_recovery(&mut self, recovery: Recovery) {
+        let window = match recovery {
+            Recovery::GoBackN => SEND_WINDOW,
+            Recovery::Stream => STREAM_WINDOW,
+            Recovery::SilentStream => 1,
+        };
+        (self.recovery, self.window, self.backoff) = (recovery, window, None);
+    }
+
     #[inline]
-    pub fn be_carried(&mut self) {
-        (self.window, self.backoff) = (DELIVERY_WINDOW, None);
+    pub fn set_stream_window(&mut self, packets: u32) {
+        if self.recovery == Recovery::Stream {
+            self.window = packets;
+        }
+    }
+
+    /// The responder has answered.
+    #[inline]
+    pub(super) fn on_sign_of_life(&mut self) {
+        if self.recovery == Recovery::SilentStream {
+            self.set_recovery(Recovery::Stream);
+        }
     }
 
     /// A packet was lost, as the peer has shown or as a timeout has.
-    pub(super) fn back_off(&mut self, timed_out: bool) {
+    pub(super) fn back_off(&mut self, now: Time, timed_out: bool) {
+        if self.recovery != Recovery::GoBackN {
+            return self.set_recovery(if timed_out {
+                Recovery::SilentStream
+            } else {
+                Recovery::Stream
+            });
+        }
         // A responder that holds its ACK may NAK only to be sure that nothing is missing.
-        if self.window > SEND_WINDOW || self.kept_waiting {
+        if self.kept_waiting {
             return;
         }
         let in_flight = self.in_flight();
         let backoff = self.backoff.get_or_insert_default();
-        backoff.on_loss(in_flight);
+        backoff.on_loss(now, in_flight);
         if timed_out {
             backoff.be_patient();
         }
@@ -45,7 +81,9 @@ impl Requester {
     /// `packet` has just been written. A small window must not wait for an ACK that nobody asks for.
     #[inline]
     pub(super) fn note_sent(&mut self, now: Time, packet: &mut [u8]) {
-        if self.backoff.is_some() {
+        if self.recovery == Recovery::SilentStream {
+            Bth::request_ack(packet);
+        } else if self.backoff.is_some() {
             let in_flight = self.in_flight();
             self.tell_backoff(now, |backoff| {
                 if backoff.wants_ack(in_flight) {

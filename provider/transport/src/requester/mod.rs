@@ -7,14 +7,17 @@ mod reflection;
 mod resets;
 mod response;
 mod stopwatch;
+mod transit;
 mod wqe;
 
 use std::collections::VecDeque;
 
 use rfx_wire::{Features, Psn};
 
+pub(crate) use self::losses::Recovery;
 use self::reflection::Probe;
 use self::stopwatch::Stopwatch;
+pub(crate) use self::wqe::Extent;
 use self::wqe::Wqe;
 use crate::congestion::Backoff;
 use crate::host::Context;
@@ -38,6 +41,8 @@ enum Timer {
     Ack(Time),
     /// Nothing is sent until then.
     Rnr(Time),
+    /// Nothing is unacknowledged, and a request is waiting for its turn on the path.
+    Turn(Time),
 }
 
 #[derive(Debug)]
@@ -69,7 +74,8 @@ pub(crate) struct Requester {
     /// Work that has not started stays in the queue.
     pub draining: bool,
     /// The most packets to leave unacknowledged.
-    pub window: u32,
+    window: u32,
+    recovery: Recovery,
     backoff: Option<Box<Backoff>>,
     /// The peer has repeated its last ACK, and acknowledged nothing since.
     kept_waiting: bool,
@@ -107,6 +113,7 @@ impl Requester {
             recovering: false,
             draining: false,
             window: SEND_WINDOW,
+            recovery: Recovery::GoBackN,
             backoff: None,
             kept_waiting: false,
             peer_is_ahead: false,
@@ -186,14 +193,15 @@ impl Requester {
         !blocked
     }
 
-    /// Writes the next request packet, if one may be sent.
+    /// Writes the next request packet, if one may be sent. Returns the length that it wrote, and in
+    /// a stream any payload that it has left in memory.
     pub fn transmit(
         &mut self,
         cx: &mut Context<impl Host>,
         buffer: &mut [u8],
-    ) -> Result<Option<usize>, Failed> {
+    ) -> Result<Option<(usize, Option<Extent>)>, Failed> {
         if self.probe.is_some() {
-            return Ok(Some(self.transmit_probe(cx, buffer)));
+            return Ok(Some((self.transmit_probe(cx, buffer), None)));
         }
         loop {
             if !self.can_transmit(cx.params, cx.negotiation)
@@ -215,7 +223,7 @@ impl Requester {
             self.start_marked(cx)?;
         }
         let wqe = &mut self.queue[self.cursor];
-        let Ok(len) = wqe.emit(cx, self.next, buffer) else {
+        let Ok(sent) = wqe.emit(cx, self.next, self.recovery != Recovery::GoBackN, buffer) else {
             // Completions are in order, so the error waits for the work before it.
             wqe.faulted = true;
             return self.check_front(cx).map(|()| None);
@@ -231,16 +239,16 @@ impl Requester {
         self.sent = self.sent.max(self.next);
         if !cx.is_reliable() {
             self.advance(cx, self.next)?;
-        } else if self.timer.is_none() {
+        } else if matches!(self.timer, None | Some(Timer::Turn(_))) {
             self.restart_timer(cx);
         }
         self.note_sent(cx.now, buffer);
-        Ok(Some(len))
+        Ok(Some(sent))
     }
 
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
-        let timer = self.timer.map(|(Timer::Ack(at) | Timer::Rnr(at))| at);
+        let timer = self.timer.map(|(Timer::Ack(at) | Timer::Rnr(at) | Timer::Turn(at))| at);
         sooner(timer, self.backoff.as_ref().and_then(|backoff| backoff.deadline()))
     }
 
@@ -253,23 +261,15 @@ impl Requester {
                     self.spend_retry(cx)?;
                     self.ask(cx);
                 } else {
-                    self.back_off(true);
+                    self.back_off(cx.now, true);
                     self.retry(cx)?;
                 }
             }
-            Some(Timer::Rnr(at)) if at <= cx.now => self.restart_timer(cx),
+            Some(Timer::Rnr(at) | Timer::Turn(at)) if at <= cx.now => self.restart_timer(cx),
             _ => {}
         }
         self.resend_early(cx.now, self.can_transmit(cx.params, cx.negotiation));
         Ok(())
-    }
-
-    /// Starts the wait for an ACK anew. It gives no retry back: a peer that has failed may still
-    /// take in every resend.
-    pub fn postpone(&mut self, cx: &Context<impl Host>) {
-        if matches!(self.timer, Some(Timer::Ack(_))) {
-            self.restart_timer(cx);
-        }
     }
 
     /// Empties the queue, and gives `complete` each request's completion.
@@ -330,7 +330,8 @@ impl Requester {
         (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
         self.kept_waiting = false;
         self.restart_timer(cx);
-        self.tell_backoff(cx.now, |backoff| backoff.on_acknowledged(packets));
+        self.on_sign_of_life();
+        self.tell_backoff(cx.now, |backoff| backoff.on_acknowledged(cx.now, packets));
 
         // It is read where it lies: moving it out would cost more than all the rest.
         let Some(wqe) = self.queue.front().filter(|wqe| wqe.end == end) else { return Ok(()) };

@@ -63,6 +63,7 @@ impl Requester {
         if matches!(self.timer, Some(Timer::Ack(_))) {
             (self.retries, self.kept_waiting) = (0, true);
             self.restart_timer(cx);
+            self.on_sign_of_life();
             self.tell_backoff(cx.now, Backoff::be_patient);
         }
     }
@@ -90,7 +91,7 @@ impl Requester {
             self.tell_backoff(cx.now, |_| {});
             return Ok(());
         }
-        self.back_off(false);
+        self.back_off(cx.now, false);
         self.retry(cx)
     }
 
@@ -117,6 +118,7 @@ impl Requester {
             self.rnr_retries += 1;
         }
         self.retries = 0;
+        self.on_sign_of_life();
         self.go_back();
         self.timer = Some(Timer::Rnr(cx.now + timer.duration()));
         Ok(())

@@ -9,11 +9,21 @@ use crate::host::Context;
 use crate::seq::Seq;
 use crate::{
     Access, Atomic, Completion, Data, DigestState, Fault, Host, SendFlags, SendOp, SendRequest,
-    Status, Target,
+    Sge, Status, Target,
 };
 
 /// Within a message, every so many packets ask for an ACK, to keep the window moving.
 const ACK_REQUEST_INTERVAL: u32 = 32;
+
+/// A shorter payload is cheaper to copy than to describe.
+const LEAST_EXTENT: usize = 256;
+
+/// The payload of packet `seq`, where it lies in the program's memory.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Extent {
+    pub sge: Sge,
+    pub seq: Seq,
+}
 
 #[derive(Debug)]
 pub(super) struct Wqe {
@@ -114,17 +124,20 @@ impl Wqe {
     }
 
     /// Writes packet `seq`. For a READ, that is the request for all from `seq` on.
+    ///
+    /// If it `may_refer` to the payload, it may write only the headers, and return where that is.
     pub fn emit(
         &self,
         cx: &mut Context<impl Host>,
         seq: Seq,
+        may_refer: bool,
         buffer: &mut [u8],
-    ) -> Result<usize, Fault> {
+    ) -> Result<(usize, Option<Extent>), Fault> {
         let (offset, len) = self.span(seq, cx.params.mtu);
         if let (Data::Chunks(chunks), SendOp::Write { to, .. }) =
             (&self.request.data, &self.request.op)
         {
-            return chunks.emit(cx, *to, seq, (offset, len), buffer);
+            return chunks.emit(cx, *to, seq, (offset, len), buffer).map(|len| (len, None));
         }
         let position = Position::new(offset == 0, seq + 1 == self.end);
         // The peer must not act on a request that is bound to fail here.
@@ -163,6 +176,13 @@ impl Wqe {
         let len = if self.request.op.has_result() { 0 } else { len as usize };
         if cx.digest.state(cx.negotiation) == DigestState::EndToEnd {
             self.sum(cx.host, offset, len)?.attach(&mut headers);
+        } else if may_refer
+            && len >= LEAST_EXTENT
+            && len.is_multiple_of(4)
+            && let Data::Registered(list) = &self.request.data
+            && let Some(sge) = list.contiguous(offset, len as u32)
+        {
+            return Ok((headers.emit(0, buffer).0, Some(Extent { sge, seq })));
         }
         let (packet_len, payload) = headers.emit(len, buffer);
         match &self.request.data {
@@ -170,7 +190,7 @@ impl Wqe {
             Data::Inline(bytes) => payload.copy_from_slice(&bytes[offset as usize..][..len]),
             Data::Chunks(_) => return Err(Fault),
         }
-        Ok(packet_len)
+        Ok((packet_len, None))
     }
 
     /// Digests part of its local buffers, by a reading of them that no frame has a part in.

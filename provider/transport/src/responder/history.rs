@@ -25,22 +25,31 @@ impl Shape {
     }
 }
 
-/// Allocated on first use, since many queue pairs never receive.
 #[derive(Debug, Default)]
-pub(super) struct History(Option<Box<[u64; DEPTH]>>);
+pub(super) enum History {
+    Off,
+    /// It is allocated on first use, since many queue pairs never receive.
+    #[default]
+    Empty,
+    Kept(Box<[u64; DEPTH]>),
+}
 
 impl History {
     /// `msn` is the MSN once the packet was executed.
     #[inline]
     pub fn record(&mut self, seq: Seq, shape: Shape, msn: Msn) {
-        let entries = self.0.get_or_insert_with(|| Box::new([0; DEPTH]));
+        if let Self::Empty = self {
+            *self = Self::Kept(Box::new([0; DEPTH]));
+        }
+        let Self::Kept(entries) = self else { return };
         let (slot, tag) = locate(seq);
         entries[slot] = tag | u64::from(shape.0) << MSN_BITS | u64::from(msn.get());
     }
 
     pub fn find(&self, seq: Seq) -> Option<(Shape, Msn)> {
+        let Self::Kept(entries) = self else { return None };
         let (slot, tag) = locate(seq);
-        let rest = self.0.as_ref()?[slot] ^ tag;
+        let rest = entries[slot] ^ tag;
         (rest >> TAG_SHIFT == 0).then(|| (Shape((rest >> MSN_BITS) as u32), Msn::new(rest as u32)))
     }
 }

@@ -72,6 +72,7 @@ pub(crate) struct Responder {
     /// The next packet to take from the wire. The backlog lies between the gate and it.
     expected: Seq,
     backlog: VecDeque<Parked>,
+    max_backlog: usize,
     /// How the next packet failed, while its NAK waits for the verdicts before it.
     failure: Option<Refusal>,
     gap: Gap,
@@ -97,6 +98,7 @@ impl Responder {
             gate,
             taken: Progress::default(),
             backlog: VecDeque::new(),
+            max_backlog: MAX_BACKLOG,
             failure: None,
             gap: Gap::None,
             hold: HoldState::default(),
@@ -133,9 +135,11 @@ impl Responder {
         self.reservations.release_all(host);
     }
 
-    /// Frees the record of past packets, for a peer that never loses its place.
-    pub fn forget_history(&mut self) {
-        self.history = History::default();
+    /// Says whether the peer sends a stream, and how many packets its window then has at most.
+    /// Such a peer never loses its place, so no record of past packets is kept for it.
+    pub fn expect_stream(&mut self, window: Option<usize>) {
+        self.max_backlog = window.unwrap_or(MAX_BACKLOG);
+        self.history = if window.is_some() { History::Off } else { History::default() };
     }
 
     #[inline]
@@ -160,7 +164,7 @@ impl Responder {
         } else if seq < self.expected {
             cx.host.count(Counter::Duplicate);
             self.on_duplicate(cx, seq, packet);
-        } else if seq > self.expected || self.backlog.len() >= MAX_BACKLOG {
+        } else if seq > self.expected || self.backlog.len() >= self.max_backlog {
             cx.host.count(Counter::OutOfSequence);
             if self.gap == Gap::None {
                 self.gap = Gap::Seen;
@@ -260,8 +264,8 @@ impl Responder {
         }
         let shape = Shape::of(packet);
         let (original, msn) = if seq >= self.gate.next() {
-            let parked = self.backlog.iter().find(|parked| parked.seq == seq);
-            (parked.map(|parked| Shape::of(&parked.packet())), None)
+            let parked = self.backlog.binary_search_by_key(&seq, |parked| parked.seq).ok();
+            (parked.map(|index| Shape::of(&self.backlog[index].packet())), None)
         } else {
             match self.fetches.replay(seq, packet, cx.params.mtu) {
                 Replay::Started => return self.hold.on_duplicate(self.gate.settings(), false),

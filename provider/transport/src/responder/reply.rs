@@ -74,6 +74,12 @@ impl Responder {
         }
     }
 
+    /// Whether the result of a READ or atomic has packets left to send.
+    #[inline]
+    pub fn has_results(&self) -> bool {
+        self.fetches.is_streaming()
+    }
+
     /// Whether an ACK or a fatal NAK has yet to be sent.
     pub fn owes_answer(&self) -> bool {
         self.owed.acks > 0 || self.owed.fatal || self.result_has_verdict()

@@ -6,7 +6,6 @@ use super::keep_alive::KeepAlive;
 use super::{Gap, Responder};
 use crate::commit::{Closed, Held, Verdict};
 use crate::host::Context;
-use crate::limits::MAX_BACKLOG;
 use crate::time::sooner;
 use crate::{CommitMode, Counter, Event, Host, Reason, Time, VerdictError};
 
@@ -127,7 +126,7 @@ impl Responder {
             return self.explain(cx, Reason::Expired, since);
         }
         // A resend is of no use while there is no room for it.
-        let gap = self.gap == Gap::Seen && self.backlog.len() < MAX_BACKLOG;
+        let gap = self.gap == Gap::Seen && self.backlog.len() < self.max_backlog;
         let (settings, reflects) = (self.gate.settings(), self.reflection.is_agreed(cx));
         let Some(keep_alive) = self.hold.keep_alive(cx.now, (settings, cx.params), gap, reflects)
         else {

@@ -1,11 +1,14 @@
 //! Real queue pairs in a simulated fabric. Run with `--nocapture` for the figures.
 
+mod crowds;
 mod net;
 mod rdma;
 mod tcp;
+mod worker;
 
 use std::time::Duration;
 
+use rfx_transport::Time;
 use rfx_wire::Mtu;
 
 use self::net::{Fabric, Marking, Outcome};
@@ -120,14 +123,14 @@ fn four_flows_share_a_port_that_only_drops() {
 }
 
 #[test]
-fn tcp_beside_them_gets_half_its_share_or_more() {
+fn tcp_beside_them_gets_most_of_its_share() {
     for (what, fabric, span) in BOTTLENECKS.map(bottleneck) {
         for rdma in both() {
             let mut flows = rdma.flows(4);
             flows.push(tcp::flow());
             let outcome = fabric.run(flows, span / 3, span);
             println!("{what}, {}: TCP gets {:.3}", rdma.name(), outcome.shares[4]);
-            assert!(outcome.shares[4] >= 0.1);
+            assert!(outcome.shares[4] >= 0.7 * outcome.shares[..4].iter().sum::<f64>() / 4.0);
         }
     }
 }
@@ -150,5 +153,19 @@ fn random_loss_costs_delivery_little() {
         let (one, five) = (one / none, five / none);
         println!("random loss, {}: {one:.3} at 1%, {five:.3} at 5%", rdma.name());
         assert!(if rdma.delivery { one >= 0.8 && five >= 0.5 } else { one >= 0.05 && five > 0.0 });
+    }
+}
+
+#[test]
+fn the_window_follows_a_long_path() {
+    for (rtt, buffer) in [(20, 1024), (100, 4096)] {
+        let fabric =
+            Fabric { port_mbps: 500, delay: ms(rtt / 2), buffer: buffer * KIB, ..DROPPING };
+        let rdma =
+            Rdma { depth: 256, timeout: 18, start: Time(0) + ms(5 * rtt), ..Rdma::new(true) };
+        let [ours, tcp] = [rdma.flows(1), vec![tcp::flow()]]
+            .map(|flows| fabric.run(flows, ms(20 * rtt), ms(3000)).used());
+        println!("{rtt} ms at 500 Mbit/s: delivery uses {ours:.3}, and TCP {tcp:.3}");
+        assert!(ours >= 0.8 * tcp && ours >= 0.75);
     }
 }

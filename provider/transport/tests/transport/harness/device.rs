@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use rfx_transport::{
-    Access, Arrival, Atomic, Claim, Claims, Completion, Counter, Event, Fault, Host, Overrun,
+    Access, Arrival, Atomic, Claim, Claims, Completion, Counter, Event, Fault, Host, Kind, Overrun,
     ReceiveRequest, Sge, Snapshot, SnapshotError, Snapshots, Time,
 };
 
@@ -27,6 +27,8 @@ pub struct Device {
     pub queues_are_full: bool,
     pub sends: VecDeque<Completion>,
     pub receives: VecDeque<Completion>,
+    /// The kind of each completion on either queue, in order.
+    pub order: Vec<Kind>,
     pub arrivals: VecDeque<Arrival>,
     pub events: Vec<Event>,
     pub writes: Vec<Range<usize>>,
@@ -61,6 +63,11 @@ impl Device {
             stage.preserve(self.now, range.clone(), reader(&self.memory));
         }
         &mut self.memory[range]
+    }
+
+    /// Counts without being a call that can panic.
+    pub fn note(&mut self, counter: Counter) {
+        self.counts[counter as usize] += 1;
     }
 
     pub fn counted(&self, counter: Counter) -> u64 {
@@ -194,6 +201,7 @@ impl Host for Device {
         }
         let queue = if completion.is_receive() { &mut self.receives } else { &mut self.sends };
         queue.push_back(completion);
+        self.order.push(completion.kind);
         Ok(())
     }
 
@@ -214,7 +222,7 @@ impl Host for Device {
 
     fn count(&mut self, counter: Counter) {
         self.called();
-        self.counts[counter as usize] += 1;
+        self.note(counter);
     }
 
     // The rest do what the trait's own do, and are here so that they can panic too.
@@ -226,26 +234,6 @@ impl Host for Device {
     fn tracks(&mut self, _: u32) -> bool {
         self.called();
         false
-    }
-
-    fn wants_delivery(&self) -> bool {
-        self.called();
-        true
-    }
-
-    fn longest_packet(&self, peers: usize) -> usize {
-        self.called();
-        peers.saturating_sub(rfx_wire::Envelope::MAX_OVERHEAD)
-    }
-
-    fn credit(&mut self) -> u16 {
-        self.called();
-        u16::MAX
-    }
-
-    fn has_room(&mut self, _: u32) -> bool {
-        self.called();
-        true
     }
 
     fn carried(&mut self, _: bool, _: &[u8]) {

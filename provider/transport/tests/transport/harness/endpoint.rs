@@ -1,11 +1,12 @@
 //! A queue pair with its host and its clock.
 
 use rfx_transport::{
-    Access, Atomic, Capacity, CommitSettings, Completion, Data, Offer, Params, PostError,
+    Access, Atomic, Capacity, CommitSettings, Completion, Data, Offer, Params, Paths, PostError,
     QueuePair, Reason, ReceiveRequest, Remote, SendFlags, SendOp, SendRequest, Sge, State, Status,
     Time, VerdictError,
 };
-use rfx_wire::{Features, Mtu, Packet, Psn, Qpn, RnrTimer};
+use rfx_wire::delivery::End;
+use rfx_wire::{Features, Mtu, Psn, Qpn, RnrTimer};
 
 use super::{Device, KEY};
 
@@ -48,7 +49,10 @@ pub fn remote(addr: u64) -> Remote {
 #[derive(Debug)]
 pub struct Endpoint {
     pub qp: QueuePair,
+    pub paths: Paths,
     pub device: Device,
+    /// What it gives as its end of a path.
+    pub end: Option<End>,
     pub now: Time,
 }
 
@@ -57,7 +61,13 @@ impl Endpoint {
     pub fn new(memory: Vec<u8>) -> Self {
         let mut device = Device::default();
         device.memory = memory;
-        Self { qp: QueuePair::new(CAPACITY), device, now: Time(0) }
+        Self {
+            qp: QueuePair::new(CAPACITY),
+            paths: Paths::default(),
+            device,
+            end: None,
+            now: Time(0),
+        }
     }
 
     /// Has it negotiate. Both ends of a harness have queue pair number 0.
@@ -66,11 +76,17 @@ impl Endpoint {
     }
 
     pub fn offer_as(&mut self, qpn: Qpn, features: Features, epoch: u32) {
-        self.qp.offer(Offer { qpn, features, max_frame: MAX_FRAME as u32, epoch });
+        self.offer_all(Offer { qpn, features, max_frame: MAX_FRAME as u32, epoch });
+    }
+
+    pub fn offer_all(&mut self, offer: Offer) {
+        self.end = Some(End { qpn: Qpn::new(0x7000), id: offer.epoch | 1 });
+        self.qp.offer(offer);
     }
 
     pub fn connect(&mut self, params: Params) {
         self.qp.params = params;
+        self.qp.set_path_end(self.end);
         for state in [State::Init, State::Rtr, State::Rts] {
             self.enter(state);
         }
@@ -78,12 +94,18 @@ impl Endpoint {
 
     pub fn enter(&mut self, state: State) {
         self.qp.enter(&mut self.device, state);
+        self.paths.update(&mut self.qp);
     }
 
     /// Makes the calls that a device or a monitor can make at any time, even after a failure.
     pub fn query_everything(&self) {
-        let Self { qp, .. } = self;
-        std::hint::black_box((qp.would_gather(), qp.gauges(), qp.psns(), qp.awaiting_verdict()));
+        let Self { qp, paths, .. } = self;
+        std::hint::black_box((
+            qp.would_gather(),
+            paths.gauges(qp),
+            qp.psns(),
+            qp.awaiting_verdict(),
+        ));
     }
 
     pub fn hang_up(&mut self) {
@@ -133,22 +155,6 @@ impl Endpoint {
     /// Posts `count` receives for the start of this side's memory.
     pub fn expect(&mut self, count: u64, len: u32) {
         (0..count).for_each(|id| self.try_post_receive(id, &[sge(0, len)]).unwrap());
-    }
-
-    pub fn receive(&mut self, packet: &Packet) {
-        self.qp.receive(self.now, &mut self.device, packet);
-    }
-
-    pub fn transmit<'a>(&mut self, buffer: &'a mut [u8]) -> Option<Packet<'a>> {
-        let len = self.qp.transmit(self.now, &mut self.device, buffer)?;
-        Some(Packet::parse(&buffer[..len]).unwrap())
-    }
-
-    pub fn advance(&mut self, now: Time) {
-        (self.now, self.device.now) = (now, now);
-        if self.qp.deadline().is_some_and(|deadline| deadline <= now) {
-            self.qp.on_timeout(now, &mut self.device);
-        }
     }
 
     /// How the sends ended that completed since the last call.

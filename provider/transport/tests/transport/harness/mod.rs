@@ -2,6 +2,7 @@
 
 mod device;
 mod endpoint;
+mod owner;
 mod pair;
 mod wire;
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rfx_transport::{CommitMode, Params, Pending};
+use rfx_transport::{CommitMode, Params};
 use rfx_wire::{Features, Headers, Operation};
 
 use super::{Answer, Endpoint, Owned, params};
@@ -96,7 +96,7 @@ impl Pair {
         let (from, to) =
             if from_a { (&mut self.a, &mut self.b) } else { (&mut self.b, &mut self.a) };
         let mut buffer = vec![0; from.qp.params.mtu.bytes() as usize + Headers::MAX_RC_LEN];
-        let busy = from.qp.pending() != Pending::Nothing;
+        let busy = from.is_busy();
         while let Some(packet) = from.transmit(&mut buffer) {
             assert!(busy, "a packet was sent while nothing was pending");
             let lost =
@@ -112,7 +112,7 @@ impl Pair {
         let end = self.a.now + duration;
         self.run();
         while self.a.now < end {
-            let deadlines = [self.a.qp.deadline(), self.b.qp.deadline()];
+            let deadlines = [self.a.deadline(), self.b.deadline()];
             let now = deadlines.into_iter().flatten().fold(end, Ord::min);
             self.a.advance(now);
             self.b.advance(now);

@@ -1,10 +1,10 @@
-//! The delivery layer, on a cable that takes time and does to each frame what a test tells it to.
+//! A path with one queue pair at each end, on a cable that takes time and does to each frame what a test tells it to.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use rfx_wire::delivery::{self as wire, Header};
+use rfx_wire::delivery::{self as wire, Chunk, Header};
 use rfx_wire::{Envelope, Features, Mtu, Packet, Qpn};
 
 use super::prelude::*;
@@ -46,7 +46,7 @@ impl Cable {
             let mut end = Endpoint::new(vec![0; MEMORY]);
             Rng::with_seed(i.into()).fill(&mut end.device.memory);
             let max_frame = (longest + Envelope::MAX_OVERHEAD) as u32;
-            end.qp.offer(Offer { qpn: Qpn::new(2 + i), features, max_frame, epoch: 77 << i });
+            end.offer_all(Offer { qpn: Qpn::new(2 + i), features, max_frame, epoch: 77 << i });
             end.connect(Self::params(i));
             end
         });
@@ -90,9 +90,14 @@ impl Cable {
             }
             let mut next = start + limit;
             for (from, end) in self.ends.iter_mut().enumerate() {
-                if self.free_at[from] <= now && end.qp.pending() != Pending::Nothing {
-                    let len = end.qp.transmit(now, &mut end.device, &mut buffer);
-                    let len = len.expect("what is pending can be sent");
+                if self.free_at[from] <= now && end.is_busy() {
+                    let Some(len) = end.emit(&mut buffer) else {
+                        assert!(
+                            end.qp.state() == State::Error || !end.qp.is_streaming(),
+                            "what is pending can be sent"
+                        );
+                        continue;
+                    };
                     let packet = Packet::parse(&buffer[..len]).unwrap();
                     self.lens[from].push(len);
                     if let Some(extra) = (self.fate)(&Sent { from, packet, len }) {
@@ -105,9 +110,9 @@ impl Cable {
             if done(self) || now == next {
                 return now - start;
             }
-            for (end, free_at) in self.ends.iter().zip(self.free_at) {
-                let sends = (end.qp.pending() != Pending::Nothing).then_some(free_at);
-                next = [sends, end.qp.deadline()].into_iter().flatten().fold(next, Ord::min);
+            for (end, free_at) in self.ends.iter_mut().zip(self.free_at) {
+                let sends = (end.is_busy()).then_some(free_at);
+                next = [sends, end.deadline()].into_iter().flatten().fold(next, Ord::min);
             }
             next = self.on_the_way.keys().next().map_or(next, |key| key.0.min(next)).max(now);
             self.ends.iter_mut().for_each(|end| end.advance(next));
@@ -197,7 +202,7 @@ fn a_narrower_hop_loses_no_data() {
     cable.lose(|sent| sent.len > ETHERNET);
     cable.stream(40);
     assert_eq!(cable.counted(Counter::FrameLost), 0);
-    assert_eq!(cable.ends[0].qp.delivery().unwrap().frame_len, ETHERNET);
+    assert_eq!(cable.ends[0].path().unwrap().frame_len, ETHERNET);
 }
 
 #[test]
@@ -217,7 +222,7 @@ fn a_path_that_is_too_narrow_fails_and_falls_silent() {
     cable.wait(ms(5000));
     assert_eq!(cable.ends[0].sent(), [RetryExceeded]);
     assert!(cable.lens[0].len() < 300, "{} frames", cable.lens[0].len());
-    assert_eq!(cable.ends.each_ref().map(|end| end.qp.deadline()), [None; 2]);
+    assert_eq!(cable.ends.each_ref().map(|end| end.deadline()), [None; 2]);
 }
 
 #[test]
@@ -283,7 +288,7 @@ fn a_hold_is_neither_a_loss_nor_a_round_trip() {
     let seq = cable.ends[1].poll_arrival().unwrap().seq;
     cable.ends[1].commit(seq).unwrap();
     cable.complete(1);
-    assert!(cable.ends[0].qp.delivery().unwrap().round_trip < 3 * DELAY);
+    assert!(cable.ends[0].path().unwrap().round_trip < 3 * DELAY);
     assert_eq!((cable.counted(Counter::FrameLost), cable.counted(Counter::Retransmit)), (0, 0));
 }
 
@@ -337,7 +342,7 @@ fn work_behind_a_window_of_lost_results_still_ends() {
 }
 
 #[test]
-fn streams_that_have_both_stalled_resume_once_bare_packets_get_through() {
+fn streams_that_have_both_stalled_resume_with_the_next_request() {
     let mut cable = Cable::new();
     cable.lose(|_| true);
     for end in &mut cable.ends {
@@ -347,28 +352,136 @@ fn streams_that_have_both_stalled_resume_once_bare_packets_get_through() {
     cable.wait(ms(2000));
     cable.lose(|_| false);
     cable.ends[0].write(64, 64);
-    cable.wait(ms(100));
+    cable.wait(ms(200));
     for end in &cable.ends {
-        assert_eq!(end.qp.delivery().unwrap().in_flight, 0);
+        assert_eq!(end.path().unwrap().in_flight, 0);
     }
     assert_eq!(cable.ends.each_mut().map(Endpoint::sent), [vec![Success; 2], vec![Success]]);
 }
 
 #[test]
-fn a_rate_limit_holds_beside_a_stalled_stream() {
+fn a_stalled_path_sends_only_probes() {
     let mut cable = Cable::new();
     cable.ends[1].qp.params.timeout = 0;
     cable.ends[1].read(0, MEMORY as u32);
     cable.lose(|sent| sent.from == 0);
     cable.wait(ms(2000));
-    let mut settings = *cable.ends[0].qp.congestion_settings();
-    settings.rate_limit_kbps = 8000;
-    cable.ends[0].qp.set_congestion_settings(settings).unwrap();
     cable.lens = Default::default();
     cable.ends[0].write(0, MEMORY as u32);
+    cable.wait(ms(400));
+    assert_eq!(cable.ends[0].sent(), []);
+    assert!(
+        (1..10).contains(&cable.lens[0].len())
+            && cable.lens[0].iter().all(|&len| len == wire::OVERHEAD)
+    );
+    cable.wait(ms(100));
+    assert_eq!(cable.ends[0].sent(), [RetryExceeded]);
+}
+
+#[test]
+fn silence_has_both_ends_try_another_source_port() {
+    let reroutes = |end: &Endpoint| end.paths[end.qp.path().unwrap()].reroutes();
+    let mut cable = Cable::new();
+    cable.lose(|sent| sent.from == 1);
+    cable.ends[0].write(0, 64);
+    cable.wait(ms(40));
+    assert_eq!(cable.ends.each_ref().map(reroutes), [0; 2]);
+    // Only the one that hears nothing can know, but the bad route is the other's.
+    cable.run(ms(200), |cable| reroutes(&cable.ends[0]) > 0);
+    cable.ends[1].hang_up();
+    let before = reroutes(&cable.ends[1]);
+    cable.wait(2 * DELAY);
+    assert!(reroutes(&cable.ends[0]) == 1 && reroutes(&cable.ends[1]) > before);
+}
+
+#[test]
+fn a_long_payload_is_read_from_memory_once_for_each_frame_that_carries_it() {
+    let mut cable = Cable::new();
+    cable.lose_data(0, &[0]);
+    cable.ends[0].write(0, 512);
+    cable.wait(PACE);
+    cable.ends[0].device.memory[..512].fill(7);
+    cable.complete(1);
+    assert_eq!(cable.ends[1].device.memory[..512], [7; 512]);
+}
+
+#[test]
+fn memory_that_goes_before_its_repeat_fails_the_request_and_places_nothing() {
+    let mut cable = Cable::new();
+    let before = cable.ends[1].device.memory.clone();
+    cable.lose_data(0, &[0]);
+    cable.ends[0].try_post(SEND, SendFlags::SIGNALED, Data::Inline([][..].into())).unwrap();
+    cable.ends[1].expect(1, 64);
+    cable.ends[0].write(0, 512);
+    cable.wait(PACE);
+    cable.ends[0].device.deregistered = true;
     cable.wait(ms(10));
-    let bytes: usize = cable.lens[0].iter().sum();
-    assert!((8000..14_000).contains(&bytes), "{bytes} bytes in 10 ms");
+    assert_eq!(cable.ends[0].sent(), [Success, LocalProtection]);
+    assert!(cable.ends[1].device.memory == before);
+}
+
+#[test]
+fn a_repeat_does_not_read_memory_that_is_the_programs_again() {
+    let mut cable = Cable::new();
+    cable.ends[0].write(0, 512);
+    let mut frame = [0; 2048];
+    let [a, b] = &mut cable.ends;
+    let len = a.emit(&mut frame).unwrap();
+    b.receive(&Packet::parse(&frame[..len]).unwrap());
+    a.write(1000, 4);
+    a.emit(&mut frame).unwrap();
+    // The ACK completes the first request, in a frame that reports only the second.
+    let len = b.emit(&mut frame).unwrap();
+    let (header, _) = Header::parse(&Packet::parse(&frame[..len]).unwrap()).unwrap();
+    Header { largest: header.largest + 1, run: 1, ..header }.emit(
+        wire::DATA,
+        Qpn::new(0),
+        &mut frame,
+    );
+    a.receive(&Packet::parse(&frame[..len]).unwrap());
+    assert_eq!(a.sent(), [Success]);
+
+    a.advance(a.now + ms(1));
+    let len = a.emit(&mut frame).unwrap();
+    assert_eq!(
+        (a.device.counted(Counter::FrameRepeated), &frame[len - 512..len]),
+        (1, &[0; 512][..])
+    );
+}
+
+#[test]
+fn a_send_completes_before_its_reply_arrives() {
+    for features in [Features::empty(), Features::DELIVERY] {
+        let mut cable = Cable::with(features, ETHERNET);
+        cable.ends.iter_mut().for_each(|end| end.expect(3, 4000));
+        for len in [64, 4000, 64] {
+            cable.ends[0].send(64);
+            cable.free_at[1] = Time(u64::MAX);
+            cable.wait(2 * DELAY);
+            cable.ends[1].send(len);
+            cable.free_at[1] = Time(0);
+            cable.run(ms(1), |cable| !cable.ends[0].device.receives.is_empty());
+            assert_eq!(
+                cable.ends[0].device.order.drain(..).collect::<Vec<_>>(),
+                [Kind::Send, Kind::Receive]
+            );
+            cable.ends[0].received();
+            cable.wait(ms(1));
+        }
+    }
+}
+
+#[test]
+fn a_frame_with_a_wild_number_does_not_stop_the_path_for_good() {
+    let mut cable = Cable::new();
+    cable.ends[0].write(0, 64);
+    let mut frame = [0; 2048];
+    let [a, b] = &mut cable.ends;
+    let len = a.emit(&mut frame).unwrap();
+    frame[rfx_wire::Bth::LEN + 9] = 1;
+    b.receive(&Packet::parse(&frame[..len]).unwrap());
+    cable.complete(1);
+    assert!(cable.stream(2) < ms(50));
 }
 
 #[test]
@@ -417,7 +530,7 @@ fn a_peer_that_resets_alone_starts_new_streams() {
     cable.ends[1].connect(Params { rq_psn, ..Cable::params(1) });
     cable.wait(ms(5));
     cable.stream(2);
-    assert!(cable.ends.iter().all(|end| end.qp.delivery().is_some()));
+    assert!(cable.ends.iter().all(|end| end.qp.is_streaming()));
 }
 
 #[test]
@@ -426,8 +539,8 @@ fn a_stream_that_has_lost_its_framing_ends_the_connection() {
     cable.ends[0].write(0, 64);
     let mut frame = [0; 2048];
     let [a, b] = &mut cable.ends;
-    let (before, len) = (b.device.memory.clone(), a.qp.transmit(a.now, &mut a.device, &mut frame));
-    frame[wire::OVERHEAD + 1] ^= 8;
+    let (before, len) = (b.device.memory.clone(), a.emit(&mut frame));
+    frame[wire::OVERHEAD + Chunk::HEADER_LEN + 1] ^= 8;
     let packet = Packet::parse(&frame[..len.unwrap()]).unwrap();
     assert!(Header::parse(&packet).is_ok());
     b.receive(&packet);
@@ -440,5 +553,5 @@ fn an_idle_connection_has_no_timer() {
     let mut cable = Cable::new();
     cable.stream(2);
     cable.wait(ms(300));
-    assert_eq!(cable.ends.each_ref().map(|end| end.qp.deadline()), [None; 2]);
+    assert_eq!(cable.ends.each_ref().map(|end| end.deadline()), [None; 2]);
 }

@@ -1,7 +1,7 @@
 //! One host: an rfx queue pair, whose requester a model may replace.
 
 use fastrand::Rng;
-use rfx_transport::{Data, Pending, SendFlags, SendRequest, Sge, State, Time};
+use rfx_transport::{Data, SendFlags, SendRequest, Sge, State, Time};
 
 use super::plan::{Flaw, Message, Peer, Plan, one_in};
 use crate::harness::{Endpoint, Owned, sge};
@@ -70,9 +70,9 @@ impl Node {
         }
     }
 
-    pub fn can_transmit(&self) -> bool {
+    pub fn can_transmit(&mut self) -> bool {
         let model_can = self.model.as_ref().is_some_and(|model| model.can_transmit());
-        !self.gone && (self.end.qp.pending() != Pending::Nothing || model_can)
+        !self.gone && (self.end.is_busy() || model_can)
     }
 
     pub fn transmit(&mut self) -> Option<Owned> {
@@ -80,10 +80,10 @@ impl Node {
         own.or_else(|| self.model.as_mut()?.transmit(self.end.now, &self.end.device))
     }
 
-    pub fn deadline(&self) -> Option<Time> {
+    pub fn deadline(&mut self) -> Option<Time> {
         let model = self.model.as_ref().and_then(|model| model.deadline());
         let link = self.can_transmit().then_some(self.free_at);
-        [self.end.qp.deadline(), model, link].into_iter().flatten().min().filter(|_| !self.gone)
+        [self.end.deadline(), model, link].into_iter().flatten().min().filter(|_| !self.gone)
     }
 
     pub fn advance(&mut self, now: Time) {

@@ -119,13 +119,14 @@ impl<'a> World<'a> {
         self.ledgers[flow].is_complete() || self.nodes[flow].gone || self.retries_for_ever(flow)
     }
 
-    fn deadline(&self) -> Option<Time> {
+    fn deadline(&mut self) -> Option<Time> {
+        let nodes = self.nodes.each_mut().map(Node::deadline);
         let of_flow = |i: usize| {
             let messages = &self.plan.flows[i].messages;
             let post = messages.get(self.posted[i]).map(|message| message.post_at);
             let receive = messages.get(self.expected[i]).map(|message| message.receive_at);
             let look = self.programs[i].wake_at.filter(|_| !self.nodes[1 - i].gone);
-            [post, receive, look, self.nodes[i].deadline()]
+            [post, receive, look, nodes[i]]
         };
         (0..2).flat_map(of_flow).chain([self.net.deadline()]).flatten().min()
     }

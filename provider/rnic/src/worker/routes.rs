@@ -1,0 +1,142 @@
+//! A worker's paths to rfx peers, each with the way that its frames take.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::mem::{discriminant, replace};
+use std::sync::Arc;
+
+use rfx_transport::{PathId, Paths, QueuePair as Transport, Time};
+use rfx_wire::Qpn;
+use rfx_wire::delivery::End;
+
+use super::qp::QpData;
+use crate::network::{AddressVector, NextHop};
+use crate::sys;
+
+/// What a worker keeps beside a path.
+#[derive(Clone)]
+pub(crate) struct Route {
+    /// That of the path's first queue pair. Later ones differ at most in their flow label.
+    pub av: AddressVector,
+    pub next_hop: Option<Arc<NextHop>>,
+    /// The last turn ended because the link had no room.
+    pub link_was_full: bool,
+    /// When the scheduler calls. It may be early.
+    pub(super) timer: Option<Time>,
+    /// Whether it is among the [`Routes::due`], and on the scheduler's ready list.
+    pub(super) is_due: bool,
+    pub(super) is_ready: bool,
+    /// When the path was last counted for [its credit](super::PeerCredits).
+    pub(super) counted: Option<u64>,
+}
+
+pub(crate) struct Routes {
+    pub paths: Paths,
+    /// By the index of a path. One that has been freed leaves `None`.
+    routes: Vec<Option<Route>>,
+    /// The paths that are to have a turn before the worker is unlocked, or its batch ends.
+    pub(super) due: Vec<PathId>,
+    /// The number to which peers address their frames.
+    pub(super) qpn: Qpn,
+    /// It makes this worker's ends differ from those of any other, and of an earlier process.
+    incarnation: [u32; 2],
+}
+
+impl Routes {
+    pub fn new(qpn: Qpn) -> Self {
+        let (paths, routes, due) = Default::default();
+        Self { paths, routes, due, qpn, incarnation: [sys::random(), sys::random()] }
+    }
+
+    /// Our end for a queue pair with this address. Those that must not share frames get different
+    /// ones. There is none on this host, where nothing is lost and frames cost little.
+    pub fn end(&self, av: &AddressVector) -> Option<End> {
+        let (envelope, mut hasher) = (&av.envelope, DefaultHasher::new());
+        let addresses =
+            (discriminant(&envelope.ip), envelope.ip.source(), envelope.ip.destination());
+        let marks = (envelope.traffic_class, envelope.vlan, envelope.hop_limit);
+        (self.incarnation, addresses, marks).hash(&mut hasher);
+        (!av.is_loopback).then(|| End { qpn: self.qpn, id: (hasher.finish() as u32).max(1) })
+    }
+
+    #[inline]
+    pub fn get(&self, id: PathId) -> Option<&Route> {
+        self.routes.get(id.index())?.as_ref()
+    }
+
+    #[inline]
+    pub(super) fn both(&mut self, id: PathId) -> Option<(&mut rfx_transport::Path, &mut Route)> {
+        self.paths.get_mut(id).zip(self.routes.get_mut(id.index())?.as_mut())
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Route> {
+        self.routes.iter_mut().flatten()
+    }
+
+    /// Moves a queue pair onto or off a path, if its connection has changed.
+    #[inline]
+    pub(super) fn update(&mut self, transport: &mut Transport, qp: &QpData) {
+        if transport.has_path_news() {
+            self.follow(transport, qp);
+        }
+    }
+
+    #[cold]
+    fn follow(&mut self, transport: &mut Transport, qp: &QpData) {
+        let before = transport.path();
+        self.paths.update(transport);
+        self.drop_if_freed(before);
+        let (Some(id), Some(av)) = (transport.path(), qp.av) else { return };
+        if self.routes.len() <= id.index() {
+            self.routes.resize(id.index() + 1, None);
+        }
+        // With one queue pair, the path may be a new one that has taken a freed one's place.
+        if self.get(id).is_none() || self.paths[id].state().queue_pairs == 1 {
+            let (next_hop, old) = (qp.next_hop.clone(), self.routes[id.index()].take());
+            self.routes[id.index()] = Some(match old {
+                Some(old) => Route { av, next_hop, ..old },
+                None => Route {
+                    av,
+                    next_hop,
+                    link_was_full: false,
+                    timer: None,
+                    is_due: false,
+                    is_ready: false,
+                    counted: None,
+                },
+            });
+        }
+        // A queue pair that is parting may have made a report due.
+        self.mark_due(id);
+    }
+
+    /// Takes a queue pair off its path.
+    pub(super) fn remove(&mut self, transport: &mut Transport) {
+        let before = transport.path();
+        self.paths.remove(transport);
+        self.drop_if_freed(before);
+    }
+
+    fn drop_if_freed(&mut self, id: Option<PathId>) {
+        let freed = id.filter(|&id| self.paths.get(id).is_none());
+        if let Some(route) = freed.and_then(|id| self.routes.get_mut(id.index())) {
+            *route = None;
+        }
+    }
+
+    /// Queues a queue pair on its path for what it has to send there.
+    #[inline]
+    pub(super) fn schedule(&mut self, now: Time, transport: &mut Transport) {
+        if let Some(id) = self.paths.schedule(now, transport) {
+            self.mark_due(id);
+        }
+    }
+
+    #[inline]
+    pub(super) fn mark_due(&mut self, id: PathId) {
+        if let Some(Some(route)) = self.routes.get_mut(id.index())
+            && !replace(&mut route.is_due, true)
+        {
+            self.due.push(id);
+        }
+    }
+}

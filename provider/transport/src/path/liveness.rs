@@ -1,0 +1,79 @@
+//! Probing a peer whose reports stay away. A probe is a status that asks for a report, which shows
+//! a lost tail or a lost report, and resends no data.
+
+use super::rtt::Rtt;
+use super::{Path, REPORT_DELAY, Timer};
+use crate::Time;
+use crate::timer::{MICROSECOND, MILLISECOND};
+
+/// The least silence after which the peer is probed: usually, and soon after a loss.
+const PATIENCE: u64 = MILLISECOND;
+const PATIENCE_AFTER_LOSS: u64 = 100 * MICROSECOND;
+/// How long after a loss the next is expected.
+const LOSS_MEMORY: u64 = 100 * MILLISECOND;
+/// Each probe waits twice as long as the one before, up to this.
+const LONGEST_WAIT: u64 = 64 * MILLISECOND;
+/// After so many, it probes only when a queue pair or the peer calls for it.
+const PROBES: u8 = 14;
+/// After so many probes, and this long beyond a few round trips, each tries another source port.
+const PROBES_OF_A_ROUTE: u8 = 3;
+const SILENCE_OF_A_ROUTE: u64 = 50 * MILLISECOND;
+
+#[derive(Debug, Default)]
+pub(super) struct Liveness {
+    /// How many probes there have been since a data frame last arrived, and when the last was.
+    probes: u8,
+    probed: Time,
+    lossy_until: Time,
+    /// When the oldest byte that has not arrived became that.
+    pub stuck_since: Time,
+}
+
+impl Liveness {
+    #[inline]
+    pub fn on_arrival(&mut self) {
+        self.probes = 0;
+    }
+
+    pub fn on_loss(&mut self, now: Time) {
+        self.lossy_until = now.after(LOSS_MEMORY);
+    }
+
+    #[inline]
+    pub fn expects_loss(&self, now: Time) -> bool {
+        now < self.lossy_until
+    }
+
+    /// Counts a probe, and says whether it should try another route.
+    pub fn on_probe(&mut self, now: Time, rtt: &Rtt) -> bool {
+        (self.probes, self.probed) = (self.probes.saturating_add(1), now);
+        self.probes > PROBES_OF_A_ROUTE
+            && now.since(self.stuck_since) > SILENCE_OF_A_ROUTE + 4 * rtt.smoothed
+    }
+}
+
+impl Path {
+    /// Starts the wait after which the peer is probed.
+    #[inline]
+    pub(super) fn await_report(&mut self, now: Time) {
+        let probes = self.liveness.probes;
+        if self.sent.in_flight() == 0 {
+            self.timers.stop(Timer::Probe);
+            (self.probe_due, self.unasked) = (false, 0);
+        } else if probes < PROBES {
+            let least =
+                if self.liveness.expects_loss(now) { PATIENCE_AFTER_LOSS } else { PATIENCE };
+            let delay = if self.unasked > 0 { 2 * REPORT_DELAY } else { 0 };
+            let wait = self.rtt.generous().max(least) + delay;
+            self.timers.set(Timer::Probe, now.after((wait << probes).min(wait.max(LONGEST_WAIT))));
+        }
+    }
+
+    /// Has a path that has stopped probing try once more.
+    #[inline]
+    pub(super) fn revive(&mut self, now: Time) {
+        if self.liveness.probes >= PROBES && !self.timers.is_set(Timer::Probe) {
+            self.timers.set(Timer::Probe, now.max(self.liveness.probed.after(LONGEST_WAIT)));
+        }
+    }
+}

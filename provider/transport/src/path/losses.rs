@@ -1,0 +1,89 @@
+//! Telling congestion from a bad cable, which loses frames at any rate of sending.
+//!
+//! A loss counts as congestion if it comes with a queue, if it is one of a run, which is what a
+//! shallow buffer does to a burst, or if there is more loss than a cable explains.
+
+use super::rtt::Rtt;
+use super::sent_frames::SentFrame;
+use crate::Time;
+use crate::congestion::Signal;
+use crate::timer::MICROSECOND;
+
+/// A round trip this much longer than the shortest shows a queue. Hosts add less than that.
+const QUEUE: u64 = 300 * MICROSECOND;
+/// The share of frames that may be lost for other reasons than congestion.
+const BAD_CABLE: f32 = 0.12;
+/// The share is averaged over about this many frames.
+const MEMORY: f32 = 256.0;
+/// This many losses in a row are no accident.
+const RUN: u32 = 3;
+/// The round trips between two drains double from the first to the last.
+const FIRST_DRAIN_INTERVAL: u32 = 8;
+const LAST_DRAIN_INTERVAL: u32 = 128;
+
+#[derive(Debug, Default)]
+pub(super) struct LossFilter {
+    /// When the last signal was given. Frames from before then say nothing about the new window.
+    signalled: Time,
+    /// The least round trips of the last window's worth of frames, and of the `counted` since. A
+    /// host's hiccup delays one window, and only a queue delays the next as well.
+    recent: [u64; 2],
+    counted: u32,
+    share: f32,
+    /// The number of the last frame that was lost, and how many in a row were.
+    run: (u64, u32),
+    /// The frames that have to arrive before the next drain, and the round trips after that one.
+    until_drain: u32,
+    drain_interval: u32,
+}
+
+impl LossFilter {
+    #[inline]
+    pub fn on_round_trip(&mut self, rtt: u64, window: u32) {
+        if self.counted >= window {
+            (self.recent, self.counted) = ([self.recent[1], rtt], 0);
+        } else {
+            self.recent[1] = self.recent[1].min(rtt);
+        }
+    }
+
+    #[inline]
+    pub fn on_arrival(&mut self, frames: u32) {
+        self.counted = self.counted.saturating_add(frames);
+        self.until_drain = self.until_drain.saturating_sub(frames);
+        if self.share > 0.0 {
+            let share = self.share * (1.0 - frames as f32 / MEMORY);
+            // Ever smaller numbers would end up as slow subnormals.
+            self.share = if share < f32::EPSILON { 0.0 } else { share };
+        }
+    }
+
+    /// What the controller is to make of a lost frame. There is at most one signal in a round trip.
+    pub fn on_loss(
+        &mut self,
+        now: Time,
+        frame: &SentFrame,
+        rtt: &Rtt,
+        window: u32,
+    ) -> Option<Signal> {
+        self.share += (1.0 - self.share) / MEMORY;
+        let run = if self.run.0 + 1 == frame.number { self.run.1 + 1 } else { 1 };
+        self.run = (frame.number, run);
+        if frame.time <= self.signalled {
+            return None;
+        }
+        let is_queued = self.recent[0].min(self.recent[1]).saturating_sub(rtt.shortest) > QUEUE;
+        let signal = if is_queued || run >= RUN || self.share > BAD_CABLE {
+            Signal::Loss
+        } else if self.until_drain == 0 {
+            self.drain_interval =
+                (2 * self.drain_interval).clamp(FIRST_DRAIN_INTERVAL, LAST_DRAIN_INTERVAL);
+            self.until_drain = window * self.drain_interval;
+            Signal::Drain
+        } else {
+            return None;
+        };
+        self.signalled = now;
+        Some(signal)
+    }
+}

@@ -1,0 +1,146 @@
+//! Which of a path's queue pairs sends next.
+//!
+//! ACKs and NAKs go first. A queue pair that has just got something to send then has a short turn,
+//! and if that was not enough, long turns among the others that have much. Frames serve the two
+//! kinds in alternation, so neither a small message nor a large one waits for all of the other kind.
+
+use std::collections::VecDeque;
+
+use super::Member;
+
+/// The bytes of a long turn.
+const QUANTUM: usize = 64 << 10;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Turn {
+    /// For ACKs and NAKs alone, which no window holds back.
+    Answer,
+    /// Until the frame is full.
+    Short,
+    Long,
+}
+
+/// Whether a queue pair has answers and other packets to send, or is queued for each.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Demand {
+    pub answers: bool,
+    pub data: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Scheduler {
+    answers: VecDeque<Member>,
+    short: VecDeque<Member>,
+    long: VecDeque<Member>,
+    /// How much of its long turn the first in that queue has had.
+    spent: usize,
+    long_goes_first: bool,
+    /// A round ends when all that were queued at its start have had a turn. So many have not.
+    pub round: u8,
+    short_in_round: usize,
+    long_in_round: usize,
+    /// The serials of members that have left, and may still be queued.
+    departed: Vec<u32>,
+}
+
+impl Scheduler {
+    #[inline]
+    pub fn has_answers(&self) -> bool {
+        !self.answers.is_empty()
+    }
+
+    #[inline]
+    pub fn has_data(&self) -> bool {
+        !self.short.is_empty() || !self.long.is_empty()
+    }
+
+    /// Queues `member` for what it `wants`, unless it is `queued` for that.
+    #[inline]
+    pub fn enqueue(&mut self, member: Member, wants: Demand, queued: &mut Demand) {
+        if wants.answers && !std::mem::replace(&mut queued.answers, true) {
+            self.answers.push_back(member);
+        }
+        if wants.data && !std::mem::replace(&mut queued.data, true) {
+            self.short.push_back(member);
+        }
+    }
+
+    #[inline]
+    pub fn start_frame(&mut self) {
+        self.long_goes_first = !self.long_goes_first;
+        if self.short_in_round + self.long_in_round == 0 {
+            self.round = self.round.wrapping_add(1);
+            (self.short_in_round, self.long_in_round) = (self.short.len(), self.long.len());
+        }
+    }
+
+    /// Whose turn it is. Unless the window `is_open`, only answers have one.
+    #[inline]
+    pub fn next(&self, is_open: bool) -> Option<(Member, Turn)> {
+        let data = match (self.short.front(), self.long.front()) {
+            _ if !is_open => None,
+            (Some(_), Some(&long)) if self.long_goes_first => Some((long, Turn::Long)),
+            (Some(&short), _) => Some((short, Turn::Short)),
+            (None, long) => long.map(|&long| (long, Turn::Long)),
+        };
+        match self.answers.front() {
+            // Every turn starts with the answers, so one serves for both.
+            Some(&first) if data.is_none_or(|(member, _)| member != first) => {
+                Some((first, Turn::Answer))
+            }
+            _ => data,
+        }
+    }
+
+    /// `member` has added `bytes` in its turn, and still `wants` this much.
+    #[inline]
+    pub fn end_turn(
+        &mut self,
+        (member, turn): (Member, Turn),
+        bytes: usize,
+        wants: Demand,
+        queued: &mut Demand,
+    ) {
+        if !wants.answers && self.answers.pop_front_if(|first| *first == member).is_some() {
+            queued.answers = false;
+        }
+        let has_ended = match turn {
+            Turn::Short if self.short.pop_front_if(|first| *first == member).is_some() => {
+                self.short_in_round = self.short_in_round.saturating_sub(1);
+                true
+            }
+            Turn::Long if self.long.front() == Some(&member) => {
+                self.spent += bytes;
+                let has_ended = !wants.data || self.spent >= QUANTUM;
+                if has_ended {
+                    self.long.pop_front();
+                    (self.spent, self.long_in_round) = (0, self.long_in_round.saturating_sub(1));
+                }
+                has_ended
+            }
+            _ => false,
+        };
+        if has_ended {
+            queued.data = wants.data;
+            if wants.data {
+                self.long.push_back(member);
+            }
+        }
+        self.enqueue(member, wants, queued);
+    }
+
+    /// A queued member has left, and `remaining` stay. Its turns would clear it out, but a path
+    /// whose peer is silent gives none.
+    pub fn forget(&mut self, member: Member, remaining: usize) {
+        self.departed.push(member.serial);
+        if self.departed.len() > remaining {
+            let mut departed = std::mem::take(&mut self.departed);
+            departed.sort_unstable();
+            for queue in [&mut self.answers, &mut self.short, &mut self.long] {
+                queue.retain(|member| departed.binary_search(&member.serial).is_err());
+            }
+            self.short_in_round = self.short_in_round.min(self.short.len());
+            self.long_in_round = self.long_in_round.min(self.long.len());
+        }
+    }
+}

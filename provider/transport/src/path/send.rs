@@ -1,0 +1,316 @@
+//! Choosing and writing the next frame.
+
+use std::ops::Range;
+
+use rfx_wire::Opcode;
+use rfx_wire::delivery::{Chunk, DATA, Header, OVERHEAD, PADDED, STATUS};
+
+use super::scheduler::Turn;
+use super::sent_frames::SentFrame;
+use super::{Demand, MAX_IN_FLIGHT, Member, Path, PathHost, Timer, credit};
+use crate::congestion::Controller;
+use crate::{Counter, Host, QueuePair, Time};
+
+/// A report is asked for at least this often, so that the send buffer stays in the cache.
+const REPORT_BYTES: usize = 96 << 10;
+/// A frame with less room than this is full.
+const LEAST_CHUNK: usize = Chunk::HEADER_LEN + 4;
+
+/// A data frame that is being written.
+struct Draft<'a> {
+    bytes: &'a mut [u8],
+    len: usize,
+    /// Every queue pair in it wants ECN.
+    is_ecn_capable: bool,
+}
+
+impl<'a> Draft<'a> {
+    #[inline]
+    fn new(bytes: &'a mut [u8]) -> Self {
+        Self { bytes, len: OVERHEAD, is_ecn_capable: true }
+    }
+
+    #[inline]
+    fn room(&self) -> usize {
+        self.bytes.len() - self.len
+    }
+}
+
+impl Path {
+    /// Whether [`Self::transmit`] is worth a call.
+    #[inline]
+    pub fn has_frames(&self) -> bool {
+        self.report_due
+            || self.probe_due
+            || self.has_answers()
+            || (self.has_data() || !self.lost.is_empty()) && self.is_open()
+    }
+
+    #[inline]
+    fn has_answers(&self) -> bool {
+        (self.owes_answer() || self.scheduler.has_answers() && self.buffer.has_room())
+            && self.sent.in_flight() < MAX_IN_FLIGHT
+    }
+
+    #[inline]
+    fn has_data(&self) -> bool {
+        self.scheduler.has_data() && self.buffer.has_room()
+            || self.unsent.place < self.buffer.end() && !self.timers.is_set(Timer::Remainder)
+    }
+
+    /// How many frames the network and the peer's ring allow in flight.
+    #[inline]
+    fn allowance(&self) -> u32 {
+        self.cubic.limit().min(self.credit.limit(&self.cubic))
+    }
+
+    #[inline]
+    fn is_open(&self) -> bool {
+        self.sent.in_flight() < self.allowance() && !self.timers.is_set(Timer::Pacer)
+    }
+
+    /// Writes the next frame, from its BTH on, and returns its length.
+    ///
+    /// `buffer` is as long as the longest packet that both ends' links take, and at least as long
+    /// as the least path MTU needs. In a stream, all frames but the last have the same length.
+    #[inline]
+    pub fn transmit(
+        &mut self,
+        now: Time,
+        host: &mut impl PathHost,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
+        // A data frame has no room for the older ranges.
+        if self.report_due && self.received.has_gaps() {
+            return Some(self.emit_status(now, host, buffer));
+        }
+        let links = buffer.len() & !3;
+        let limit = self.mtu.limit().min(links);
+        let is_open = self.is_open();
+        if is_open {
+            while let Some(lost) = self.lost.first() {
+                if let Some(len) = self.repeat(now, host, lost, Draft::new(&mut buffer[..limit])) {
+                    return Some(len);
+                }
+            }
+            if self.unsent.place < self.buffer.end()
+                && let Some(len) = self.mtu.trial(now, self.number, links)
+            {
+                buffer[OVERHEAD..len].fill(0);
+                self.emit_header(
+                    now,
+                    host,
+                    PADDED,
+                    Header { ack_req: true, ..Header::default() },
+                    buffer,
+                );
+                return Some(len);
+            }
+        }
+        if is_open && self.has_data() || self.has_answers() {
+            let (start, mut draft) = (self.unsent.place, Draft::new(&mut buffer[..limit]));
+            if start == self.buffer.delivered() {
+                self.liveness.stuck_since = now;
+            }
+            self.fill(now, host, is_open, &mut draft);
+            let is_last = draft.room() >= LEAST_CHUNK;
+            let ask = is_last && self.liveness.expects_loss(now);
+            if let Some(len) = self.emit_data(now, host, start..self.unsent.place, ask, draft) {
+                return Some(len);
+            }
+        }
+        (self.report_due || self.probe_due).then(|| self.emit_status(now, host, buffer))
+    }
+
+    /// Sends again as much of `lost` as fits, but nothing of queue pairs that have failed or gone.
+    #[cold]
+    fn repeat(
+        &mut self,
+        now: Time,
+        host: &mut impl PathHost,
+        lost: Range<u64>,
+        mut draft: Draft,
+    ) -> Option<usize> {
+        let mut cursor = self.buffer.seek(lost.start);
+        while cursor.place < lost.end
+            && draft.room() >= LEAST_CHUNK
+            && let Some((member, _)) = self.buffer.owner(&mut cursor)
+        {
+            let room = draft.room().min(Chunk::HEADER_LEN + (lost.end - cursor.place) as usize);
+            let written = host.visit(member.qpn, |qp, host| {
+                let into = &mut draft.bytes[draft.len..][..room];
+                let len = qp.write_chunk(host, member, &self.buffer, &mut cursor, into)?;
+                qp.pay_for_chunk(now, len);
+                draft.is_ecn_capable &= qp.is_ecn_capable();
+                Some(len)
+            });
+            match written.flatten() {
+                Some(len) => draft.len += len,
+                None => self.buffer.skip(member, &mut cursor, lost.end),
+            }
+        }
+        self.lost.remove_below(cursor.place);
+        let len = self.emit_data(now, host, lost.start..cursor.place, true, draft);
+        len.inspect(|_| host.count(Counter::FrameRepeated))
+    }
+
+    /// Gives turns until the frame is full, or no queue pair that may send has more.
+    #[inline]
+    fn fill(&mut self, now: Time, host: &mut impl PathHost, is_open: bool, draft: &mut Draft) {
+        self.scheduler.start_frame();
+        self.timers.stop(Timer::Remainder);
+        while draft.room() >= LEAST_CHUNK {
+            let next = self.scheduler.next(is_open).filter(|_| self.buffer.has_room());
+            // What did not fit the last frame goes first.
+            let (member, turn) = match (self.buffer.owner(&mut self.unsent), next) {
+                (Some((owner, _)), Some((member, _))) if owner != member => (owner, Turn::Answer),
+                (_, Some(next)) => next,
+                (Some((owner, _)), None) => {
+                    (owner, if is_open { Turn::Short } else { Turn::Answer })
+                }
+                (None, None) => break,
+            };
+            let served =
+                host.visit(member.qpn, |qp, host| self.serve(now, qp, host, (member, turn), draft));
+            if served.flatten().is_none() {
+                self.buffer.skip(member, &mut self.unsent, u64::MAX);
+                self.scheduler.end_turn(
+                    (member, turn),
+                    0,
+                    Demand::default(),
+                    &mut Demand::default(),
+                );
+            }
+        }
+    }
+
+    /// One turn. Returns `None` if `member` sends no stream any more.
+    #[inline]
+    fn serve(
+        &mut self,
+        now: Time,
+        qp: &mut QueuePair,
+        host: &mut impl Host,
+        (member, turn): (Member, Turn),
+        draft: &mut Draft,
+    ) -> Option<()> {
+        qp.is_streaming_as(member).then_some(())?;
+        let (before, goal) =
+            (self.buffer.end(), self.unsent.place + (draft.room() - Chunk::HEADER_LEN) as u64);
+        let window = (turn != Turn::Answer).then(|| self.window_bytes());
+        let mut wants = qp.supply(now, host, &mut self.buffer, goal, window, &mut self.urgent);
+
+        if self.unsent.place < self.buffer.end() {
+            let is_answer = self.unsent.place == before && self.urgent == self.buffer.end();
+            let into = &mut draft.bytes[draft.len..];
+            let len = qp.write_chunk(host, member, &self.buffer, &mut self.unsent, into)?;
+            draft.len += len;
+            draft.is_ecn_capable &= qp.is_ecn_capable();
+            // Answers are free, or a stream of them could keep the pacer closed to data.
+            if !is_answer && let Some(until) = qp.pay_for_chunk(now, len) {
+                wants.data = false;
+                if self.unsent.place < self.buffer.end() {
+                    self.timers.set(Timer::Remainder, until);
+                }
+            }
+        }
+        let bytes = (self.buffer.end() - before) as usize;
+        self.scheduler.end_turn((member, turn), bytes, wants, &mut qp.stream_mut()?.queued);
+        Some(())
+    }
+
+    /// How many bytes a requester must be able to leave unacknowledged, to fill a long path alone.
+    #[inline]
+    fn window_bytes(&self) -> usize {
+        if credit::is_long(&self.rtt) {
+            2 * self.cubic.limit() as usize * self.mtu.limit()
+        } else {
+            0
+        }
+    }
+
+    /// Finishes a frame that covers `places` of the send buffer, unless nothing of them is in it.
+    #[inline]
+    fn emit_data(
+        &mut self,
+        now: Time,
+        host: &mut impl PathHost,
+        places: Range<u64>,
+        ask: bool,
+        draft: Draft,
+    ) -> Option<usize> {
+        let Range { start, end } = places;
+        if draft.len == OVERHEAD {
+            if start < end {
+                let before = self.buffer.delivered();
+                self.buffer.on_delivered(start..end);
+                self.release(now, before);
+            }
+            return None;
+        }
+        self.sent.push(SentFrame {
+            number: self.number,
+            time: now,
+            len: draft.len as u16,
+            start,
+            end,
+        });
+        let allowance = self.allowance();
+        let ack_req = ask
+            || self.unasked >= allowance / 3
+            || self.unasked as usize * draft.bytes.len() >= REPORT_BYTES
+            || self.sent.in_flight() == allowance;
+        self.unasked = if ack_req { 0 } else { self.unasked + 1 };
+        self.is_ecn_capable = draft.is_ecn_capable;
+        self.emit_header(now, host, DATA, Header { ack_req, ..Header::default() }, draft.bytes);
+        if credit::is_long(&self.rtt)
+            && let Some(until) = self.credit.pace(now, &self.rtt, &self.cubic)
+        {
+            self.timers.set(Timer::Pacer, until);
+        }
+        self.await_report(now);
+        Some(draft.len)
+    }
+
+    fn emit_status(&mut self, now: Time, host: &mut impl PathHost, buffer: &mut [u8]) -> usize {
+        let mut header = Header::default();
+        if std::mem::take(&mut self.probe_due) {
+            host.count(Counter::Probe);
+            (header.ack_req, header.reroute) = (true, self.liveness.on_probe(now, &self.rtt));
+            self.reroutes = self.reroutes.wrapping_add(header.reroute.into());
+            self.unasked = 0;
+            self.await_report(now);
+        }
+        self.emit_header(now, host, STATUS, header, buffer);
+        OVERHEAD + self.received.list_older(&mut buffer[OVERHEAD..])
+    }
+
+    /// Completes `header`, which has only its flags, and writes it.
+    #[inline]
+    fn emit_header(
+        &mut self,
+        now: Time,
+        host: &mut impl PathHost,
+        opcode: Opcode,
+        mut header: Header,
+        buffer: &mut [u8],
+    ) {
+        if opcode == STATUS || !self.received.has_gaps() {
+            self.received.report(now, &mut header);
+            self.report_due = false;
+            self.timers.stop(Timer::Report);
+        }
+        let horizon = self.sent.oldest().map_or(0, |oldest| self.number - oldest);
+        let header = Header {
+            from: self.ends.ours.id,
+            to: self.ends.peers.id,
+            number: self.number,
+            horizon: horizon.try_into().unwrap_or(u16::MAX),
+            round: self.scheduler.round,
+            credit: host.credit(),
+            ..header
+        };
+        header.emit(opcode, self.ends.peers.qpn, buffer);
+        self.number += 1;
+    }
+}

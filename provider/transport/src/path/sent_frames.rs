@@ -1,0 +1,146 @@
+//! The data frames that are on their way, and which of them are lost.
+//!
+//! A repeat has a number of its own. So a frame is lost if one with a higher number has arrived,
+//! and it has not followed in good time.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use rfx_wire::delivery as wire;
+
+use super::rtt::Rtt;
+use crate::Time;
+use crate::timer::MILLISECOND;
+
+/// On a path that keeps frames in order, this many must overtake a frame for it to be lost at once.
+const OVERTAKERS: u64 = 3;
+/// The longest that reordering can make a loss wait.
+const MAX_DISORDER: u64 = 4 * MILLISECOND;
+/// How many lost frames are remembered, in case they were only late.
+const REMEMBERED: usize = 32;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct SentFrame {
+    pub number: u64,
+    pub time: Time,
+    /// Its length from the BTH on.
+    pub len: u16,
+    /// What it carried, as places in the send buffer.
+    pub start: u64,
+    pub end: u64,
+}
+
+/// The frames that the peer says it has.
+#[derive(Debug)]
+pub(super) struct Report<'a> {
+    pub run: Range<u64>,
+    /// The body of a status.
+    pub older: &'a [u8],
+}
+
+impl Report<'_> {
+    #[inline]
+    pub fn contains(&self, number: u64) -> bool {
+        self.run.contains(&number)
+            || wire::ranges(self.run.start, self.older).any(|range| range.contains(&number))
+    }
+}
+
+/// Each queue is in the order of sending.
+#[derive(Debug, Default)]
+pub(super) struct SentFrames {
+    /// No later frame has been reported.
+    unreported: VecDeque<SentFrame>,
+    overtaken: VecDeque<SentFrame>,
+    lost: VecDeque<SentFrame>,
+    /// One past the highest number that has been reported.
+    reported: u64,
+    /// How long after its sending an overtaken frame has lately been reported, in nanoseconds.
+    disorder: u64,
+}
+
+impl SentFrames {
+    #[inline]
+    pub fn in_flight(&self) -> u32 {
+        (self.unreported.len() + self.overtaken.len()) as u32
+    }
+
+    #[inline]
+    pub fn has_overtaken(&self) -> bool {
+        !self.overtaken.is_empty()
+    }
+
+    /// The number of the oldest frame in flight.
+    #[inline]
+    pub fn oldest(&self) -> Option<u64> {
+        self.overtaken.front().or(self.unreported.front()).map(|frame| frame.number)
+    }
+
+    #[inline]
+    pub fn push(&mut self, frame: SentFrame) {
+        self.unreported.push_back(frame);
+    }
+
+    /// Tells `arrived` of each frame that is reported for the first time.
+    #[inline]
+    pub fn on_report(&mut self, now: Time, report: &Report, mut arrived: impl FnMut(&SentFrame)) {
+        if !self.overtaken.is_empty() || !self.lost.is_empty() {
+            self.find_latecomers(now, report, &mut arrived);
+        }
+        self.reported = self.reported.max(report.run.end);
+        while let Some(frame) = self.unreported.pop_front_if(|it| it.number < report.run.end) {
+            if report.contains(frame.number) {
+                arrived(&frame);
+            } else {
+                self.overtaken.push_back(frame);
+            }
+        }
+    }
+
+    #[cold]
+    fn find_latecomers(
+        &mut self,
+        now: Time,
+        report: &Report,
+        arrived: &mut impl FnMut(&SentFrame),
+    ) {
+        for frames in [&mut self.lost, &mut self.overtaken] {
+            frames.retain(|frame| {
+                let has_come = report.contains(frame.number);
+                if has_come {
+                    let late = now.since(frame.time).clamp(MAX_DISORDER / 128, MAX_DISORDER);
+                    self.disorder = self.disorder.max(late);
+                    arrived(frame);
+                }
+                !has_come
+            });
+        }
+        self.lost.retain(|frame| now.since(frame.time) < 2 * MAX_DISORDER);
+    }
+
+    /// Gives up on the frames that are overdue, and tells `lose` of each. Returns when the next
+    /// will be.
+    pub fn find_losses(
+        &mut self,
+        now: Time,
+        rtt: &Rtt,
+        mut lose: impl FnMut(&SentFrame),
+    ) -> Option<Time> {
+        let (patience, before) = (rtt.expected().max(self.disorder) * 5 / 4, self.overtaken.len());
+        while let Some(frame) = self.overtaken.pop_front_if(|frame| {
+            frame.time.after(patience) <= now
+                || self.disorder == 0 && self.reported - frame.number > OVERTAKERS
+        }) {
+            lose(&frame);
+            if self.lost.len() == REMEMBERED {
+                self.lost.pop_front();
+            }
+            self.lost.push_back(frame);
+        }
+        if self.overtaken.len() < before {
+            // Caution costs time with each real loss, so it wears off.
+            self.disorder = self.disorder.saturating_sub(self.disorder / 16 + MAX_DISORDER / 4096);
+        }
+        self.overtaken.front().map(|frame| frame.time.after(patience))
+    }
+}

@@ -1,0 +1,378 @@
+//! A queue pair's place on a [path](crate::path), and the packets that go through it.
+//!
+//! It joins a path, and takes in the peer's stream, once the ends have agreed. It sends a stream of
+//! its own once the agreement is confirmed, since the peer has joined by then. From there on the
+//! path recovers what is lost, in place of go-back-N.
+
+use rfx_wire::delivery::{Chunk, End, OVERHEAD};
+use rfx_wire::{Features, Packet, Qpn};
+
+use super::transit::Transit;
+use super::{Pending, QueuePair, State};
+use crate::limits::stream_window;
+use crate::path::{Assembler, Cursor, Demand, Ends, Member, Reassembly, Refusal, SendBuffer};
+use crate::requester::Recovery;
+use crate::{Access, Counter, Event, Host, PathId, Time};
+
+/// A queue pair with this many requests on their way gathers up to so many more.
+const BUSY: usize = 64;
+const GATHER: usize = 128;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// The peer may not have joined the path yet.
+    Unconfirmed,
+    Sending,
+    /// It sends no more of its stream, but still takes the peer's.
+    Abandoned,
+    /// Either end has reset, so both streams are over.
+    Outdated,
+}
+
+#[derive(Debug)]
+pub(crate) struct Stream {
+    pub path: PathId,
+    pub member: Member,
+    pub queued: Demand,
+    /// Its part of what the path keeps from beyond gaps.
+    pub kept: usize,
+    phase: Phase,
+    /// The offset of the next byte of our stream.
+    offset: u32,
+    /// Where our last packet ends in the path's send buffer.
+    end: u64,
+    pub(super) transit: Transit,
+    /// `None` once the peer's stream is broken, by bad framing or by a panic.
+    assembler: Option<Box<Assembler>>,
+    /// The last answer is to be repeated outside the stream, unless it has arrived.
+    wants_to_part: bool,
+}
+
+impl QueuePair {
+    /// Has it offer a path with this end. Without one, packets travel bare.
+    ///
+    /// From RTR on the end is fixed. Another then means that its packets are to go another way than
+    /// the path's, so it sends them bare.
+    pub fn set_path_end(&mut self, end: Option<End>) {
+        if !self.connected {
+            self.negotiation.end = end;
+        } else if self.negotiation.end != end {
+            self.abandon_stream();
+            self.requester.start_over();
+        }
+    }
+
+    #[inline]
+    pub fn path(&self) -> Option<PathId> {
+        self.stream.as_ref().map(|stream| stream.path)
+    }
+
+    /// Whether its packets go through its path.
+    #[inline]
+    pub fn is_streaming(&self) -> bool {
+        self.streaming
+    }
+
+    /// Whether [`Self::transmit`] is the way for what is [`Self::pending`] next.
+    #[inline]
+    pub fn sends_bare(&self) -> bool {
+        !self.streaming || self.parting || self.negotiation.is_due()
+    }
+
+    /// Whether the requests that have not left had better wait a moment for more, to share frames
+    /// and a system call. Behind so many others, they lose little by it.
+    #[inline]
+    pub fn would_gather(&self) -> bool {
+        self.streaming
+            && !self.responder.owes_answer()
+            && self
+                .requester
+                .small_backlog()
+                .is_some_and(|(sent, unsent)| sent >= BUSY && unsent < GATHER)
+    }
+
+    /// Has an answer that the peer may lack sent once more, since nobody may be left to repeat it.
+    ///
+    /// It goes bare: in the stream, it would be stuck behind any frame that is lost.
+    pub fn part(&mut self) {
+        if let Some(stream) = &mut self.stream {
+            (stream.wants_to_part, self.path_news) = (true, true);
+        }
+    }
+
+    /// Gives up our stream, so that nothing in it is sent again, and falls back to go-back-N.
+    ///
+    /// A request that has been flushed must not turn up later, when the program may have written
+    /// something newer. So a queue pair does this when it fails.
+    pub(super) fn abandon_stream(&mut self) {
+        if self
+            .stream
+            .as_ref()
+            .is_some_and(|it| matches!(it.phase, Phase::Unconfirmed | Phase::Sending))
+        {
+            self.part();
+            self.set_phase(Phase::Abandoned);
+        }
+    }
+
+    /// An end that has reset knows nothing of the streams. The requester recovers what was in them.
+    pub(super) fn end_streams(&mut self) {
+        self.set_phase(Phase::Outdated);
+        self.path_news = true;
+    }
+
+    fn set_phase(&mut self, phase: Phase) {
+        let Some(stream) = &mut self.stream else { return };
+        stream.phase = phase;
+        if std::mem::replace(&mut self.streaming, phase == Phase::Sending) != self.streaming {
+            self.parting = false;
+            self.choose_recovery();
+        }
+    }
+
+    pub(super) fn choose_recovery(&mut self) {
+        self.requester.set_recovery(if self.streaming {
+            Recovery::Stream
+        } else {
+            Recovery::GoBackN
+        });
+    }
+
+    pub(crate) fn qpn(&self) -> Qpn {
+        self.negotiation.qpn()
+    }
+
+    #[inline]
+    pub(crate) fn stream_mut(&mut self) -> Option<&mut Stream> {
+        self.stream.as_deref_mut()
+    }
+
+    /// Whether [`Paths::update`](crate::Paths::update) has anything to do for it.
+    #[inline]
+    pub fn has_path_news(&self) -> bool {
+        self.path_news
+    }
+
+    /// Takes note that the news is being followed, and says whether it has to leave its path.
+    pub(crate) fn take_path_news(&mut self) -> bool {
+        self.path_news = false;
+        self.stream.as_ref().is_some_and(|stream| stream.phase == Phase::Outdated)
+    }
+
+    /// The ends of the path that the connection belongs on.
+    pub(crate) fn wanted_ends(&self) -> Option<Ends> {
+        let agreed = self.agreement().filter(|it| it.features.contains(Features::DELIVERY))?;
+        let (ours, peers) = self.negotiation.end.zip(agreed.peer_end)?;
+        Some(Ends { ours, peers, peer_max_frame: agreed.peer_max_frame })
+    }
+
+    pub(crate) fn join(&mut self, path: PathId, member: Member) {
+        self.stream = Some(Box::new(Stream {
+            path,
+            member,
+            queued: Demand::default(),
+            kept: 0,
+            phase: if self.state == State::Error { Phase::Abandoned } else { Phase::Unconfirmed },
+            offset: 0,
+            end: 0,
+            transit: Transit::default(),
+            assembler: Some(Box::default()),
+            wants_to_part: false,
+        }));
+        self.responder.expect_stream(Some(stream_window(usize::MAX, self.params.mtu) as usize));
+    }
+
+    pub(crate) fn leave(&mut self) -> Option<Box<Stream>> {
+        self.set_phase(Phase::Outdated);
+        self.responder.expect_stream(None);
+        self.stream.take()
+    }
+
+    /// Starts our stream once it may, and settles a wish to part, given how much of the path's send
+    /// buffer has been `delivered`. Returns whether there was such a wish.
+    pub(crate) fn follow_path(&mut self, delivered: u64) -> bool {
+        let Some(stream) = &mut self.stream else { return false };
+        let wants_to_part = std::mem::take(&mut stream.wants_to_part);
+        if wants_to_part && delivered < stream.end {
+            self.responder.repeat_answer();
+        }
+        if stream.phase == Phase::Unconfirmed && self.negotiation.tags.are_confirmed() {
+            self.set_phase(Phase::Sending);
+        }
+        self.parting |= wants_to_part && self.streaming && self.responder.owes_answer();
+        wants_to_part
+    }
+
+    /// Returns false if the chunk lies beyond a gap, and there is no room to keep it.
+    #[inline]
+    pub(crate) fn receive_chunk(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        path: PathId,
+        chunk: &Chunk,
+        shared: &mut Reassembly,
+    ) -> bool {
+        let is_ours = |stream: &&mut Stream| stream.path == path && stream.phase != Phase::Outdated;
+        let stream = self.stream.as_deref_mut().filter(is_ours);
+        let Some(stream) = stream.filter(|_| chunk.tag == self.negotiation.tags.ours) else {
+            // Its sender may be the peer, and have missed a hello.
+            host.count(Counter::BadPkey);
+            self.renegotiate(now);
+            return true;
+        };
+        let Some(mut assembler) = stream.assembler.take() else { return true };
+        // What it keeps is counted afresh below. After a panic, it keeps nothing.
+        let mut kept = std::mem::take(&mut stream.kept);
+        shared.kept -= kept;
+        let result =
+            assembler.take((chunk.offset, chunk.bytes), (shared, &mut kept), &mut |bytes| {
+                match Packet::parse(bytes) {
+                    Ok(packet) => {
+                        host.carried(false, bytes);
+                        self.receive_packet(now, host, &packet);
+                    }
+                    // As on a link: the gap in the PSNs will have it sent again.
+                    Err(_) => host.count(Counter::Garbled),
+                }
+            });
+        if result == Err(Refusal::Framing) {
+            self.on_framing_error(now, host);
+        } else if let Some(stream) = &mut self.stream {
+            (stream.assembler, stream.kept) = (Some(assembler), kept);
+            shared.kept += kept;
+        }
+        result != Err(Refusal::Full)
+    }
+
+    #[cold]
+    fn on_framing_error(&mut self, now: Time, host: &mut impl Host) {
+        if !self.responder.is_closed() {
+            host.count(Counter::Garbled);
+            host.raise(Event::InvalidRequest);
+            self.respond(now, host, |responder, _| responder.give_up());
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_streaming_as(&self, member: Member) -> bool {
+        self.streaming && self.stream.as_ref().is_some_and(|stream| stream.member == member)
+    }
+
+    /// What it has for its path.
+    #[inline]
+    pub(super) fn demand(&self) -> Demand {
+        if !self.streaming || self.parting {
+            return Demand::default();
+        }
+        let data = self.has_request() || self.responder.has_results();
+        Demand { answers: self.responder.answer_is_next(), data: data && !self.is_held_by_pacer() }
+    }
+
+    /// Adds packets to `buffer` until that reaches `goal`, and returns what is left.
+    ///
+    /// Without a `window`, the bytes that the path asks a requester to allow, it adds only answers.
+    /// `urgent` moves to the end of each answer.
+    #[inline]
+    pub(crate) fn supply(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        buffer: &mut SendBuffer,
+        goal: u64,
+        window: Option<usize>,
+        urgent: &mut u64,
+    ) -> Demand {
+        let Some(&Stream { member, mut offset, .. }) =
+            self.stream.as_deref().filter(|_| !self.parting)
+        else {
+            return Demand::default();
+        };
+        self.advance_pacer(now);
+        let window = window.filter(|_| !self.is_held_by_pacer());
+        if let Some(bytes) = window {
+            self.requester.set_stream_window(stream_window(bytes, self.params.mtu));
+        }
+        let (start, next) = (buffer.end(), self.requester.next());
+        let mut is_drained = false;
+        while buffer.end() < goal && buffer.has_room() && self.streaming && !is_drained {
+            let is_answer = self.responder.answer_is_next();
+            if !is_answer && window.is_none() {
+                break;
+            }
+            if is_answer || self.responder.pending() != Pending::Nothing {
+                is_drained = !buffer.push(member, &mut offset, |bytes| {
+                    let (len, extent) = self.transmit_packet(now, host, bytes)?;
+                    host.carried(true, &bytes[..len]);
+                    Some((len, extent))
+                });
+                *urgent = if is_answer { buffer.end() } else { *urgent };
+                continue;
+            }
+            // Sending a request gives the responder nothing to do, so it need not be asked again.
+            is_drained = !self.request(now, host, |requester, cx| {
+                let mut result = Ok(true);
+                while matches!(result, Ok(true)) && buffer.end() < goal && buffer.has_room() {
+                    if !requester.has_unsent() {
+                        return Ok(false);
+                    }
+                    buffer.push(member, &mut offset, |bytes| {
+                        let sent = requester.transmit(cx, bytes);
+                        result = sent.map(|sent| sent.is_some());
+                        sent.ok()?.inspect(|&(len, _)| cx.host.carried(true, &bytes[..len]))
+                    });
+                }
+                result
+            });
+        }
+        if let Some(stream) = self.stream.as_mut().filter(|_| buffer.end() > start) {
+            (stream.offset, stream.end) = (offset, buffer.end());
+            if self.requester.next() != next {
+                stream.transit.requests_end = buffer.end();
+            }
+        }
+        if is_drained { Demand::default() } else { self.demand() }
+    }
+
+    /// Writes a chunk of the bytes that it has at `cursor`, and returns the length with the header.
+    ///
+    /// Returns `None` if those bytes must not or cannot be sent any more.
+    #[inline]
+    pub(crate) fn write_chunk(
+        &mut self,
+        host: &mut impl Host,
+        member: Member,
+        buffer: &SendBuffer,
+        cursor: &mut Cursor,
+        into: &mut [u8],
+    ) -> Option<usize> {
+        let tag = self.negotiation.tags.peers.filter(|_| self.is_streaming_as(member))?;
+        let (_, offset) = buffer.owner(cursor)?;
+        let (header, body) = into.split_first_chunk_mut()?;
+        let copied = buffer.copy(member, cursor, body, |extent, skip, into| {
+            if self.requester.is_acknowledged(extent.seq) {
+                // The memory is the program's again, and the peer will not execute the packet twice.
+                into.fill(0);
+                return Ok(());
+            }
+            host.read(extent.sge.key, extent.sge.addr + u64::from(skip), into, Access::empty())
+        });
+        let Ok(len) = copied else {
+            // Go-back-N meets the same fault, and reports it once the work before it has completed.
+            self.abandon_stream();
+            self.requester.start_over();
+            return None;
+        };
+        *header = Chunk::header(self.params.dest_qp, tag, offset, len);
+        Some(Chunk::HEADER_LEN + len)
+    }
+
+    /// Charges a chunk to the queue pair's pacer. Returns until when that is now closed, if it is.
+    #[inline]
+    pub(crate) fn pay_for_chunk(&mut self, now: Time, len: usize) -> Option<Time> {
+        if self.congestion.is_paced() {
+            self.congestion.charge(now, OVERHEAD + len);
+        }
+        self.congestion.closed_until()
+    }
+}

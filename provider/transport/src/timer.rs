@@ -1,0 +1,75 @@
+//! A table of timers, whose deadline takes one load.
+
+use crate::Time;
+
+/// Nanoseconds. The data path counts in them, since arithmetic on a `Duration` is slow.
+pub(crate) const MICROSECOND: u64 = 1000;
+pub(crate) const MILLISECOND: u64 = 1000 * MICROSECOND;
+
+const NEVER: Time = Time(u64::MAX);
+
+/// `N` timers, which their owner names by an enum.
+#[derive(Debug)]
+pub(crate) struct Timers<const N: usize> {
+    at: [Time; N],
+    /// No timer is sooner. It is left as it is when one is stopped or put off, which most are.
+    deadline: Time,
+}
+
+impl<const N: usize> Default for Timers<N> {
+    fn default() -> Self {
+        Self { at: [NEVER; N], deadline: NEVER }
+    }
+}
+
+impl<const N: usize> Timers<N> {
+    /// When [`Self::expire`] is next needed. It may be early.
+    #[inline]
+    pub fn deadline(&self) -> Option<Time> {
+        (self.deadline != NEVER).then_some(self.deadline)
+    }
+
+    #[inline]
+    pub fn is_set(&self, timer: impl Into<usize>) -> bool {
+        self.at[timer.into()] != NEVER
+    }
+
+    #[inline]
+    pub fn set(&mut self, timer: impl Into<usize>, at: Time) {
+        self.at[timer.into()] = at;
+        self.deadline = self.deadline.min(at);
+    }
+
+    #[inline]
+    pub fn stop(&mut self, timer: impl Into<usize>) {
+        self.at[timer.into()] = NEVER;
+    }
+
+    /// Stops the timers that have run out, and says which they are.
+    pub fn expire(&mut self, now: Time) -> [bool; N] {
+        let expired = self.at.map(|at| at <= now);
+        self.at = self.at.map(|at| if at <= now { NEVER } else { at });
+        self.deadline = self.at.into_iter().fold(NEVER, Ord::min);
+        expired
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_deadline_is_never_late_and_exact_after_an_expiry() {
+        let mut timers = Timers::<3>::default();
+        for (timer, at) in [(0_usize, 10), (1, 20), (2, 30), (0, 40)] {
+            timers.set(timer, Time(at));
+        }
+        assert_eq!(timers.deadline(), Some(Time(10)));
+        assert_eq!(
+            (timers.expire(Time(20)), timers.deadline()),
+            ([false, true, false], Some(Time(30)))
+        );
+        timers.stop(0_usize);
+        assert_eq!((timers.expire(Time(50)), timers.deadline()), ([false, false, true], None));
+    }
+}
