@@ -28,6 +28,7 @@ fn scenarios() -> PathBuf {
         "congestion",
         "reflection",
         "floor",
+        "ordering",
     ]
     .map(|name| format!("interop-tests/tests/verbs/{name}.c"));
     CProgram::new("scenarios", &sources.each_ref().map(String::as_str)).with_rfxdv().build()
@@ -83,6 +84,23 @@ silent_scenarios! {
     bad_transfers
 
     congestion_settings rate_limit
+}
+
+/// For each way of waiting, the scenario prints how many of 200 requests completed first.
+fn requests_complete_before_their_replies(extensions: &str) {
+    let Pair { a, b } = Pair::new();
+    let output = play_with(&["--extensions", extensions], "completion_order", &a, &b);
+    assert_eq!(Vec::from_iter(output.stdout.lines()), ["200"; 4]);
+}
+
+#[test]
+fn a_request_completes_before_its_reply_between_rfx_devices() {
+    requests_complete_before_their_replies("on");
+}
+
+#[test]
+fn a_request_completes_before_its_reply_with_standard_frames() {
+    requests_complete_before_their_replies("off");
 }
 
 #[test]
