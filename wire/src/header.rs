@@ -81,32 +81,35 @@ impl Bth {
 impl Field<12> for Bth {
     #[inline]
     fn decode(bytes: [u8; 12]) -> Self {
-        let (opcode, marks) = Marks::unwrap(bytes[0], bytes[8]);
+        let [first, second, third] = [0, 1, 2].map(|word| u32::decode(bytes.as_chunks().0[word]));
+        let (opcode, marks) = Marks::unwrap((first >> 24) as u8, (third >> 24) as u8);
+        let bit = |word: u32, index: u32| word >> index & 1 != 0;
         Self {
             opcode,
             marks,
-            solicited: bytes[1] & 0x80 != 0,
-            mig_req: bytes[1] & 0x40 != 0,
-            pkey: get(&bytes, 2),
-            fecn: bytes[4] & 0x80 != 0,
-            becn: bytes[4] & 0x40 != 0,
-            dest_qp: Qpn::new(get(&bytes, 4)),
-            ack_req: bytes[8] & 0x80 != 0,
-            psn: Psn::new(get(&bytes, 8)),
+            solicited: bit(first, 23),
+            mig_req: bit(first, 22),
+            pkey: first as u16,
+            fecn: bit(second, 31),
+            becn: bit(second, 30),
+            dest_qp: Qpn::new(second),
+            ack_req: bit(third, 31),
+            psn: Psn::new(third),
         }
     }
 
     #[inline]
     fn encode(self) -> [u8; 12] {
-        let flags = |high: bool, low: bool| u8::from(high) << 7 | u8::from(low) << 6;
+        let (opcode, reserved) = self.marks.wrap(self.opcode);
+        let bit = |set: bool, index: u32| u32::from(set) << index;
+        let byte = |byte: u8| u32::from(byte) << 24;
+        let words = [
+            byte(opcode) | bit(self.solicited, 23) | bit(self.mig_req, 22) | u32::from(self.pkey),
+            bit(self.fecn, 31) | bit(self.becn, 30) | self.dest_qp.get(),
+            bit(self.ack_req, 31) | byte(reserved) | self.psn.get(),
+        ];
         let mut bytes = [0; 12];
-        put(&mut bytes, 2, self.pkey);
-        put(&mut bytes, 4, self.dest_qp.get());
-        put(&mut bytes, 8, self.psn.get());
-        (bytes[0], bytes[8]) = self.marks.wrap(self.opcode);
-        bytes[1] = flags(self.solicited, self.mig_req);
-        bytes[4] = flags(self.fecn, self.becn);
-        bytes[8] |= flags(self.ack_req, false);
+        bytes.as_chunks_mut().0.copy_from_slice(&words.map(u32::encode));
         bytes
     }
 }

@@ -13,10 +13,11 @@ pub enum Service {
 /// Where a packet lies in its message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Position {
-    First,
-    Middle,
-    Last,
-    Only,
+    // The values are a bit for "first" and a bit for "last".
+    Middle = 0,
+    First = 1,
+    Last = 2,
+    Only = 3,
 }
 
 impl Position {
@@ -32,12 +33,12 @@ impl Position {
 
     #[inline]
     pub const fn is_first(self) -> bool {
-        matches!(self, Self::First | Self::Only)
+        self as u8 & Self::First as u8 != 0
     }
 
     #[inline]
     pub const fn is_last(self) -> bool {
-        matches!(self, Self::Last | Self::Only)
+        self as u8 & Self::Last as u8 != 0
     }
 }
 
@@ -92,6 +93,14 @@ operations! {
 
 use Operation::*;
 
+/// A bit for each of `operations`. Asking such a set takes no branch, where a `match` takes several.
+const fn set(operations: &[Operation]) -> u32 {
+    match operations {
+        [] => 0,
+        [first, rest @ ..] => 1 << *first as u8 | set(rest),
+    }
+}
+
 impl Operation {
     /// A SEND packet. Only the last of a message carries the immediate.
     #[inline]
@@ -131,18 +140,22 @@ impl Operation {
 
     #[inline]
     pub const fn position(self) -> Position {
-        match self {
-            SendFirst | WriteFirst | ReadResponseFirst => Position::First,
-            SendMiddle | WriteMiddle | ReadResponseMiddle => Position::Middle,
-            SendLast | SendLastImm | SendLastInvalidate | WriteLast | WriteLastImm
-            | ReadResponseLast => Position::Last,
-            _ => Position::Only,
-        }
+        const FIRST: u32 = set(&[SendFirst, WriteFirst, ReadResponseFirst]);
+        const MIDDLE: u32 = set(&[SendMiddle, WriteMiddle, ReadResponseMiddle]);
+        const LAST: u32 = set(&[SendLast, SendLastImm, SendLastInvalidate])
+            | set(&[WriteLast, WriteLastImm, ReadResponseLast]);
+        Position::new(!self.is_in(MIDDLE | LAST), !self.is_in(FIRST | MIDDLE))
+    }
+
+    #[inline]
+    const fn is_in(self, set: u32) -> bool {
+        set >> self as u8 & 1 != 0
     }
 
     #[inline]
     pub const fn is_send(self) -> bool {
-        matches!(self as u8, 0x00..=0x05 | 0x16 | 0x17)
+        const PLAIN: u32 = set(&[SendFirst, SendMiddle, SendLast, SendOnly]);
+        self.is_in(const { PLAIN | set(&[SendLastImm, SendOnlyImm, SendLastInvalidate, SendOnlyInvalidate]) })
     }
 
     #[inline]

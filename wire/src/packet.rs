@@ -85,31 +85,54 @@ impl<'a> Packet<'a> {
     /// Parses the bytes between the UDP header and the ICRC.
     ///
     /// All that follows the BTH of a reserved opcode is payload.
-    #[inline(always)]
+    #[inline]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
+        Self::parse_with(bytes, |packet| *packet)
+    }
+
+    /// As [`Self::parse`], but `look` sees the packet where it was built. Moving one costs half as
+    /// much as parsing it.
+    #[inline(always)]
+    pub fn parse_with<T>(bytes: &'a [u8], look: impl FnOnce(&Self) -> T) -> Result<T, Error> {
         let mut reader = Reader(bytes);
         let bth: Bth = reader.take()?;
         let (pad, version) = (usize::from(bytes[FLAGS] >> 4 & 3), bytes[FLAGS] & 0x0f);
         if version != 0 || !bytes.len().is_multiple_of(4) {
             return Err(Error::Malformed);
         }
-        let (layout, mut headers) = (bth.opcode.layout(), Headers::from(bth));
+        let mut packet = Self { headers: bth.into(), payload: reader.0 };
         // Most packets of a stream have only the BTH.
-        if !layout.is_empty() {
-            headers.rdeth = reader.take_if(layout.contains(Layout::RDETH))?;
-            headers.deth = reader.take_if(layout.contains(Layout::DETH))?;
-            headers.xrceth = reader.take_if(layout.contains(Layout::XRCETH))?;
-            headers.feth = reader.take_if(layout.contains(Layout::FETH))?;
-            headers.reth = reader.take_if(layout.contains(Layout::RETH))?;
-            headers.atomic = reader.take_if(layout.contains(Layout::ATOMIC))?;
-            headers.aeth = reader.take_if(layout.contains(Layout::AETH))?;
-            headers.atomic_ack = reader.take_if(layout.contains(Layout::ATOMIC_ACK))?;
-            headers.immediate = reader.take_if(layout.contains(Layout::IMMEDIATE))?;
-            headers.ieth = reader.take_if(layout.contains(Layout::IETH))?;
-            headers.digest = reader.take_if(layout.contains(Layout::DIGEST))?;
+        if !bth.opcode.layout().is_empty() {
+            packet.take_extension_headers()?;
         }
-        let len = reader.0.len().checked_sub(pad).ok_or(Error::Truncated)?;
-        Ok(Self { headers, payload: &reader.0[..len] })
+        let len = packet.payload.len().checked_sub(pad).ok_or(Error::Truncated)?;
+        packet.payload = &packet.payload[..len];
+        Ok(look(&packet))
+    }
+
+    /// Moves the headers that the opcode calls for out of the payload. Inlined, this would have the
+    /// caller carry every header in its registers, present or not.
+    #[inline(never)]
+    fn take_extension_headers(&mut self) -> Result<(), Error> {
+        let (headers, mut reader) = (&mut self.headers, Reader(self.payload));
+        let layout = headers.bth.opcode.layout();
+        macro_rules! take {
+            ($($field:ident if $flag:ident),*) => {
+                if layout.intersects(Layout::empty()$(.union(Layout::$flag))*) {
+                    $(if layout.contains(Layout::$flag) {
+                        headers.$field = Some(reader.take()?);
+                    })*
+                }
+            };
+        }
+        // In wire order, though no packet has both an AETH and an atomic's header. The rare ones
+        // are in groups that one test passes over.
+        take!(rdeth if RDETH, deth if DETH, xrceth if XRCETH, feth if FETH);
+        take!(reth if RETH);
+        take!(aeth if AETH);
+        take!(atomic if ATOMIC, atomic_ack if ATOMIC_ACK, immediate if IMMEDIATE, ieth if IETH, digest if DIGEST);
+        self.payload = reader.0;
+        Ok(())
     }
 
     /// Writes the packet at the start of `buffer`, and returns its length.
@@ -128,11 +151,6 @@ impl Reader<'_> {
         let (bytes, rest) = self.0.split_first_chunk().ok_or(Error::Truncated)?;
         self.0 = rest;
         Ok(T::decode(*bytes))
-    }
-
-    #[inline]
-    fn take_if<T: Field<N>, const N: usize>(&mut self, present: bool) -> Result<Option<T>, Error> {
-        present.then(|| self.take()).transpose()
     }
 }
 

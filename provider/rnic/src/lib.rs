@@ -78,10 +78,9 @@ mod loom_tests;
 mod rig;
 
 pub use api::{
-    AddressHandle, Arrival, Buffers, Chunks, Completion, CompletionQueue, ConnectRequest,
-    Connection, Device, Endpoint, Listener, MemoryRegion, MemoryWindow, Notifier, ProtectionDomain,
-    QpOptions, QueuePair, ReadGuard, SendBatch, SharedReceiveQueue, Slice, Transfer, Work,
-    XrcDomain,
+    AddressHandle, Arrival, Buffers, Chunks, CompletionQueue, ConnectRequest, Connection, Device,
+    Endpoint, Listener, MemoryRegion, MemoryWindow, Notifier, ProtectionDomain, QpOptions,
+    QueuePair, ReadGuard, SendBatch, SharedReceiveQueue, Slice, Transfer, Work, XrcDomain,
 };
 pub use config::{Config, LinkChoice};
 pub use counters::Counters;
@@ -100,7 +99,7 @@ pub use rfx_usermem::{HookError, hook_memory_calls};
 pub use rfx_wire::{Features, Mtu};
 #[doc(hidden)]
 pub use sys::{spawn_without_signals, without_cancellation};
-pub use worker::{Attributes, Grh, QpType};
+pub use worker::{Attributes, Completion, Grh, QpType};
 
 /// Connection management in the shape of the kernel's rdma_cm, for the verbs provider. It is not
 /// part of this crate's API: see [`Listener`] and [`Connection`], which are built on it.

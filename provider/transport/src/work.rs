@@ -20,22 +20,30 @@ pub struct Sge {
 pub struct SgList(SmallVec<[Sge; 2]>);
 
 impl FromIterator<Sge> for SgList {
-    #[inline]
+    #[inline(always)]
     fn from_iter<T: IntoIterator<Item = Sge>>(sges: T) -> Self {
-        // `collect` takes three times as long for the usual one entry.
-        let mut list = SmallVec::new();
-        sges.into_iter().for_each(|sge| list.push(sge));
-        Self(list)
+        // `collect` takes several times as long for the usual one entry.
+        let mut sges = sges.into_iter();
+        let Some(first) = sges.next() else { return Self::default() };
+        Self(match sges.next() {
+            None => SmallVec::from_buf_and_len([first; _], 1),
+            Some(second) => [first, second].into_iter().chain(sges).collect(),
+        })
     }
 }
 
 impl SgList {
+    #[inline]
     pub fn entries(&self) -> &[Sge] {
         &self.0
     }
 
+    #[inline]
     pub fn bytes(&self) -> u64 {
-        self.0.iter().map(|sge| u64::from(sge.len)).sum()
+        match self.entries() {
+            [only] => only.len.into(),
+            all => all.iter().map(|sge| u64::from(sge.len)).sum(),
+        }
     }
 
     /// The ranges that hold the first `len` bytes.
@@ -68,6 +76,7 @@ impl SgList {
         entries.try_for_each(|sge| host.check(sge.key, sge.addr, sge.len, access))
     }
 
+    #[inline(always)]
     pub(crate) fn gather(
         &self,
         host: &mut impl Host,
@@ -79,6 +88,7 @@ impl SgList {
         })
     }
 
+    #[inline(always)]
     pub(crate) fn scatter(
         &self,
         host: &mut impl Host,
@@ -91,7 +101,7 @@ impl SgList {
     }
 
     /// Visits the `len` bytes at `offset` of the message, an entry at a time.
-    #[inline]
+    #[inline(always)]
     fn walk(
         &self,
         mut offset: u32,
@@ -213,6 +223,7 @@ impl SendOp {
         }
     }
 
+    #[inline]
     pub fn kind(&self) -> Kind {
         match self {
             Self::Send { .. } | Self::SendInvalidate { .. } => Kind::Send,

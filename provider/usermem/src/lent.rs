@@ -36,7 +36,7 @@ impl Lent {
     ///
     /// `touch` may be abandoned at any access to those bytes, so it holds no lock and nothing that
     /// must be dropped. It does not panic, and does not call this function.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn access<T>(
         &self,
         at: *const u8,

@@ -12,7 +12,7 @@ mod work;
 
 pub use self::arrival::Arrival;
 pub use self::cm::{ConnectRequest, Connection, Id, Listener, abandon_all};
-pub use self::cq::{Completion, CompletionQueue, Notifier};
+pub use self::cq::{CompletionQueue, Notifier};
 pub use self::device::Device;
 #[cfg(test)]
 pub(crate) use self::device::{engine_pair, engine_pair_with, memory_port};

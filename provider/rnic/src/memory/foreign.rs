@@ -63,7 +63,7 @@ impl Foreign {
         if inside { Ok(self.base.wrapping_add(offset)) } else { Err(Fault) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
         let (to, len) = (into.as_mut_ptr(), into.len());
         let from = self.at(offset, len)?;
@@ -80,14 +80,11 @@ impl Foreign {
     ///
     /// Programs poll on a message's last byte or word. So the widest aligned unit that ends the
     /// range is stored whole, and after all the rest.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
         let to = self.at(offset, bytes.len())?;
         if self.on_demand {
-            let (body, tail) = split_last_unit(to, bytes);
-            kernel_copy(to, body.as_ptr(), body.len())?;
-            std::sync::atomic::fence(Release);
-            return kernel_copy(to.wrapping_add(body.len()), tail.as_ptr(), tail.len());
+            return kernel_write(to, bytes);
         }
         // SAFETY: the range is inside the lent memory, which `bytes` is not, and `tail` ends up
         // aligned for its length. A copy can be abandoned.
@@ -146,8 +143,9 @@ impl Foreign {
 #[inline]
 fn split_last_unit(to: *mut u8, bytes: &[u8]) -> (&[u8], &[u8]) {
     let end = to.addr().wrapping_add(bytes.len());
-    let fits = |&unit: &usize| unit <= bytes.len() && end.is_multiple_of(unit);
-    bytes.split_at(bytes.len() - [8, 4, 2, 1].into_iter().find(fits).unwrap_or(0))
+    let unit =
+        bytes.len().checked_ilog2().map_or(0, |fits| 1 << fits.min((end | 8).trailing_zeros()));
+    bytes.split_at(bytes.len() - unit)
 }
 
 /// Stores a unit at once, after everything that this thread has stored before.
@@ -171,7 +169,16 @@ unsafe fn store_whole(to: *mut u8, unit: &[u8]) {
     }
 }
 
+#[inline(never)]
+fn kernel_write(to: *mut u8, bytes: &[u8]) -> Result<(), Fault> {
+    let (body, tail) = split_last_unit(to, bytes);
+    kernel_copy(to, body.as_ptr(), body.len())?;
+    std::sync::atomic::fence(Release);
+    kernel_copy(to.wrapping_add(body.len()), tail.as_ptr(), tail.len())
+}
+
 /// Copies within this process, and fails where a plain copy would crash.
+#[inline(never)]
 fn kernel_copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
     let mut done = 0;
     // One call moves a little less than 2 GiB at most.
@@ -213,6 +220,18 @@ fn populate_is_missing() -> bool {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_last_unit_is_the_widest_that_is_aligned_and_fits() {
+        for (at, len) in (0..16).flat_map(|at| (0..20).map(move |len| (at, len))) {
+            let fits = |&unit: &usize| unit <= len && (at + len).is_multiple_of(unit);
+            let widest = [8, 4, 2, 1].into_iter().find(fits).unwrap_or(0);
+            assert_eq!(
+                split_last_unit(ptr::without_provenance_mut(at), &[0; 20][..len]).1.len(),
+                widest
+            );
+        }
+    }
 
     #[test]
     fn the_kernel_copies_the_longest_message_whole() {

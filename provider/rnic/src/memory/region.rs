@@ -36,21 +36,48 @@ impl Region {
         offset.filter(|offset| inside(offset) && self.access.contains(access)).ok_or(Fault)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
-        match self.stage.get() {
+        match (&self.bytes, self.stage.get()) {
+            (Bytes::Foreign(foreign), None) => foreign.read(offset, into),
+            (_, stage) => self.read_locked(stage.map(|stage| &**stage), offset, into),
+        }
+    }
+
+    #[inline(never)]
+    fn read_locked(
+        &self,
+        stage: Option<&Stage>,
+        offset: usize,
+        into: &mut [u8],
+    ) -> Result<(), Fault> {
+        match stage {
             None => self.copy_out(offset, into),
             Some(stage) => stage.look(|| self.copy_out(offset, into)),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<(), Fault> {
+        match (&self.bytes, self.stage.get()) {
+            (Bytes::Foreign(foreign), None) if self.is_writable() => foreign.write(offset, from),
+            _ => self.write_locked(offset, from),
+        }
+    }
+
+    #[inline(never)]
+    fn write_locked(&self, offset: usize, from: &[u8]) -> Result<(), Fault> {
         let Some(stage) = self.stage.get() else { return self.copy_in(offset, from) };
         stage.change(self, offset..offset + from.len(), || {
             self.probe(offset, from.len())?;
             self.copy_in(offset, from)
         })
+    }
+
+    /// Without this right, the program's memory may be a read-only mapping.
+    #[inline]
+    fn is_writable(&self) -> bool {
+        self.access.contains(Access::LOCAL_WRITE)
     }
 
     #[inline]
@@ -74,8 +101,7 @@ impl Region {
     pub fn copy_in(&self, offset: usize, from: &[u8]) -> Result<(), Fault> {
         match &self.bytes {
             Bytes::Owned(bytes) => bytes.lock()[offset..][..from.len()].copy_from_slice(from),
-            // Without this right, it may be a read-only mapping.
-            Bytes::Foreign(_) if !self.access.contains(Access::LOCAL_WRITE) => return Err(Fault),
+            Bytes::Foreign(_) if !self.is_writable() => return Err(Fault),
             Bytes::Foreign(foreign) => foreign.write(offset, from)?,
         }
         Ok(())

@@ -60,11 +60,11 @@ impl Region {
 
 /// See [`rfx_transport::Host`] for each.
 impl Regions {
-    #[inline]
+    #[inline(never)]
     pub fn is_staged(&self, user: User, at: Place) -> bool {
         let staged = |region: &Region, _| Ok(region.stage.get().is_some());
         let look = || self.reach(user, at.range(0)?, Access::REMOTE_WRITE, staged);
-        self.any_staged && look() == Ok(true)
+        look() == Ok(true)
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::region::{Bytes, Region};
 use super::spares::Spares;
 use crate::limits::MAX_REGIONS;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, MutexGuard};
 use crate::{Access, Error, sys};
 
 /// How a window is bound and unbound.
@@ -132,7 +132,7 @@ impl Regions {
     }
 
     /// Runs `work` on the region and offset that `range` names, if `user` has `access` to it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reach<T>(
         &self,
         user: User,
@@ -140,9 +140,26 @@ impl Regions {
         access: Access,
         work: impl FnOnce(&Region, usize) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        if let Ok(region) = self.region(user.domain, range.key) {
-            return work(region, region.offset(range.addr, range.len as usize, access)?);
-        }
+        let _window;
+        let (region, offset) = match self.region(user.domain, range.key) {
+            Ok(region) => (region, region.offset(range.addr, range.len as usize, access)?),
+            Err(Fault) => {
+                let found;
+                (_window, found) = self.look_through_window(user, range, access)?;
+                found
+            }
+        };
+        work(region, offset)
+    }
+
+    /// The region and offset that a window shows, for as long as the window stays locked.
+    #[inline(never)]
+    fn look_through_window(
+        &self,
+        user: User,
+        range: Sge,
+        access: Access,
+    ) -> Result<(MutexGuard<'_, Window>, (&Region, usize)), Fault> {
         let window = self.window(range.key)?.lock();
         let bound @ Bound { binding, qpn, .. } = window.bound.as_ref().ok_or(Fault)?;
         let offset = range.addr.checked_sub(bound.start()).ok_or(Fault)?;
@@ -156,7 +173,9 @@ impl Regions {
             return Err(Fault);
         }
         let region = self.region(user.domain, binding.range.key)?;
-        work(region, region.offset(binding.range.addr + offset, range.len as usize, Access::BIND)?)
+        let offset =
+            region.offset(binding.range.addr + offset, range.len as usize, Access::BIND)?;
+        Ok((window, (region, offset)))
     }
 
     #[inline]

@@ -76,15 +76,16 @@ impl Callbacks {
 
     /// The caller holds no lock.
     #[inline]
-    pub fn run(self, workers: &Workers) {
-        if let Some(callbacks) = self.0 {
-            run_each(callbacks, workers);
+    pub fn run(&mut self, workers: &Workers) {
+        if self.0.is_some() {
+            run_each(&mut self.0, workers);
         }
     }
 }
 
 #[inline(never)]
-fn run_each(mut callbacks: List, workers: &Workers) {
+fn run_each(callbacks: &mut Option<List>, workers: &Workers) {
+    let mut callbacks = callbacks.take().unwrap_or_default();
     // Events go first, so that a program which is woken by a failure finds its event too.
     callbacks.sort_by_key(|callback| !matches!(callback, Callback::Events(_)));
     let nic = &workers.nic;

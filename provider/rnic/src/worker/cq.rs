@@ -7,38 +7,17 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::Waker;
 
-use rfx_transport::{Arrival, Completion, Gauge, Overrun, Status, Time};
-use rfx_wire::Qpn;
+use rfx_transport::{Arrival, Gauge, Overrun, Status};
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
 use super::chained::{Chain, ChainedQueue};
-use super::{Callbacks, QpRef, Resources, Workers};
+use super::{Callbacks, Cqe, QpRef, Resources, Workers};
 use crate::nic::{Activity, Nic};
-use crate::sync::{AtomicU8, Mutex};
+use crate::sync::{AtomicU8, Mutex, MutexGuard};
 
 /// In the place of a worker's index.
 const NO_WORKER: u8 = u8::MAX;
-
-/// The network header that comes with a datagram.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Grh {
-    /// An IPv4 header, in the last 20 bytes.
-    Ipv4,
-    /// An IPv6 header, or RoCEv1's GRH, which has the same layout.
-    Ipv6,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Cqe {
-    pub completion: Completion,
-    pub qp: QpRef,
-    pub qpn: Qpn,
-    pub peer_qpn: Qpn,
-    pub grh: Option<Grh>,
-    pub at: Time,
-}
 
 slotmap::new_key_type!(
     pub(super) struct CqKey;
@@ -129,19 +108,22 @@ impl Cq {
     }
 
     /// Runs `change` for a worker that has used the queue. `cqs` are that worker's own.
-    #[inline]
+    #[inline(always)]
     pub(super) fn change<T>(&self, cqs: &mut OwnCqs, change: impl FnOnce(&mut CqState) -> T) -> T {
         let mut unowned;
         let state = match self.owner().and(self.key.get()) {
             Some(&key) => &mut cqs[key],
             None => {
-                unowned = self.unowned.lock();
+                unowned = self.lock_unowned();
                 unowned.as_mut().expect("a queue that has been used gets no new owner")
             }
         };
-        let result = change(state);
-        self.publish(state);
-        result
+        change(state)
+    }
+
+    #[inline(never)]
+    fn lock_unowned(&self) -> MutexGuard<'_, Option<CqState>> {
+        self.unowned.lock()
     }
 
     /// Runs `change` for a caller that holds no lock.
@@ -154,17 +136,19 @@ impl Cq {
                 }
             }
             if let Some(state) = &mut *self.unowned.lock() {
-                let result = change(state);
-                self.publish(state);
-                return result;
+                return change(state);
             }
         }
     }
 
+    /// Call it after any change that may have left another completion as the oldest.
     #[inline]
-    fn publish(&self, state: &CqState) {
-        let completion = state.completions.front().map(|cqe| cqe.qp.worker).or(state.overrun);
-        self.next_completion.store(completion.unwrap_or(NO_WORKER), Release);
+    pub(super) fn publish_completions(&self, state: &CqState) {
+        let worker = state.completions.front().map(|cqe| cqe.qp.worker).or(state.overrun);
+        self.next_completion.store(worker.unwrap_or(NO_WORKER), Release);
+    }
+
+    pub(super) fn publish_arrivals(&self, state: &CqState) {
         self.next_arrival
             .store(state.arrivals.front().map_or(NO_WORKER, |it| it.0.worker), Release);
     }
@@ -183,27 +167,51 @@ impl Cq {
 
 /// For the queue pairs that use it.
 impl Cq {
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(
         &self,
         nic: &Nic,
         worker: &mut Resources,
         chain: &mut Chain,
         cqe: Cqe,
+        solicited: bool,
     ) -> Result<(), Overrun> {
         let Resources { cqs, callbacks, .. } = worker;
         self.change(cqs, |state| {
-            if state.overrun.is_some() || state.completions.len() >= state.capacity as usize {
-                state.overrun = Some(cqe.qp.worker);
-                callbacks.wake(state.overrun_waker.take());
-                state.notify(true, &nic.activity, callbacks);
-                return Err(Overrun);
+            let len = state.completions.len();
+            if state.overrun.is_some() || len >= state.capacity as usize {
+                return Err(self.overrun(state, cqe.qp.worker, nic, callbacks));
             }
-            let Completion { solicited, status, .. } = cqe.completion;
             state.completions.push(chain, cqe);
-            state.notify(solicited || status != Status::Success, &nic.activity, callbacks);
+            if len == 0 {
+                self.next_completion.store(cqe.qp.worker, Release);
+            }
+            state.notify(solicited || cqe.status != Status::Success, &nic.activity, callbacks);
             Ok(())
         })
+    }
+
+    #[cold]
+    fn overrun(
+        &self,
+        state: &mut CqState,
+        worker: u8,
+        nic: &Nic,
+        callbacks: &mut Callbacks,
+    ) -> Overrun {
+        state.overrun = Some(worker);
+        self.publish_completions(state);
+        callbacks.wake(state.overrun_waker.take());
+        state.notify(true, &nic.activity, callbacks);
+        Overrun
+    }
+
+    /// Drops the completions of one queue pair.
+    pub(super) fn discard(&self, cqs: &mut OwnCqs, chain: &mut Chain) {
+        self.change(cqs, |state| {
+            state.completions.remove(chain);
+            self.publish_completions(state);
+        });
     }
 
     pub(super) fn push_arrival(
@@ -217,6 +225,7 @@ impl Cq {
         let Resources { cqs, callbacks, .. } = worker;
         self.change(cqs, |state| {
             state.arrivals.push(chain, (qp, arrival));
+            self.publish_arrivals(state);
             // A plain WRITE cannot be marked as solicited, yet its sender waits for this program.
             state.notify(arrival.solicited || arrival.receive.is_none(), &nic.activity, callbacks);
         });
@@ -250,10 +259,10 @@ impl Cq {
         let mut callbacks = Callbacks::default();
         self.locked(workers, |state| {
             for cqe in cqes.iter().rev() {
-                let completion = Completion { held: None, ..cqe.completion };
-                state.completions.push_front(Cqe { completion, ..*cqe });
+                state.completions.push_front(*cqe);
                 state.taken -= 1;
             }
+            self.publish_completions(state);
             state.notify(true, &workers.nic.activity, &mut callbacks);
         });
         callbacks.run(workers);
@@ -295,8 +304,13 @@ impl CqState {
     #[inline]
     fn notify(&mut self, solicited: bool, activity: &Activity, callbacks: &mut Callbacks) {
         if !self.wakers.is_empty() && (solicited || !self.solicited_only) {
-            callbacks.wake(self.wakers.drain(..));
-            activity.disarmed();
+            self.wake(activity, callbacks);
         }
+    }
+
+    #[inline(never)]
+    fn wake(&mut self, activity: &Activity, callbacks: &mut Callbacks) {
+        callbacks.wake(self.wakers.drain(..));
+        activity.disarmed();
     }
 }

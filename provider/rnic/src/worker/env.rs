@@ -52,9 +52,9 @@ impl Host for QpEnv<'_> {
         self.regions.check_key(self.qp.user(), key, access)
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_staged(&mut self, key: u32, addr: u64) -> bool {
-        self.regions.is_staged(self.qp.user(), Place { key, addr })
+        self.regions.any_staged && self.regions.is_staged(self.qp.user(), Place { key, addr })
     }
 
     fn publish(
@@ -174,20 +174,19 @@ impl Host for QpEnv<'_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, completion: Completion) -> Result<(), Overrun> {
         if let Some(cause) = Cause::of_completion(&completion) {
             self.qp.events.cause.get_or_insert(cause);
         }
-        let QpData { id, qpn, peer_qpn, grh, .. } = *self.qp;
-        let cqe = Cqe { completion, qp: id, qpn, peer_qpn, grh, at: self.now };
+        let cqe = Cqe::new(&completion, self.qp, self.now);
         let (cq, chain) = match &self.qp.xrc_cq {
             _ if !completion.is_receive() => (&self.qp.send_cq, &mut self.qp.sends),
             None => (&self.qp.receive_cq, &mut self.qp.receives),
             // A reset of the queue pair leaves an XRC queue's completions alone.
             Some(cq) => (cq, &mut Chain::default()),
         };
-        cq.push(self.nic, self.worker, chain, cqe)
+        cq.push(self.nic, self.worker, chain, cqe, completion.solicited)
     }
 
     fn arrive(&mut self, arrival: Arrival) {

@@ -179,10 +179,12 @@ impl<'a> QpGuard<'a> {
         qp.datagrams.clear();
         qp.receive_cq.change(&mut worker.cqs, |cq| {
             cq.arrivals.remove(&mut qp.arrivals);
+            qp.receive_cq.publish_arrivals(cq);
             // Once the connection is gone, nobody could say whether a held receive stands.
             cq.completions.edit(qp.receives, |cqe| {
-                if cqe.completion.held.take().is_some_and(|seq| !transport.is_committed(seq)) {
-                    cqe.completion = cqe.completion.flushed();
+                let seq = std::mem::take(&mut cqe.held);
+                if seq != 0 && !transport.is_committed(seq) {
+                    cqe.flush();
                 }
             });
         });
@@ -193,8 +195,8 @@ impl<'a> QpGuard<'a> {
     pub fn forget(&mut self) {
         self.disconnect();
         let QpEnv { qp, worker, .. } = &mut self.env;
-        qp.send_cq.change(&mut worker.cqs, |cq| cq.completions.remove(&mut qp.sends));
-        qp.receive_cq.change(&mut worker.cqs, |cq| cq.completions.remove(&mut qp.receives));
+        qp.send_cq.discard(&mut worker.cqs, &mut qp.sends);
+        qp.receive_cq.discard(&mut worker.cqs, &mut qp.receives);
         qp.attributes = Attributes::default();
         (qp.events.failure, qp.events.recorded) = (None, false);
         qp.events.trace = PacketTrace::default();

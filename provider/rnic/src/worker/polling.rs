@@ -23,7 +23,7 @@ impl Worker {
     /// are this worker's. Those from before an overrun come first.
     ///
     /// Returns how many frames that has sent, which the caller flushes.
-    #[inline]
+    #[inline(always)]
     pub fn take_completions<const N: usize>(
         &mut self,
         cq: &Cq,
@@ -39,11 +39,12 @@ impl Worker {
             while batch.len() < max.min(N)
                 && let Some(cqe) = state.completions.front().filter(|cqe| cqe.qp.worker == index)
             {
-                any_held |= cqe.completion.held.is_some();
+                any_held |= cqe.held != 0;
                 batch.push(*cqe);
                 state.completions.discard_front();
-                state.taken += 1;
             }
+            state.taken += (batch.len() - start) as u64;
+            cq.publish_completions(state);
             Ok(())
         })?;
         Ok(answers + if any_held { self.hand_over(&mut batch[start..]) } else { 0 })
@@ -55,16 +56,14 @@ impl Worker {
         let (now, mut sent) = (self.nic.now(), 0);
         for run in batch.chunk_by_mut(|a, b| a.qp == b.qp) {
             sent += self.give_turn(run[0].qp.key, now, |qp| {
-                for Cqe { completion, .. } in &mut *run {
-                    let mut stands =
-                        |seq| qp.step(|qp, now, env| qp.hand_over_receive(now, env, seq));
-                    completion.held.take_if(|seq| stands(*seq));
+                for cqe in run.iter_mut().filter(|cqe| cqe.held != 0) {
+                    if qp.step(|qp, now, env| qp.hand_over_receive(now, env, cqe.held)) {
+                        cqe.held = 0;
+                    }
                 }
                 qp.transmit()
             });
-            for cqe in run.iter_mut().filter(|cqe| cqe.completion.held.is_some()) {
-                cqe.completion = cqe.completion.flushed();
-            }
+            run.iter_mut().filter(|cqe| cqe.held != 0).for_each(Cqe::flush);
         }
         sent + self.send_on_paths(now)
     }
@@ -76,6 +75,7 @@ impl Worker {
         let (id, message) = cq.change(&mut self.resources.cqs, |state| {
             let oldest = *state.arrivals.front().filter(|(qp, _)| qp.worker == index)?;
             state.arrivals.discard_front();
+            cq.publish_arrivals(state);
             Some(oldest)
         })?;
         // Only a poll in polled mode decides anything, so the time is of no account here.

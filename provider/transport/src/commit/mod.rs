@@ -165,7 +165,7 @@ impl Gate {
 /// What moves the limit.
 impl Gate {
     /// The number that the message gets if `packet` ends one that must be held.
-    #[inline]
+    #[inline(always)]
     pub fn number_for(&self, packet: &Packet) -> Option<u64> {
         let operation = packet.headers.bth.opcode.operation()?;
         let is_held = match self.settings.mode {
@@ -178,7 +178,7 @@ impl Gate {
     }
 
     /// Packet `next` has been executed, and took so many PSNs. `clock` is for stage times.
-    #[inline]
+    #[inline(always)]
     pub fn pass(&mut self, now: Time, packet: &Packet, psns: u32, clock: impl FnOnce() -> Time) {
         let bth = packet.headers.bth;
         if self.number_for(packet).is_some() {

@@ -61,6 +61,7 @@ pub(super) struct Message {
 }
 
 impl Responder {
+    #[inline(always)]
     pub(super) fn execute(
         &mut self,
         cx: &mut Context<impl Host>,
@@ -116,6 +117,7 @@ impl Responder {
         self.receives.front().ok_or(Refusal::NotReady)
     }
 
+    #[inline(always)]
     fn execute_message(
         &mut self,
         cx: &mut Context<impl Host>,
@@ -175,6 +177,7 @@ impl Responder {
         Ok(())
     }
 
+    #[inline(always)]
     fn place_write(
         &mut self,
         cx: &mut Context<impl Host>,
@@ -183,9 +186,20 @@ impl Responder {
         packet: &Packet,
     ) -> Result<(), Refusal> {
         let offset = message.placed;
-        // The whole range is checked first, so that a WRITE that runs out of it touches nothing.
         if offset == 0 {
-            check_range(cx, reth, Access::REMOTE_WRITE)?;
+            // A transfer counts each packet as it comes, so none of them may wait in a shadow.
+            message.staged = reth.len > 0
+                && cx.host.is_staged(reth.rkey, reth.addr)
+                && !cx.host.tracks(reth.rkey);
+            // The whole range is checked first, so that a WRITE that runs out of it touches nothing.
+            // If one copy follows at once and takes it all, that is the check.
+            let is_one_copy = packet.headers.bth.opcode.operation() == Some(Operation::WriteOnly)
+                && !message.staged;
+            if is_one_copy && !self.claims_places(cx.host) {
+                check_request(cx, reth, Access::REMOTE_WRITE)?;
+            } else {
+                check_range(cx, reth, Access::REMOTE_WRITE)?;
+            }
         }
         if packet.headers.immediate.is_some() {
             self.next_receive(cx.host)?;
@@ -193,9 +207,6 @@ impl Responder {
         if packet.payload.is_empty() {
             return Ok(());
         }
-        // A transfer counts each packet as it comes, so none of them may wait in a shadow.
-        message.staged |=
-            offset == 0 && cx.host.is_staged(reth.rkey, reth.addr) && !cx.host.tracks(reth.rkey);
         // The last packet claims too, in case the mode has changed since the first.
         let is_edge = offset == 0 || offset + packet.payload.len() as u32 == reth.len;
         let in_shadow = message.staged && self.is_explicit();
@@ -230,6 +241,7 @@ impl Responder {
     }
 
     /// Claims the first `len` bytes of the receive that the message fills.
+    #[inline(never)]
     pub(super) fn claim_buffers(&mut self, host: &mut impl Host, len: u32) -> Result<(), Refusal> {
         self.next_receive(host)?;
         self.reservations.claim(
@@ -241,6 +253,7 @@ impl Responder {
     }
 
     /// Checks the bytes of `packet`, the next of `message`, where they now lie.
+    #[inline(never)]
     fn read_back(
         &self,
         cx: &mut Context<impl Host>,
@@ -259,6 +272,7 @@ impl Responder {
         sum.or(Err(DENIED))?.verify(cx.host, packet).map_err(Refusal::unsound)
     }
 
+    #[inline(always)]
     pub(super) fn place_send(
         &mut self,
         cx: &mut Context<impl Host>,
@@ -275,6 +289,7 @@ impl Responder {
     }
 
     /// Tells the program of a whole message, and acknowledges it unless the gate will hold it.
+    #[inline(always)]
     fn finish(
         &mut self,
         cx: &mut Context<impl Host>,
@@ -322,6 +337,7 @@ impl Responder {
     }
 
     /// Behind a held message, the ACK would only repeat itself: the commit will cover this one.
+    #[inline(always)]
     fn ack_placed(&mut self) {
         if self.gate.is_open() {
             self.owed.ack(false);
@@ -330,6 +346,7 @@ impl Responder {
 }
 
 /// Executes a request that has a response of its own.
+#[inline(never)]
 fn execute_fetch(
     cx: &mut Context<impl Host>,
     operation: Operation,
@@ -381,12 +398,17 @@ fn execute_fetch(
 }
 
 /// Checks a WRITE's or READ's range. An empty one has no key or address to check.
+#[inline(always)]
 fn check_range(cx: &mut Context<impl Host>, reth: Reth, access: Access) -> Result<(), Refusal> {
-    if !cx.params.access.contains(access) || reth.len > MAX_MESSAGE {
-        return Err(INVALID);
-    }
+    check_request(cx, reth, access)?;
     if reth.len == 0 {
         return Ok(());
     }
     cx.host.check(reth.rkey, reth.addr, reth.len, access).map_err(|_| DENIED)
+}
+
+/// Checks what the queue pair itself allows of a WRITE or READ.
+#[inline]
+fn check_request<H>(cx: &Context<H>, reth: Reth, access: Access) -> Result<(), Refusal> {
+    if cx.params.access.contains(access) && reth.len <= MAX_MESSAGE { Ok(()) } else { Err(INVALID) }
 }

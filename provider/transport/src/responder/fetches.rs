@@ -111,9 +111,11 @@ impl Fetches {
     /// Whether a new request has to wait: a READ for room, any other for the READs before it.
     #[inline]
     pub fn is_busy(&self, read: bool) -> bool {
-        if !self.streaming {
-            return false;
-        }
+        self.streaming && self.has_unsent_results(read)
+    }
+
+    #[inline(never)]
+    fn has_unsent_results(&self, read: bool) -> bool {
         let mut fresh = self.recent.iter().rev().take_while(|fetch| fetch.fresh);
         if read { fresh.count() >= MAX_RD_ATOMIC.into() } else { fresh.next().is_some() }
     }

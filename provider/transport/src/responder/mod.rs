@@ -157,6 +157,7 @@ impl Responder {
         !self.backlog.is_empty()
     }
 
+    #[inline(always)]
     pub fn on_request(&mut self, cx: &mut Context<impl Host>, packet: &Packet) {
         let seq = self.expected.nearest(packet.headers.bth.psn);
         if let Some(closed) = self.gate.closed().filter(|closed| seq >= closed.from) {
@@ -174,15 +175,27 @@ impl Responder {
             self.owed.rnr = false;
             self.expected += psns(packet, cx.params.mtu);
             if !self.backlog.is_empty() || !self.take_turn(cx, packet) {
-                let payload = Bytes::copy_from_slice(packet.payload);
-                self.backlog.push_back(Parked { seq, headers: packet.headers, payload });
+                self.park(seq, packet);
             }
         }
+    }
+
+    #[inline(never)]
+    fn park(&mut self, seq: Seq, packet: &Packet) {
+        let payload = Bytes::copy_from_slice(packet.payload);
+        self.backlog.push_back(Parked { seq, headers: packet.headers, payload });
     }
 
     /// Executes as much of the backlog as may go now.
     #[inline]
     pub fn resume(&mut self, cx: &mut Context<impl Host>) {
+        if self.has_backlog() {
+            self.execute_backlog(cx);
+        }
+    }
+
+    #[inline(never)]
+    fn execute_backlog(&mut self, cx: &mut Context<impl Host>) {
         while let Some(parked) = self.backlog.pop_front() {
             if !self.take_turn(cx, &parked.packet()) {
                 return self.backlog.push_front(parked);
@@ -191,6 +204,7 @@ impl Responder {
     }
 
     /// Deals with the next packet, or returns false if it has to wait.
+    #[inline(always)]
     fn take_turn(&mut self, cx: &mut Context<impl Host>, packet: &Packet) -> bool {
         let is_plain = packet.headers.bth.marks.is_empty() && !self.has_rejections();
         let outcome = match self.failure.take() {
@@ -198,40 +212,48 @@ impl Responder {
             None if is_plain => self.execute(cx, packet),
             None => self.execute_reflected(cx, packet),
         };
+        if let Err(refusal) = outcome {
+            return self.on_refusal(cx, refusal);
+        }
+        let seq = self.gate.next();
+        self.blocked_since = None;
+        self.pass(cx, packet);
+        self.history.record(seq, Shape::of(packet), self.gate.msn());
+        true
+    }
+
+    /// Returns false if the packet has to wait.
+    #[inline(never)]
+    fn on_refusal(&mut self, cx: &mut Context<impl Host>, refusal: Refusal) -> bool {
         let blocked_since = self.blocked_since.take();
-        match outcome {
-            Ok(()) => {
-                let seq = self.gate.next();
-                self.pass(cx, packet);
-                self.history.record(seq, Shape::of(packet), self.gate.msn());
-            }
+        match refusal {
             // No verdict of ours is due, so this wait needs keep-alives and a limit of its own.
-            Err(Refusal::Occupied) if self.gate.is_open() => {
+            Refusal::Occupied if self.gate.is_open() => {
                 if blocked_since.is_none() {
                     self.hold = HoldState::new(cx.now, self.gate.settings(), cx.params);
                 }
                 self.blocked_since = blocked_since.or(Some(cx.now));
                 return false;
             }
-            Err(Refusal::Wait | Refusal::Occupied) => return false,
+            Refusal::Wait | Refusal::Occupied => return false,
             // Any NAK for this packet would complete the held messages before it.
-            Err(Refusal::NotReady) if !self.gate.is_open() => return false,
-            Err(failure) if !self.gate.is_open() => {
+            Refusal::NotReady if !self.gate.is_open() => return false,
+            failure if !self.gate.is_open() => {
                 self.failure = Some(failure);
                 return false;
             }
-            Err(Refusal::NotReady) => {
+            Refusal::NotReady => {
                 self.backlog.clear();
                 self.expected = self.gate.next();
                 self.gap = Gap::Reported;
                 self.owed.rnr = true;
             }
-            Err(Refusal::Fatal(nak, event)) => self.fail(cx, nak, event),
-            Err(Refusal::Reject(reason, event)) => {
+            Refusal::Fatal(nak, event) => self.fail(cx, nak, event),
+            Refusal::Reject(reason, event) => {
                 self.fail(cx, Nak::RemoteOperation, event);
                 self.explain(cx, reason, cx.now);
             }
-            Err(Refusal::BadReceive(nak, status)) => {
+            Refusal::BadReceive(nak, status) => {
                 self.fail_receive(cx.host, status);
                 self.close_at_next(Some(nak));
             }
@@ -240,7 +262,7 @@ impl Responder {
     }
 
     /// Takes `packet`, which has just been executed, through the gate.
-    #[inline]
+    #[inline(always)]
     fn pass(&mut self, cx: &Context<impl Host>, packet: &Packet) {
         let was_open = self.gate.is_open();
         self.gate.pass(cx.now, packet, psns(packet, cx.params.mtu), || cx.host.clock());
@@ -257,6 +279,7 @@ impl Responder {
         self.taken += Progress { bytes: packet.payload.len() as u64, messages };
     }
 
+    #[cold]
     fn on_duplicate(&mut self, cx: &mut Context<impl Host>, seq: Seq, packet: &Packet) {
         // It may be a READ that waits for a confirmation which was lost.
         if self.has_rejections() {

@@ -44,11 +44,15 @@ impl Reservations {
     }
 
     /// The message that was being placed has ended. It keeps its claim if it has a `number`.
-    #[inline]
+    #[inline(always)]
     pub fn end_message(&mut self, host: &mut impl Host, number: Option<u64>) {
-        if self.current.is_empty() {
-            return;
+        if !self.current.is_empty() {
+            self.end_claim(host, number);
         }
+    }
+
+    #[inline]
+    fn end_claim(&mut self, host: &mut impl Host, number: Option<u64>) {
         self.stalls_at = None;
         match number {
             Some(number) => {

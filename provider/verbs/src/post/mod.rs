@@ -44,7 +44,7 @@ impl Destination {
     /// # Safety
     ///
     /// A datagram's address handle is ours.
-    #[inline]
+    #[inline(always)]
     unsafe fn post(self, batch: &mut SendBatch, work: Work) -> Result<()> {
         Ok(match self {
             Self::Peer => batch.post(work),
@@ -169,7 +169,7 @@ fn registered(element: &ibv_sge) -> Slice {
 /// # Safety
 ///
 /// The pieces are readable.
-#[inline]
+#[inline(always)]
 unsafe fn inline(
     pieces: impl Iterator<Item = ibv_data_buf> + Clone,
     limits: &ibv_qp_cap,
@@ -186,7 +186,7 @@ unsafe fn inline(
 /// # Safety
 ///
 /// The request's elements are readable, and so are their bytes if it is inline.
-#[inline]
+#[inline(always)]
 unsafe fn buffers(request: &ibv_send_wr, limits: &ibv_qp_cap) -> Result<Buffers> {
     // SAFETY: the caller's promise.
     let elements =
@@ -205,27 +205,27 @@ unsafe fn buffers(request: &ibv_send_wr, limits: &ibv_qp_cap) -> Result<Buffers>
 /// # Safety
 ///
 /// As for [`buffers`], and a window and region that it names are live.
-#[inline]
+#[inline(always)]
 unsafe fn work(request: &ibv_send_wr, shape: &ibv_qp_init_attr) -> Result<Work> {
-    // SAFETY: the caller's promise.
-    let local = || unsafe { buffers(request, &shape.cap) };
+    // The buffers come last, so that they are built once and in their place.
+    let none = || Buffers::from([] as [Slice; 0]);
     // SAFETY: both members are plain integers, and the opcode says which one is meant.
     let (rdma, atomic) = unsafe { (&request.wr.rdma, &request.wr.atomic) };
     let place = || Remote { addr: rdma.remote_addr, key: rdma.rkey };
     let word = || Remote { addr: atomic.remote_addr, key: atomic.rkey };
     // The key to invalidate shares this member.
     let (immediate, key) = (|| u32::from_be(request.imm_data), || request.imm_data);
-    let work = match request.opcode {
-        IBV_WR_SEND => Work::send(local()?),
-        IBV_WR_SEND_WITH_IMM => Work::send_with_immediate(local()?, immediate()),
-        IBV_WR_SEND_WITH_INV => Work::send_with_invalidate(local()?, key()),
-        IBV_WR_RDMA_WRITE => Work::write(local()?, place()),
-        IBV_WR_RDMA_WRITE_WITH_IMM => Work::write_with_immediate(local()?, place(), immediate()),
-        IBV_WR_RDMA_READ => Work::read(local()?, place()),
+    let mut work = match request.opcode {
+        IBV_WR_SEND => Work::send(none()),
+        IBV_WR_SEND_WITH_IMM => Work::send_with_immediate(none(), immediate()),
+        IBV_WR_SEND_WITH_INV => Work::send_with_invalidate(none(), key()),
+        IBV_WR_RDMA_WRITE => Work::write(none(), place()),
+        IBV_WR_RDMA_WRITE_WITH_IMM => Work::write_with_immediate(none(), place(), immediate()),
+        IBV_WR_RDMA_READ => Work::read(none(), place()),
         IBV_WR_ATOMIC_CMP_AND_SWP => {
-            Work::compare_swap(local()?, word(), atomic.compare_add, atomic.swap)
+            Work::compare_swap(none(), word(), atomic.compare_add, atomic.swap)
         }
-        IBV_WR_ATOMIC_FETCH_AND_ADD => Work::fetch_add(local()?, word(), atomic.compare_add),
+        IBV_WR_ATOMIC_FETCH_AND_ADD => Work::fetch_add(none(), word(), atomic.compare_add),
         IBV_WR_LOCAL_INV => Work::invalidate(key()),
         IBV_WR_BIND_MW => {
             let Bind { mw, rkey, bind_info } = &request.bind_mw;
@@ -234,6 +234,10 @@ unsafe fn work(request: &ibv_send_wr, shape: &ibv_qp_init_attr) -> Result<Work> 
         }
         _ => return Err(EOPNOTSUPP),
     };
+    if !work.is_local() {
+        // SAFETY: the caller's promise.
+        work.set_buffers(unsafe { buffers(request, &shape.cap) }?);
+    }
     Ok(flagged(work, request.wr_id, request.send_flags, shape))
 }
 

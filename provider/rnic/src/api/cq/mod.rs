@@ -13,39 +13,11 @@ pub use self::ready::Notifier;
 use crate::engine::Polls;
 use crate::error::at_most;
 use crate::limits::MAX_COMPLETIONS;
-use crate::worker::{Cq, Cqe, Worker};
-use crate::{Arrival, Device, Error, Grh, Kind, Reason, Status, wait};
+use crate::worker::{Completion, Cq, Cqe, Worker};
+use crate::{Arrival, Device, Error, Status, wait};
 
 /// How many completions are handed over, and their commits acknowledged, together.
 const BATCH: usize = 16;
-
-/// How a work request ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Completion {
-    /// The number that the request was posted with.
-    pub id: u64,
-    /// Which work it was.
-    pub kind: Kind,
-    /// How it ended.
-    pub status: Status,
-    /// Why a SEND or WRITE was not committed, if the peer is rfx and gave a reason other than 0.
-    pub reason: Option<Reason>,
-    /// The message's length in bytes. 0 unless it succeeded.
-    pub len: u32,
-    /// The immediate that a receive got.
-    pub immediate: Option<u32>,
-    /// The number of the queue pair that it was posted to.
-    pub qpn: u32,
-    /// The number of the queue pair at the other end.
-    pub peer_qpn: u32,
-    /// The key of ours that a received SEND invalidated.
-    pub invalidated: Option<u32>,
-    /// What the first 40 bytes of a datagram's receive hold. They count in `len`.
-    pub grh: Option<Grh>,
-    /// When it completed, by [`Device::clock`].
-    pub timestamp: Duration,
-}
 
 /// Where queue pairs report completions and arrivals. Clones share the queue.
 #[derive(Debug, Clone)]
@@ -78,27 +50,14 @@ struct Batch<'a> {
 
 impl Batch<'_> {
     /// Hands them to the program, and returns how many.
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, each: &mut impl FnMut(Completion)) -> usize {
         while let Some(cqe) = self.cqes.get(self.delivered) {
             self.delivered += 1;
-            let Cqe { completion: done, qpn, peer_qpn, grh, at, .. } = cqe;
-            if done.status != Status::Success {
+            if cqe.status != Status::Success {
                 self.queue.device().nic().recorder.settle();
             }
-            each(Completion {
-                id: done.id,
-                kind: done.kind,
-                status: done.status,
-                reason: Reason::from_code(done.reason),
-                len: done.len,
-                immediate: done.immediate,
-                qpn: qpn.get(),
-                peer_qpn: done.source.unwrap_or(*peer_qpn).get(),
-                invalidated: done.invalidated,
-                grh: done.source.and(*grh),
-                timestamp: Duration::from_nanos(at.0),
-            });
+            each(cqe.completion());
         }
         self.cqes.clear();
         std::mem::take(&mut self.delivered)

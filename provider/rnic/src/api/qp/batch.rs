@@ -65,9 +65,17 @@ impl SendBatch<'_, '_> {
     }
 
     /// Adds a request. If it is refused, those before it are still sent.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, work: Work) -> Result<(), Error> {
-        self.with(|qp| post(qp, work, Target::Peer))
+        match &mut self.0 {
+            Way::Locked(qp) => post(qp, work, Target::Peer),
+            Way::Unlocked(_) => self.post_to(work, Target::Peer),
+        }
+    }
+
+    #[inline(never)]
+    fn post_to(&mut self, work: Work, target: Target) -> Result<(), Error> {
+        self.with(|qp| post(qp, work, target))
     }
 
     /// Adds a SEND on a UD queue pair, for queue pair `qpn` at `address`. A `qkey` with its top
@@ -93,7 +101,7 @@ impl SendBatch<'_, '_> {
 
     /// Adds a request on an XRC queue pair, for the peer's shared receive queue `srq`.
     pub fn post_xrc(&mut self, work: Work, srq: u32) -> Result<(), Error> {
-        self.with(|qp| post(qp, work, Target::Srq(srq & 0xff_ffff)))
+        self.post_to(work, Target::Srq(srq & 0xff_ffff))
     }
 
     #[inline(always)]
