@@ -235,7 +235,7 @@ impl Path {
         self.reroutes
     }
 
-    /// Whether the frame that was just written should be ECN-capable.
+    /// Whether its frames should be ECN-capable, as the queue pairs in the last data frame wanted.
     #[inline]
     pub fn is_ecn_capable(&self) -> bool {
         self.is_ecn_capable

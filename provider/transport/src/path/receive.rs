@@ -33,8 +33,8 @@ impl Path {
                 return;
             }
         }
-        if header.ack_req {
-            self.report_due = true;
+        self.report_due |= header.ack_req;
+        if header.ack_req || opcode == DATA {
             self.revive(now);
         }
         if opcode == DATA {

@@ -66,7 +66,7 @@ impl Path {
 
     #[inline]
     fn is_open(&self) -> bool {
-        self.sent.in_flight() < self.allowance() && !self.timers.is_set(Timer::Pacer)
+        self.sent.in_window() < self.allowance() && !self.timers.is_set(Timer::Pacer)
     }
 
     /// Writes the next frame, from its BTH on, and returns its length.
@@ -248,22 +248,25 @@ impl Path {
             }
             return None;
         }
+        let is_exempt = !self.is_open();
         self.sent.push(SentFrame {
             number: self.number,
             time: now,
             len: draft.len as u16,
             start,
             end,
+            is_exempt,
         });
         let allowance = self.allowance();
         let ack_req = ask
             || self.unasked >= allowance / 3
             || self.unasked as usize * draft.bytes.len() >= REPORT_BYTES
-            || self.sent.in_flight() == allowance;
+            || self.sent.in_window() == allowance && !is_exempt;
         self.unasked = if ack_req { 0 } else { self.unasked + 1 };
         self.is_ecn_capable = draft.is_ecn_capable;
         self.emit_header(now, host, DATA, Header { ack_req, ..Header::default() }, draft.bytes);
         if credit::is_long(&self.rtt)
+            && !is_exempt
             && let Some(until) = self.credit.pace(now, &self.rtt, &self.cubic)
         {
             self.timers.set(Timer::Pacer, until);

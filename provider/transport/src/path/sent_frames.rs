@@ -28,6 +28,9 @@ pub(super) struct SentFrame {
     /// What it carried, as places in the send buffer.
     pub start: u64,
     pub end: u64,
+    /// It left with answers while the window was closed, and takes no room in that. Or answers alone
+    /// could keep the window closed to the repeats that they wait for.
+    pub is_exempt: bool,
 }
 
 /// The frames that the peer says it has.
@@ -53,6 +56,8 @@ pub(super) struct SentFrames {
     unreported: VecDeque<SentFrame>,
     overtaken: VecDeque<SentFrame>,
     lost: VecDeque<SentFrame>,
+    /// How many of those in flight are exempt from the window.
+    exempt: u32,
     /// One past the highest number that has been reported.
     reported: u64,
     /// How long after its sending an overtaken frame has lately been reported, in nanoseconds.
@@ -63,6 +68,12 @@ impl SentFrames {
     #[inline]
     pub fn in_flight(&self) -> u32 {
         (self.unreported.len() + self.overtaken.len()) as u32
+    }
+
+    /// Those in flight that count against the window.
+    #[inline]
+    pub fn in_window(&self) -> u32 {
+        self.in_flight() - self.exempt
     }
 
     #[inline]
@@ -78,6 +89,7 @@ impl SentFrames {
 
     #[inline]
     pub fn push(&mut self, frame: SentFrame) {
+        self.exempt += u32::from(frame.is_exempt);
         self.unreported.push_back(frame);
     }
 
@@ -90,6 +102,7 @@ impl SentFrames {
         self.reported = self.reported.max(report.run.end);
         while let Some(frame) = self.unreported.pop_front_if(|it| it.number < report.run.end) {
             if report.contains(frame.number) {
+                self.exempt -= u32::from(frame.is_exempt);
                 arrived(&frame);
             } else {
                 self.overtaken.push_back(frame);
@@ -110,6 +123,7 @@ impl SentFrames {
                 if has_come {
                     let late = now.since(frame.time).clamp(MAX_DISORDER / 128, MAX_DISORDER);
                     self.disorder = self.disorder.max(late);
+                    self.exempt -= u32::from(frame.is_exempt);
                     arrived(frame);
                 }
                 !has_come
@@ -135,7 +149,8 @@ impl SentFrames {
             if self.lost.len() == REMEMBERED {
                 self.lost.pop_front();
             }
-            self.lost.push_back(frame);
+            self.exempt -= u32::from(frame.is_exempt);
+            self.lost.push_back(SentFrame { is_exempt: false, ..frame });
         }
         if self.overtaken.len() < before {
             // Caution costs time with each real loss, so it wears off.

@@ -18,6 +18,10 @@ use crate::{Access, Counter, Event, Host, PathId, Time};
 const BUSY: usize = 64;
 const GATHER: usize = 128;
 
+/// The end of a stream whose last bytes the path has passed over. It counts those as delivered, but
+/// an answer among them has to be repeated.
+const UNDELIVERED: u64 = u64::MAX;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Phase {
     /// The peer may not have joined the path yet.
@@ -39,7 +43,7 @@ pub(crate) struct Stream {
     phase: Phase,
     /// The offset of the next byte of our stream.
     offset: u32,
-    /// Where our last packet ends in the path's send buffer.
+    /// Where our last packet ends in the path's send buffer, or [`UNDELIVERED`].
     end: u64,
     pub(super) transit: Transit,
     /// `None` once the peer's stream is broken, by bad framing or by a panic.
@@ -326,7 +330,8 @@ impl QueuePair {
             });
         }
         if let Some(stream) = self.stream.as_mut().filter(|_| buffer.end() > start) {
-            (stream.offset, stream.end) = (offset, buffer.end());
+            stream.offset = offset;
+            stream.end = if self.streaming { buffer.end() } else { UNDELIVERED };
             if self.requester.next() != next {
                 stream.transit.requests_end = buffer.end();
             }
@@ -361,6 +366,7 @@ impl QueuePair {
             // Go-back-N meets the same fault, and reports it once the work before it has completed.
             self.abandon_stream();
             self.requester.start_over();
+            self.stream.as_mut()?.end = UNDELIVERED;
             return None;
         };
         *header = Chunk::header(self.params.dest_qp, tag, offset, len);

@@ -11,9 +11,11 @@ impl Requester {
         seq < self.unacked
     }
 
-    /// The oldest packet that is not acknowledged, if a READ's or an atomic's result is to do that.
+    /// The oldest packet that is not acknowledged, if a READ's or an atomic's result may do that.
+    /// A responder leaves the ACK of what comes before such a request to its result.
     pub fn awaited_result(&self) -> Option<Seq> {
-        self.queue.front().filter(|wqe| wqe.fetches()).map(|_| self.unacked)
+        let mut sent = self.queue.iter().take_while(|wqe| wqe.first < self.sent);
+        sent.any(|wqe| wqe.fetches()).then_some(self.unacked)
     }
 
     /// A request is waiting for its turn.

@@ -121,6 +121,20 @@ fn twenty_thousand_queue_pairs_on_a_long_or_slow_path_neither_storm_nor_fail() {
 }
 
 #[test]
+fn a_write_whose_ack_is_left_to_a_result_waits_for_that_results_turn() {
+    const COUNT: usize = 10_000;
+    let slow = Fabric { port_mbps: 100, host_mbps: 100, buffer: 256 * KIB, ..DROPPING };
+    let write_then_read: Program = Box::new(|worker| {
+        for index in 0..COUNT {
+            worker.post(index, false, 0);
+            worker.post(index, true, KIB as u32);
+        }
+    });
+    let [record, _] = run(slow, COUNT, ms(0), [write_then_read, Box::new(|_| {})]);
+    assert_eq!(record.count(Status::Success), 2 * COUNT);
+}
+
+#[test]
 fn ten_thousand_queue_pairs_whose_peers_are_gone_fail_together_and_delay_no_other() {
     const DEAD: usize = 10_000;
     let programs: [Program; 2] = [

@@ -360,6 +360,58 @@ fn streams_that_have_both_stalled_resume_with_the_next_request() {
 }
 
 #[test]
+fn data_from_the_peer_revives_a_path_that_has_stopped_probing() {
+    let mut cable = Cable::new();
+    cable.ends[0].qp.params.timeout = 0;
+    cable.ends[1].qp.params.timeout = 0;
+    cable.lose(|_| true);
+    cable.ends[1].write(0, 64);
+    cable.wait(ms(2000));
+    // The frame neither asks for a report nor carries one, and its sender never probes.
+    cable.lose(|sent| sent.from == 0 && sent.packet.headers.bth.ack_req);
+    cable.ends[0].write(64, 64);
+    cable.run(ms(200), |cable| !cable.ends[1].device.sends.is_empty());
+    assert_eq!(cable.ends[1].sent(), [Success]);
+}
+
+#[test]
+fn answers_that_leave_past_a_closed_window_do_not_keep_it_closed() {
+    let mut cable = Cable::new();
+    // The round trip holds many more answers than a window that has met congestion.
+    let mut counter = 0..;
+    cable.fate = Box::new(move |sent| {
+        let is_lost = sent.from == 1 && sent.is_data() && counter.next().unwrap() % 300 < 4;
+        (!is_lost).then_some(ms(2))
+    });
+    for _ in 0..20_000 {
+        // A post that finds the queue full is missing from the count below.
+        let data = Data::Registered([sge(0, 8)].into_iter().collect());
+        let write = SendOp::Write { to: remote(0), immediate: None };
+        let _ = cable.ends[0].try_post(write, SendFlags::SIGNALED, data);
+        cable.wait(50 * US);
+    }
+    let completed = cable.ends[0].sent();
+    assert!(completed.iter().all(|&status| status == Success));
+    assert!(completed.len() > 19_000, "{} completed", completed.len());
+}
+
+#[test]
+fn an_ack_is_not_lost_with_a_reply_whose_memory_is_gone() {
+    for len in [64, 512] {
+        let mut cable = Cable::new();
+        cable.ends[0].qp.params.timeout = 0;
+        cable.ends[0].write(0, 64);
+        cable.free_at[1] = Time(u64::MAX);
+        cable.wait(2 * DELAY);
+        cable.ends[1].write(1000, len);
+        cable.ends[1].device.deregistered = true;
+        cable.free_at[1] = Time(0);
+        cable.wait(4 * DELAY);
+        assert_eq!(cable.ends.each_mut().map(Endpoint::sent), [[Success], [LocalProtection]]);
+    }
+}
+
+#[test]
 fn a_stalled_path_sends_only_probes() {
     let mut cable = Cable::new();
     cable.ends[1].qp.params.timeout = 0;
