@@ -54,6 +54,7 @@ pub use numa::Node;
 pub use packet::PacketLink;
 pub use slot::{Claim, Slot};
 pub use survey::{Channels, LockedMemory, Survey, XdpSupport};
+pub use sys::without_cancellation;
 pub use vlan::Vlan;
 pub use xdp::XdpLink;
 

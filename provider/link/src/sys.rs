@@ -176,23 +176,22 @@ pub fn prefetch(frame: *const u8, len: usize) {
     }
 }
 
-/// Runs `work`, which may reach cancellation points of the C library, with cancellation turned off.
-/// A `pthread_cancel` from the program would otherwise unwind through us, with locks held.
-pub fn uncancellable<T>(work: impl FnOnce() -> T) -> T {
-    unsafe extern "C" {
-        fn pthread_setcancelstate(state: libc::c_int, old: *mut libc::c_int) -> libc::c_int;
-    }
+/// Runs `work`, which may reach a cancellation point of the C library. Cancelling the thread there
+/// would unwind through Rust, and so abort the process.
+pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
     const PTHREAD_CANCEL_DISABLE: libc::c_int = 1;
-
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: libc::c_int, old: &mut libc::c_int) -> libc::c_int;
+    }
     struct Restore(libc::c_int);
+
     impl Drop for Restore {
         fn drop(&mut self) {
-            // SAFETY: the state is one that the same call gave out, and the pointer is writable.
-            unsafe { pthread_setcancelstate(self.0, &mut 0) };
+            pthread_setcancelstate(self.0, &mut 0);
         }
     }
-    let mut restore = Restore(0);
-    // SAFETY: the pointer is writable.
-    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut restore.0) };
+
+    let mut old = Restore(0);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut old.0);
     work()
 }

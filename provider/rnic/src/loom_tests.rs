@@ -1,5 +1,5 @@
 //! Every hand-off between the program's threads and the background thread, under loom, on the
-//! real engine. A test plays the background thread one turn at a time, and instead of sleeping
+//! real engine with the default configuration. A test plays the background thread one turn at a time, and instead of sleeping
 //! checks that the sleep it chose would have ended.
 
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use rfx_link::{Busy, Deliver, RxQueue};
 use rfx_transport::Time;
 
 use crate::api::engine_pair;
+use crate::engine::Caller;
 use crate::engine::background::Background;
 use crate::nic::Sleep;
 use crate::{
@@ -62,7 +63,21 @@ impl Side {
         b.qp.set_commit_mode(mode).unwrap();
         a.qp.connect(&b.qp.endpoint()).unwrap();
         b.qp.connect(&a.qp.endpoint()).unwrap();
+        while a.take_in() + b.take_in() > 0 {}
+        for side in [&a, &b] {
+            assert!(
+                side.device.workers().inspect(side.qp.qp, |qp| qp.transport.is_streaming())
+                    == Some(true)
+            );
+            // A hello's timer would stand in for the wake-ups that the tests look for.
+            side.expire()();
+            side.was_rung();
+        }
         (a, b)
+    }
+
+    fn take_in(&self) -> usize {
+        self.device.engine().progress(Caller::Background)
     }
 
     fn send_to(&self, peer: &Self, id: u64) {
@@ -146,7 +161,7 @@ fn the_rest_of_a_long_message_is_never_left_behind() {
         let long = a.domain.allocate(33 * 4096, Access::empty()).unwrap();
         let post = || a.qp.post(Work::write(long.slice(..), b.memory.remote(0))).unwrap();
         let (sleep, ()) = race(a.turn(), post);
-        let all_sent = a.device.counters().get("local_tx_frames") == Some(34);
+        let all_sent = !a.device.workers().hints(a.qp.qp.worker).has_turns();
         let soon = sleep.unwrap().until.is_some_and(|at| at <= Time(0) + Duration::from_millis(1));
         let rung = a.was_rung();
         assert!(all_sent || soon || rung);
@@ -193,6 +208,21 @@ fn no_thread_is_woken_to_defer_the_ack_of_a_program_that_sleeps() {
         let (_, polled) = race(b.turn(), || b.status());
         assert_eq!(a.status(), Some(Status::Success));
         polled.is_some()
+    });
+}
+
+#[test]
+fn a_write_that_the_program_has_read_is_acknowledged() {
+    model(|| {
+        let (a, b) = Side::pair(CommitMode::Off);
+        b.device.nic().let_acks_wait(false);
+        a.qp.post(Work::write(&[7], b.memory.remote(0))).unwrap();
+        let (_, is_seen) = race(b.turn(), || {
+            let is_seen = b.memory.to_vec(..1).unwrap() == [7];
+            assert!(!is_seen || a.status() == Some(Status::Success));
+            is_seen
+        });
+        is_seen
     });
 }
 

@@ -1,7 +1,7 @@
 //! The locks and atomics through which threads hand work to each other. Loom swaps in its own.
 //!
-//! Lock order: an RX ring (only ever tried), QP1, placement, workers by index, the table of keys, a
-//! window, a region's bytes. All others come last, one at a time.
+//! Lock order: an RX ring (only ever tried), QP1, placement, workers by index, the table of keys, a TX
+//! queue, a window, a stage, a region's bytes. All others come last, one at a time.
 
 #[cfg(not(loom))]
 pub(crate) use {

@@ -1,6 +1,5 @@
 //! What the device needs from the kernel and the C library.
 
-use std::ffi::c_int;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -9,6 +8,7 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use rfx_link::EventFd;
+pub use rfx_link::without_cancellation;
 
 /// A number that a peer cannot guess.
 pub(crate) fn random() -> u32 {
@@ -52,26 +52,6 @@ pub fn peer_of(socket: impl AsFd) -> Option<(i32, u32)> {
 /// How many cores the calling thread may run on.
 pub(crate) fn cores() -> usize {
     rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count() as usize)
-}
-
-/// Runs `work`, which may reach a cancellation point of the C library. Cancelling the thread there
-/// would unwind through Rust, and so abort the process.
-pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
-    const PTHREAD_CANCEL_DISABLE: c_int = 1;
-    unsafe extern "C" {
-        safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
-    }
-    struct Restore(c_int);
-
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            pthread_setcancelstate(self.0, &mut 0);
-        }
-    }
-
-    let mut old = Restore(0);
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut old.0);
-    work()
 }
 
 /// Runs `code` on a thread that has other work to do. If it panics, the panic hook has reported

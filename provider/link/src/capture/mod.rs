@@ -17,7 +17,7 @@ use self::pcapng::Direction;
 use crate::file_limit::{check_file_limit, file_limit};
 use crate::fork::Private;
 use crate::sync::Mutex;
-use crate::sys::uncancellable;
+use crate::sys::without_cancellation;
 use crate::{Backlog, Build, Busy, Deliver, Error, Links, RxQueue, TxQueue};
 
 /// More than any frame and the closing note take. Writers stop this far from the limit.
@@ -73,7 +73,7 @@ impl Capture {
     fn record(&self, interface: u32, direction: Direction, frame: &[u8]) {
         if self.stopped.get().is_none()
             && let Err(cause) =
-                uncancellable(|| self.writer.lock().record(interface, direction, frame))
+                without_cancellation(|| self.writer.lock().record(interface, direction, frame))
         {
             let remedy = match cause.kind() {
                 io::ErrorKind::FileTooLarge => "raise it with --capture-limit",

@@ -19,7 +19,7 @@ pub use self::gate::is_own_call;
 pub(crate) use self::gate::{OwnCall, Pass};
 use self::set::Set;
 use crate::fork::{Change, Private};
-use crate::sys::uncancellable;
+use crate::sys::without_cancellation;
 
 /// Where rfx's numbers start. Programs and shells choose lower ones for `dup2`, and `select` can
 /// take these.
@@ -31,7 +31,7 @@ static OURS: Set = Set::new();
 /// must not wait.
 pub fn briefly<T>(work: impl FnOnce() -> T) -> T {
     let (_change, _own_call, _pass) = (Change::begin(), OwnCall::begin(), Pass::for_rfx());
-    uncancellable(work)
+    without_cancellation(work)
 }
 
 /// As [`briefly`], for an allocator or a signal handler: it takes no lock, and does not hold up forks.
@@ -44,7 +44,7 @@ pub fn briefly_without_locks(work: &mut dyn FnMut()) {
 pub fn read_file(path: impl AsRef<Path>) -> io::Result<String> {
     let mut bytes = Vec::new();
     let file = Private::open(|| File::open(path))?;
-    uncancellable(|| (&*file).read_to_end(&mut bytes))?;
+    without_cancellation(|| (&*file).read_to_end(&mut bytes))?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 

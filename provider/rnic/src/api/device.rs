@@ -17,7 +17,7 @@ use crate::nic::Nic;
 use crate::stat::Server;
 use crate::worker::Workers;
 use crate::{
-    CompletionQueue, Config, Counters, Error, Features, LinkChoice, LinkInUse, Port, PortEvent,
+    CompletionQueue, Config, Counters, Error, LinkChoice, LinkInUse, Port, PortEvent,
     ProtectionDomain, sys,
 };
 
@@ -223,9 +223,7 @@ impl Drop for Running {
 }
 
 pub(crate) fn engine_pair(wrap: fn(&mut Link)) -> Result<(Engine, Engine), Error> {
-    // A hello's timer would stand in for the wake-ups that the loom tests look for.
-    let extensions = if cfg!(loom) { Features::empty() } else { Features::default() };
-    engine_pair_with([&Config { extensions, ..Config::default() }; 2], wrap)
+    engine_pair_with([&Config::default(); 2], wrap)
 }
 
 pub(crate) fn engine_pair_with(

@@ -126,11 +126,14 @@ impl SharedReceiveQueue {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if let Some((xrc, number)) = &self.xrc
-            && !xrc.device.nic().is_inherited()
-        {
+        if self.domain.device.nic().is_inherited() {
+            return;
+        }
+        if let Some((xrc, number)) = &self.xrc {
             xrc.queues.write().remove(number);
         }
+        // A queue pair may let go of the rest under its lock, where no waker may be dropped.
+        let _limit = self.srq.contents.lock().limit.take();
     }
 }
 

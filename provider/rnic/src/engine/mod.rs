@@ -86,7 +86,7 @@ impl Engine {
 
     /// Makes progress for a poll that has found its queue empty. `own` is the queue's worker.
     ///
-    /// `harvest` is shown each worker that has taken frames, before that is unlocked.
+    /// `harvest` may be shown a worker that has taken frames, which spares the poll a second lock.
     #[inline]
     pub fn poll(&self, polls: &Polls, own: Option<u8>, harvest: &mut impl FnMut(&mut Worker)) {
         let nic = self.nic();
@@ -114,8 +114,8 @@ impl Engine {
         }
     }
 
-    /// A peek can overlook a quiet queue of the NIC. A disconnect, which comes by another link, must
-    /// not overtake the frames there.
+    /// A peek can overlook a quiet queue of the NIC. This makes it unlikely that a disconnect, which
+    /// comes by another link, overtakes the frames there.
     #[cold]
     fn catch_up_with_wire(&self) {
         let _ = self.receive(&self.nic().links().wire, Caller::Program, &mut |_| {});

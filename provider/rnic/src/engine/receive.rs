@@ -1,5 +1,7 @@
 //! Taking in a batch of frames: checking each, and finding who it is for.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use rfx_link::Busy;
 use rfx_transport::Time;
 use rfx_wire::{Frame, Hello, Qpn, Service, delivery};
@@ -69,11 +71,15 @@ impl<'a> Batch<'a> {
         let (mut left, mut sent, now) = (self.touched, 0, self.now);
         while left != 0 {
             let index = self.locked.as_ref().map_or(left.trailing_zeros() as u8, |it| it.index());
+            left &= !(1 << index);
+            let is_quiet = left == 0 && self.callbacks.is_empty();
             let worker = self.worker(index);
             sent += worker.answer(now);
-            harvest(worker);
+            // A handler may poll or exit, so it must not run between a harvest and its delivery.
+            if is_quiet && !worker.has_callbacks() {
+                harvest(worker);
+            }
             self.unlock();
-            left &= !(1 << index);
         }
         self.callbacks.run(self.workers);
         while self.touched != 0 {
@@ -119,8 +125,11 @@ impl Engine {
                 touched: 0,
                 callbacks: Callbacks::default(),
             });
-            if let Err(dropped) = self.dispatch(link, frame, batch) {
-                batch.count(dropped, 1);
+            // A frame that panics must neither stay in its ring nor lose the batch its wake-ups.
+            match catch_unwind(AssertUnwindSafe(|| self.dispatch(link, frame, batch))) {
+                Ok(Ok(())) => {}
+                Ok(Err(dropped)) => batch.count(dropped, 1),
+                Err(panic) => batch.callbacks.record(panic),
             }
         })
     }
@@ -228,8 +237,10 @@ impl Engine {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
+    use std::sync::{Arc, Mutex};
+
     use crate::rig::Side;
-    use crate::{Features, Work};
+    use crate::{Features, Remote, Work};
 
     fn in_each_protocol(test: impl Fn(Side, Side)) {
         for extensions in [Features::empty(), Features::default()] {
@@ -266,6 +277,23 @@ mod tests {
             take_in_without_answering(&b);
             assert_eq!(a.completed(), 0);
             assert_eq!((b.completed(), a.completed()), (1, 1));
+        });
+    }
+
+    #[test]
+    fn a_handler_that_polls_is_given_the_completions_in_order() {
+        in_each_protocol(|a, b| {
+            let (ids, cq) = (Arc::new(Mutex::new(Vec::new())), b.cq.clone());
+            let noted = ids.clone();
+            let poll = move || _ = cq.poll(1, |done| noted.lock().unwrap().push(done.id));
+            let from_handler = poll.clone();
+            b.qps[0].on_event(move |_| from_handler());
+            (1..=2).for_each(|id| b.qps[0].post_receive(id, [b.memory.slice(..8)]).unwrap());
+            a.qps[0].post(Work::send(b"x")).unwrap();
+            let place = b.memory.remote(0);
+            a.qps[0].post(Work::write(b"x", Remote { key: !place.key, ..place })).unwrap();
+            poll();
+            assert_eq!(*ids.lock().unwrap(), [1, 2]);
         });
     }
 

@@ -34,6 +34,8 @@ pub(crate) struct BackgroundThread {
     state: Mutex<State>,
     /// It has yet to start planning its next sleep, and so will see any work that is added now.
     is_awake: AtomicBool,
+    /// Mirrors whether `state` has a sleep that is not watching.
+    stands_by: AtomicBool,
     pub wakeup: EventFd,
 }
 
@@ -54,6 +56,7 @@ impl BackgroundThread {
         Ok(Self {
             state: Mutex::default(),
             is_awake: AtomicBool::new(true),
+            stands_by: AtomicBool::new(false),
             wakeup: EventFd::new()?,
         })
     }
@@ -61,6 +64,13 @@ impl BackgroundThread {
     /// Call it under the lock of the worker that has new work.
     pub fn is_awake(&self) -> bool {
         self.is_awake.load(Relaxed)
+    }
+
+    /// Whether work can be left for later without waking the thread. It is only a hint: a worker
+    /// still wakes a thread that would sleep through its work.
+    #[inline]
+    pub fn stands_by(&self) -> bool {
+        self.stands_by.load(Relaxed)
     }
 
     pub fn call_cm_at(&self, at: Option<Time>) {
@@ -90,6 +100,7 @@ impl BackgroundThread {
         let mut state = self.state.lock();
         if change(&mut state) {
             state.sleep = None;
+            self.stands_by.store(false, Relaxed);
             drop(state);
             self.wakeup.signal();
         }
@@ -103,6 +114,7 @@ impl BackgroundThread {
         self.is_awake.store(true, Relaxed);
         let mut state = self.state.lock();
         state.sleep = None;
+        self.stands_by.store(false, Relaxed);
         !state.stopped
     }
 
@@ -118,6 +130,7 @@ impl BackgroundThread {
         let armed = std::mem::take(&mut state.armed);
         let until = stand_by.filter(|_| !armed);
         let sleep = Sleep { watching: until.is_none(), until }.ending_by(state.cm_timer);
+        self.stands_by.store(!sleep.watching, Relaxed);
         *state.sleep.insert(sleep)
     }
 }

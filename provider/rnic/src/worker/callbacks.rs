@@ -30,6 +30,11 @@ type List = SmallVec<[Callback; 2]>;
 pub(crate) struct Callbacks(Option<List>);
 
 impl Callbacks {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
     pub fn wake(&mut self, wakers: impl IntoIterator<Item = Waker>) {
         wakers.into_iter().for_each(|waker| self.push(Callback::Wake(waker)));
     }
@@ -50,7 +55,7 @@ impl Callbacks {
         self.push(Callback::WakeThread);
     }
 
-    pub(super) fn record(&mut self, panic: Box<dyn Any + Send>) {
+    pub fn record(&mut self, panic: Box<dyn Any + Send>) {
         self.push(Callback::Panic(panic));
     }
 

@@ -295,8 +295,8 @@ impl Cq {
         });
     }
 
-    pub fn on_overrun(&self, workers: &Workers, waker: Waker) {
-        let _old = self.locked(workers, |state| state.overrun_waker.replace(waker));
+    pub fn on_overrun(&self, workers: &Workers, waker: Option<Waker>) {
+        let _old = self.locked(workers, |state| std::mem::replace(&mut state.overrun_waker, waker));
     }
 }
 

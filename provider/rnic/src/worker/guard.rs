@@ -75,6 +75,8 @@ impl<'a> QpGuard<'a> {
             let _ = self.attempt(|qp| qp.settled(|qp| qp.step(|qp, _, env| qp.hang_up(env))));
             contain(|| self.disconnect());
         }
+        // The caller has lost its count of the frames that were sent, and may not flush them.
+        self.env.worker.scheduler.await_thread(self.env.now);
     }
 
     /// Moves it onto or off a path, if its connection has changed.

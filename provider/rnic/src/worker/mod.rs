@@ -100,6 +100,12 @@ impl Worker {
         &self.resources.counts
     }
 
+    /// Whether anything is to be run once it is unlocked.
+    #[inline]
+    pub fn has_callbacks(&self) -> bool {
+        !self.resources.callbacks.is_empty()
+    }
+
     #[inline]
     pub fn qp(&mut self, qp: QpRef) -> Option<&mut QpState> {
         self.qps.get_mut(qp.key).map(|state| &mut **state)
@@ -173,7 +179,9 @@ impl Worker {
         while let Some(key) = self.resources.scheduler.pop_unanswered() {
             sent += self.give_turn(key, now, |qp| qp.answer());
         }
-        sent + self.send_on_paths(now)
+        sent += self.send_on_paths(now);
+        self.resources.scheduler.end_answers();
+        sent
     }
 
     /// Gives a batch of the queue pairs that are waiting to send one turn each.

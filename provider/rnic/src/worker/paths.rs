@@ -52,11 +52,12 @@ impl PathHost for PathEnv<'_> {
         let state = self.qps.get_mut(key)?;
         let mut qp = QpGuard::new(state, self.worker, None, self.nic, self.regions, self.now);
         let result = catch_unwind(AssertUnwindSafe(|| {
-            let result = work(qp.transport, &mut qp.env);
             if self.is_receiving {
-                qp.answer_later()
-            } else {
-                qp.end_turn_on_path()
+                qp.answer_later();
+            }
+            let result = work(qp.transport, &mut qp.env);
+            if !self.is_receiving {
+                qp.end_turn_on_path();
             }
             result
         }));

@@ -63,7 +63,13 @@ impl Worker {
                 }
                 qp.transmit()
             });
-            run.iter_mut().filter(|cqe| cqe.held != 0).for_each(Cqe::flush);
+            for cqe in run.iter_mut().filter(|cqe| cqe.held != 0) {
+                // A panic may have come between the commit and the note of it.
+                match self.qp(cqe.qp).is_some_and(|qp| qp.transport.is_committed(cqe.held)) {
+                    true => cqe.held = 0,
+                    false => cqe.flush(),
+                }
+            }
         }
         sent + self.send_on_paths(now)
     }

@@ -95,6 +95,7 @@ impl Scheduler {
         Self { hints, ..Self::default() }
     }
 
+    /// Call it before anything is placed, so that a program which sees the bytes sees the hint too.
     #[inline]
     pub fn answer_later(&mut self, qp: QpKey) {
         self.unanswered.push_back(qp);
@@ -106,12 +107,15 @@ impl Scheduler {
         !self.unanswered.is_empty()
     }
 
-    /// The hint falls only once the last has been answered, and this is called again.
     #[inline]
     pub fn pop_unanswered(&mut self) -> Option<QpKey> {
-        let qp = self.unanswered.pop_front();
-        self.hints.has_unanswered.store(qp.is_some(), Release);
-        qp
+        self.unanswered.pop_front()
+    }
+
+    /// Call it only once the answers are on the link: a program may exit as soon as the hint falls.
+    #[inline]
+    pub fn end_answers(&mut self) {
+        self.hints.has_unanswered.store(false, Release);
     }
 
     /// Has `task` send the rest of its packets as soon as any thread makes progress.
@@ -195,12 +199,6 @@ impl Scheduler {
 
 /// The background thread's part.
 impl Scheduler {
-    /// Whether work can be left for later without waking the thread.
-    #[inline]
-    pub fn thread_stands_by(&self) -> bool {
-        self.sleep.is_some_and(|sleep| !sleep.watching)
-    }
-
     /// A thread that stands by leaves the near deadlines to the program, and soon looks again.
     fn wake_thread_for(&mut self, at: Time, is_near: bool) {
         self.wake_thread_if(|sleep| (sleep.watching || !is_near) && sleep.outlasts(at));

@@ -85,7 +85,7 @@ impl QpGuard<'_> {
         turns.delayed_ack.on_post();
         if self.transport.would_gather()
             && self.env.now - *turns.gathering.get_or_insert(self.env.now) < GATHER_TIME
-            && (turns.ready || self.env.worker.scheduler.thread_stands_by())
+            && (turns.ready || self.env.nic.thread.stands_by())
         {
             self.come_back();
             return 0;
@@ -136,7 +136,7 @@ impl QpGuard<'_> {
         let (scheduler, turns) = (&mut self.env.worker.scheduler, &mut self.env.qp.turns);
         let Some(until) = turns.delayed_ack.patience(self.env.now) else { return false };
         // A program that sleeps would pay for it with one more wake-up of the thread.
-        let delays = turns.delayed_ack.spins || scheduler.thread_stands_by();
+        let delays = turns.delayed_ack.spins || self.env.nic.thread.stands_by();
         if delays && !mem::replace(&mut turns.delays_ack, true) {
             scheduler.delay_ack(self.env.qp.id.key, until);
         }
@@ -271,7 +271,7 @@ mod tests {
         b_qp.connect(&a_qp.endpoint()).unwrap();
         let workers = device.workers();
         let is_deferred = || workers.inspect(b_qp.qp, |qp| qp.data.turns.delays_ack).unwrap();
-        // A stall of this thread breaks the delayed_ack, which then starts over.
+        // A stall of this thread breaks the streak, which then starts over.
         for _ in 0..10_000 {
             while a_cq.poll_one().unwrap().is_some() {}
             a_qp.post(Work::write(b"?", memory.remote(0))).unwrap();

@@ -35,7 +35,9 @@ impl Drop for Handle {
         if !self.device.nic().is_inherited() {
             // Its worker would keep it for ever. Queue pairs that still use it can do so like this.
             self.cq.share(self.device.workers());
+            // They may also let go of it under their lock, where no waker may be dropped.
             self.cq.disarm(self.device.workers(), None);
+            self.cq.on_overrun(self.device.workers(), None);
         }
     }
 }
@@ -216,7 +218,7 @@ impl CompletionQueue {
 
     /// Has `waker` woken when the queue overruns, as [`Self::arm`] would wake it.
     pub fn on_overrun(&self, waker: Waker) {
-        self.shared().on_overrun(self.device().workers(), waker);
+        self.shared().on_overrun(self.device().workers(), Some(waker));
     }
 
     /// Sleeps until there is a completion. Returns `None` only if `timeout` passes first.

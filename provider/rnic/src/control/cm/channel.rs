@@ -15,7 +15,7 @@ use crate::sync::Mutex;
 use crate::wait::until;
 use crate::worker::Callbacks;
 
-/// Names an [`Id`](super::Id) among those of its device, and is never used again.
+/// Names an [`Id`](crate::cm::Id) among those of its device, and is never used again.
 pub type Key = u64;
 
 /// What one side tells the other, as its sender sees it.
@@ -46,12 +46,12 @@ pub enum Event {
         message: String,
     },
     RouteResolved,
-    /// For a listener, which should [adopt](super::Id::adopt) the request.
+    /// For a listener, which should [adopt](crate::cm::Id::adopt) the request.
     Request {
         key: Key,
         offer: Offer,
     },
-    /// Ready the queue pair, then [confirm](super::Id::confirm).
+    /// Ready the queue pair, then [confirm](crate::cm::Id::confirm).
     Reply(Offer),
     Established,
     Rejected {
