@@ -188,9 +188,10 @@ pub mod record {
     /// `None` if this is no prefix.
     #[inline]
     pub fn packet_len(bytes: [u8; PREFIX_LEN]) -> Option<usize> {
-        let len = usize::from(u16::from_be_bytes([bytes[0], bytes[1]]));
+        let word = u32::from_be_bytes(bytes);
+        let len = word as usize >> 16;
         let possible = (Bth::LEN..=MAX_PACKET).contains(&len) && len.is_multiple_of(4);
-        (possible && prefix(len) == bytes).then_some(len)
+        (possible && word as u16 == !len as u16).then_some(len)
     }
 }
 

@@ -144,8 +144,13 @@ pub struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     /// Parses and checks an Ethernet frame. Bytes after the IP datagram are ignored.
-    #[inline(always)]
     pub fn parse(frame: &'a [u8]) -> Result<Self, Error> {
+        Self::parse_with(frame, |frame| *frame)
+    }
+
+    /// As [`Self::parse`], but `look` sees the frame where it was built.
+    #[inline(always)]
+    pub fn parse_with<T>(frame: &'a [u8], look: impl FnOnce(&Self) -> T) -> Result<T, Error> {
         let ethernet = EthernetFrame::new_checked(frame)?;
         let (vlan, ethertype, rest) = match (u16::from(ethernet.ethertype()), ethernet.payload()) {
             (VLAN_ETHERTYPE, &[a, b, c, d, ref rest @ ..]) => {
@@ -183,7 +188,9 @@ impl<'a> Frame<'a> {
             source_port,
             udp_checksum,
         };
-        Ok(Self { envelope, packet: Packet::parse(&covered[packet_offset..])? })
+        let mut frame = Self { envelope, packet: Packet::parse_bth(&covered[packet_offset..])? };
+        frame.packet.parse_rest()?;
+        Ok(look(&frame))
     }
 
     /// Writes the frame at the start of `buffer`, and returns its length.

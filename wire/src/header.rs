@@ -5,7 +5,7 @@ use core::time::Duration;
 use crate::{Marks, Msn, Opcode, Psn, Qpn};
 
 /// A header, or a field of one, of `N` bytes in network order.
-pub(crate) trait Field<const N: usize>: Sized {
+pub trait Field<const N: usize>: Sized {
     fn decode(bytes: [u8; N]) -> Self;
     fn encode(self) -> [u8; N];
 }
@@ -30,7 +30,9 @@ integer_fields!(u16, u32, u64);
 
 #[inline]
 pub(crate) fn get<T: Field<N>, const N: usize>(bytes: &[u8], at: usize) -> T {
-    T::decode(core::array::from_fn(|i| bytes[at + i]))
+    let mut field = [0; N];
+    field.copy_from_slice(&bytes[at..at + N]);
+    T::decode(field)
 }
 
 #[inline]

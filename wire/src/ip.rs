@@ -53,6 +53,18 @@ impl Ip {
         }
     }
 
+    /// Whether it goes from the destination of `other` to the source.
+    #[inline]
+    pub fn answers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (
+                Self::V4 { source, destination, .. },
+                Self::V4 { source: to, destination: from, .. },
+            ) => (source, destination) == (from, to),
+            _ => self.source() == other.destination() && self.destination() == other.source(),
+        }
+    }
+
     #[inline]
     pub fn is_roce_v1(&self) -> bool {
         matches!(self, Self::Grh { .. })

@@ -27,7 +27,7 @@ pub use hello::{Features, Hello, HelloKind};
 pub use ip::Ip;
 pub use number::{Msn, Mtu, Psn, Qpn};
 pub use opcode::{Opcode, Operation, Position, Service};
-pub use packet::{Headers, Packet};
+pub use packet::{Headers, Packet, PacketWriter};
 pub use pause::Pause;
 pub use reflection::{Marks, Rejection, Report, Times};
 

@@ -49,8 +49,7 @@ impl Headers {
     /// Returns the packet's length, and the gap that the caller fills with the payload.
     #[inline(always)]
     pub fn emit<'a>(&self, payload_len: usize, buffer: &'a mut [u8]) -> (usize, &'a mut [u8]) {
-        let mut writer = Writer { buffer, at: 0 };
-        writer.put(Some(self.bth));
+        let mut writer = PacketWriter::new(buffer);
         writer.put(self.rdeth);
         writer.put(self.deth);
         writer.put(self.xrceth);
@@ -62,15 +61,7 @@ impl Headers {
         writer.put(self.immediate);
         writer.put(self.ieth);
         writer.put(self.digest);
-
-        let Writer { buffer, at } = writer;
-        let pad = payload_len.wrapping_neg() % 4;
-        let end = at + payload_len;
-        buffer[FLAGS] |= (pad as u8) << 4;
-        if pad != 0 {
-            buffer[end..end + pad].fill(0);
-        }
-        (end + pad, &mut buffer[at..end])
+        writer.finish(self.bth, payload_len)
     }
 }
 
@@ -94,20 +85,32 @@ impl<'a> Packet<'a> {
     /// much as parsing it.
     #[inline(always)]
     pub fn parse_with<T>(bytes: &'a [u8], look: impl FnOnce(&Self) -> T) -> Result<T, Error> {
+        let mut packet = Self::parse_bth(bytes)?;
+        packet.parse_rest()?;
+        Ok(look(&packet))
+    }
+
+    /// Leaves any other headers in the payload, for [`Self::parse_rest`].
+    #[inline(always)]
+    pub(crate) fn parse_bth(bytes: &'a [u8]) -> Result<Self, Error> {
         let mut reader = Reader(bytes);
         let bth: Bth = reader.take()?;
         let (pad, version) = (usize::from(bytes[FLAGS] >> 4 & 3), bytes[FLAGS] & 0x0f);
         if version != 0 || !bytes.len().is_multiple_of(4) {
             return Err(Error::Malformed);
         }
-        let mut packet = Self { headers: bth.into(), payload: reader.0 };
+        let len = reader.0.len().checked_sub(pad).ok_or(Error::Truncated)?;
+        Ok(Self { headers: bth.into(), payload: &reader.0[..len] })
+    }
+
+    #[inline(always)]
+    pub(crate) fn parse_rest(&mut self) -> Result<(), Error> {
         // Most packets of a stream have only the BTH.
-        if !bth.opcode.layout().is_empty() {
-            packet.take_extension_headers()?;
+        if self.headers.bth.opcode.layout().is_empty() {
+            Ok(())
+        } else {
+            self.take_extension_headers()
         }
-        let len = packet.payload.len().checked_sub(pad).ok_or(Error::Truncated)?;
-        packet.payload = &packet.payload[..len];
-        Ok(look(&packet))
     }
 
     /// Moves the headers that the opcode calls for out of the payload. Inlined, this would have the
@@ -154,17 +157,37 @@ impl Reader<'_> {
     }
 }
 
-struct Writer<'a> {
+/// Writes a packet's extension headers, in the order of [`Headers`], and then its BTH.
+#[derive(Debug)]
+pub struct PacketWriter<'a> {
     buffer: &'a mut [u8],
     at: usize,
 }
 
-impl Writer<'_> {
-    #[inline]
-    fn put<T: Field<N>, const N: usize>(&mut self, header: Option<T>) {
+impl<'a> PacketWriter<'a> {
+    #[inline(always)]
+    pub fn new(buffer: &'a mut [u8]) -> Self {
+        Self { buffer, at: Bth::LEN }
+    }
+
+    #[inline(always)]
+    pub fn put<T: Field<N>, const N: usize>(&mut self, header: Option<T>) {
         if let Some(header) = header {
-            self.buffer[self.at..self.at + N].copy_from_slice(&header.encode());
+            self.buffer[self.at..][..N].copy_from_slice(&header.encode());
             self.at += N;
         }
+    }
+
+    /// Returns the same as [`Headers::emit`].
+    #[inline(always)]
+    pub fn finish(self, bth: Bth, payload_len: usize) -> (usize, &'a mut [u8]) {
+        let Self { buffer, at } = self;
+        let (end, pad) = (at + payload_len, payload_len.wrapping_neg() % 4);
+        buffer[..Bth::LEN].copy_from_slice(&bth.encode());
+        if pad != 0 {
+            buffer[FLAGS] |= (pad as u8) << 4;
+            buffer[end..end + pad].fill(0);
+        }
+        (end + pad, &mut buffer[at..end])
     }
 }

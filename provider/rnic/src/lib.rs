@@ -43,6 +43,8 @@ mod sys;
 
 mod sync;
 
+mod id_table;
+
 mod error;
 
 mod wait;

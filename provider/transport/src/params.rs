@@ -6,6 +6,7 @@ use rfx_wire::{Marks, Mtu, Psn, Qpn, RnrTimer};
 
 use self::limits::MAX_COMMIT_WINDOW;
 use crate::Access;
+use crate::timer::MILLISECOND;
 
 pub mod limits {
     /// The longest message, in bytes.
@@ -100,11 +101,11 @@ impl Params {
         (self.timeout != 0).then(|| Duration::from_nanos(4096 << self.timeout.min(31)))
     }
 
-    /// The timeout that the requester uses. Like hardware, it has a floor: a software peer can
-    /// lose its core for longer than the shortest settings.
+    /// The timeout that the requester uses, in nanoseconds. Like hardware, it has a floor: a
+    /// software peer can lose its core for longer than the shortest settings.
     #[inline]
-    pub(crate) fn ack_timeout(&self) -> Option<Duration> {
-        self.nominal_timeout().map(|timeout| timeout.max(Duration::from_millis(16)))
+    pub(crate) fn ack_timeout(&self) -> Option<u64> {
+        (self.timeout != 0).then(|| (4096 << self.timeout.min(31)).max(16 * MILLISECOND))
     }
 }
 

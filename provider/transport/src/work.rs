@@ -104,6 +104,21 @@ impl SgList {
     #[inline(always)]
     fn walk(
         &self,
+        offset: u32,
+        len: usize,
+        mut visit: impl FnMut(u32, u64, Range<usize>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        match self.entries() {
+            [first, ..] if len > 0 && offset as usize + len <= first.len as usize => {
+                visit(first.key, first.addr.checked_add(offset.into()).ok_or(Fault)?, 0..len)
+            }
+            _ => self.walk_entries(offset, len, visit),
+        }
+    }
+
+    #[inline(never)]
+    fn walk_entries(
+        &self,
         mut offset: u32,
         len: usize,
         mut visit: impl FnMut(u32, u64, Range<usize>) -> Result<(), Fault>,

@@ -136,17 +136,30 @@ impl Engine {
 
     #[inline]
     fn dispatch(&self, link: &CountedLink, bytes: &[u8], batch: &mut Batch) -> Result<(), Stat> {
-        let (nic, network) = (self.nic(), &self.nic().network);
-        let frame = match Frame::parse(bytes) {
-            Ok(frame) => frame,
-            Err(rfx_wire::Error::NotRoce) => {
-                let event = network.receive_pause(batch.now, bytes, &nic.stats)?;
-                event.into_iter().for_each(|event| batch.callbacks.raise(event));
-                return Ok(());
-            }
-            Err(rfx_wire::Error::Icrc) => return Err(Stat::BadIcrc),
-            Err(_) => return Err(Stat::Malformed),
-        };
+        match Frame::parse_with(bytes, |frame| self.dispatch_frame(link, frame, bytes, batch)) {
+            Ok(result) => result,
+            Err(rfx_wire::Error::NotRoce) => self.dispatch_pause(bytes, batch),
+            Err(rfx_wire::Error::Icrc) => Err(Stat::BadIcrc),
+            Err(_) => Err(Stat::Malformed),
+        }
+    }
+
+    #[cold]
+    fn dispatch_pause(&self, bytes: &[u8], batch: &mut Batch) -> Result<(), Stat> {
+        let event = self.nic().network.receive_pause(batch.now, bytes, &self.nic().stats)?;
+        event.into_iter().for_each(|event| batch.callbacks.raise(event));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn dispatch_frame(
+        &self,
+        link: &CountedLink,
+        frame: &Frame,
+        bytes: &[u8],
+        batch: &mut Batch,
+    ) -> Result<(), Stat> {
+        let network = &self.nic().network;
         let (ip, bth) = (&frame.envelope.ip, &frame.packet.headers.bth);
         if !network.allows(ip.source()) {
             return Err(Stat::NotAllowed);
@@ -157,9 +170,9 @@ impl Engine {
         }
         let is_datagram = bth.opcode.service() == Some(Service::Ud);
         if is_datagram || bth.dest_qp == rfx_wire::cm::QPN || ip.destination().is_multicast() {
-            return self.dispatch_datagram(link, &frame, bytes, batch);
+            return self.dispatch_datagram(link, frame, bytes, batch);
         }
-        batch.deliver(bth.dest_qp, &frame)
+        batch.deliver(bth.dest_qp, frame)
     }
 
     /// QP1 and UD queue pairs, which alone hear from any host, ignore all opcodes but UD's.

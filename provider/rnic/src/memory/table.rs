@@ -1,14 +1,13 @@
 //! The device's regions and windows by key: every access by the device is checked here.
 
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use rfx_transport::{Atomic, Binding, Fault, Sge};
 use rfx_wire::Qpn;
-use rustc_hash::FxHashMap;
 
 use super::region::{Bytes, Region};
 use super::spares::Spares;
+use crate::id_table::IdTable;
 use crate::limits::MAX_REGIONS;
 use crate::sync::{Mutex, MutexGuard};
 use crate::{Access, Error, sys};
@@ -38,7 +37,7 @@ enum Keyed {
         region: Arc<Region>,
     },
     /// The lock is held over each access, so none outlasts an invalidation.
-    Window(Mutex<Window>),
+    Window(Box<Mutex<Window>>),
 }
 
 #[derive(Debug)]
@@ -69,7 +68,7 @@ impl Bound {
 /// A window's key changes in its low byte, so entries are found by the rest.
 #[derive(Debug, Default)]
 pub(crate) struct Regions {
-    entries: FxHashMap<u32, Keyed>,
+    entries: IdTable<Keyed>,
     /// Until a region is staged, no request needs a second look at its key.
     pub any_staged: bool,
     pub spares: Spares,
@@ -83,7 +82,7 @@ impl Regions {
     }
 
     pub fn insert_window(&mut self, domain: u64, kind: WindowType) -> Result<u32, Error> {
-        self.insert(|_| Keyed::Window(Mutex::new(Window { domain, kind, bound: None })))
+        self.insert(|_| Keyed::Window(Box::new(Mutex::new(Window { domain, kind, bound: None }))))
     }
 
     /// Returns the entry's key, which is random: it is all that guards the memory from a peer.
@@ -94,20 +93,20 @@ impl Regions {
         loop {
             let key = sys::random();
             // Programs take 0 and all ones to mean "no key".
-            if let (1..=0xff_fffe, Entry::Vacant(entry)) = (key >> 8, self.entries.entry(key >> 8))
-            {
-                entry.insert(make(key));
+            if (1..=0xff_fffe).contains(&(key >> 8)) && self.entries.has_room_for(key >> 8) {
+                self.entries.insert(key >> 8, make(key));
                 return Ok(key);
             }
         }
     }
 
     pub fn replace_region(&mut self, key: u32, region: Arc<Region>) {
+        self.entries.remove(key >> 8);
         self.entries.insert(key >> 8, Keyed::Region { key, region });
     }
 
     pub fn remove(&mut self, key: u32) {
-        let removed = self.entries.remove(&(key >> 8));
+        let removed = self.entries.remove(key >> 8);
         // Or the spares would outlive their last use. Other staged regions soon make new ones.
         if matches!(removed, Some(Keyed::Region { region, .. }) if region.stage.get().is_some()) {
             self.spares = Spares::default();
@@ -116,7 +115,7 @@ impl Regions {
 
     #[inline]
     pub fn region(&self, domain: u64, wanted: u32) -> Result<&Region, Fault> {
-        match self.entries.get(&(wanted >> 8)) {
+        match self.entries.get(wanted >> 8) {
             Some(Keyed::Region { key, region }) if *key == wanted && region.domain == domain => {
                 Ok(region)
             }
@@ -125,7 +124,7 @@ impl Regions {
     }
 
     fn window(&self, key: u32) -> Result<&Mutex<Window>, Fault> {
-        match self.entries.get(&(key >> 8)) {
+        match self.entries.get(key >> 8) {
             Some(Keyed::Window(window)) => Ok(window),
             _ => Err(Fault),
         }

@@ -65,8 +65,7 @@ impl AddressVector {
     /// Whether a frame came from the peer, and for the address that this end uses.
     #[inline]
     pub fn is_answered_by(&self, envelope: &Envelope) -> bool {
-        let (ours, theirs) = (&self.envelope.ip, &envelope.ip);
-        theirs.source() == ours.destination() && theirs.destination() == ours.source()
+        envelope.ip.answers(&self.envelope.ip)
     }
 }
 

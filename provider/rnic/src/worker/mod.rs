@@ -30,7 +30,6 @@ use std::thread;
 
 use rfx_transport::{Gauges, Time};
 use rfx_wire::{Frame, Qpn};
-use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
 pub use self::attributes::{Attributes, QpType};
@@ -52,6 +51,7 @@ use self::scheduler::{Hints, Scheduler, Task};
 pub(crate) use self::srq::{Srq, XrcQueues};
 pub(crate) use self::transfers::Tracker;
 use crate::counters::{Counts, Stat};
+use crate::id_table::IdTable;
 use crate::memory::Regions;
 use crate::nic::{Nic, Sleep};
 
@@ -60,7 +60,7 @@ const TURNS: usize = 16;
 
 pub(crate) struct Worker {
     qps: SlotMap<QpKey, Box<QpState>>,
-    by_number: FxHashMap<Qpn, QpKey>,
+    by_number: IdTable<QpKey>,
     pub routes: Routes,
     nic: Arc<Nic>,
     regions: Arc<Regions>,
@@ -122,7 +122,7 @@ impl Worker {
 
     #[inline]
     pub fn find(&self, qpn: Qpn) -> Option<QpRef> {
-        Some(QpRef { worker: self.index(), key: *self.by_number.get(&qpn)? })
+        Some(QpRef { worker: self.index(), key: *self.by_number.get(qpn.get())? })
     }
 
     /// Runs `work` on a queue pair that still exists. If it panics, the queue pair has failed by

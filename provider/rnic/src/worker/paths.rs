@@ -6,7 +6,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use rfx_transport::{Counter, Path, PathHost, PathId, QueuePair as Transport, Time};
 use rfx_wire::delivery::{Chunk, DATA, Header};
 use rfx_wire::{Envelope, Frame, ICRC_LEN, Mtu, Qpn};
-use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
 use super::routes::Route;
@@ -14,6 +13,7 @@ use super::scheduler::Task;
 use super::transmit::{TURN, TURN_BYTES};
 use super::{QpEnv, QpGuard, QpKey, QpState, Resources, Worker};
 use crate::counters::Stat;
+use crate::id_table::IdTable;
 use crate::memory::Regions;
 use crate::nic::Nic;
 use crate::port::{ETHERNET_HEADER, frame_len};
@@ -24,7 +24,7 @@ const SOURCE_PORTS: u16 = 0xc000;
 /// The rest of a worker, as a path sees it.
 struct PathEnv<'a> {
     qps: &'a mut SlotMap<QpKey, Box<QpState>>,
-    by_number: &'a FxHashMap<Qpn, QpKey>,
+    by_number: &'a IdTable<QpKey>,
     worker: &'a mut Resources,
     nic: &'a Nic,
     regions: &'a Regions,
@@ -45,7 +45,8 @@ impl PathHost for PathEnv<'_> {
         qpn: Qpn,
         work: impl FnOnce(&mut Transport, &mut QpEnv) -> T,
     ) -> Option<T> {
-        let Some(&key) = self.by_number.get(&qpn).filter(|key| !self.panicked.contains(key)) else {
+        let Some(&key) = self.by_number.get(qpn.get()).filter(|key| !self.panicked.contains(key))
+        else {
             self.worker.counts.add(Stat::UnknownQp, self.is_receiving.into());
             return None;
         };

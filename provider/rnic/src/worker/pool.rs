@@ -10,10 +10,11 @@ use rfx_link::Slot;
 use rfx_wire::Qpn;
 
 use super::{
-    Callbacks, Hints, PeerCredits, QpGuard, QpRef, QpSetup, QpState, QpType, Resources, Routes,
-    Scheduler, Worker,
+    Callbacks, Hints, PeerCredits, QpGuard, QpKey, QpRef, QpSetup, QpState, QpType, Resources,
+    Routes, Scheduler, Worker,
 };
 use crate::error::Error;
+use crate::id_table::IdTable;
 use crate::limits::MAX_QUEUE_PAIRS;
 use crate::memory::Regions;
 use crate::nic::Nic;
@@ -25,12 +26,13 @@ const NUMBERS: usize = (1 << 24) / Slot::COUNT as usize;
 
 /// Picks a number of our slot at random, so that packets meant for an earlier process, or an earlier
 /// connection, find nothing. The caller has the placement lock, if there is one yet.
-fn take_number(slot: &Slot, owners: &[AtomicU8], worker: u8) -> Qpn {
+fn take_number(slot: &Slot, owners: &[AtomicU8], worker: u8, table: &IdTable<QpKey>) -> Qpn {
     loop {
         let qpn = Qpn::new(slot.id(sys::random()));
         let owner = &owners[qpn.get() as usize % NUMBERS];
         // 0 and 1 are for management, and the highest is for multicast.
-        if (2..0xff_ffff).contains(&qpn.get()) && owner.load(Relaxed) == 0 {
+        let is_free = owner.load(Relaxed) == 0 && table.has_room_for(qpn.get());
+        if (2..0xff_ffff).contains(&qpn.get()) && is_free {
             owner.store(worker + 1, Relaxed);
             return qpn;
         }
@@ -108,7 +110,7 @@ impl Workers {
                 credits: credits.clone(),
             };
             let (qps, by_number) = Default::default();
-            let routes = Routes::new(take_number(&nic.slot, &owners, index));
+            let routes = Routes::new(take_number(&nic.slot, &owners, index, &by_number));
             let worker = Worker {
                 qps,
                 by_number,
@@ -209,11 +211,11 @@ impl Workers {
             self.nic.links().wire.link.control().keep_all_room();
         }
 
-        let (qpn, mut worker) =
-            (take_number(&self.nic.slot, &self.owners, index), self.lock(index));
+        let mut worker = self.lock(index);
+        let qpn = take_number(&self.nic.slot, &self.owners, index, &worker.by_number);
         let place = |key| QpRef { worker: index, key };
         let key = worker.qps.insert_with_key(|key| Box::new(QpState::new(place(key), qpn, setup)));
-        worker.by_number.insert(qpn, key);
+        worker.by_number.insert(qpn.get(), key);
         Ok((place(key), qpn))
     }
 
@@ -223,7 +225,7 @@ impl Workers {
         let mut worker = self.lock(qp.worker);
         let mut state = worker.qps.remove(qp.key)?;
         worker.routes.remove(&mut state.transport);
-        worker.by_number.remove(&state.data.qpn);
+        worker.by_number.remove(state.data.qpn.get());
         self.owners[state.data.qpn.get() as usize % NUMBERS].store(0, Relaxed);
         placement.queue_pairs -= 1;
         Some(state)

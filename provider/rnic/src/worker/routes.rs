@@ -123,12 +123,10 @@ impl Routes {
         }
     }
 
-    /// Queues a queue pair on its path for what it has to send there.
+    /// Queues a queue pair on its path for what it has to send there. Returns whether it has any.
     #[inline]
-    pub(super) fn schedule(&mut self, now: Time, transport: &mut Transport) {
-        if let Some(id) = self.paths.schedule(now, transport) {
-            self.mark_due(id);
-        }
+    pub(super) fn schedule(&mut self, now: Time, transport: &mut Transport) -> bool {
+        self.paths.schedule(now, transport).map(|id| self.mark_due(id)).is_some()
     }
 
     #[inline]

@@ -32,6 +32,14 @@ pub(crate) struct Turns {
     gathering: Option<Time>,
 }
 
+impl Turns {
+    #[inline]
+    fn on_transmit(&mut self) {
+        self.delayed_ack.on_transmit();
+        self.gathering = None;
+    }
+}
+
 /// Why a turn ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum End {
@@ -97,7 +105,15 @@ impl QpGuard<'_> {
     /// stream it leaves to [its path](super::Worker::send_on_paths).
     #[inline]
     pub fn transmit(&mut self) -> usize {
-        if self.pending() == Pending::Nothing { 0 } else { self.take_turn() }
+        self.follow_path();
+        if !self.transport.sends_bare() {
+            self.schedule_on_path();
+            0
+        } else if self.transport.pending() == Pending::Nothing {
+            0
+        } else {
+            self.take_turn()
+        }
     }
 
     /// As [`Self::transmit`], but a lone ACK goes on waiting for its reply.
@@ -151,13 +167,20 @@ impl QpGuard<'_> {
     }
 
     fn take_turn(&mut self) -> usize {
-        self.env.qp.turns.delayed_ack.on_transmit();
-        self.env.qp.turns.gathering = None;
+        self.env.qp.turns.on_transmit();
         let sent = if self.transport.sends_bare() { self.take_bare_turn() } else { 0 };
-        if let Some(routes) = self.routes.as_mut().filter(|_| self.transport.is_streaming()) {
-            routes.schedule(self.env.now, self.transport);
+        if self.transport.is_streaming() {
+            self.schedule_on_path();
         }
         sent
+    }
+
+    #[inline]
+    fn schedule_on_path(&mut self) {
+        if self.routes.as_mut().is_some_and(|routes| routes.schedule(self.env.now, self.transport))
+        {
+            self.env.qp.turns.on_transmit();
+        }
     }
 
     fn take_bare_turn(&mut self) -> usize {

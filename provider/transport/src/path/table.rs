@@ -6,7 +6,7 @@ use rfx_wire::delivery::Header;
 use rustc_hash::FxHashMap;
 
 use super::received::STALE;
-use super::{Ends, Member, Path, Timer};
+use super::{Demand, Ends, Member, Path, Timer};
 use crate::negotiation::AskPacer;
 use crate::queue_pair::PathProgress;
 use crate::{Gauges, Host, QueuePair, Time};
@@ -31,6 +31,8 @@ pub struct Paths {
     free: Vec<PathId>,
     /// By the ids of our end and of the peer's.
     by_ends: FxHashMap<(u32, u32), PathId>,
+    /// Frames come in runs from one peer.
+    last_found: Option<((u32, u32), PathId)>,
     /// A new path numbers its frames from here, beyond those of every path that has been freed. So
     /// a peer that still has an earlier path between the same ends sees no more than a gap.
     first_number: u64,
@@ -56,8 +58,12 @@ impl Paths {
     /// The path that a frame is for. If there is none, its sender may have missed the hellos after a
     /// reset, so have the queue pairs of its chunks [renegotiate](QueuePair::renegotiate).
     #[inline]
-    pub fn find(&self, header: &Header) -> Option<PathId> {
-        self.by_ends.get(&(header.to, header.from)).copied()
+    pub fn find(&mut self, header: &Header) -> Option<PathId> {
+        let ends = (header.to, header.from);
+        if self.last_found.is_none_or(|(last, _)| last != ends) {
+            self.last_found = Some((ends, *self.by_ends.get(&ends)?));
+        }
+        self.last_found.map(|(_, id)| id)
     }
 
     /// Moves `qp` onto or off a path, if its connection has changed.
@@ -113,21 +119,20 @@ impl Paths {
             self.first_number = self.first_number.max(path.number + 2 * STALE);
             self.by_ends.remove(&(path.ends.ours.id, path.ends.peers.id));
             self.free.push(path.id);
+            self.last_found = None;
         }
     }
 
-    /// Queues `qp` on its path for what it has to send there, and returns the path.
+    /// Queues `qp` on its path if it has anything to send there, and then returns the path.
     #[inline]
     pub fn schedule(&mut self, now: Time, qp: &mut QueuePair) -> Option<PathId> {
-        let wants = qp.await_turn(now);
+        let wants = Some(qp.await_turn(now)).filter(|&wants| wants != Demand::default())?;
         let stream = qp.stream_mut()?;
         let path = self.get_mut(stream.path)?;
-        if wants != Default::default() {
-            if wants.data && !stream.queued.data {
-                path.revive(now);
-            }
-            path.scheduler.enqueue(stream.member, wants, &mut stream.queued);
+        if wants.data && !stream.queued.data {
+            path.revive(now);
         }
+        path.scheduler.enqueue(stream.member, wants, &mut stream.queued);
         Some(stream.path)
     }
 

@@ -231,13 +231,13 @@ impl QueuePair {
         shared.kept -= kept;
         let result =
             assembler.take((chunk.offset, chunk.bytes), (shared, &mut kept), &mut |bytes| {
-                match Packet::parse(bytes) {
-                    Ok(packet) => {
-                        host.carried(false, bytes);
-                        self.receive_packet(now, host, &packet);
-                    }
-                    // As on a link: the gap in the PSNs will have it sent again.
-                    Err(_) => host.count(Counter::Garbled),
+                let taken = Packet::parse_with(bytes, |packet| {
+                    host.carried(false, bytes);
+                    self.receive_packet(now, host, packet);
+                });
+                // As on a link: the gap in the PSNs will have it sent again.
+                if taken.is_err() {
+                    host.count(Counter::Garbled);
                 }
             });
         if result == Err(Refusal::Framing) {

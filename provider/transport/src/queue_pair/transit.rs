@@ -68,7 +68,7 @@ impl QueuePair {
         if !in_transit {
             // The result of a READ may be waiting for its turn among the peer's queue pairs.
             let awaited =
-                self.requester.awaited_result().filter(|_| now - path.peer_sent < timeout);
+                self.requester.awaited_result().filter(|_| now.since(path.peer_sent) < timeout);
             let is_queued_at_peer = awaited.is_some_and(|seq| {
                 transit.awaited.take_if(|awaited| awaited.0 != seq);
                 path.peer_rounds < transit.awaited.get_or_insert((seq, path.peer_rounds)).1 + ROUNDS
@@ -79,7 +79,7 @@ impl QueuePair {
             return false;
         }
 
-        let stuck_since = path.stuck_since.filter(|&since| now - since >= timeout);
+        let stuck_since = path.stuck_since.filter(|&since| now.since(since) >= timeout);
         if std::mem::replace(&mut transit.stuck_since, stuck_since) != stuck_since {
             transit.timeouts = 0;
         }

@@ -26,7 +26,8 @@ use crate::negotiation::Negotiation;
 use crate::seq::Seq;
 use crate::time::sooner;
 use crate::{
-    Completion, Counter, Event, Host, Params, Progress, SendRequest, Status, Target, Time,
+    Completion, Counter, DigestMode, Event, Host, Params, Progress, SendRequest, Status, Target,
+    Time,
 };
 
 /// Half of the PSN space: with more in flight, a new packet would look like a duplicate.
@@ -176,25 +177,32 @@ impl Requester {
     #[inline]
     pub fn can_transmit(&self, params: &Params, negotiation: &Negotiation) -> bool {
         let Some(wqe) = self.queue.get(self.cursor) else { return false };
+        let is_open = self.next - self.unacked < self.window.into()
+            && !matches!(self.timer, Some(Timer::Rnr(_)))
+            && self.unacked >= self.doubtful_until
+            && !negotiation.holds_requests();
+        is_open
+            && (wqe.is_ordinary() && !self.draining || !self.must_wait(wqe, params, negotiation))
+    }
+
+    /// Whether the work at the cursor has a reason of its own not to go on.
+    #[inline(never)]
+    fn must_wait(&self, wqe: &Wqe, params: &Params, negotiation: &Negotiation) -> bool {
         let fetch_must_wait = || {
             self.fetches >= params.max_rd_atomic.max(1) || wqe.end - self.unacked > MAX_IN_FLIGHT
         };
-        let blocked = self.next - self.unacked >= self.window.into()
-            || matches!(self.timer, Some(Timer::Rnr(_)))
-            || wqe.faulted
-            || self.unacked < self.doubtful_until
-            || negotiation.holds_requests()
-            || (!wqe.marks.is_empty() && self.awaits_reflection(wqe, negotiation))
+        wqe.is_faulted()
+            || (!wqe.marks().is_empty() && self.awaits_reflection(wqe, negotiation))
             // Run in its turn, it cannot change a key under work that may yet be sent again.
             || (wqe.is_local() && self.cursor > 0)
             || (self.draining && wqe.first >= self.sent)
             || (wqe.is_fenced() && self.fetches > 0)
-            || (wqe.fetches() && fetch_must_wait());
-        !blocked
+            || (wqe.fetches() && fetch_must_wait())
     }
 
     /// Writes the next request packet, if one may be sent. Returns the length that it wrote, and in
     /// a stream any payload that it has left in memory.
+    #[inline]
     pub fn transmit(
         &mut self,
         cx: &mut Context<impl Host>,
@@ -203,29 +211,17 @@ impl Requester {
         if self.probe.is_some() {
             return Ok(Some((self.transmit_probe(cx, buffer), None)));
         }
-        loop {
-            if !self.can_transmit(cx.params, cx.negotiation)
-                || self.awaits_digests(cx.digest, cx.negotiation)
-            {
-                return Ok(None);
-            }
-            let wqe = &self.queue[self.cursor];
-            if !wqe.is_local() {
-                break;
-            }
-            if wqe.run_locally(cx.host).is_err() {
-                return Err(self.fail(cx, Status::Bind));
-            }
-            self.advance(cx, self.unacked)?;
+        if !self.can_transmit(cx.params, cx.negotiation) {
+            return Ok(None);
         }
-        self.require_digests(cx)?;
-        if !self.queue[self.cursor].marks.is_empty() {
-            self.start_marked(cx)?;
+        let is_ordinary = self.queue[self.cursor].is_ordinary() && cx.digest == DigestMode::Off;
+        if !is_ordinary && !self.prepare(cx)? {
+            return Ok(None);
         }
         let wqe = &mut self.queue[self.cursor];
         let Ok(sent) = wqe.emit(cx, self.next, self.recovery != Recovery::GoBackN, buffer) else {
             // Completions are in order, so the error waits for the work before it.
-            wqe.faulted = true;
+            wqe.set_faulted();
             return self.check_front(cx).map(|()| None);
         };
         if self.next < self.sent {
@@ -244,6 +240,32 @@ impl Requester {
         }
         self.note_sent(cx.now, buffer);
         Ok(Some(sent))
+    }
+
+    /// Runs any local work at the cursor, and checks what the next request requires of the peer.
+    /// Returns whether that request may go.
+    #[inline(never)]
+    fn prepare(&mut self, cx: &mut Context<impl Host>) -> Result<bool, Failed> {
+        loop {
+            if !self.can_transmit(cx.params, cx.negotiation)
+                || self.awaits_digests(cx.digest, cx.negotiation)
+            {
+                return Ok(false);
+            }
+            let wqe = &self.queue[self.cursor];
+            if !wqe.is_local() {
+                break;
+            }
+            if wqe.run_locally(cx.host).is_err() {
+                return Err(self.fail(cx, Status::Bind));
+            }
+            self.advance(cx, self.unacked)?;
+        }
+        self.require_digests(cx)?;
+        if !self.queue[self.cursor].marks().is_empty() {
+            self.start_marked(cx)?;
+        }
+        Ok(true)
     }
 
     #[inline]
@@ -284,11 +306,13 @@ impl Requester {
 
     #[inline]
     fn restart_timer(&mut self, cx: &Context<impl Host>) {
-        let timeout = cx.params.ack_timeout().filter(|_| self.unacked < self.sent);
+        let Some(timeout) = cx.params.ack_timeout().filter(|_| self.unacked < self.sent) else {
+            self.timer = None;
+            return;
+        };
         let may_probe = cx.negotiation.has(Features::REFLECTION) || cx.negotiation.is_asking();
         self.probes_left = if may_probe { 2 } else { 0 };
-        let wait = timeout.map(|timeout| if may_probe { timeout / 2 } else { timeout });
-        self.timer = wait.map(|wait| Timer::Ack(cx.now + wait));
+        self.timer = Some(Timer::Ack(cx.now.after(if may_probe { timeout / 2 } else { timeout })));
     }
 
     /// Goes back to the oldest unacknowledged packet, at the cost of a retry.
@@ -325,6 +349,13 @@ impl Requester {
         status: Status,
         reason: u32,
     ) -> Result<(), Failed> {
+        self.note_progress(cx, end);
+        self.complete_if_ended(cx, end, status, reason)
+    }
+
+    /// The responder has acknowledged all before `end`.
+    #[inline]
+    fn note_progress(&mut self, cx: &Context<impl Host>, end: Seq) {
         let packets = (end - std::mem::replace(&mut self.unacked, end)) as u32;
         self.next = self.next.max(end);
         (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
@@ -332,7 +363,17 @@ impl Requester {
         self.restart_timer(cx);
         self.on_sign_of_life();
         self.tell_backoff(cx.now, |backoff| backoff.on_acknowledged(cx.now, packets));
+    }
 
+    /// Completes the oldest request, if its packets end at `end`.
+    #[inline(always)]
+    fn complete_if_ended(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        end: Seq,
+        status: Status,
+        reason: u32,
+    ) -> Result<(), Failed> {
         // It is read where it lies: moving it out would cost more than all the rest.
         let Some(wqe) = self.queue.front().filter(|wqe| wqe.end == end) else { return Ok(()) };
         self.done += Progress { bytes: wqe.len.into(), messages: 1 };
@@ -357,7 +398,7 @@ impl Requester {
     #[inline]
     fn check_front(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
         match self.queue.front() {
-            Some(wqe) if wqe.faulted => Err(self.fail(cx, Status::LocalProtection)),
+            Some(wqe) if wqe.is_faulted() => Err(self.fail(cx, Status::LocalProtection)),
             _ => Ok(()),
         }
     }

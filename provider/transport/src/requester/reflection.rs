@@ -20,7 +20,7 @@ impl Requester {
     /// Marks the work that was just posted, if it is a SEND or WRITE.
     pub fn mark_newest(&mut self, host: &impl Host, marks: Marks) {
         let Some(wqe) = self.queue.back_mut().filter(|wqe| wqe.is_message()) else { return };
-        wqe.marks = marks;
+        wqe.set_marks(marks);
         if marks.contains(Marks::TIMED) {
             self.stopwatch.get_or_insert_default().start(host, wqe.end, wqe.id());
         }
@@ -50,7 +50,7 @@ impl Requester {
                 return self.on_loss(cx);
             }
             match self.queue.front().filter(|wqe| wqe.end == last + 1) {
-                Some(wqe) if wqe.marks.contains(Marks::LONE_REJECT) => {
+                Some(wqe) if wqe.marks().contains(Marks::LONE_REJECT) => {
                     self.retire(cx, last + 1, Status::RemoteOperation, rejection.reason)?;
                 }
                 _ => return Err(self.fail(cx, Status::BadResponse)),
@@ -92,7 +92,7 @@ impl Requester {
     /// Whether marked work, at the cursor, has to wait: for the peer's hello, or for its turn to fail.
     #[cold]
     pub(super) fn awaits_reflection(&self, wqe: &Wqe, negotiation: &Negotiation) -> bool {
-        if wqe.marks.contains(Marks::REQUIRE_COMMIT) {
+        if wqe.marks().contains(Marks::REQUIRE_COMMIT) {
             !negotiation.can_require_commit()
                 && (self.cursor > 0 || !negotiation.tags.are_confirmed() && negotiation.is_asking())
         } else {
@@ -103,7 +103,7 @@ impl Requester {
     /// Marked work, at the cursor, is about to send a packet.
     pub(super) fn start_marked(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
         let wqe = &self.queue[self.cursor];
-        if wqe.marks.contains(Marks::REQUIRE_COMMIT) && !cx.negotiation.can_require_commit() {
+        if wqe.marks().contains(Marks::REQUIRE_COMMIT) && !cx.negotiation.can_require_commit() {
             // What has been sent may yet be committed.
             let sent = wqe.first < self.sent;
             let status = if sent { Status::RetryExceeded } else { Status::RemoteOperation };
@@ -120,7 +120,7 @@ impl Requester {
     pub(super) fn on_silence(&mut self, cx: &Context<impl Host>) {
         self.ask(cx);
         self.probes_left -= 1;
-        self.timer = cx.params.ack_timeout().map(|timeout| Timer::Ack(cx.now + timeout / 4));
+        self.timer = cx.params.ack_timeout().map(|timeout| Timer::Ack(cx.now.after(timeout / 4)));
     }
 
     pub(super) fn ask(&mut self, cx: &Context<impl Host>) {

@@ -56,7 +56,7 @@ impl Requester {
     /// `tag` still count, unless work that requires a commit would rest on them.
     pub fn expect_late_answers(&mut self, tag: u16) {
         let mut sent = self.queue.iter().take_while(|wqe| wqe.first < self.sent);
-        let is_required = sent.any(|wqe| wqe.marks.contains(Marks::REQUIRE_COMMIT));
+        let is_required = sent.any(|wqe| wqe.marks().contains(Marks::REQUIRE_COMMIT));
         self.late_answers = (!is_required).then_some((self.sent, tag));
     }
 

@@ -75,13 +75,15 @@ impl Requester {
         cx: &mut Context<impl Host>,
         end: Seq,
     ) -> Result<bool, Failed> {
-        while let Some(wqe) = self.queue.front().filter(|_| self.unacked < end) {
-            if wqe.fetches() {
-                return Ok(false);
-            }
-            self.advance(cx, end.min(wqe.end))?;
+        let mut reached = self.unacked;
+        while let Some(wqe) = self.queue.front().filter(|wqe| reached < end && !wqe.fetches()) {
+            reached = end.min(wqe.end);
+            self.complete_if_ended(cx, reached, Status::Success, 0)?;
         }
-        Ok(true)
+        if reached > self.unacked {
+            self.note_progress(cx, reached);
+        }
+        Ok(reached >= end || self.queue.is_empty())
     }
 
     pub(super) fn on_loss(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {

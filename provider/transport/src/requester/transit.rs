@@ -22,7 +22,7 @@ impl Requester {
     #[inline]
     pub fn await_turn(&mut self, now: Time, params: &Params) {
         if self.timer.is_none() && self.cursor < self.queue.len() {
-            self.timer = params.ack_timeout().map(|timeout| Timer::Turn(now + timeout));
+            self.timer = params.ack_timeout().map(|timeout| Timer::Turn(now.after(timeout)));
         }
     }
 
@@ -44,7 +44,7 @@ impl Requester {
         if let (Some(Timer::Ack(at) | Timer::Turn(at)), Some(timeout)) =
             (&mut self.timer, cx.params.ack_timeout())
         {
-            *at = cx.now + timeout;
+            *at = cx.now.after(timeout);
         }
         Ok(())
     }

@@ -1,15 +1,16 @@
 //! One entry of the send queue, and its packets.
 
 use rfx_wire::{
-    AtomicEth, Bth, Deth, Features, Headers, Marks, Mtu, Operation, Position, Reth, feth,
+    AtomicEth, Bth, Deth, Features, Marks, Mtu, Operation, Packet, PacketWriter, Position, Reth,
+    feth,
 };
 
 use crate::digest::Sum;
 use crate::host::Context;
 use crate::seq::Seq;
 use crate::{
-    Access, Atomic, Completion, Data, DigestState, Fault, Host, SendFlags, SendOp, SendRequest,
-    Sge, Status, Target,
+    Access, Atomic, Completion, Data, DigestState, Fault, Host, Remote, SendFlags, SendOp,
+    SendRequest, Sge, Status, Target,
 };
 
 /// Within a message, every so many packets ask for an ACK, to keep the window moving.
@@ -33,24 +34,57 @@ pub(super) struct Wqe {
     /// Its packets. For a READ, those of the response.
     pub first: Seq,
     pub end: Seq,
-    /// Its local memory could not be reached.
-    pub faulted: bool,
-    pub marks: Marks,
+    traits: Traits,
+    marks: Marks,
+}
+
+bitflags::bitflags! {
+    /// What sets work apart from a plain SEND or WRITE.
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    struct Traits: u8 {
+        const FENCED = 1;
+        const FETCHES = 2;
+        const LOCAL = 4;
+        const MARKED = 8;
+        /// Its local memory could not be reached.
+        const FAULTED = 16;
+    }
 }
 
 impl Wqe {
-    #[inline]
+    #[inline(always)]
     pub fn new(request: SendRequest, target: Target, len: u32, first: Seq, mtu: Mtu) -> Self {
+        let mut traits = Traits::empty();
+        traits.set(Traits::FENCED, request.flags.contains(SendFlags::FENCE));
+        traits.set(Traits::FETCHES, request.op.fetches());
+        traits.set(Traits::LOCAL, request.op.is_local());
         let packets = if request.op.is_local() { 0 } else { mtu.packets(len) };
-        Self {
-            request,
-            target,
-            len,
-            first,
-            end: first + packets,
-            faulted: false,
-            marks: Marks::empty(),
-        }
+        Self { request, target, len, first, end: first + packets, traits, marks: Marks::empty() }
+    }
+
+    /// Whether it is a SEND or WRITE that only the window can hold back.
+    #[inline]
+    pub fn is_ordinary(&self) -> bool {
+        self.traits.is_empty()
+    }
+
+    #[inline]
+    pub fn is_faulted(&self) -> bool {
+        self.traits.contains(Traits::FAULTED)
+    }
+
+    pub fn set_faulted(&mut self) {
+        self.traits |= Traits::FAULTED;
+    }
+
+    #[inline]
+    pub fn marks(&self) -> Marks {
+        self.marks
+    }
+
+    pub fn set_marks(&mut self, marks: Marks) {
+        self.marks = marks;
+        self.traits.set(Traits::MARKED, !marks.is_empty());
     }
 
     pub fn id(&self) -> u64 {
@@ -59,7 +93,7 @@ impl Wqe {
 
     #[inline]
     pub fn is_local(&self) -> bool {
-        self.first == self.end
+        self.traits.contains(Traits::LOCAL)
     }
 
     /// Whether it is a SEND or WRITE, which a responder may hold.
@@ -78,7 +112,7 @@ impl Wqe {
 
     #[inline]
     pub fn fetches(&self) -> bool {
-        self.request.op.fetches()
+        self.traits.contains(Traits::FETCHES)
     }
 
     /// Whether an atomic's ACK answers it. A READ response answers the other fetches.
@@ -93,7 +127,7 @@ impl Wqe {
 
     #[inline]
     pub fn is_fenced(&self) -> bool {
-        self.request.flags.contains(SendFlags::FENCE)
+        self.traits.contains(Traits::FENCED)
     }
 
     #[inline]
@@ -126,6 +160,7 @@ impl Wqe {
     /// Writes packet `seq`. For a READ, that is the request for all from `seq` on.
     ///
     /// If it `may_refer` to the payload, it may write only the headers, and return where that is.
+    #[inline(always)]
     pub fn emit(
         &self,
         cx: &mut Context<impl Host>,
@@ -134,63 +169,57 @@ impl Wqe {
         buffer: &mut [u8],
     ) -> Result<(usize, Option<Extent>), Fault> {
         let (offset, len) = self.span(seq, cx.params.mtu);
-        if let (Data::Chunks(chunks), SendOp::Write { to, .. }) =
-            (&self.request.data, &self.request.op)
-        {
-            return chunks.emit(cx, *to, seq, (offset, len), buffer).map(|len| (len, None));
-        }
         let position = Position::new(offset == 0, seq + 1 == self.end);
-        // The peer must not act on a request that is bound to fail here.
-        if let Data::Registered(list) = &self.request.data {
-            if self.request.op.has_result() {
-                list.check(cx.host, Access::LOCAL_WRITE)?;
-            } else if position == Position::First {
+        let has_result = self.fetches() && self.request.op.has_result();
+        match &self.request.data {
+            // The peer must not act on a request that is bound to fail here.
+            Data::Registered(list) if has_result => list.check(cx.host, Access::LOCAL_WRITE)?,
+            Data::Registered(list) if position == Position::First => {
                 list.check(cx.host, Access::empty())?;
             }
-        }
-
-        let mut headers = Headers::default();
-        let operation = self.describe(&mut headers, position, offset).ok_or(Fault)?;
-        let wakes_receiver =
-            position.is_last() && operation.is_send() || headers.immediate.is_some();
-        headers.bth = Bth {
-            solicited: wakes_receiver && self.request.flags.contains(SendFlags::SOLICITED),
-            ack_req: cx.is_reliable()
-                && (operation.position().is_last()
-                    || (seq + 1 - self.first).is_multiple_of(ACK_REQUEST_INTERVAL.into())),
-            ..cx.request_bth(operation, seq)
-        };
-        if !self.marks.is_empty() && cx.negotiation.has(Features::REFLECTION) {
-            headers.bth.marks = self.marks;
-        }
-        match self.target {
-            Target::Peer => {}
-            Target::Srq(number) => headers.xrceth = Some(number),
-            Target::Datagram { source, destination, qkey } => {
-                let qkey = if qkey >> 31 == 0 { qkey } else { cx.params.qkey };
-                headers.bth.dest_qp = destination;
-                headers.deth = Some(Deth { qkey, source_qp: source });
+            Data::Registered(_) | Data::Inline(_) => {}
+            Data::Chunks(chunks) => {
+                let SendOp::Write { to, .. } = self.request.op else { return Err(Fault) };
+                return chunks.emit(cx, to, seq, (offset, len), buffer).map(|len| (len, None));
             }
         }
 
-        let len = if self.request.op.has_result() { 0 } else { len as usize };
-        if cx.digest.state(cx.negotiation) == DigestState::EndToEnd {
-            self.sum(cx.host, offset, len)?.attach(&mut headers);
+        let mut writer = PacketWriter::new(buffer);
+        let bth = self.write_headers(cx, seq, (position, offset), &mut writer).ok_or(Fault)?;
+        let len = if has_result { 0 } else { len as usize };
+        let (packet_len, payload) = if cx.digest.state(cx.negotiation) == DigestState::EndToEnd {
+            let (headers_len, _) = writer.finish(bth, 0);
+            self.add_digest(cx.host, (offset, len), headers_len, buffer)?
         } else if may_refer
             && len >= LEAST_EXTENT
             && len.is_multiple_of(4)
             && let Data::Registered(list) = &self.request.data
             && let Some(sge) = list.contiguous(offset, len as u32)
         {
-            return Ok((headers.emit(0, buffer).0, Some(Extent { sge, seq })));
-        }
-        let (packet_len, payload) = headers.emit(len, buffer);
+            return Ok((writer.finish(bth, 0).0, Some(Extent { sge, seq })));
+        } else {
+            writer.finish(bth, len)
+        };
         match &self.request.data {
             Data::Registered(list) => list.gather(cx.host, offset, payload)?,
             Data::Inline(bytes) => payload.copy_from_slice(&bytes[offset as usize..][..len]),
             Data::Chunks(_) => return Err(Fault),
         }
         Ok((packet_len, None))
+    }
+
+    /// Writes the headers that start `buffer` again, with a digest of them and of the payload.
+    #[inline(never)]
+    fn add_digest<'a>(
+        &self,
+        host: &mut impl Host,
+        (offset, len): (u32, usize),
+        headers_len: usize,
+        buffer: &'a mut [u8],
+    ) -> Result<(usize, &'a mut [u8]), Fault> {
+        let mut headers = Packet::parse(&buffer[..headers_len]).or(Err(Fault))?.headers;
+        self.sum(host, offset, len)?.attach(&mut headers);
+        Ok(headers.emit(len, buffer))
     }
 
     /// Digests part of its local buffers, by a reading of them that no frame has a part in.
@@ -202,18 +231,51 @@ impl Wqe {
         }
     }
 
-    /// Fills in the operation's own headers. Local work has none.
-    #[inline]
-    fn describe(
+    /// Writes the extension headers of packet `seq`, and returns its BTH. Local work has none.
+    #[inline(always)]
+    fn write_headers(
         &self,
-        headers: &mut Headers,
+        cx: &Context<impl Host>,
+        seq: Seq,
+        (position, offset): (Position, u32),
+        writer: &mut PacketWriter,
+    ) -> Option<Bth> {
+        let mut dest_qp = cx.params.dest_qp;
+        match self.target {
+            Target::Peer => {}
+            Target::Srq(number) => writer.put(Some(number)),
+            Target::Datagram { source, destination, qkey } => {
+                let qkey = if qkey >> 31 == 0 { qkey } else { cx.params.qkey };
+                writer.put(Some(Deth { qkey, source_qp: source }));
+                dest_qp = destination;
+            }
+        }
+        let operation = self.write_operation(position, offset, writer)?;
+        let is_last = operation.position().is_last();
+        let solicited = self.request.flags.contains(SendFlags::SOLICITED)
+            && is_last
+            && (operation.is_send()
+                || matches!(self.request.op, SendOp::Write { immediate: Some(_), .. }));
+        let asks = is_last || (seq + 1 - self.first).is_multiple_of(ACK_REQUEST_INTERVAL.into());
+        let is_marked = !self.marks.is_empty() && cx.negotiation.has(Features::REFLECTION);
+        let marks = if is_marked { self.marks } else { Marks::empty() };
+        let ack_req = asks && cx.is_reliable();
+        Some(Bth { dest_qp, solicited, ack_req, marks, ..cx.request_bth(operation, seq) })
+    }
+
+    /// Writes the operation's own headers.
+    #[inline(always)]
+    fn write_operation(
+        &self,
         position: Position,
         offset: u32,
+        writer: &mut PacketWriter,
     ) -> Option<Operation> {
+        let range = |at: Remote, len| Some(Reth { addr: at.addr, rkey: at.key, len });
         Some(match self.request.op {
             SendOp::Bind(_) | SendOp::Invalidate { .. } => return None,
             SendOp::SendInvalidate { key } => {
-                headers.ieth = position.is_last().then_some(key);
+                writer.put(position.is_last().then_some(key));
                 match position {
                     Position::Last => Operation::SendLastInvalidate,
                     Position::Only => Operation::SendOnlyInvalidate,
@@ -221,27 +283,26 @@ impl Wqe {
                 }
             }
             SendOp::AtomicWrite { at } => {
-                headers.reth = Some(Reth { addr: at.addr, rkey: at.key, len: self.len });
+                writer.put(range(at, self.len));
                 Operation::AtomicWrite
             }
             SendOp::Flush { at, len } => {
-                headers.feth = Some(feth::GLOBAL | len.map_or(feth::WHOLE_REGION, |_| 0));
-                headers.reth = Some(Reth { addr: at.addr, rkey: at.key, len: len.unwrap_or(0) });
+                writer.put(Some(feth::GLOBAL | len.map_or(feth::WHOLE_REGION, |_| 0)));
+                writer.put(range(at, len.unwrap_or(0)));
                 Operation::Flush
             }
             SendOp::Send { immediate } => {
-                headers.immediate = immediate.filter(|_| position.is_last());
+                writer.put(immediate.filter(|_| position.is_last()));
                 Operation::send(position, immediate.is_some())
             }
             SendOp::Write { to, immediate } => {
-                let reth = Reth { addr: to.addr, rkey: to.key, len: self.len };
-                headers.reth = position.is_first().then_some(reth);
-                headers.immediate = immediate.filter(|_| position.is_last());
+                writer.put(range(to, self.len).filter(|_| position.is_first()));
+                writer.put(immediate.filter(|_| position.is_last()));
                 Operation::write(position, immediate.is_some())
             }
             SendOp::Read { from } => {
                 let addr = from.addr.wrapping_add(offset.into());
-                headers.reth = Some(Reth { addr, rkey: from.key, len: self.len - offset });
+                writer.put(range(Remote { addr, ..from }, self.len - offset));
                 Operation::ReadRequest
             }
             SendOp::Atomic { at, op } => {
@@ -251,8 +312,7 @@ impl Wqe {
                     }
                     Atomic::FetchAdd(add) => (Operation::FetchAdd, add, 0),
                 };
-                headers.atomic =
-                    Some(AtomicEth { addr: at.addr, rkey: at.key, swap_or_add, compare });
+                writer.put(Some(AtomicEth { addr: at.addr, rkey: at.key, swap_or_add, compare }));
                 operation
             }
         })

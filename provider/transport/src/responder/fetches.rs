@@ -200,6 +200,11 @@ impl Fetches {
     /// complete without its result. Returns whether it does.
     #[inline]
     pub fn repeat_instead_of_ack(&mut self, seq: Seq, mtu: Mtu) -> bool {
+        self.recent.back().is_some_and(|newest| seq <= newest.last) && self.repeat_at(seq, mtu)
+    }
+
+    #[inline(never)]
+    fn repeat_at(&mut self, seq: Seq, mtu: Mtu) -> bool {
         let Some(fetch) = self.find(seq) else { return false };
         if seq == fetch.last {
             let left = match fetch.request {

@@ -218,7 +218,9 @@ impl Responder {
         let seq = self.gate.next();
         self.blocked_since = None;
         self.pass(cx, packet);
-        self.history.record(seq, Shape::of(packet), self.gate.msn());
+        if !matches!(self.history, History::Off) {
+            self.history.record(seq, Shape::of(packet), self.gate.msn());
+        }
         true
     }
 

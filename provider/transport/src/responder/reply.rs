@@ -59,11 +59,16 @@ impl Owed {
 }
 
 impl Responder {
-    #[inline]
+    #[inline(always)]
     pub fn pending(&self) -> Pending {
-        let Owed { acks, rnr, .. } = self.owed;
-        let has_nak = rnr || self.owed.fatal_is_due() || self.hold.pending_nak.is_some();
-        if self.fetches.is_streaming() || has_nak || self.gap_is_due() {
+        let Owed { acks, rnr, fatal, .. } = self.owed;
+        // These are rare, so one branch passes over them all.
+        let is_unusual = self.fetches.is_streaming()
+            | rnr
+            | fatal
+            | self.hold.pending_nak.is_some()
+            | (self.gap == Gap::Seen);
+        if is_unusual && self.has_result_or_nak() {
             Pending::Packets
         } else if acks == 0 {
             Pending::Nothing
@@ -72,6 +77,12 @@ impl Responder {
         } else {
             Pending::Packets
         }
+    }
+
+    #[inline(never)]
+    fn has_result_or_nak(&self) -> bool {
+        let has_nak = self.owed.rnr || self.owed.fatal_is_due() || self.hold.pending_nak.is_some();
+        self.fetches.is_streaming() || has_nak || self.gap_is_due()
     }
 
     /// Whether the result of a READ or atomic has packets left to send.
@@ -124,14 +135,14 @@ impl Responder {
                 }
             }
             // Times go ahead of the ACK that completes their message.
-            if self.owes_answer()
+            if !self.reflection.outgoing.is_empty()
+                && self.owes_answer()
                 && let Some(times) = self.reflection.outgoing.pop_front()
             {
                 return Some(times.emit(cx.params.dest_qp, buffer));
             }
             if self.owed.acks == 0 {
-                let (seq, aeth) = self.next_nak(cx)?;
-                return self.emit(cx, seq, aeth, buffer);
+                return self.transmit_nak(cx, buffer);
             }
             self.owed.acks -= 1;
             let (seq, msn) = self.owed.only.unwrap_or_else(|| self.ack_target());
@@ -141,6 +152,7 @@ impl Responder {
         }
     }
 
+    #[inline(never)]
     fn transmit_result(&mut self, cx: &mut Context<impl Host>, buffer: &mut [u8]) -> Option<usize> {
         match self.fetches.transmit(cx, &self.gate, buffer) {
             Ok(len) => {
@@ -165,6 +177,12 @@ impl Responder {
         self.gap == Gap::Seen && self.gate.is_open() && self.backlog.is_empty()
     }
 
+    #[cold]
+    fn transmit_nak(&mut self, cx: &mut Context<impl Host>, buffer: &mut [u8]) -> Option<usize> {
+        let (seq, aeth) = self.next_nak(cx)?;
+        self.emit(cx, seq, aeth, buffer)
+    }
+
     /// Every NAK is for the packet after the frontier, or for the message that failed.
     fn next_nak(&mut self, cx: &mut Context<impl Host>) -> Option<(Seq, Aeth)> {
         let (frontier, msn) = self.gate.frontier();
@@ -186,6 +204,7 @@ impl Responder {
     }
 
     /// Writes an ACK or NAK, unless the gate withholds it. That would be a bug of the caller's.
+    #[inline(always)]
     fn emit(
         &mut self,
         cx: &Context<impl Host>,

@@ -52,7 +52,8 @@ impl Endpoint {
     /// Brings the path up to date with what has been done to the queue pair.
     fn settle(&mut self) -> Option<&Path> {
         self.paths.update(&mut self.qp);
-        self.paths.schedule(self.now, &mut self.qp).map(|id| &self.paths[id])
+        self.paths.schedule(self.now, &mut self.qp);
+        self.qp.path().map(|id| &self.paths[id])
     }
 
     pub fn path(&self) -> Option<PathState> {
