@@ -317,7 +317,7 @@ impl Host for Device {
         self.depth |= match counter {
             Counter::FrameRepeated => Depth::REPEATED,
             Counter::Probe => Depth::PROBED,
-            Counter::Garbled => Depth::GARBLED,
+            Counter::Malformed => Depth::GARBLED,
             _ => Depth::empty(),
         };
     }

@@ -11,7 +11,7 @@ use rfx_wire::{Envelope, Error, Frame, Ip, Opcode, Operation, Packet, Service, U
 #[test]
 fn rxe_frames_are_parsed_and_rebuilt() {
     let tally = check_folder(&capture::rxe_folder());
-    assert_eq!(tally, Tally { files: 25, roce_v2: 333, roce_v1: 0, other: 12 });
+    assert_eq!(tally, FrameCounts { files: 25, roce_v2: 333, roce_v1: 0, other: 12 });
 }
 
 #[test]
@@ -60,7 +60,7 @@ fn tshark_decodes_every_opcode_that_we_emit() {
 }
 
 #[derive(Debug, Default, PartialEq)]
-struct Tally {
+struct FrameCounts {
     files: usize,
     roce_v2: usize,
     roce_v1: usize,
@@ -68,8 +68,8 @@ struct Tally {
 }
 
 /// tshark says which frames are RoCE, so that our parser cannot excuse itself from any.
-fn check_folder(folder: &Path) -> Tally {
-    let mut tally = Tally::default();
+fn check_folder(folder: &Path) -> FrameCounts {
+    let mut tally = FrameCounts::default();
     let files = capture::files(folder);
     tally.files = files.len();
     let mut frames = Vec::new();

@@ -120,7 +120,7 @@ pub enum Counter {
     FrameLost,
     FrameRepeated,
     Probe,
-    Garbled,
+    Malformed,
     /// A frame came marked "congestion experienced".
     Marked,
     CnpSent,

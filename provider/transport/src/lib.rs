@@ -32,7 +32,7 @@ mod time;
 mod timer;
 mod work;
 
-pub use chunks::{Selection, Tally};
+pub use chunks::{Coverage, Selection};
 pub use claims::{Claim, Claims};
 pub use commit::VerdictError;
 pub use congestion::CongestionSettings;

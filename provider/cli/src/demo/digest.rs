@@ -19,25 +19,25 @@ pub fn show(report: &mut Report) -> Result<(), Failure> {
          if the sender's host had flipped the bit before computing the ICRC."
     ))?;
     report.without("digests")?;
-    let Tally { succeeded, damaged, .. } = run(DigestMode::Off)?;
+    let Outcomes { succeeded, damaged, .. } = run(DigestMode::Off)?;
     let text = format!("{succeeded} succeeded, and {damaged} left wrong bytes in memory.");
     report.fault(succeeded == WRITES && damaged == WRITES, text)?;
 
     report.with("digests")?;
-    let Tally { succeeded, damaged, mismatches } = run(DigestMode::Required)?;
+    let Outcomes { succeeded, damaged, mismatches } = run(DigestMode::Required)?;
     report.say(format!("The receiver counted {mismatches} digest mismatches."))?;
     let text = format!("{succeeded} succeeded, and {damaged} left wrong bytes in memory.");
     report.cure(succeeded == 0 && damaged == 0 && mismatches == WRITES as u64, text)
 }
 
 #[derive(Default)]
-struct Tally {
+struct Outcomes {
     succeeded: usize,
     damaged: usize,
     mismatches: u64,
 }
 
-fn run(mode: DigestMode) -> Result<Tally, Failure> {
+fn run(mode: DigestMode) -> Result<Outcomes, Failure> {
     let mut config = Config::default();
     (config.digest, config.extensions, config.records) = (mode, Features::DIGEST, Records::Off);
     let random = Mutex::new(fastrand::Rng::with_seed(1));
@@ -45,19 +45,19 @@ fn run(mode: DigestMode) -> Result<Tally, Failure> {
         let bit = random.lock().expect("no holder panics").usize(..8 * LEN);
         deliver(flipped(frame, bit).as_deref().unwrap_or(frame));
     })?;
-    let (devices, mut tally): ([Device; 2], _) = (devices.into(), Tally::default());
+    let (devices, mut outcomes): ([Device; 2], _) = (devices.into(), Outcomes::default());
 
     // A mismatch ends its connection, so each WRITE has its own.
     for _ in 0..WRITES {
         let [sender, receiver] = End::pair(&devices, QpType::Rc, LEN)?;
         sender.memory.write(0, &[0x55; LEN])?;
         sender.qp.post(Work::write(sender.memory.slice(..), receiver.memory.remote(0)))?;
-        tally.succeeded += usize::from(sender.completion()?.status == Status::Success);
+        outcomes.succeeded += usize::from(sender.completion()?.status == Status::Success);
         let bytes = receiver.memory.to_vec(..)?;
-        tally.damaged += usize::from(bytes != [0; LEN] && bytes != [0x55; LEN]);
+        outcomes.damaged += usize::from(bytes != [0; LEN] && bytes != [0x55; LEN]);
     }
-    tally.mismatches = devices[1].counters().get("digest_mismatches").unwrap_or(0);
-    Ok(tally)
+    outcomes.mismatches = devices[1].counters().get("digest_mismatches").unwrap_or(0);
+    Ok(outcomes)
 }
 
 /// A sound frame whose payload differs in one bit, if `frame` is one of the WRITEs.

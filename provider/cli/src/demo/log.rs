@@ -25,14 +25,14 @@ pub fn show(report: &mut Report) -> Result<(), Failure> {
     ))?;
 
     report.without("the held ACK")?;
-    let Tally { succeeded, missing, .. } = run(CommitMode::Off)?;
+    let Audit { succeeded, missing, .. } = run(CommitMode::Off)?;
     report.fault(
         missing > 0,
         format_args!("{succeeded} WRITEs succeeded, and {missing} of them are not in the file."),
     )?;
 
     report.with("the held ACK")?;
-    let Tally { succeeded, missing, found, consecutive } = run(CommitMode::Explicit)?;
+    let Audit { succeeded, missing, found, consecutive } = run(CommitMode::Explicit)?;
     report.say(format_args!(
         "After each crash the sender asks where the file ends, and resends the rest.\n\
          That finds {found} records that were fsynced, but whose ACK the crash prevented."
@@ -45,7 +45,7 @@ pub fn show(report: &mut Report) -> Result<(), Failure> {
     )
 }
 
-struct Tally {
+struct Audit {
     succeeded: usize,
     /// Records that succeeded, and are not in the file.
     missing: usize,
@@ -54,7 +54,7 @@ struct Tally {
     consecutive: bool,
 }
 
-fn run(mode: CommitMode) -> Result<Tally, Failure> {
+fn run(mode: CommitMode) -> Result<Audit, Failure> {
     let (devices, mut file) = (rig::cable(|_| false)?, nameless_file()?);
     let mut random = fastrand::Rng::with_seed(1);
     let mut succeeded = Vec::new();
@@ -67,7 +67,7 @@ fn run(mode: CommitMode) -> Result<Tally, Failure> {
     let stored = records(&mut file)?;
     let lacking =
         |these: &[u64], those: &[u64]| these.iter().filter(|n| !those.contains(n)).count();
-    Ok(Tally {
+    Ok(Audit {
         succeeded: succeeded.len(),
         missing: lacking(&succeeded, &stored),
         found: lacking(&stored, &succeeded),

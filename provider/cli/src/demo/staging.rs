@@ -39,12 +39,12 @@ pub fn show(report: &mut Report) -> Result<(), Failure> {
 }
 
 #[derive(Default)]
-struct Tally {
+struct ReadCounts {
     reads: usize,
     torn: usize,
 }
 
-impl Tally {
+impl ReadCounts {
     /// A whole record is one byte, repeated.
     fn note(&mut self, record: &[u8]) {
         self.reads += 1;
@@ -52,14 +52,14 @@ impl Tally {
     }
 }
 
-impl std::fmt::Display for Tally {
+impl std::fmt::Display for ReadCounts {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} of {} reads torn", self.torn, self.reads)
     }
 }
 
 /// Returns what the local and the remote reader saw.
-fn run(len: usize, mtu: Mtu, staged: bool) -> Result<[Tally; 2], Failure> {
+fn run(len: usize, mtu: Mtu, staged: bool) -> Result<[ReadCounts; 2], Failure> {
     let mut config = Config::default();
     (config.extensions, config.records) = (Features::empty(), Records::Off);
     let loses = std::sync::Mutex::new(at_random(LOSS));
@@ -91,7 +91,7 @@ fn run(len: usize, mtu: Mtu, staged: bool) -> Result<[Tally; 2], Failure> {
         write(id)?;
         read(id)?;
     }
-    let [mut local, mut remote] = <[Tally; 2]>::default();
+    let [mut local, mut remote] = <[ReadCounts; 2]>::default();
     while local.reads < ROUNDS {
         owner.cq.wait_arrival(Some(PATIENCE)).ok_or_else(|| timed_out("a WRITE"))?.commit()?;
         local.note(&owner.memory.to_vec(..len)?);

@@ -11,7 +11,7 @@ use super::rig::End;
 use crate::Failure;
 
 #[derive(Default)]
-struct Tally {
+struct PacketCounts {
     hellos: AtomicU32,
     standard: AtomicU32,
     vendors: AtomicU32,
@@ -46,8 +46,8 @@ fn write(
 ) -> Result<(Completion, u32), Failure> {
     let [mut ours, mut theirs] = [Config::default(), Config::default()];
     (ours.commit.require_commit, theirs.extensions) = (require, peers);
-    let tally = Arc::new(Tally::default());
-    let tap = tally.clone();
+    let counts = Arc::new(PacketCounts::default());
+    let tap = counts.clone();
     let devices = Device::unlike_pair_through([&ours, &theirs], move |frame, deliver| {
         if let Ok(Frame { packet, .. }) = Frame::parse(frame) {
             let bth = packet.headers.bth;
@@ -65,7 +65,7 @@ fn write(
     let done = sender.completion()?;
 
     let [hellos, standard, vendors] =
-        [&tally.hellos, &tally.standard, &tally.vendors].map(|count| count.load(Relaxed));
+        [&counts.hellos, &counts.standard, &counts.vendors].map(|count| count.load(Relaxed));
     report.say(format_args!(
         "On the wire: {hellos} hellos, {standard} standard packets, {vendors} with a vendor's opcode"
     ))?;

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use rfx_link::{Changed, Changes, Effort, Icmp, IcmpMessage, Interface};
 use rustc_hash::FxHashMap;
 
-use super::probe::{Probe, Step};
+use super::black_hole::{BlackHoleSearch, Step};
 use crate::counters::Stat;
 use crate::network::{Ends, Narrows, NextHop, PortEvent};
 use crate::nic::Nic;
@@ -45,12 +45,12 @@ impl Monitor {
         let network = &nic.network;
         let sources = self.icmp.descriptors().chain([self.changes.as_fd()]);
         let mut sleeper = Sleeper::new(&network.monitor_wakeup, sources, [].into_iter());
-        let (probes, narrowed) = Default::default();
+        let (searches, narrowed) = Default::default();
         let mut tracker = Tracker {
             nic,
             workers,
             icmp: &self.icmp,
-            probes,
+            searches,
             narrowed,
             review: false,
             outage_ends: None,
@@ -77,7 +77,7 @@ struct Tracker<'a> {
     nic: &'a Nic,
     workers: &'a Workers,
     icmp: &'a Icmp,
-    probes: FxHashMap<IpAddr, Probe>,
+    searches: FxHashMap<IpAddr, BlackHoleSearch>,
     /// The next hops that a router has complained of.
     narrowed: FxHashMap<Ends, Arc<NextHop>>,
     /// Some queue pair's frames may no longer fit, or need other MACs.
@@ -124,7 +124,7 @@ impl Tracker<'_> {
             self.look_at(&hop, effort);
             if effort == Effort::Ask {
                 self.review |= hop.mtu(&self.nic.port()).1 != Narrows::Interface;
-                self.probe(&hop);
+                self.look_for_black_hole(&hop);
             }
         }
         self.icmp.take().into_iter().for_each(|report| self.hear(report));
@@ -217,12 +217,12 @@ impl Tracker<'_> {
         self.review |= hop.update(&port, way.ok(), Instant::now());
     }
 
-    fn probe(&mut self, hop: &NextHop) {
+    fn look_for_black_hole(&mut self, hop: &NextHop) {
         let (port, peer) = (self.nic.port(), hop.ends.1);
-        self.probes.retain(|_, probe| !probe.is_stale());
-        if port.up && !peer.is_multicast() && !self.probes.contains_key(&peer) {
-            let (probe, round) = Probe::start(peer, hop.mtu(&port).0);
-            self.probes.insert(peer, probe);
+        self.searches.retain(|_, search| !search.is_stale());
+        if port.up && !peer.is_multicast() && !self.searches.contains_key(&peer) {
+            let (search, round) = BlackHoleSearch::start(peer, hop.mtu(&port).0);
+            self.searches.insert(peer, search);
             round.into_iter().for_each(|len| self.icmp.ping(peer, len));
         }
     }
@@ -236,7 +236,7 @@ impl Tracker<'_> {
                 self.narrowed.extend(narrowed.map(|hop| (hop.ends, hop)));
             }
             IcmpMessage::Echo { peer, len } => {
-                match self.probes.get_mut(&peer).and_then(|probe| probe.answered(len)) {
+                match self.searches.get_mut(&peer).and_then(|search| search.answered(len)) {
                     Some(Step::Ping(round)) => {
                         round.into_iter().for_each(|len| self.icmp.ping(peer, len))
                     }

@@ -90,7 +90,7 @@ impl From<Counter> for Stat {
             Counter::FrameRepeated => Self::FrameRepeated,
             Counter::Probe => Self::Probe,
             Counter::BadPkey => Self::BadPkey,
-            Counter::Garbled => Self::Malformed,
+            Counter::Malformed => Self::Malformed,
         }
     }
 }

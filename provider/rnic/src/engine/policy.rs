@@ -77,7 +77,8 @@ impl ProgressPolicy {
             _ => Some(FIRST_TICK),
         };
         if gives_back && !program.polling {
-            // If it seems idle again, it is.
+            // The program gets this benefit of the doubt once. If the next look finds no poll
+            // either, the thread keeps the stream.
             self.last_seen_polling = None;
         }
         self.tick

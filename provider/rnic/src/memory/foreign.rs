@@ -99,7 +99,7 @@ impl Foreign {
     }
 
     /// Fails if writing the range would stop half way, at a page that is gone or protected.
-    pub fn probe(&self, offset: usize, len: usize) -> Result<(), Fault> {
+    pub fn check_writable(&self, offset: usize, len: usize) -> Result<(), Fault> {
         if self.on_demand {
             return self.prefetch(offset, len, Access::LOCAL_WRITE);
         }

@@ -69,7 +69,7 @@ impl Region {
     fn write_locked(&self, offset: usize, from: &[u8]) -> Result<(), Fault> {
         let Some(stage) = self.stage.get() else { return self.copy_in(offset, from) };
         stage.change(self, offset..offset + from.len(), || {
-            self.probe(offset, from.len())?;
+            self.check_writable(offset, from.len())?;
             self.copy_in(offset, from)
         })
     }
@@ -108,10 +108,10 @@ impl Region {
     }
 
     /// Fails if writing the range would stop half way.
-    pub fn probe(&self, offset: usize, len: usize) -> Result<(), Fault> {
+    pub fn check_writable(&self, offset: usize, len: usize) -> Result<(), Fault> {
         match &self.bytes {
             Bytes::Owned(_) => Ok(()),
-            Bytes::Foreign(foreign) => foreign.probe(offset, len),
+            Bytes::Foreign(foreign) => foreign.check_writable(offset, len),
         }
     }
 

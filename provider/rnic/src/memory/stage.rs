@@ -97,7 +97,7 @@ impl Regions {
         let len = bytes.len();
         self.reach(user, at.range(len)?, Access::REMOTE_WRITE, |region, offset| {
             region.changing(offset, len, || {
-                region.probe(offset, len)?;
+                region.check_writable(offset, len)?;
                 region.copy_in(offset, bytes)?;
                 inspect.map_or(Ok(()), |inspect| region.inspect(offset, len, inspect))
             })

@@ -13,7 +13,7 @@ use super::sample::{Half, Limit};
 use super::{Domain, Flow, Rate};
 
 #[derive(Debug, Default)]
-pub(super) struct Tally {
+pub(super) struct FlowSamples {
     samples: u32,
     first: Option<Progress>,
     last: Progress,
@@ -31,7 +31,7 @@ struct Sums {
     samples: u32,
 }
 
-impl Tally {
+impl FlowSamples {
     pub fn add(&mut self, Half { progress, domains, waits_for, is_busy }: Half) {
         self.samples += 1;
         self.first.get_or_insert(progress);

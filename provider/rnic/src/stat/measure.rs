@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rfx_transport::{Gauges, Progress, State};
 
-use super::flow::Tally;
+use super::flow::FlowSamples;
 use super::sample::Sample;
 use super::{Count, Flow, Latency, Rate, Snapshot};
 use crate::sys;
@@ -110,7 +110,7 @@ fn sample(
     pause: impl Fn(Duration) -> Option<()>,
 ) -> Option<Vec<Flow>> {
     let mut tallies: Vec<_> =
-        qps.iter().map(|_| (None, [Tally::default(), Tally::default()])).collect();
+        qps.iter().map(|_| (None, [FlowSamples::default(), FlowSamples::default()])).collect();
     let start = Instant::now();
     loop {
         for (qp, (peer, [sending, receiving])) in qps.iter_mut().zip(&mut tallies) {
@@ -129,9 +129,9 @@ fn sample(
     let (seconds, mut flows) = (start.elapsed().as_secs_f64(), Vec::new());
     for (qp, (peer, halves)) in qps.iter().zip(tallies) {
         let (qpn, (peer, peer_qpn)) = (qp.qpn, peer.unzip());
-        flows.extend(["out", "in"].into_iter().zip(halves).filter_map(|(direction, tally)| {
+        flows.extend(["out", "in"].into_iter().zip(halves).filter_map(|(direction, samples)| {
             let flow = Flow { qpn, direction: direction.into(), peer, peer_qpn, ..Flow::default() };
-            tally.conclude(seconds, flow)
+            samples.conclude(seconds, flow)
         }));
     }
     flows.sort_by(|a, b| b.rate.bytes_per_second.total_cmp(&a.rate.bytes_per_second));

@@ -1,7 +1,7 @@
 //! Running a worker's paths: their frames in and out, and their timers.
 
 use std::mem::replace;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rfx_transport::{Counter, Path, PathHost, PathId, QueuePair as Transport, Time};
 use rfx_wire::delivery::{Chunk, DATA, Header};
@@ -10,7 +10,7 @@ use slotmap::SlotMap;
 
 use super::routes::Route;
 use super::scheduler::Task;
-use super::transmit::{TURN, TURN_BYTES};
+use super::transmit::{TURN, TURN_BYTES, build_frames};
 use super::{QpEnv, QpGuard, QpKey, QpState, Resources, Worker};
 use crate::counters::Stat;
 use crate::id_table::IdTable;
@@ -93,8 +93,8 @@ impl PathEnv<'_> {
             if nic.network.pauses.hold(av, now) { 0 } else { TURN.min(TURN_BYTES / max_len) };
         self.credit = self.worker.credits.share(nic, now, &mut route.counted);
 
-        let (link, mut has_more, mut panic) = (&nic.links().wire, true, None);
-        let (queue, peer) = (link.link.tx(self.worker.index), path.peer().get());
+        let (link, mut has_more) = (&nic.links().wire, true);
+        let (queue, peer) = (link.link.tx(self.worker.index), path.peer());
         let mut build = |frame: &mut [u8]| {
             let packet = &mut frame[offset..max_len - ICRC_LEN];
             let len = has_more.then(|| path.transmit(now, self, packet)).flatten();
@@ -105,16 +105,9 @@ impl PathEnv<'_> {
             let envelope = Envelope { source_port, ..av.envelope };
             Some(envelope.ecn_capable(path.is_ecn_capable()).seal(frame, len?))
         };
-        // A panic must not unwind through the link, which has set room aside for the frames.
-        let mut guarded = |frame: &mut [u8]| {
-            let built = panic.is_none().then(|| catch_unwind(AssertUnwindSafe(|| build(frame))));
-            built?.map_err(|payload| panic = Some(payload)).ok()?
-        };
-        let sent = if limit > 0 { queue.transmit(peer, max_len, limit, &mut guarded) } else { 0 };
+        let sent =
+            if limit > 0 { build_frames(queue, peer, max_len, limit, &mut build) } else { 0 };
         self.worker.counts.add(link.sent, sent);
-        if let Some(payload) = panic {
-            resume_unwind(payload);
-        }
         route.link_was_full = has_more && sent < limit.max(1);
         if has_more && !replace(&mut route.is_ready, true) {
             self.worker.scheduler.send_later(Task::Path(id), now);
@@ -172,7 +165,7 @@ impl Worker {
         let payload = &*self.regions.corrupter.received(packet);
         #[cfg(feature = "corruption")]
         let packet = &rfx_wire::Packet { payload, ..*packet };
-        let (header, body) = Header::parse(packet).map_err(|_| Stat::from(Counter::Garbled))?;
+        let (header, body) = Header::parse(packet).map_err(|_| Stat::from(Counter::Malformed))?;
         let bth = &packet.headers.bth;
         let chunks = if bth.opcode == DATA { body } else { &[] };
         let id = self.routes.paths.find(&header).filter(|_| bth.dest_qp == self.routes.qpn);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use rfx_transport::{Remote, Tally, Time};
+use rfx_transport::{Coverage, Remote, Time};
 
 use super::Callbacks;
 use crate::error::Error;
@@ -16,7 +16,7 @@ pub(crate) struct Transfers(Vec<(u32, Arc<Mutex<Tracker>>)>);
 
 #[derive(Debug)]
 pub(crate) struct Tracker {
-    pub tally: Tally,
+    pub coverage: Coverage,
     /// When a packet last brought something new.
     pub news_at: Time,
     pub waiters: Vec<Waker>,
@@ -43,9 +43,9 @@ impl Transfers {
     pub fn placed(&self, at: Remote, len: u32, now: Time, callbacks: &mut Callbacks) {
         let Some((_, tracker)) = self.0.iter().find(|(key, _)| *key == at.key) else { return };
         let mut tracker = tracker.lock();
-        if tracker.tally.mark(at.addr, len) {
+        if tracker.coverage.mark(at.addr, len) {
             tracker.news_at = now;
-            if tracker.tally.is_complete() {
+            if tracker.coverage.is_complete() {
                 callbacks.wake(tracker.waiters.drain(..));
             }
         }

@@ -4,8 +4,9 @@ use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
+use rfx_link::TxQueue;
 use rfx_transport::{Pending, Time};
-use rfx_wire::{Envelope, Frame, Mtu};
+use rfx_wire::{Envelope, Frame, Mtu, Qpn};
 
 use super::delayed_ack::DelayedAck;
 use super::{QpEnv, QpGuard, QpType, Task};
@@ -49,6 +50,24 @@ enum End {
     Blocked,
     Spent,
     LinkFull,
+}
+
+/// As [`TxQueue::transmit`], but a panic waits until the link has taken back the room that it had
+/// set aside for the frame.
+#[inline(always)]
+pub(super) fn build_frames(
+    queue: &dyn TxQueue,
+    to: Qpn,
+    max_len: usize,
+    limit: usize,
+    build: &mut impl FnMut(&mut [u8]) -> Option<usize>,
+) -> usize {
+    let mut panic = None;
+    let sent = queue.transmit(to.get(), max_len, limit, &mut |frame| {
+        let built = catch_unwind(AssertUnwindSafe(|| build(frame)));
+        built.map_err(|payload| panic = Some(payload)).ok()?
+    });
+    panic.map_or(sent, |payload| resume_unwind(payload))
 }
 
 impl QpGuard<'_> {
@@ -223,7 +242,7 @@ impl QpGuard<'_> {
         let (envelope, mtu) = (av.envelope.ecn_capable(qp.is_ecn_capable()), qp.params.mtu);
         let max_len = frame_len(mtu);
         let limit = limit.min(TURN_BYTES / max_len);
-        let (mut end, mut panic) = (None, None);
+        let mut end = None;
         let mut build = |frame: &mut [u8]| {
             if end.is_some() {
                 return None;
@@ -241,15 +260,8 @@ impl QpGuard<'_> {
             env.qp.events.trace.note(now, true, &frame[offset..]);
             Some(envelope.seal(frame, len))
         };
-        // A panic must not unwind through the link, which has set room aside for the frames.
-        let sent = queue.transmit(av.remote.get(), max_len, limit, &mut |frame| {
-            let built = panic.is_none().then(|| catch_unwind(AssertUnwindSafe(|| build(frame))));
-            built?.map_err(|payload| panic = Some(payload)).ok()?
-        });
+        let sent = build_frames(queue, av.remote, max_len, limit, &mut build);
         env.worker.counts.add(link.sent, sent);
-        if let Some(payload) = panic {
-            resume_unwind(payload);
-        }
         (sent, end.unwrap_or(if sent < limit { End::LinkFull } else { End::Spent }))
     }
 

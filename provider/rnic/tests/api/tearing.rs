@@ -26,7 +26,7 @@ const SMALL: Record = Record { len: 304, mtu: Mtu::B256, loss: 0.005, usual_read
 const LARGE: Record = Record { len: 64 << 10, mtu: Mtu::B4096, loss: 0.002, usual_reads: 4_000 };
 
 #[derive(Debug, Default)]
-struct Tally {
+struct ReadCounts {
     reads: usize,
     torn: usize,
     /// How often the record differed from the last one read.
@@ -34,7 +34,7 @@ struct Tally {
     last: u8,
 }
 
-impl Tally {
+impl ReadCounts {
     /// A whole record is one byte, repeated.
     fn note(&mut self, record: &[u8]) {
         self.reads += 1;
@@ -48,8 +48,8 @@ fn run(
     record: Record,
     extensions: Features,
     staged: bool,
-    enough: impl Fn(&Tally) -> bool + Sync,
-) -> [Tally; 2] {
+    enough: impl Fn(&ReadCounts) -> bool + Sync,
+) -> [ReadCounts; 2] {
     let mut config = Config::default();
     config.extensions = extensions;
     let random = Mutex::new(fastrand::Rng::with_seed(1));
@@ -78,27 +78,27 @@ fn run(
         let writing = scope.spawn(|| write_until(&done, &writer, &owner, len));
         // It keeps step with the remote reader, so that it does not spin.
         let local = scope.spawn(move || {
-            let (mut tally, mut bytes) = (Tally::default(), vec![0; len]);
-            while !enough(&tally) && ticks.recv().is_ok() {
-                read_locally(region, &mut bytes, staged && tally.reads % 2 == 0);
-                tally.note(&bytes);
+            let (mut counts, mut bytes) = (ReadCounts::default(), vec![0; len]);
+            while !enough(&counts) && ticks.recv().is_ok() {
+                read_locally(region, &mut bytes, staged && counts.reads % 2 == 0);
+                counts.note(&bytes);
             }
-            tally
+            counts
         });
         let remote = scope.spawn(|| {
-            let (mut tally, mut bytes) = (Tally::default(), vec![0; len]);
+            let (mut counts, mut bytes) = (ReadCounts::default(), vec![0; len]);
             let (tick, writing) = (tick, writing);
             let slot = |id: usize| reader.memory.slice(id * len..(id + 1) * len);
             let post = |id| reader.qp.post(Work::read(slot(id), region.remote(0)).id(id as u64));
             (0..DEPTH).for_each(|id| post(id).unwrap());
-            while (tick.send(()).is_ok() || !enough(&tally)) && !writing.is_finished() {
+            while (tick.send(()).is_ok() || !enough(&counts)) && !writing.is_finished() {
                 let read = reader.completion();
                 assert_eq!(read.status, Status::Success);
                 reader.memory.read(read.id as usize * len, &mut bytes).unwrap();
-                tally.note(&bytes);
+                counts.note(&bytes);
                 post(read.id as usize).unwrap();
             }
-            tally
+            counts
         });
         let remote = remote.join();
         done.store(true, Relaxed);
@@ -138,15 +138,15 @@ fn write_until(done: &AtomicBool, writer: &Side, owner: &Side, len: usize) {
 
 fn experiment(record: Record, extensions: Features) {
     let start = Instant::now();
-    let seen = |tally: &Tally| tally.torn > 0 || Some(start.elapsed()) > PATIENCE;
+    let seen = |counts: &ReadCounts| counts.torn > 0 || Some(start.elapsed()) > PATIENCE;
     let control = run(record, extensions, false, seen);
     println!("{} bytes, not staged: {control:?}", record.len);
-    assert!(control.iter().all(|tally| tally.torn > 0), "the control tore nothing");
+    assert!(control.iter().all(|counts| counts.torn > 0), "the control tore nothing");
 
     let reads = std::env::var("RFX_TEST_READS").map_or(record.usual_reads, |n| n.parse().unwrap());
     let staged = run(record, extensions, true, |it| it.reads >= reads / 2 && it.changes >= 50);
     println!("{} bytes, staged: {staged:?}", record.len);
-    assert!(staged.iter().all(|tally| tally.torn == 0));
+    assert!(staged.iter().all(|counts| counts.torn == 0));
 }
 
 #[test]

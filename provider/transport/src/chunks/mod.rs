@@ -2,11 +2,11 @@
 //!
 //! Both sides speak in bitmaps: bit `i % 8` of byte `i / 8` is set if chunk `i` has arrived.
 
+mod coverage;
 mod selection;
-mod tally;
 
+pub use self::coverage::Coverage;
 pub use self::selection::Selection;
-pub use self::tally::Tally;
 use crate::limits::MAX_MESSAGE;
 
 /// Chunks are multiples of the largest path MTU, so that no packet of ours straddles two.

@@ -3,7 +3,7 @@
 
 use rfx_wire::{Headers, Mtu};
 
-use super::sent_frames::{Report, SentFrame};
+use super::sent_frames::{ReportedFrames, SentFrame};
 use crate::Time;
 use crate::timer::MILLISECOND;
 
@@ -83,7 +83,7 @@ impl MtuDiscovery {
     }
 
     #[inline]
-    pub fn on_report(&mut self, report: &Report) {
+    pub fn on_report(&mut self, report: &ReportedFrames) {
         if !self.trials.is_empty() {
             let arrived = self.trials.iter().filter(|&&(number, _)| report.contains(number));
             self.proven = arrived.fold(self.proven, |proven, &(_, len)| proven.max(len));

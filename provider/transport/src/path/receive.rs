@@ -3,7 +3,7 @@
 use rfx_wire::Opcode;
 use rfx_wire::delivery::{Chunk, DATA, Header, STATUS};
 
-use super::sent_frames::Report;
+use super::sent_frames::ReportedFrames;
 use super::{IDLE, Path, PathHost, REPORT_DELAY, Timer};
 use crate::congestion::{Acknowledged, Controller};
 use crate::{Counter, Time};
@@ -57,7 +57,7 @@ impl Path {
         let mut is_taken = true;
         for chunk in Chunk::all(body) {
             let Ok(chunk) = chunk else {
-                host.count(Counter::Garbled);
+                host.count(Counter::Malformed);
                 break;
             };
             let taken = host.visit(chunk.qpn, |qp, host| {
@@ -73,7 +73,7 @@ impl Path {
         // A report of frames that we have not sent is about an earlier path between these ends.
         let behind = (self.number as u32).wrapping_sub(header.largest).wrapping_sub(1);
         let Some(end) = self.number.checked_sub(behind.into()) else { return };
-        let report = Report { run: end.saturating_sub(header.run.into())..end, older };
+        let report = ReportedFrames { run: end.saturating_sub(header.run.into())..end, older };
         self.mtu.on_report(&report);
 
         let (in_flight, delivered) = (self.sent.in_flight(), self.buffer.delivered());

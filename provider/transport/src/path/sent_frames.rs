@@ -35,13 +35,13 @@ pub(super) struct SentFrame {
 
 /// The frames that the peer says it has.
 #[derive(Debug)]
-pub(super) struct Report<'a> {
+pub(super) struct ReportedFrames<'a> {
     pub run: Range<u64>,
     /// The body of a status.
     pub older: &'a [u8],
 }
 
-impl Report<'_> {
+impl ReportedFrames<'_> {
     #[inline]
     pub fn contains(&self, number: u64) -> bool {
         self.run.contains(&number)
@@ -95,7 +95,12 @@ impl SentFrames {
 
     /// Tells `arrived` of each frame that is reported for the first time.
     #[inline]
-    pub fn on_report(&mut self, now: Time, report: &Report, mut arrived: impl FnMut(&SentFrame)) {
+    pub fn on_report(
+        &mut self,
+        now: Time,
+        report: &ReportedFrames,
+        mut arrived: impl FnMut(&SentFrame),
+    ) {
         if !self.overtaken.is_empty() || !self.lost.is_empty() {
             self.find_latecomers(now, report, &mut arrived);
         }
@@ -114,7 +119,7 @@ impl SentFrames {
     fn find_latecomers(
         &mut self,
         now: Time,
-        report: &Report,
+        report: &ReportedFrames,
         arrived: &mut impl FnMut(&SentFrame),
     ) {
         for frames in [&mut self.lost, &mut self.overtaken] {

@@ -237,7 +237,7 @@ impl QueuePair {
                 });
                 // As on a link: the gap in the PSNs will have it sent again.
                 if taken.is_err() {
-                    host.count(Counter::Garbled);
+                    host.count(Counter::Malformed);
                 }
             });
         if result == Err(Refusal::Framing) {
@@ -252,7 +252,7 @@ impl QueuePair {
     #[cold]
     fn on_framing_error(&mut self, now: Time, host: &mut impl Host) {
         if !self.responder.is_closed() {
-            host.count(Counter::Garbled);
+            host.count(Counter::Malformed);
             host.raise(Event::InvalidRequest);
             self.respond(now, host, |responder, _| responder.give_up());
         }

@@ -4,7 +4,7 @@
 use rfx_wire::{Headers, Nak, Operation, Packet, Reth, feth};
 
 use super::Responder;
-use super::fetches::Request;
+use super::read_atomic::Request;
 use super::rxe_stall::StallGuard;
 use crate::digest::Sum;
 use crate::host::Context;
@@ -69,7 +69,7 @@ impl Responder {
     ) -> Result<(), Refusal> {
         let operation = packet.headers.bth.opcode.operation().ok_or(INVALID)?;
         // Not even a WRITE overtakes a READ, so a READ sees nothing that was posted after it.
-        if self.fetches.is_busy(operation == Operation::ReadRequest) || self.gate.is_full() {
+        if self.read_atomic.is_busy(operation == Operation::ReadRequest) || self.gate.is_full() {
             return Err(Refusal::Wait);
         }
         // A shadow takes no harm from bad bytes, so those are checked only once they lie there.
@@ -100,7 +100,7 @@ impl Responder {
         }
         let request = execute_fetch(cx, operation, packet)?;
         let (first, msn) = (self.gate.next(), self.gate.msn().next());
-        self.fetches.push(cx, request, first, msn, packet.headers.digest.is_some());
+        self.read_atomic.push(cx, request, first, msn, packet.headers.digest.is_some());
         self.leave_ack_to_result();
         Ok(())
     }

@@ -4,9 +4,9 @@
 //! acknowledge a held message by implication, waits in the backlog with all that follows it.
 
 mod execute;
-mod fetches;
 mod history;
 mod keep_alive;
+mod read_atomic;
 mod reflection;
 mod reply;
 mod reservations;
@@ -22,11 +22,11 @@ use bytes::Bytes;
 use rfx_wire::{Headers, Mtu, Nak, Operation, Packet, Psn};
 
 use self::execute::{Message, Refusal};
-use self::fetches::{Fetches, Replay};
 use self::history::{History, Shape};
 use self::keep_alive::HoldState;
+use self::read_atomic::{ReadAtomicResources, Replay};
 use self::reflection::Reflection;
-use self::reply::Owed;
+use self::reply::PendingAcks;
 use self::reservations::Reservations;
 pub use self::shadow::Shadow;
 use self::shadow::Shadows;
@@ -84,9 +84,9 @@ pub(crate) struct Responder {
     message: Option<Message>,
     tracked: Tracked,
     history: History,
-    fetches: Fetches,
+    read_atomic: ReadAtomicResources,
     shadows: Option<Box<Shadows>>,
-    owed: Owed,
+    owed: PendingAcks,
     reflection: Reflection,
 }
 
@@ -107,9 +107,9 @@ impl Responder {
             message: None,
             tracked: Tracked::default(),
             history: History::default(),
-            fetches: Fetches::default(),
+            read_atomic: ReadAtomicResources::default(),
             shadows: None,
-            owed: Owed::default(),
+            owed: PendingAcks::default(),
             reflection: Reflection::default(),
         }
     }
@@ -292,7 +292,7 @@ impl Responder {
             let parked = self.backlog.binary_search_by_key(&seq, |parked| parked.seq).ok();
             (parked.map(|index| Shape::of(&self.backlog[index].packet())), None)
         } else {
-            match self.fetches.replay(seq, packet, cx.params.mtu) {
+            match self.read_atomic.replay(seq, packet, cx.params.mtu) {
                 Replay::Started => return self.hold.on_duplicate(self.gate.settings(), false),
                 Replay::Differs => return self.on_lost_place(cx, seq),
                 Replay::Unknown => self.history.find(seq).unzip(),
@@ -352,7 +352,7 @@ impl Responder {
         self.backlog = VecDeque::new();
         self.message = None;
         self.gap = Gap::None;
-        self.fetches.cancel_from(closed.from);
+        self.read_atomic.cancel_from(closed.from);
         self.owed.close(closed.nak.is_some());
     }
 }

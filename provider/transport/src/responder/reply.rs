@@ -2,7 +2,7 @@
 
 use rfx_wire::{Aeth, Headers, Msn, Nak, Operation, Syndrome};
 
-use super::fetches::Vanished;
+use super::read_atomic::Vanished;
 use super::{Gap, Responder};
 use crate::commit::Closed;
 use crate::host::Context;
@@ -11,7 +11,7 @@ use crate::{CommitMode, Counter, Event, Host, Pending, Time};
 
 /// The answers that are due. Their PSNs are chosen when they are sent, which coalesces them.
 #[derive(Debug, Default)]
-pub(super) struct Owed {
+pub(super) struct PendingAcks {
     acks: u8,
     /// Where the ACKs stop, if short of the frontier.
     only: Option<(Seq, Msn)>,
@@ -23,7 +23,7 @@ pub(super) struct Owed {
     pub nak_waits_until: Option<Time>,
 }
 
-impl Owed {
+impl PendingAcks {
     /// A second ACK frees an rxe that took the first in the middle of a retransmission.
     #[inline]
     pub fn ack(&mut self, twice: bool) {
@@ -61,9 +61,9 @@ impl Owed {
 impl Responder {
     #[inline(always)]
     pub fn pending(&self) -> Pending {
-        let Owed { acks, rnr, fatal, .. } = self.owed;
+        let PendingAcks { acks, rnr, fatal, .. } = self.owed;
         // These are rare, so one branch passes over them all.
-        let is_unusual = self.fetches.is_streaming()
+        let is_unusual = self.read_atomic.is_streaming()
             | rnr
             | fatal
             | self.hold.pending_nak.is_some()
@@ -82,13 +82,13 @@ impl Responder {
     #[inline(never)]
     fn has_result_or_nak(&self) -> bool {
         let has_nak = self.owed.rnr || self.owed.fatal_is_due() || self.hold.pending_nak.is_some();
-        self.fetches.is_streaming() || has_nak || self.gap_is_due()
+        self.read_atomic.is_streaming() || has_nak || self.gap_is_due()
     }
 
     /// Whether the result of a READ or atomic has packets left to send.
     #[inline]
     pub fn has_results(&self) -> bool {
-        self.fetches.is_streaming()
+        self.read_atomic.is_streaming()
     }
 
     /// Whether an ACK or a fatal NAK has yet to be sent.
@@ -99,7 +99,7 @@ impl Responder {
     /// Whether the next response is one that no window or pacer should hold back.
     #[inline]
     pub fn answer_is_next(&self) -> bool {
-        match self.fetches.is_streaming() {
+        match self.read_atomic.is_streaming() {
             true => self.result_has_verdict(),
             false => self.pending() != Pending::Nothing,
         }
@@ -115,7 +115,7 @@ impl Responder {
 
     #[inline]
     fn result_has_verdict(&self) -> bool {
-        self.owed.verdict_in.is_some_and(|first| self.fetches.is_unstarted(first))
+        self.owed.verdict_in.is_some_and(|first| self.read_atomic.is_unstarted(first))
     }
 
     /// Has the latest ACK sent again, and the NAK that ended the connection.
@@ -128,7 +128,7 @@ impl Responder {
     pub fn transmit(&mut self, cx: &mut Context<impl Host>, buffer: &mut [u8]) -> Option<usize> {
         loop {
             // Results go first: nothing may come between the packets of a READ response.
-            if self.fetches.is_streaming() {
+            if self.read_atomic.is_streaming() {
                 match self.transmit_result(cx, buffer) {
                     Some(len) => return Some(len),
                     None => continue,
@@ -146,7 +146,7 @@ impl Responder {
             }
             self.owed.acks -= 1;
             let (seq, msn) = self.owed.only.unwrap_or_else(|| self.ack_target());
-            if self.must_report(cx) || !self.fetches.repeat_instead_of_ack(seq, cx.params.mtu) {
+            if self.must_report(cx) || !self.read_atomic.repeat_instead_of_ack(seq, cx.params.mtu) {
                 return self.emit(cx, seq, Aeth { syndrome: Syndrome::ACK, msn }, buffer);
             }
         }
@@ -154,7 +154,7 @@ impl Responder {
 
     #[inline(never)]
     fn transmit_result(&mut self, cx: &mut Context<impl Host>, buffer: &mut [u8]) -> Option<usize> {
-        match self.fetches.transmit(cx, &self.gate, buffer) {
+        match self.read_atomic.transmit(cx, &self.gate, buffer) {
             Ok(len) => {
                 self.resume(cx);
                 len

@@ -133,7 +133,7 @@ impl Responder {
             return;
         };
         if keep_alive == KeepAlive::ResultAndAck {
-            self.fetches.repeat_read_ending_at(self.gate.frontier().0, cx.params.mtu);
+            self.read_atomic.repeat_read_ending_at(self.gate.frontier().0, cx.params.mtu);
         }
         self.owed.ack(false);
     }
@@ -152,10 +152,10 @@ impl Responder {
     /// As [`Self::give_up`], and no READ is served from memory any more.
     pub fn revoke(&mut self) {
         self.give_up();
-        self.fetches.revoke();
+        self.read_atomic.revoke();
         // A READ's response was to acknowledge all before it. Now an ACK or NAK has to.
         if let Some(Closed { nak: None, .. }) = self.gate.closed()
-            && let Some((from, msn)) = self.fetches.oldest_unsent_read()
+            && let Some((from, msn)) = self.read_atomic.oldest_unsent_read()
         {
             self.close(Closed { from, nak: None, msn });
             self.owed.ack(true);

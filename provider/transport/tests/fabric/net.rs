@@ -119,7 +119,7 @@ impl fmt::Display for Outcome {
 }
 
 #[derive(Default)]
-struct Tally {
+struct PortCounts {
     frames: u64,
     dropped: u64,
     queue_sum: u64,
@@ -135,7 +135,7 @@ struct World {
     hosts: Vec<Host>,
     queue: VecDeque<(usize, Frame)>,
     queued: usize,
-    tally: Tally,
+    counts: PortCounts,
 }
 
 impl Fabric {
@@ -145,12 +145,12 @@ impl Fabric {
         let mut world = World::new(self, flows, seed);
         world.run_until(Time(0) + settle);
         let before = world.received();
-        world.tally = Tally::default();
+        world.counts = PortCounts::default();
         world.run_until(Time(0) + settle + span);
 
         let capacity = self.port_mbps as f64 * 125_000.0 * span.as_secs_f64();
         let amounts = world.received().into_iter().zip(before);
-        let Tally { frames, dropped, queue_sum, longest_queue, pauses } = world.tally;
+        let PortCounts { frames, dropped, queue_sum, longest_queue, pauses } = world.counts;
         Outcome {
             shares: amounts.map(|(after, before)| (after - before) as f64 / capacity).collect(),
             mean_queue: (queue_sum / frames.max(1)) as usize,
@@ -179,8 +179,8 @@ impl World {
         });
         let (hosts, mut rng): (Vec<_>, _) = (hosts.collect(), Rng::with_seed(seed));
         let starts = (0..hosts.len()).map(|n| Reverse((Time(rng.u64(..LATENESS)), Event::Send(n))));
-        let (events, queue, tally) = (starts.collect(), VecDeque::new(), Tally::default());
-        Self { fabric, rng, now: Time(0), events, hosts, queue, queued: 0, tally }
+        let (events, queue, counts) = (starts.collect(), VecDeque::new(), PortCounts::default());
+        Self { fabric, rng, now: Time(0), events, hosts, queue, queued: 0, counts }
     }
 
     fn received(&self) -> Vec<u64> {
@@ -250,10 +250,10 @@ impl World {
 
     fn enqueue(&mut self, n: usize) {
         let frame = self.hosts[n].to_switch.pop_front().expect("it is on its way");
-        self.tally.frames += 1;
-        self.tally.queue_sum += self.queued as u64;
+        self.counts.frames += 1;
+        self.counts.queue_sum += self.queued as u64;
         if self.queued + frame.len() > self.fabric.buffer {
-            self.tally.dropped += 1;
+            self.counts.dropped += 1;
             return;
         }
         if self.queue.is_empty() {
@@ -261,7 +261,7 @@ impl World {
         }
         self.queued += frame.len();
         self.hosts[n].buffered += frame.len();
-        self.tally.longest_queue = self.tally.longest_queue.max(self.queued);
+        self.counts.longest_queue = self.counts.longest_queue.max(self.queued);
         self.queue.push_back((n, frame));
         self.control_flow(n);
     }
@@ -286,7 +286,7 @@ impl World {
         let (Some(limit), host) = (self.fabric.pause_at, &mut self.hosts[n]) else { return };
         let pausing = host.buffered >= if host.pausing { limit / 2 } else { limit };
         if std::mem::replace(&mut host.pausing, pausing) != pausing {
-            self.tally.pauses += u64::from(pausing);
+            self.counts.pauses += u64::from(pausing);
             self.after(self.fabric.delay / 2, Event::Pause(n, pausing));
         }
     }

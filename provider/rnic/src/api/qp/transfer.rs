@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use rfx_transport::{Binding, Data, Selection, Tally};
+use rfx_transport::{Binding, Coverage, Data, Selection};
 
 use crate::engine::Caller;
 use crate::sync::Mutex;
@@ -59,10 +59,10 @@ pub struct Chunks {
 }
 
 impl Chunks {
-    fn of(tally: &Tally) -> Self {
-        let total = tally.chunks().len();
+    fn of(coverage: &Coverage) -> Self {
+        let total = coverage.chunks().len();
         let mut bitmap = vec![0; total.div_ceil(8)];
-        for (i, whole) in tally.chunks().enumerate() {
+        for (i, whole) in coverage.chunks().enumerate() {
             bitmap[i / 8] |= u8::from(whole) << (i % 8);
         }
         Self { bitmap, total }
@@ -102,7 +102,7 @@ impl QueuePair {
         if self.kind() != QpType::Uc {
             return Err(Error::invalid("only a UC queue pair can expect a transfer in chunks"));
         }
-        let tally = Tally::new(range.0.len, chunk_size).map_err(Error::invalid)?;
+        let coverage = Coverage::new(range.0.len, chunk_size).map_err(Error::invalid)?;
         let user = self.inspect(|qp| qp.data.user());
         let domain = ProtectionDomain { device: self.device.clone(), id: user.domain };
         let window = domain.window(WindowType::Two)?;
@@ -114,7 +114,7 @@ impl QueuePair {
         bound.map_err(|_| Error::invalid(why))?;
 
         let tracker =
-            Arc::new(Mutex::new(Tracker { tally, news_at: nic.now(), waiters: Vec::new() }));
+            Arc::new(Mutex::new(Tracker { coverage, news_at: nic.now(), waiters: Vec::new() }));
         self.inspect(|qp| qp.data.transfers.add(key, tracker.clone()))?;
         Ok(Transfer { device: self.device.clone(), qp: self.qp, tracker, window })
     }
@@ -147,8 +147,8 @@ impl Transfer {
             let mut tracker = self.tracker.lock();
             tracker.waiters.retain(|waiter| !waiter.will_wake(&waker));
             let left = quiet.saturating_sub(nic.now() - called.max(tracker.news_at));
-            if tracker.tally.is_complete() || left.is_zero() {
-                return Chunks::of(&tracker.tally);
+            if tracker.coverage.is_complete() || left.is_zero() {
+                return Chunks::of(&tracker.coverage);
             }
             tracker.waiters.push(waker.clone());
             drop(tracker);

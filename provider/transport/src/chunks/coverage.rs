@@ -8,7 +8,7 @@ const GRAINS_IN_PAGE: u32 = PAGE / GRAIN;
 
 /// One bit for each `GRAIN` of the range, set once a single packet has covered all of it.
 #[derive(Debug)]
-pub struct Tally {
+pub struct Coverage {
     len: u32,
     chunk_size: u32,
     /// The grains past the range's end count as placed.
@@ -16,7 +16,7 @@ pub struct Tally {
     grains_missing: u32,
 }
 
-impl Tally {
+impl Coverage {
     pub fn new(len: u32, chunk_size: u32) -> Result<Self, &'static str> {
         super::count(len, chunk_size)?;
         let grains = len.div_ceil(GRAIN);
@@ -68,29 +68,33 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let (len, chunk_size) = (random.u32(1..20_000), random.u32(1..3) * PAGE);
             let step = if random.bool() { GRAIN } else { 1 };
-            let mut tally = Tally::new(len, chunk_size).unwrap();
+            let mut coverage = Coverage::new(len, chunk_size).unwrap();
             let mut placed = vec![false; len as usize];
             for _ in 0..random.u32(..80) {
                 let offset = random.u32(..len) / step * step;
                 let size = (random.u32(..5000) / step * step).min(len - offset);
-                tally.mark(offset.into(), size);
+                coverage.mark(offset.into(), size);
                 placed[offset as usize..][..size as usize].fill(true);
             }
             let model = placed.chunks(chunk_size as usize).map(|bytes| !bytes.contains(&false));
-            assert_eq!(tally.chunks().len(), model.len());
-            for (counts, whole) in tally.chunks().zip(model) {
+            assert_eq!(coverage.chunks().len(), model.len());
+            for (counts, whole) in coverage.chunks().zip(model) {
                 assert!(counts == whole || whole && step == 1, "seed {seed}");
             }
-            assert_eq!(tally.is_complete(), tally.chunks().all(|counts| counts), "seed {seed}");
+            assert_eq!(
+                coverage.is_complete(),
+                coverage.chunks().all(|counts| counts),
+                "seed {seed}"
+            );
         }
     }
 
     #[test]
     fn what_is_empty_or_outside_the_range_is_not_news() {
-        let mut tally = Tally::new(100, PAGE).unwrap();
+        let mut coverage = Coverage::new(100, PAGE).unwrap();
         for (offset, len) in [(100, 0), (0, 0), (0, 101), (u64::MAX, 2), (1, 99)] {
-            assert!(!tally.mark(offset, len));
+            assert!(!coverage.mark(offset, len));
         }
-        assert!(tally.mark(0, 100) && !tally.mark(0, 100) && tally.is_complete());
+        assert!(coverage.mark(0, 100) && !coverage.mark(0, 100) && coverage.is_complete());
     }
 }

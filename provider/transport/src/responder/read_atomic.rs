@@ -90,7 +90,7 @@ pub(super) struct Vanished {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Fetches {
+pub(super) struct ReadAtomicResources {
     recent: VecDeque<Fetch>,
     /// Whether any has a stream.
     streaming: bool,
@@ -102,7 +102,7 @@ pub(super) struct Fetches {
     revoked: bool,
 }
 
-impl Fetches {
+impl ReadAtomicResources {
     #[inline]
     pub fn is_streaming(&self) -> bool {
         self.streaming

@@ -1,7 +1,7 @@
 //! Finds a black hole: a path that loses long frames, and only those, without a word.
 //!
 //! Each round pings with long packets and then a short one, whose answer starts the next round. So
-//! a probe needs no timer, and a peer that ignores pings ends it.
+//! a search needs no timer, and a peer that ignores pings ends it.
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
@@ -14,10 +14,10 @@ use crate::port::datagram_len;
 const ROUNDS: u8 = 12;
 const SHORT: u16 = 64;
 const ETHERNET_MTU: u32 = 1500;
-/// A probe that has heard nothing for this long has lost its short ping.
+/// A search that has heard nothing for this long has lost its short ping.
 const PATIENCE: Duration = Duration::from_millis(250);
 
-pub(super) struct Probe {
+pub(super) struct BlackHoleSearch {
     /// The lengths to try, longest first, and [`SHORT`].
     lengths: Vec<u16>,
     longest_answered: u16,
@@ -32,7 +32,7 @@ pub(super) enum Step {
     Found(u16),
 }
 
-impl Probe {
+impl BlackHoleSearch {
     /// Tests a path that should have `mtu`. Also returns the first round.
     pub fn start(peer: IpAddr, mtu: u32) -> (Self, Vec<u16>) {
         let usual = Mtu::ALL.map(|path_mtu| datagram_len(peer, path_mtu));
@@ -67,10 +67,10 @@ impl Probe {
 mod tests {
     use super::*;
 
-    fn probe(mut passes: impl FnMut(u16) -> bool) -> Option<u16> {
-        let (mut probe, mut round) = Probe::start([192, 0, 2, 1].into(), 9000);
+    fn search(mut passes: impl FnMut(u16) -> bool) -> Option<u16> {
+        let (mut search, mut round) = BlackHoleSearch::start([192, 0, 2, 1].into(), 9000);
         loop {
-            match round.iter().filter(|&&len| passes(len)).find_map(|&len| probe.answered(len))? {
+            match round.iter().filter(|&&len| passes(len)).find_map(|&len| search.answered(len))? {
                 Step::Ping(next) => round = next,
                 Step::Found(mtu) => return Some(mtu),
             }
@@ -79,10 +79,10 @@ mod tests {
 
     #[test]
     fn only_a_path_that_always_loses_long_pings_is_a_black_hole() {
-        assert_eq!(probe(|len| len <= 1600), Some(1500));
-        assert_eq!(probe(|_| true), None);
-        assert_eq!(probe(|_| false), None);
+        assert_eq!(search(|len| len <= 1600), Some(1500));
+        assert_eq!(search(|_| true), None);
+        assert_eq!(search(|_| false), None);
         let mut unlucky = 1..ROUNDS;
-        assert_eq!(probe(|len| len < 9000 || unlucky.next().is_none()), None);
+        assert_eq!(search(|len| len < 9000 || unlucky.next().is_none()), None);
     }
 }
