@@ -278,7 +278,7 @@ mod tests {
     }
 
     fn frames(side: &Side) -> u64 {
-        side.engine().nic().frames_sent()
+        side.engine().nic().counters().get("local_tx_frames").unwrap()
     }
 
     #[test]

@@ -17,9 +17,11 @@ pub(crate) use self::tags::{PeerStart, Tags};
 use crate::seq::Seq;
 use crate::{CommitMode, Time};
 
-/// The wait after the first ask. Each later one is twice as long: 4 to 6 s in all.
-const FIRST_WAIT: Duration = Duration::from_millis(8);
-const ASKS: u8 = 9;
+/// The wait after each ask of a round: 4 to 6 s in all. It grows fast at first, since a peer that
+/// has not answered is mostly one that has yet to connect, or to get a core.
+const WAITS_MS: [u64; 9] = [8, 32, 128, 256, 512, 512, 512, 1024, 1024];
+const FIRST_WAIT: Duration = Duration::from_millis(WAITS_MS[0]);
+const ASKS: u8 = WAITS_MS.len() as u8;
 /// In the order of their codes in a hello.
 const MODES: [CommitMode; 3] = [CommitMode::Off, CommitMode::Polled, CommitMode::Explicit];
 
@@ -280,7 +282,7 @@ impl Negotiation {
             Due::Reply => HelloKind::Ask,
             Due::Ask => {
                 // Queue pairs that connected together must not all ask again together.
-                let wait = FIRST_WAIT * (1 << self.asks);
+                let wait = Duration::from_millis(WAITS_MS[usize::from(self.asks)]);
                 let jitter = wait * (epoch >> self.asks & 0xff) / 512;
                 (self.timer, self.rest_until) = (Some(now + wait + jitter), now + FIRST_WAIT);
                 (self.asks, self.is_paced) = (self.asks + 1, false);

@@ -9,6 +9,9 @@ use crate::timer::{MICROSECOND, MILLISECOND};
 /// The least silence after which the peer is probed: usually, and soon after a loss.
 const PATIENCE: u64 = MILLISECOND;
 const PATIENCE_AFTER_LOSS: u64 = 100 * MICROSECOND;
+/// The same while no round trip is known. Hosts are at their busiest when a job starts, and every
+/// path is new then. It is less than a requester's shortest timeout.
+const FIRST_PATIENCE: u64 = 10 * MILLISECOND;
 /// How long after a loss the next is expected.
 const LOSS_MEMORY: u64 = 100 * MILLISECOND;
 /// Each probe waits twice as long as the one before, up to this.
@@ -61,8 +64,11 @@ impl Path {
             self.timers.stop(Timer::Probe);
             (self.probe_due, self.unasked) = (false, 0);
         } else if probes < PROBES {
-            let least =
-                if self.liveness.expects_loss(now) { PATIENCE_AFTER_LOSS } else { PATIENCE };
+            let least = match self.rtt.smoothed {
+                _ if self.liveness.expects_loss(now) => PATIENCE_AFTER_LOSS,
+                0 => FIRST_PATIENCE,
+                _ => PATIENCE,
+            };
             let delay = if self.unasked > 0 { 2 * REPORT_DELAY } else { 0 };
             let wait = self.rtt.generous().max(least) + delay;
             self.timers.set(Timer::Probe, now.after((wait << probes).min(wait.max(LONGEST_WAIT))));

@@ -62,6 +62,15 @@ impl Cable {
         Self::with(Features::DELIVERY, ETHERNET)
     }
 
+    /// As [`Self::new`], and both ends have measured the round trip.
+    fn measured() -> Self {
+        let mut cable = Self::new();
+        cable.ends[0].write(0, 0);
+        cable.complete(1);
+        cable.wait(ms(1));
+        cable
+    }
+
     fn params(end: u32) -> Params {
         Params { dest_qp: Qpn::new(3 - end), mtu: Mtu::B1024, ..params() }
     }
@@ -236,12 +245,13 @@ fn only_the_lost_frame_is_sent_again() {
 #[test]
 fn a_lost_tail_ack_or_repeat_does_not_wait_for_the_timeout() {
     for (from, numbers) in [(0, &[0][..]), (1, &[0]), (0, &[0, 1, 2])] {
-        let mut cable = Cable::new();
-        cable.lose_data(from, numbers);
-        cable.ends[0].write(0, 64);
-        assert!(cable.complete(1) < ms(5));
-        assert_eq!(cable.counted(Counter::FrameRepeated), numbers.len() as u64);
-        assert_eq!(cable.counted(Counter::Timeout), 0);
+        for (mut cable, within) in [(Cable::measured(), ms(5)), (Cable::new(), ms(15))] {
+            cable.lose_data(from, numbers);
+            cable.ends[0].write(0, 64);
+            assert!(cable.complete(1) < within);
+            assert_eq!(cable.counted(Counter::FrameRepeated), numbers.len() as u64);
+            assert_eq!(cable.counted(Counter::Timeout), 0);
+        }
     }
 }
 
@@ -459,7 +469,7 @@ fn a_long_payload_is_read_from_memory_once_for_each_frame_that_carries_it() {
 
 #[test]
 fn memory_that_goes_before_its_repeat_fails_the_request_and_places_nothing() {
-    let mut cable = Cable::new();
+    let mut cable = Cable::measured();
     let before = cable.ends[1].device.memory.clone();
     cable.lose_data(0, &[0]);
     cable.ends[0].try_post(SEND, SendFlags::SIGNALED, Data::Inline([][..].into())).unwrap();
