@@ -40,6 +40,11 @@ impl<const N: usize> Timers<N> {
         self.deadline = self.deadline.min(at);
     }
 
+    /// Sets the timer, unless it is set for sooner.
+    pub fn hasten(&mut self, timer: impl Into<usize> + Copy, at: Time) {
+        self.set(timer, at.min(self.at[timer.into()]));
+    }
+
     #[inline]
     pub fn stop(&mut self, timer: impl Into<usize>) {
         self.at[timer.into()] = NEVER;

@@ -6,9 +6,12 @@
 use crate::Time;
 use crate::timer::{MICROSECOND, MILLISECOND};
 
-/// The time between two repeated asks, once a burst of so many has gone.
-const INTERVAL: u64 = 200 * MICROSECOND;
-const BURST: u64 = 32;
+/// The time between two repeated asks. It is short once they wait long, since there are thousands.
+const INTERVAL: u64 = 4 * MILLISECOND;
+const CROWDED_INTERVAL: u64 = 200 * MICROSECOND;
+const CROWDED: u64 = 256 * MILLISECOND;
+/// So many can go at once.
+const BURST: u64 = 4;
 /// No ask waits longer, however many places were given to queue pairs that have since gone.
 const LONGEST_WAIT: u64 = 16_000 * MILLISECOND;
 
@@ -21,7 +24,9 @@ pub(crate) struct AskPacer {
 impl AskPacer {
     /// Returns when the caller may ask again.
     pub fn reserve(&mut self, now: Time) -> Time {
-        self.taken_until = self.taken_until.clamp(now, now.after(LONGEST_WAIT)).after(INTERVAL);
+        let interval =
+            if self.taken_until.since(now) < CROWDED { INTERVAL } else { CROWDED_INTERVAL };
+        self.taken_until = self.taken_until.clamp(now, now.after(LONGEST_WAIT)).after(interval);
         now.after(self.taken_until.since(now).saturating_sub(BURST * INTERVAL))
     }
 }

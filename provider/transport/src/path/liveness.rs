@@ -18,6 +18,11 @@ const LOSS_MEMORY: u64 = 100 * MILLISECOND;
 const LONGEST_WAIT: u64 = 64 * MILLISECOND;
 /// After so many, it probes only when a queue pair or the peer calls for it.
 const PROBES: u8 = 14;
+/// A requester's timeout draws a probe, but no more often than the shortest timeout.
+const PROMPTED_WAIT: u64 = 16 * MILLISECOND;
+/// How often the loss of the oldest byte starts the wait for it anew. A path that is too narrow
+/// loses it every time, and has to fail.
+const EXCUSED_LOSSES: u8 = 3;
 /// After so many probes, and this long beyond a few round trips, each tries another source port.
 const PROBES_OF_A_ROUTE: u8 = 3;
 const SILENCE_OF_A_ROUTE: u64 = 50 * MILLISECOND;
@@ -28,8 +33,9 @@ pub(super) struct Liveness {
     probes: u8,
     probed: Time,
     lossy_until: Time,
-    /// When the oldest byte that has not arrived became that.
+    /// Since when the oldest byte that has not arrived has been awaited, and how often it was lost.
     pub stuck_since: Time,
+    losses: u8,
 }
 
 impl Liveness {
@@ -38,8 +44,19 @@ impl Liveness {
         self.probes = 0;
     }
 
-    pub fn on_loss(&mut self, now: Time) {
+    /// Another byte has become the oldest that has not arrived.
+    #[inline]
+    pub fn on_progress(&mut self, now: Time) {
+        (self.stuck_since, self.losses) = (now, 0);
+    }
+
+    /// A repeat takes a round trip more than a requester's own resend would, since it waits for the
+    /// peer's report. So that round trip must not count against the requester's retries.
+    pub fn on_loss(&mut self, now: Time, is_oldest: bool) {
         self.lossy_until = now.after(LOSS_MEMORY);
+        if is_oldest && self.losses < EXCUSED_LOSSES {
+            (self.stuck_since, self.losses) = (now, self.losses + 1);
+        }
     }
 
     #[inline]
@@ -73,6 +90,12 @@ impl Path {
             let wait = self.rtt.generous().max(least) + delay;
             self.timers.set(Timer::Probe, now.after((wait << probes).min(wait.max(LONGEST_WAIT))));
         }
+    }
+
+    /// A requester has timed out on a stuck path. The path's own wait may be longer than all of the
+    /// requester's retries, if a host's stall has made a round trip look long.
+    pub(super) fn prompt(&mut self, now: Time) {
+        self.timers.hasten(Timer::Probe, now.max(self.liveness.probed.after(PROMPTED_WAIT)));
     }
 
     /// Has a path that has stopped probing try once more.

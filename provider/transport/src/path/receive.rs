@@ -112,7 +112,7 @@ impl Path {
             if !self.lost.is_empty() {
                 self.lost.remove_below(self.buffer.delivered());
             }
-            self.liveness.stuck_since = now;
+            self.liveness.on_progress(now);
             self.timers.set(Timer::Idle, now.after(IDLE));
         }
     }
@@ -123,7 +123,7 @@ impl Path {
             host.count(Counter::FrameLost);
             self.lost.insert(frame.start..frame.end);
             self.mtu.on_loss(now, frame);
-            self.liveness.on_loss(now);
+            self.liveness.on_loss(now, (frame.start..frame.end).contains(&self.buffer.delivered()));
             if let Some(signal) = self.losses.on_loss(now, frame, &self.rtt, self.cubic.limit()) {
                 self.cubic.on_congestion(now, signal);
             }

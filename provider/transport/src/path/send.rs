@@ -110,7 +110,7 @@ impl Path {
         if is_open && self.has_data() || self.has_answers() {
             let (start, mut draft) = (self.unsent.place, Draft::new(&mut buffer[..limit]));
             if start == self.buffer.delivered() {
-                self.liveness.stuck_since = now;
+                self.liveness.on_progress(now);
             }
             self.fill(now, host, is_open, &mut draft);
             let is_last = draft.room() >= LEAST_CHUNK;

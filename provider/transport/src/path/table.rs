@@ -149,7 +149,7 @@ impl Paths {
                 peer_sent: path.peer_sent,
             };
             if qp.wait_for_path(now, host, progress) {
-                path.revive(now);
+                path.prompt(now);
             }
         }
         qp.on_timeout(now, host);

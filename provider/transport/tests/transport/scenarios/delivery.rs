@@ -256,6 +256,27 @@ fn a_lost_tail_ack_or_repeat_does_not_wait_for_the_timeout() {
 }
 
 #[test]
+fn a_loss_on_a_slow_path_fails_no_request_that_standard_frames_complete() {
+    for (features, is_measured) in
+        [(Features::empty(), false), (Features::DELIVERY, false), (Features::DELIVERY, true)]
+    {
+        let mut cable = Cable::with(features, ETHERNET);
+        // A round trip takes most of the requester's seven timeouts.
+        cable.fate = Box::new(|_| Some(ms(180)));
+        if is_measured {
+            cable.ends[0].write(0, 64);
+            cable.complete(1);
+        }
+        let mut counter = 0..;
+        cable.fate = Box::new(move |sent| {
+            (sent.from == 1 || sent.len < 200 || counter.next() > Some(0)).then_some(ms(180))
+        });
+        cable.ends[0].write(0, 200);
+        cable.complete(1);
+    }
+}
+
+#[test]
 fn read_responses_are_repeated_selectively_too() {
     let mut cable = Cable::new();
     cable.lose_data(1, &[3, 40]);
