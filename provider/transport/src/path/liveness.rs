@@ -20,9 +20,9 @@ const LONGEST_WAIT: u64 = 64 * MILLISECOND;
 const PROBES: u8 = 14;
 /// A requester's timeout draws a probe, but no more often than the shortest timeout.
 const PROMPTED_WAIT: u64 = 16 * MILLISECOND;
-/// How often the loss of the oldest byte starts the wait for it anew. A path that is too narrow
-/// loses it every time, and has to fail.
-const EXCUSED_LOSSES: u8 = 3;
+/// For how long frames from the peer excuse a byte that does not arrive. A path that is too narrow,
+/// or open only one way, has to fail although the peer is heard.
+const GRACE: u64 = 1000 * MILLISECOND;
 /// After so many probes, and this long beyond a few round trips, each tries another source port.
 const PROBES_OF_A_ROUTE: u8 = 3;
 const SILENCE_OF_A_ROUTE: u64 = 50 * MILLISECOND;
@@ -33,9 +33,10 @@ pub(super) struct Liveness {
     probes: u8,
     probed: Time,
     lossy_until: Time,
-    /// Since when the oldest byte that has not arrived has been awaited, and how often it was lost.
+    /// When the oldest byte that has not arrived became that.
+    awaited_since: Time,
+    /// That, or when the peer was last heard within the [`GRACE`].
     pub stuck_since: Time,
-    losses: u8,
 }
 
 impl Liveness {
@@ -47,16 +48,20 @@ impl Liveness {
     /// Another byte has become the oldest that has not arrived.
     #[inline]
     pub fn on_progress(&mut self, now: Time) {
-        (self.stuck_since, self.losses) = (now, 0);
+        (self.awaited_since, self.stuck_since) = (now, now);
     }
 
-    /// A repeat takes a round trip more than a requester's own resend would, since it waits for the
-    /// peer's report. So that round trip must not count against the requester's retries.
-    pub fn on_loss(&mut self, now: Time, is_oldest: bool) {
-        self.lossy_until = now.after(LOSS_MEMORY);
-        if is_oldest && self.losses < EXCUSED_LOSSES {
-            (self.stuck_since, self.losses) = (now, self.losses + 1);
+    /// A frame has come from the peer. A repeat waits for its report, and so takes a round trip more
+    /// than a requester's own resend. That must not cost the requester its retries.
+    #[inline]
+    pub fn on_frame(&mut self, now: Time) {
+        if now.since(self.awaited_since) < GRACE {
+            self.stuck_since = now;
         }
+    }
+
+    pub fn on_loss(&mut self, now: Time) {
+        self.lossy_until = now.after(LOSS_MEMORY);
     }
 
     #[inline]
@@ -68,7 +73,7 @@ impl Liveness {
     pub fn on_probe(&mut self, now: Time, rtt: &Rtt) -> bool {
         (self.probes, self.probed) = (self.probes.saturating_add(1), now);
         self.probes > PROBES_OF_A_ROUTE
-            && now.since(self.stuck_since) > SILENCE_OF_A_ROUTE + 4 * rtt.smoothed
+            && now.since(self.awaited_since) > SILENCE_OF_A_ROUTE + 4 * rtt.smoothed
     }
 }
 

@@ -19,6 +19,7 @@ impl Path {
         (header, body): (&Header, &[u8]),
     ) {
         if self.received.is_newest(header.number) {
+            self.liveness.on_frame(now);
             self.credit.update(header.credit);
             self.peer_rounds += u64::from(header.round.wrapping_sub(self.peer_rounds as u8));
             if header.run > 0 {
@@ -123,7 +124,7 @@ impl Path {
             host.count(Counter::FrameLost);
             self.lost.insert(frame.start..frame.end);
             self.mtu.on_loss(now, frame);
-            self.liveness.on_loss(now, (frame.start..frame.end).contains(&self.buffer.delivered()));
+            self.liveness.on_loss(now);
             if let Some(signal) = self.losses.on_loss(now, frame, &self.rtt, self.cubic.limit()) {
                 self.cubic.on_congestion(now, signal);
             }

@@ -395,14 +395,13 @@ fn data_from_the_peer_revives_a_path_that_has_stopped_probing() {
     let mut cable = Cable::new();
     cable.ends[0].qp.params.timeout = 0;
     cable.ends[1].qp.params.timeout = 0;
-    cable.lose(|_| true);
-    cable.ends[1].write(0, 64);
+    cable.ends[0].read(0, MEMORY as u32);
+    cable.lose(|sent| sent.from == 1 && sent.packet.headers.bth.psn.get() > 0);
     cable.wait(ms(2000));
-    // The frame neither asks for a report nor carries one, and its sender never probes.
+    // The frame does not ask for a report, and its sender never probes.
     cable.lose(|sent| sent.from == 0 && sent.packet.headers.bth.ack_req);
-    cable.ends[0].write(64, 64);
-    cable.run(ms(200), |cable| !cable.ends[1].device.sends.is_empty());
-    assert_eq!(cable.ends[1].sent(), [Success]);
+    cable.ends[0].write(0, 0);
+    assert!(cable.complete(2) < ms(200));
 }
 
 #[test]
