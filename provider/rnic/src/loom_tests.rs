@@ -193,7 +193,9 @@ fn a_deferred_ack_is_never_left_behind() {
         a.send_to(&b, 20);
         let (sleep, _) = race(b.turn(), || b.status());
         assert_eq!(a.status(), None);
-        let soon = sleep.unwrap().until.is_some_and(|at| at <= Time(0) + Duration::from_millis(1));
+        // The path's own timer for its report is later than this.
+        let soon =
+            sleep.unwrap().until.is_some_and(|at| at <= Time(0) + Duration::from_micros(100));
         assert!(soon || b.was_rung());
         soon
     });
