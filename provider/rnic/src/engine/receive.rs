@@ -252,8 +252,9 @@ impl Engine {
 mod tests {
     use std::sync::{Arc, Mutex};
 
+    use super::Caller;
     use crate::rig::Side;
-    use crate::{Features, Remote, Work};
+    use crate::{CongestionSettings, Features, Remote, Work};
 
     fn in_each_protocol(test: impl Fn(Side, Side)) {
         for extensions in [Features::empty(), Features::default()] {
@@ -290,6 +291,42 @@ mod tests {
             take_in_without_answering(&b);
             assert_eq!(a.completed(), 0);
             assert_eq!((b.completed(), a.completed()), (1, 1));
+        });
+    }
+
+    /// Moves both on until `b` has a completion, which it then polls. It makes no call after that.
+    fn run_until_received(a: &Side, b: &Side) {
+        while b.cq.shared().next_completion().is_none() {
+            a.take_in();
+            b.engine().progress(Caller::Background);
+        }
+        assert!(b.cq.poll_one().unwrap().is_some());
+    }
+
+    #[test]
+    fn a_receive_that_waited_behind_a_read_is_acknowledged_wherever_the_turn_ends() {
+        in_each_protocol(|a, b| {
+            for len in (0..256 << 10).step_by(1000) {
+                b.qps[0].post_receive(0, [b.memory.slice(..8)]).unwrap();
+                a.qps[0].post(Work::read(a.memory.slice(..len), b.memory.remote(0))).unwrap();
+                a.qps[0].post(Work::send(b"x")).unwrap();
+                run_until_received(&a, &b);
+                assert_eq!(a.completed(), 2, "behind {len} bytes");
+            }
+        });
+    }
+
+    #[test]
+    fn a_receive_is_acknowledged_although_the_read_after_it_has_to_wait() {
+        in_each_protocol(|a, b| {
+            let limit = CongestionSettings::MIN_RATE_LIMIT_KBPS;
+            b.qps[0].change_congestion_settings(|it| it.rate_limit_kbps = limit).unwrap();
+            b.qps[0].post(Work::write(b.memory.slice(..), a.memory.remote(0))).unwrap();
+            b.qps[0].post_receive(0, [b.memory.slice(..8)]).unwrap();
+            a.qps[0].post(Work::send(b"x")).unwrap();
+            a.qps[0].post(Work::read(a.memory.slice(..64 << 10), b.memory.remote(0))).unwrap();
+            run_until_received(&a, &b);
+            assert_eq!(a.completed(), 1);
         });
     }
 

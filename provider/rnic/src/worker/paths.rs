@@ -55,6 +55,8 @@ impl PathHost for PathEnv<'_> {
         let result = catch_unwind(AssertUnwindSafe(|| {
             if self.is_receiving {
                 qp.answer_later();
+            } else {
+                qp.begin_turn();
             }
             let result = work(qp.transport, &mut qp.env);
             if !self.is_receiving {
@@ -83,14 +85,36 @@ impl PathHost for PathEnv<'_> {
 impl PathEnv<'_> {
     /// Queues one turn of frames on the link, and leaves any more to the scheduler.
     #[inline]
-    fn transmit(&mut self, id: PathId, path: &mut Path, route: &mut Route) -> usize {
+    fn take_turn(&mut self, id: PathId, path: &mut Path, route: &mut Route) -> usize {
+        let (mut sent, mut limit) = (0, TURN);
+        loop {
+            let (frames, has_more) = self.transmit(path, route, limit);
+            sent += frames;
+            if !has_more {
+                return sent;
+            }
+            // The program may exit once it has seen a message, so its ACK waits for no later turn.
+            if route.link_was_full || !path.has_answers() {
+                break;
+            }
+            limit = 1;
+        }
+        if !replace(&mut route.is_ready, true) {
+            self.worker.scheduler.send_later(Task::Path(id), self.now);
+        }
+        sent
+    }
+
+    /// Queues up to `limit` frames. Returns how many, and whether the path has more.
+    #[inline]
+    fn transmit(&mut self, path: &mut Path, route: &mut Route, limit: usize) -> (usize, bool) {
         let (nic, now, av) = (self.nic, self.now, &route.av);
         let offset = av.envelope.packet_offset();
         let tag = av.envelope.ip_offset() - ETHERNET_HEADER;
         let max_len = usize::from(av.max_frame).min(path.peer_max_frame() + tag);
         let max_len = max_len.max(frame_len(Mtu::B256));
         let limit =
-            if nic.network.pauses.hold(av, now) { 0 } else { TURN.min(TURN_BYTES / max_len) };
+            if nic.network.pauses.hold(av, now) { 0 } else { limit.min(TURN_BYTES / max_len) };
         self.credit = self.worker.credits.share(nic, now, &mut route.counted);
 
         let (link, mut has_more) = (&nic.links().wire, true);
@@ -109,10 +133,7 @@ impl PathEnv<'_> {
             if limit > 0 { build_frames(queue, peer, max_len, limit, &mut build) } else { 0 };
         self.worker.counts.add(link.sent, sent);
         route.link_was_full = has_more && sent < limit.max(1);
-        if has_more && !replace(&mut route.is_ready, true) {
-            self.worker.scheduler.send_later(Task::Path(id), now);
-        }
-        sent
+        (sent, has_more)
     }
 }
 
@@ -234,7 +255,7 @@ impl Worker {
         while let Some(id) = self.routes.due.pop() {
             let turn = self.with_path(id, now, |path, route, env| {
                 route.is_due = false;
-                let sent = if path.has_frames() { env.transmit(id, path, route) } else { 0 };
+                let sent = if path.has_frames() { env.take_turn(id, path, route) } else { 0 };
                 let is_sooner = |&at: &Time| route.timer.is_none_or(|set| at < set);
                 if let Some(at) = path.deadline().filter(is_sooner) {
                     let set = route.timer.replace(at);

@@ -99,6 +99,12 @@ impl Scheduler {
     #[inline]
     pub fn answer_later(&mut self, qp: QpKey) {
         self.unanswered.push_back(qp);
+        self.expect_answers();
+    }
+
+    /// As [`Self::answer_later`], for a queue pair that will answer before the worker is unlocked.
+    #[inline]
+    pub fn expect_answers(&mut self) {
         self.hints.has_unanswered.store(true, Relaxed);
     }
 

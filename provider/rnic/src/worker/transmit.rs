@@ -147,6 +147,14 @@ impl QpGuard<'_> {
         self.transport.pending()
     }
 
+    /// The end of a READ's response lets the requests behind it be executed, as if they had just come.
+    #[inline]
+    pub(super) fn begin_turn(&mut self) {
+        if self.transport.has_backlog() {
+            self.env.worker.scheduler.expect_answers();
+        }
+    }
+
     /// Its path has given it a turn. If that has ended its stream, the rest has to wait for a turn
     /// of its own.
     #[inline]
@@ -204,7 +212,7 @@ impl QpGuard<'_> {
 
     fn take_bare_turn(&mut self) -> usize {
         let (sent, end) = match self.env.qp.av {
-            Some(av) => self.transmit_to(&av, TURN),
+            Some(av) => self.transmit_turn(&av),
             None if self.env.qp.kind == QpType::Ud => self.transmit_datagrams(),
             None => return 0,
         };
@@ -215,6 +223,21 @@ impl QpGuard<'_> {
             self.come_back();
         }
         sent
+    }
+
+    #[inline]
+    fn transmit_turn(&mut self, av: &AddressVector) -> (usize, End) {
+        self.begin_turn();
+        let (mut sent, mut limit) = (0, TURN);
+        loop {
+            let (frames, end) = self.transmit_to(av, limit);
+            sent += frames;
+            // The program may exit once it has seen a message, so its ACK waits for no later turn.
+            if end != End::Spent || !self.transport.answer_is_next() {
+                return (sent, end);
+            }
+            limit = 1;
+        }
     }
 
     fn transmit_datagrams(&mut self) -> (usize, End) {

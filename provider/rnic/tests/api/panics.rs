@@ -9,9 +9,12 @@ use crate::Side;
 
 #[test]
 fn other_queue_pairs_and_their_timers_go_on() {
-    for site in [Site::Sending, Site::Received, Site::Placing] {
+    // With extensions, both connections are on one path.
+    let on_path = (Features::default(), Site::Placing);
+    let bare = [Site::Sending, Site::Received, Site::Placing].map(|it| (Features::empty(), it));
+    for (extensions, site) in bare.into_iter().chain([on_path]) {
         let mut config = Config::default();
-        config.extensions = Features::empty();
+        config.extensions = extensions;
         let (left, right) = Device::pair_through(&config, |frame, deliver| deliver(frame)).unwrap();
         let (a, b) = Side::connect(&left, &right, CommitMode::Off);
         let (c, d) = Side::connect(&left, &right, CommitMode::Polled);

@@ -46,8 +46,9 @@ impl Path {
             || (self.has_data() || !self.lost.is_empty()) && self.is_open()
     }
 
+    /// Whether it has ACKs or NAKs to send.
     #[inline]
-    fn has_answers(&self) -> bool {
+    pub fn has_answers(&self) -> bool {
         (self.owes_answer() || self.scheduler.has_answers() && self.buffer.has_room())
             && self.sent.in_flight() < MAX_IN_FLIGHT
     }

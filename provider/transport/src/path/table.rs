@@ -142,9 +142,11 @@ impl Paths {
         qp.pace_asks(now, &mut self.asks);
         if let Some(path) = qp.path().and_then(|id| self.get_mut(id)) {
             let delivered = path.buffer.delivered();
+            // Frames whose bytes were all passed over can still keep the window closed.
+            let is_waiting = delivered < path.unsent.place || path.sent.in_flight() > 0;
             let progress = PathProgress {
                 delivered,
-                stuck_since: (delivered < path.unsent.place).then_some(path.liveness.stuck_since),
+                stuck_since: is_waiting.then_some(path.liveness.stuck_since),
                 peer_rounds: path.peer_rounds,
                 peer_sent: path.peer_sent,
             };

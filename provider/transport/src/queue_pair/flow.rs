@@ -115,6 +115,12 @@ impl QueuePair {
         self.responder.owes_answer()
     }
 
+    /// Whether its next packet tells the peer how a message ended.
+    #[inline]
+    pub fn answer_is_next(&self) -> bool {
+        self.responder.answer_is_next()
+    }
+
     /// Writes the next bare packet, from its BTH through its pad, and returns its length.
     ///
     /// `buffer` must hold the path MTU and [`rfx_wire::Headers::MAX_LEN`], or for RC

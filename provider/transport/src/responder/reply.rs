@@ -15,8 +15,8 @@ pub(super) struct PendingAcks {
     acks: u8,
     /// Where the ACKs stop, if short of the frontier.
     only: Option<(Seq, Msn)>,
-    /// A result that has not started stands in for an ACK with a verdict, and is as urgent.
-    verdict_in: Option<Seq>,
+    /// A result that has not started stands in for an ACK, and is as urgent.
+    ack_in: Option<Seq>,
     pub rnr: bool,
     pub fatal: bool,
     /// The fatal NAK has a reason, and waits this long to hear whether the peer can be told it.
@@ -93,29 +93,29 @@ impl Responder {
 
     /// Whether an ACK or a fatal NAK has yet to be sent.
     pub fn owes_answer(&self) -> bool {
-        self.owed.acks > 0 || self.owed.fatal || self.result_has_verdict()
+        self.owed.acks > 0 || self.owed.fatal || self.result_has_ack()
     }
 
     /// Whether the next response is one that no window or pacer should hold back.
     #[inline]
     pub fn answer_is_next(&self) -> bool {
         match self.read_atomic.is_streaming() {
-            true => self.result_has_verdict(),
+            true => self.result_has_ack(),
             false => self.pending() != Pending::Nothing,
         }
     }
 
     /// The result of the next packet will acknowledge all before it.
     pub(super) fn leave_ack_to_result(&mut self) {
-        if self.owed.acks > 0 && self.gate.settings().mode != CommitMode::Off {
-            self.owed.verdict_in = Some(self.gate.next());
+        if self.owed.acks > 0 {
+            self.owed.ack_in = Some(self.gate.next());
         }
         self.owed.cancel_ack();
     }
 
     #[inline]
-    fn result_has_verdict(&self) -> bool {
-        self.owed.verdict_in.is_some_and(|first| self.read_atomic.is_unstarted(first))
+    fn result_has_ack(&self) -> bool {
+        self.owed.ack_in.is_some_and(|first| self.read_atomic.is_unstarted(first))
     }
 
     /// Has the latest ACK sent again, and the NAK that ended the connection.
