@@ -1,6 +1,8 @@
 //! Devices of the Rust API that share an interface: many of them, many threads, and a fork.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Barrier};
+use std::time::Duration;
 use std::{fs, thread};
 
 use rfx_interop::{Host, PATIENCE, Pair, wait_until};
@@ -36,6 +38,31 @@ impl End {
     fn succeeds(&self) {
         assert_eq!(self.cq.wait(Some(PATIENCE)).unwrap().unwrap().status, Status::Success);
     }
+}
+
+#[test]
+fn a_peer_on_this_host_that_gets_no_core_costs_no_retries_at_first() {
+    let Pair { a, b: _b } = Pair::new();
+    let [near, far] = [(); 2].map(|()| a.enter(|| open(LinkChoice::Auto)));
+    let [(sender, receiver), (culprit, victim)] = [(); 2].map(|()| {
+        let (ours, theirs) = (End::new(&near, 8), End::new(&far, 8));
+        ours.connect(&a, &theirs);
+        theirs.connect(&a, &ours);
+        (ours, theirs)
+    });
+    // Nobody polls `far`, so it reads nothing while its thread is in this handler.
+    let turnstile = Arc::new(Barrier::new(2));
+    let handlers = turnstile.clone();
+    victim.qp.on_event(move |_| (0..2).for_each(|_| _ = handlers.wait()));
+    culprit.qp.post(Work::write(b"x", victim.memory.remote(8))).unwrap();
+    turnstile.wait();
+
+    sender.qp.post(Work::write(b"x", receiver.memory.remote(0))).unwrap();
+    // Its retries alone would last for half a second.
+    assert_eq!(sender.cq.wait(Some(Duration::from_secs(1))).unwrap(), None);
+    let outcome = sender.cq.wait(Some(PATIENCE)).unwrap().map(|done| done.status);
+    turnstile.wait();
+    assert_eq!(outcome, Some(Status::RetryExceeded));
 }
 
 /// How many this process has. Other tests open none while this one has its hosts.

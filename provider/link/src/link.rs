@@ -65,6 +65,12 @@ pub trait TxQueue: Send + Sync {
     fn backlog(&self) -> Option<Backlog> {
         None
     }
+
+    /// The place of the oldest frame that the device of `qpn` has yet to read, on a link that can
+    /// see that. It changes whenever that device reads one.
+    fn oldest_unread(&self, _qpn: u32) -> Option<u32> {
+        None
+    }
 }
 
 /// All that is off the data path: sleeping until frames come, the link's room, and its addresses.

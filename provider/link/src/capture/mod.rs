@@ -224,4 +224,8 @@ impl TxQueue for Tap<dyn TxQueue> {
     fn backlog(&self) -> Option<Backlog> {
         self.queue.backlog()
     }
+
+    fn oldest_unread(&self, qpn: u32) -> Option<u32> {
+        self.queue.oldest_unread(qpn)
+    }
 }

@@ -182,6 +182,10 @@ impl TxQueue for LocalLink {
             lost
         })
     }
+
+    fn oldest_unread(&self, qpn: u32) -> Option<u32> {
+        self.peers.senders[usize::from(Slot::of(qpn))].lock().as_ref()?.writer.oldest_unread()
+    }
 }
 
 impl Control for LocalLink {

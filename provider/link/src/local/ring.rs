@@ -127,6 +127,11 @@ impl Writer {
         self.ring.word(WRITTEN).store(self.written, Release);
     }
 
+    /// The reader's position, unless it has read everything.
+    pub fn oldest_unread(&self) -> Option<u32> {
+        Some(self.ring.word(READ).load(Relaxed)).filter(|&read| read != self.written)
+    }
+
     /// After a push: whether the reader has to be woken. It says so once for each [`Reader::arm`].
     #[inline]
     pub fn must_wake(&self) -> bool {

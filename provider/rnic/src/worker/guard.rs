@@ -157,12 +157,24 @@ impl<'a> QpGuard<'a> {
         // A timer that is still ahead was set after the one that is calling, and stays.
         self.env.qp.timer.take_if(|at| *at <= self.env.now);
         self.follow_path();
+        self.wait_for_local_peer();
         if let Some(routes) = &mut self.routes {
             routes.paths.on_timeout(self.env.now, self.transport, &mut self.env);
             // It may have set its path's timer for a probe.
             self.transport.path().into_iter().for_each(|id| routes.mark_due(id));
         }
         self.transmit_patiently()
+    }
+
+    fn wait_for_local_peer(&mut self) {
+        let QpEnv { qp, worker, nic, now, .. } = &mut self.env;
+        if let Some(av) = qp.av.filter(|av| av.is_loopback)
+            && self.transport.answer_is_overdue(*now)
+            && let unread = nic.links().local.link.tx(worker.index).oldest_unread(av.remote.get())
+            && let Some(until) = qp.local_peer.on_overdue(*now, unread)
+        {
+            self.transport.postpone_retries(*now, until);
+        }
     }
 
     /// Gives it its peer's address, which the monitor then keeps up to date.

@@ -14,6 +14,7 @@ mod env;
 mod events;
 mod flush;
 mod guard;
+mod local_peer;
 mod paths;
 mod polling;
 mod pool;

@@ -8,6 +8,7 @@ use rfx_wire::{Psn, Qpn};
 
 use super::chained::Chain;
 use super::events::Events;
+use super::local_peer::LocalPeer;
 use super::transfers::Transfers;
 use super::transmit::Turns;
 use super::{Attributes, Cq, Grh, QpType, Srq, XrcQueues};
@@ -57,6 +58,7 @@ pub(crate) struct QpData {
     pub av: Option<AddressVector>,
     /// Keeps `av` up to date, if that leaves this host.
     pub next_hop: Option<Arc<NextHop>>,
+    pub(super) local_peer: LocalPeer,
     /// What `connect` starts at. It is new after each reset, or the peer could take new messages
     /// for duplicates of old ones, and acknowledge them unplaced.
     pub first_psn: Psn,
@@ -105,6 +107,7 @@ impl QpState {
             peer_qpn: Qpn::default(),
             av: None,
             next_hop: None,
+            local_peer: LocalPeer::default(),
             first_psn: Psn::new(sys::random()),
             set_retries: None,
             datagrams: VecDeque::new(),

@@ -316,6 +316,11 @@ impl Negotiation {
         self.timer
     }
 
+    /// Has an overdue wait for an answer run out at `until` instead.
+    pub fn postpone(&mut self, now: Time, until: Time) {
+        self.timer = self.timer.map(|at| if at <= now { until } else { at });
+    }
+
     /// Comes before [`Self::on_timeout`], and may put off the ask that is due.
     pub fn pace(&mut self, now: Time, pacer: &mut AskPacer) {
         if self.timer.is_some_and(|at| at <= now) && self.asks < ASKS && !self.is_paced {

@@ -214,6 +214,17 @@ impl QueuePair {
         sooner(halves, rest)
     }
 
+    /// Whether [`Self::on_timeout`] would find the peer's answer to a request or a hello overdue.
+    pub fn answer_is_overdue(&self, now: Time) -> bool {
+        self.requester.is_overdue(now) || self.negotiation.deadline().is_some_and(|at| at <= now)
+    }
+
+    /// Waits for the overdue answers `until` then, and spends no retry on it.
+    pub fn postpone_retries(&mut self, now: Time, until: Time) {
+        self.requester.postpone(now, until);
+        self.negotiation.postpone(now, until);
+    }
+
     pub fn on_timeout(&mut self, now: Time, host: &mut impl Host) {
         self.negotiation.on_timeout(now);
         self.advance_pacer(now);

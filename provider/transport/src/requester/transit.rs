@@ -31,6 +31,15 @@ impl Requester {
         matches!(self.timer, Some(Timer::Ack(at) | Timer::Turn(at)) if at <= now)
     }
 
+    /// Has an overdue wait run out at `until` instead, at no cost.
+    pub fn postpone(&mut self, now: Time, until: Time) {
+        if let Some(Timer::Ack(at) | Timer::Turn(at)) = &mut self.timer
+            && *at <= now
+        {
+            *at = until;
+        }
+    }
+
     /// Waits for another timeout, unless the path has been stuck for more `timeouts` than there are
     /// retries left. It gives no retry back: a peer that has failed may still take in every resend.
     pub fn wait_for_path(
