@@ -41,9 +41,9 @@ impl Bed {
         Self { sender: open(&hosts.a), receiver: open(&hosts.b), hosts }
     }
 
-    /// Makes the wire slow, behind a queue that loses nothing.
-    fn shape(&self, rate: &str) {
-        let words = format!("qdisc add dev {IFACE} root tbf rate {rate} burst 4k limit 8m");
+    /// Makes the wire slow, behind a queue of this size.
+    fn shape(&self, queue: &str) {
+        let words = format!("qdisc add dev {IFACE} root tbf rate 20mbit burst 4k limit {queue}");
         self.hosts.a.command("tc").args(words.split(' ')).run();
     }
 
@@ -156,7 +156,8 @@ fn the_commit_window() {
 fn the_network_window() {
     for extensions in [Features::empty(), Features::all()] {
         let bed = Bed::new(extensions);
-        bed.shape("20mbit");
+        // A longer queue could take all that the program has outstanding.
+        bed.shape("256k");
         let seen = bed.watch(&End::new(&bed.sender), &End::new(&bed.receiver), FLOOD);
         assert_limit(&seen.sender, "network_window", seen.rate);
     }
@@ -165,7 +166,7 @@ fn the_network_window() {
 #[test]
 fn the_tx_ring() {
     let bed = Bed::new(Features::default());
-    bed.shape("20mbit");
+    bed.shape("8m");
     // UC has no window to fill first.
     let [a, b] =
         [&bed.sender, &bed.receiver].map(|at| End::with(at, 256, |it| it.kind = QpType::Uc));

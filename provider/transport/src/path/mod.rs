@@ -82,6 +82,8 @@ pub struct PathState {
     pub in_flight: u32,
     /// How many the network is trusted with.
     pub window: u32,
+    /// The window is being spread over the round trip, and the next frame has to wait for that.
+    pub is_paced: bool,
     /// How many may lie unread in the peer's ring, once it has said so.
     pub credit: Option<u16>,
     /// How many of them may be doing that, as opposed to being on the wire.
@@ -208,6 +210,7 @@ impl Path {
             queue_pairs: self.members,
             in_flight,
             window: self.cubic.limit(),
+            is_paced: self.timers.is_set(Timer::Pacer),
             credit: self.credit.is_known.then_some(self.credit.frames),
             unread: in_flight.saturating_sub(self.credit.on_wire),
             round_trip: Duration::from_nanos(self.rtt.smoothed),

@@ -19,8 +19,9 @@ impl QueuePair {
         // A path has windows of its own, which count the frames of all its queue pairs.
         let frames = path.map(|it| {
             let (used, passed) = (u64::from(it.in_flight), it.frames - u64::from(it.in_flight));
-            // The requester's window of packets may close before that of frames.
-            let window = if stall == Stall::Window { used.max(1) } else { it.window.into() };
+            // The requester's window of packets, or the path's pacer, may close before that of frames.
+            let is_closed = stall == Stall::Window || it.is_paced;
+            let window = if is_closed { used.max(1) } else { it.window.into() };
             let ring =
                 |credit: u16| Gauge { credits: credit.into(), used: it.unread.into(), passed };
             (Gauge { credits: window, used, passed }, it.credit.map(ring))
