@@ -4,6 +4,7 @@
 //! on a `pthread_cancel`.
 
 use std::fmt;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -66,9 +67,9 @@ pub trait TxQueue: Send + Sync {
         None
     }
 
-    /// The place of the oldest frame that the device of `qpn` has yet to read, on a link that can
-    /// see that. It changes whenever that device reads one.
-    fn oldest_unread(&self, _qpn: u32) -> Option<u32> {
+    /// What the device of `qpn` has yet to read of all that was sent to it, on a link that can see
+    /// that. The positions wrap.
+    fn unread(&self, _qpn: u32) -> Option<Range<u32>> {
         None
     }
 }

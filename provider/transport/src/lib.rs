@@ -21,6 +21,7 @@ mod host;
 mod negotiation;
 mod params;
 mod path;
+pub mod progress;
 mod queue_pair;
 mod reason;
 mod requester;

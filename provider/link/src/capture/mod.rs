@@ -7,6 +7,7 @@ mod pcapng;
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -225,7 +226,7 @@ impl TxQueue for Tap<dyn TxQueue> {
         self.queue.backlog()
     }
 
-    fn oldest_unread(&self, qpn: u32) -> Option<u32> {
-        self.queue.oldest_unread(qpn)
+    fn unread(&self, qpn: u32) -> Option<Range<u32>> {
+        self.queue.unread(qpn)
     }
 }

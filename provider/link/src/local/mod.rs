@@ -13,6 +13,7 @@ mod peers;
 mod ring;
 
 use std::net::Ipv6Addr;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -183,8 +184,8 @@ impl TxQueue for LocalLink {
         })
     }
 
-    fn oldest_unread(&self, qpn: u32) -> Option<u32> {
-        self.peers.senders[usize::from(Slot::of(qpn))].lock().as_ref()?.writer.oldest_unread()
+    fn unread(&self, qpn: u32) -> Option<Range<u32>> {
+        Some(self.peers.senders[usize::from(Slot::of(qpn))].lock().as_ref()?.writer.unread())
     }
 }
 

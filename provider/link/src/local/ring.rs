@@ -4,6 +4,7 @@
 //! every offset is brought within bounds, and a frame is copied out before anyone looks at it.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -127,9 +128,9 @@ impl Writer {
         self.ring.word(WRITTEN).store(self.written, Release);
     }
 
-    /// The reader's position, unless it has read everything.
-    pub fn oldest_unread(&self) -> Option<u32> {
-        Some(self.ring.word(READ).load(Relaxed)).filter(|&read| read != self.written)
+    /// From the reader's position to ours.
+    pub fn unread(&self) -> Range<u32> {
+        self.ring.word(READ).load(Relaxed)..self.written
     }
 
     /// After a push: whether the reader has to be woken. It says so once for each [`Reader::arm`].

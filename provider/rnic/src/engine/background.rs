@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use rfx_link::Control;
 use rfx_transport::Time;
+use rfx_transport::progress::{ProgressPolicy, Turn};
 
-use super::policy::ProgressPolicy;
 use super::{Caller, Engine};
 use crate::counters::Stat;
 use crate::nic::Sleep;
@@ -80,17 +80,25 @@ impl Background {
         let sent = nic.frames_sent();
         // Frames come before timers: after a stall, the ACK that is overdue may be in the ring.
         let program = nic.activity.look();
-        let leave_alone = self.policy.leaves_alone(nic.now(), program);
-        let frames = if leave_alone { 0 } else { engine.progress(Caller::Background) };
+        let turn = if self.policy.leaves_to_program(nic.now(), program) {
+            Turn::LeftToProgram
+        } else if engine.progress(Caller::Background) > 0 {
+            Turn::TookFrames
+        } else {
+            Turn::FoundNothing
+        };
         let now = nic.now();
-        engine.run_timers(now, leave_alone);
-        if frames > 0 {
+        engine.run_timers(now, turn == Turn::LeftToProgram);
+        if turn == Turn::TookFrames {
             self.last_frame = now;
         }
-        let sent = nic.frames_sent() - sent;
-        let stand_by = self.policy.stand_by(now, program, frames, sent);
-        let sleep = nic.thread.plan_sleep(stand_by.map(|tick| now + tick));
-        let shorten = |sleep, index| engine.workers.lock(index).plan_sleep(now, sleep, sent == 0);
+        let (term, stalled) =
+            (self.policy.next_term(now, program, turn), nic.frames_sent() == sent);
+        let sleep = nic.thread.plan_sleep(term.map(|term| now + term));
+        if sleep.watching {
+            self.policy.end_lease();
+        }
+        let shorten = |sleep, index| engine.workers.lock(index).plan_sleep(now, sleep, stalled);
         Some(engine.workers.indices().fold(sleep, shorten))
     }
 
@@ -111,6 +119,8 @@ impl Background {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
+    use rfx_transport::progress::Look;
+
     use super::*;
     use crate::Features;
     use crate::rig::Side;
@@ -146,13 +156,16 @@ mod tests {
     #[test]
     fn an_overdue_ack_is_sent_while_the_links_are_left_to_a_busy_program() {
         let (a, b) = with_delayed_acks(1);
-        let engine = b.engine();
+        let (engine, mut background) = (b.engine(), Background::default());
+        // A stall of this thread must not end the lease.
+        engine.nic().activity.moved(Time(u64::MAX / 2), 1);
         let due = engine.workers.hints(b.qp(0).worker).due_at().unwrap();
+        let look = Look { polled: true, ..Look::default() };
+        assert!(background.policy.next_term(due, look, Turn::FoundNothing).is_some());
         std::thread::sleep(due - engine.nic().now());
         a.write_to(&b);
         engine.nic().activity.polled();
-        engine.nic().activity.moved(64);
-        Background::default().turn(engine);
+        background.turn(engine);
         assert_eq!(a.completed(), 1);
         assert_eq!(b.take_in(), 1, "the second WRITE is left to the program");
     }

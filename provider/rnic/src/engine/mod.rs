@@ -1,7 +1,6 @@
 //! Progress: frames from the links to the workers, and back. Any thread may drive it.
 
 pub(crate) mod background;
-mod policy;
 mod pollers;
 mod receive;
 
@@ -134,7 +133,7 @@ impl Engine {
         let now = self.nic().now();
         let sent = self.workers.with(index, |worker| worker.take_turns(now));
         if caller == Caller::Program {
-            self.nic().activity.moved(sent);
+            self.nic().activity.moved(now, sent);
         }
         self.workers.flush(index);
     }

@@ -64,10 +64,10 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// Has each worker answer its frames, starting with the one that is locked. Returns how many
-    /// frames that took.
+    /// Has each worker answer its frames, starting with the one that is locked. `answered` is told
+    /// how many frames that took, before they are flushed.
     #[inline]
-    fn finish(mut self, harvest: &mut impl FnMut(&mut Worker)) -> usize {
+    fn finish(mut self, harvest: &mut impl FnMut(&mut Worker), answered: impl FnOnce(usize)) {
         let (mut left, mut sent, now) = (self.touched, 0, self.now);
         while left != 0 {
             let index = self.locked.as_ref().map_or(left.trailing_zeros() as u8, |it| it.index());
@@ -81,12 +81,12 @@ impl<'a> Batch<'a> {
             }
             self.unlock();
         }
+        answered(sent);
         self.callbacks.run(self.workers);
         while self.touched != 0 {
             self.workers.flush(self.touched.trailing_zeros() as u8);
             self.touched &= self.touched - 1;
         }
-        sent
     }
 }
 
@@ -103,11 +103,12 @@ impl Engine {
         let count = self.take_in(link, &mut batch)?;
         let Some(batch) = batch else { return Ok(None) };
         batch.count(link.received, count);
-        let (now, sent) = (batch.now, batch.finish(harvest));
-        if caller == Caller::Program {
-            self.nic().activity.received(now);
-            self.nic().activity.moved(count.max(sent));
-        }
+        let now = batch.now;
+        batch.finish(harvest, |sent| {
+            if caller == Caller::Program {
+                self.nic().activity.moved(now, count.max(sent));
+            }
+        });
         Ok(Some((count, now)))
     }
 
@@ -324,9 +325,9 @@ mod tests {
             b.qps[0].post(Work::write(b.memory.slice(..), a.memory.remote(0))).unwrap();
             b.qps[0].post_receive(0, [b.memory.slice(..8)]).unwrap();
             a.qps[0].post(Work::send(b"x")).unwrap();
-            a.qps[0].post(Work::read(a.memory.slice(..64 << 10), b.memory.remote(0))).unwrap();
+            a.qps[0].post(Work::read(a.memory.slice(..1024), b.memory.remote(0))).unwrap();
             run_until_received(&a, &b);
-            assert_eq!(a.completed(), 1);
+            assert_eq!(a.completed(), 1, "the SEND, and not the READ");
         });
     }
 

@@ -10,7 +10,7 @@ use rfx_link::{Origin, Slot};
 use rfx_transport::{Floor, Offer, Time};
 use rfx_wire::Qpn;
 
-pub(crate) use self::activity::{Activity, BUSY_FRAMES, Look};
+pub(crate) use self::activity::Activity;
 pub(crate) use self::thread::{BackgroundThread, Sleep};
 use crate::config::{Config, Mandate};
 use crate::counters::{CommitTimes, Counters, Stats};

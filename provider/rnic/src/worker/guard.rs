@@ -104,6 +104,7 @@ impl<'a> QpGuard<'a> {
             return Err(Stat::ForeignSource);
         }
         self.env.qp.events.trace.received(self.env.now, &frame.packet);
+        self.env.qp.local_peer.on_frame();
         if frame.envelope.is_marked() {
             self.answer_mark(frame);
         }
@@ -170,7 +171,7 @@ impl<'a> QpGuard<'a> {
         let QpEnv { qp, worker, nic, now, .. } = &mut self.env;
         if let Some(av) = qp.av.filter(|av| av.is_loopback)
             && self.transport.answer_is_overdue(*now)
-            && let unread = nic.links().local.link.tx(worker.index).oldest_unread(av.remote.get())
+            && let Some(unread) = nic.links().local.link.tx(worker.index).unread(av.remote.get())
             && let Some(until) = qp.local_peer.on_overdue(*now, unread)
         {
             self.transport.postpone_retries(*now, until);
@@ -189,7 +190,7 @@ impl<'a> QpGuard<'a> {
     pub fn disconnect(&mut self) {
         let Self { transport, env: QpEnv { qp, worker, now, .. }, routes } = self;
         routes.iter_mut().for_each(|routes| routes.remove(transport));
-        (qp.av, qp.next_hop) = (None, None);
+        (qp.av, qp.next_hop, qp.local_peer) = Default::default();
         qp.datagrams.clear();
         qp.receive_cq.change(&mut worker.cqs, |cq| {
             cq.arrivals.remove(&mut qp.arrivals);

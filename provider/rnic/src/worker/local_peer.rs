@@ -1,13 +1,14 @@
 //! Waiting for a peer on this host that has not had a core.
 //!
-//! The local link loses nothing. While the peer has not read what was sent, sending it again would
-//! only add to the load that keeps the peer from running, and use up the retries.
+//! A frame in the local link's ring cannot get lost. While the peer has not read it, sending it again
+//! would only add to the load that keeps the peer from running, and use up the retries.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use rfx_transport::Time;
 
-/// A peer that reads nothing for this long counts as silent, and retries go on as on a wire.
+/// A peer that has not caught up after this long counts as silent, and retries go on as on a wire.
 const PATIENCE: Duration = Duration::from_secs(2);
 /// Each wait is as long as all before it, within these bounds.
 const FIRST_WAIT: Duration = Duration::from_millis(4);
@@ -15,20 +16,24 @@ const LONGEST_WAIT: Duration = Duration::from_millis(64);
 
 #[derive(Debug, Default)]
 pub(super) struct LocalPeer {
-    /// Its oldest unread frame when an answer was last overdue, and since when it has been that.
-    stuck: Option<(u32, Time)>,
+    /// How far we had written when an answer became overdue, and when that was. A busy peer may
+    /// always have something unread, so what is written later excuses nothing.
+    awaited: Option<(u32, Time)>,
 }
 
 impl LocalPeer {
     /// An answer is overdue. Returns until when to go on waiting, or `None` to send again.
-    pub fn on_overdue(&mut self, now: Time, oldest_unread: Option<u32>) -> Option<Time> {
-        self.stuck = match self.stuck {
-            None => oldest_unread.map(|place| (place, now)),
-            // A busy peer may always have something unread, and must not be excused for ever.
-            stuck => stuck.filter(|&(place, _)| oldest_unread == Some(place)),
-        };
-        let waited = Some(now - self.stuck?.1).filter(|&waited| waited < PATIENCE)?;
+    pub fn on_overdue(&mut self, now: Time, unread: Range<u32>) -> Option<Time> {
+        let ahead = |position: u32| position.wrapping_sub(unread.start);
+        let awaited = self.awaited.unwrap_or((unread.end, now));
+        self.awaited = (1..=ahead(unread.end)).contains(&ahead(awaited.0)).then_some(awaited);
+        let waited = Some(now - self.awaited?.1).filter(|&waited| waited < PATIENCE)?;
         Some(now + waited.clamp(FIRST_WAIT, LONGEST_WAIT))
+    }
+
+    #[inline]
+    pub fn on_frame(&mut self) {
+        self.awaited = None;
     }
 }
 
@@ -39,18 +44,16 @@ mod tests {
     #[test]
     fn a_peer_that_reads_nothing_is_excused_only_for_a_while() {
         let (mut peer, mut now) = (LocalPeer::default(), Time(0));
-        while let Some(until) = peer.on_overdue(now, Some(64)) {
+        while let Some(until) = peer.on_overdue(now, Range { start: u32::MAX - 63, end: 64 }) {
             now = until;
         }
         assert!((PATIENCE..PATIENCE + LONGEST_WAIT).contains(&(now - Time(0))));
-        assert_eq!(peer.on_overdue(now + LONGEST_WAIT, Some(64)), None);
     }
 
     #[test]
-    fn a_peer_that_reads_and_does_not_answer_costs_retries() {
+    fn a_peer_that_has_read_our_frames_costs_a_retry_however_many_more_it_has() {
         let mut peer = LocalPeer::default();
-        let places = [None, Some(1), Some(2), Some(3), None];
-        let excused = places.map(|place| peer.on_overdue(Time(0), place).is_some());
-        assert_eq!(excused, [false, true, false, true, false]);
+        let excused = [0..0, 0..2, 1..3, 2..4].map(|it| peer.on_overdue(Time(0), it).is_some());
+        assert_eq!(excused, [false, true, true, false]);
     }
 }

@@ -180,7 +180,7 @@ impl Workers {
         let now = self.nic.now();
         let result = self.with(qp.worker, |worker| {
             let result = worker.attempt(qp.key, now, |qp| qp.settled(work))?;
-            worker.send_on_paths(now);
+            self.nic.activity.moved(now, worker.send_on_paths(now));
             Some(result.map(|result| (result, then(worker))))
         })?;
         Some(result.unwrap_or_else(|payload| {

@@ -13,7 +13,7 @@ use super::{QpEnv, QpGuard, QpType, Task};
 use crate::network::AddressVector;
 use crate::port::frame_len;
 
-/// The most frames that a queue pair or a path sends in one turn.
+/// The most frames that a queue pair or a path sends in one turn, but for ACKs that are next.
 pub(super) const TURN: usize = 32;
 /// Long frames make for a shorter turn, so that they are still in the cache when they are sent.
 pub(super) const TURN_BYTES: usize = 80 << 10;
@@ -107,7 +107,7 @@ impl QpGuard<'_> {
     /// Sends what the program has just posted, or in a stream of small requests leaves it for the
     /// next post or poll.
     #[inline]
-    pub fn transmit_posted(&mut self) -> usize {
+    pub fn transmit_posted(&mut self) {
         let turns = &mut self.env.qp.turns;
         turns.delayed_ack.on_post();
         if self.transport.would_gather()
@@ -115,9 +115,9 @@ impl QpGuard<'_> {
             && (turns.ready || self.env.nic.thread.stands_by())
         {
             self.come_back();
-            return 0;
+        } else {
+            self.env.nic.activity.moved(self.env.now, self.transmit());
         }
-        self.transmit()
     }
 
     /// Queues one turn of packets on the link, and leaves any more to the scheduler. Those of a
@@ -147,7 +147,8 @@ impl QpGuard<'_> {
         self.transport.pending()
     }
 
-    /// The end of a READ's response lets the requests behind it be executed, as if they had just come.
+    /// The end of a READ's response lets the requests behind it be executed. A program that sees their
+    /// bytes must then wait for this turn, which has their ACK.
     #[inline]
     pub(super) fn begin_turn(&mut self) {
         if self.transport.has_backlog() {

@@ -193,6 +193,7 @@ impl QueuePair {
     }
 
     /// As [`Self::transmit_packet`], but only an ACK or a NAK.
+    #[inline]
     pub(super) fn transmit_answer(
         &mut self,
         now: Time,
@@ -200,7 +201,7 @@ impl QueuePair {
         buffer: &mut [u8],
     ) -> Option<usize> {
         if self.responder.answer_is_next() {
-            self.transmit_response(now, host, buffer)
+            self.respond(now, host, |responder, cx| responder.transmit_answer(cx, buffer))
         } else {
             None
         }

@@ -306,7 +306,10 @@ impl QueuePair {
             }
             if is_answer || self.responder.pending() != Pending::Nothing {
                 is_drained = !buffer.push(member, &mut offset, |bytes| {
-                    let (len, extent) = self.transmit_packet(now, host, bytes)?;
+                    let (len, extent) = match is_answer {
+                        true => (self.transmit_answer(now, host, bytes)?, None),
+                        false => self.transmit_packet(now, host, bytes)?,
+                    };
                     host.carried(true, &bytes[..len]);
                     Some((len, extent))
                 });

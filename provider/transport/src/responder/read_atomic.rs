@@ -108,16 +108,16 @@ impl ReadAtomicResources {
         self.streaming
     }
 
-    /// Whether a new request has to wait: a READ for room, any other for the READs before it.
+    /// Whether a new request has to wait: a READ for room, any other for all results, since its ACK
+    /// could not pass them.
     #[inline]
     pub fn is_busy(&self, read: bool) -> bool {
-        self.streaming && self.has_unsent_results(read)
+        self.streaming && (!read || self.unsent_results() >= MAX_RD_ATOMIC.into())
     }
 
     #[inline(never)]
-    fn has_unsent_results(&self, read: bool) -> bool {
-        let mut fresh = self.recent.iter().rev().take_while(|fetch| fetch.fresh);
-        if read { fresh.count() >= MAX_RD_ATOMIC.into() } else { fresh.next().is_some() }
+    fn unsent_results(&self) -> usize {
+        self.recent.iter().rev().take_while(|fetch| fetch.fresh).count()
     }
 
     pub fn push(
@@ -159,10 +159,14 @@ impl ReadAtomicResources {
         self.streaming = true;
     }
 
-    /// Whether the result that starts at `first` is waiting to send its very first packet.
-    pub fn is_unstarted(&self, first: Seq) -> bool {
-        let mut fresh = self.recent.iter().rev().take_while(|fetch| fetch.fresh);
-        fresh.any(|fetch| fetch.first == first && fetch.stream.is_some_and(|it| it.seq == first))
+    /// Whether the next packet to be sent is the very first of the result that starts at `first`.
+    pub fn starts_next(&self, first: Seq) -> bool {
+        let next = self.recent.iter().find_map(|fetch| Some((fetch, fetch.stream?.seq)));
+        next.is_some_and(|(fetch, seq)| fetch.fresh && fetch.first == first && seq == first)
+    }
+
+    pub fn has_result_at(&self, seq: Seq) -> bool {
+        self.recent.iter().any(|fetch| (fetch.first..=fetch.last).contains(&seq))
     }
 
     fn find(&mut self, seq: Seq) -> Option<&mut Fetch> {

@@ -15,8 +15,8 @@ pub(super) struct PendingAcks {
     acks: u8,
     /// Where the ACKs stop, if short of the frontier.
     only: Option<(Seq, Msn)>,
-    /// A result that has not started stands in for an ACK, and is as urgent.
-    ack_in: Option<Seq>,
+    /// The ACK that the result after it stands in for, until that has started.
+    left_to_result: Option<(Seq, Msn)>,
     pub rnr: bool,
     pub fatal: bool,
     /// The fatal NAK has a reason, and waits this long to hear whether the peer can be told it.
@@ -107,21 +107,37 @@ impl Responder {
 
     /// The result of the next packet will acknowledge all before it.
     pub(super) fn leave_ack_to_result(&mut self) {
-        if self.owed.acks > 0 {
-            self.owed.ack_in = Some(self.gate.next());
+        let (seq, msn) = self.gate.frontier();
+        if self.owed.acks > 0 && !self.read_atomic.has_result_at(seq) {
+            self.owed.left_to_result = Some((seq, msn));
         }
         self.owed.cancel_ack();
     }
 
     #[inline]
     fn result_has_ack(&self) -> bool {
-        self.owed.ack_in.is_some_and(|first| self.read_atomic.is_unstarted(first))
+        self.owed.left_to_result.is_some_and(|(seq, _)| self.read_atomic.starts_next(seq + 1))
     }
 
     /// Has the latest ACK sent again, and the NAK that ended the connection.
     pub fn repeat_answer(&mut self) {
         self.owed.ack(false);
         self.owed.fatal = self.gate.closed().is_some_and(|closed| closed.nak.is_some());
+    }
+
+    /// Call it if an [answer is next](Self::answer_is_next). A result may have to wait for a window or
+    /// a pacer, so this writes the ACK that was left to it.
+    #[inline]
+    pub fn transmit_answer(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
+        if !self.read_atomic.is_streaming() {
+            return self.transmit(cx, buffer);
+        }
+        let (seq, msn) = self.owed.left_to_result.take()?;
+        self.emit(cx, seq, Aeth { syndrome: Syndrome::ACK, msn }, buffer)
     }
 
     /// Writes the next response, if one is due.

@@ -121,7 +121,7 @@ fn twenty_thousand_queue_pairs_on_a_long_or_slow_path_neither_storm_nor_fail() {
 }
 
 #[test]
-fn a_write_whose_ack_is_left_to_a_result_waits_for_that_results_turn() {
+fn writes_with_reads_behind_them_all_succeed_on_a_slow_path() {
     const COUNT: usize = 10_000;
     let slow = Fabric { port_mbps: 100, host_mbps: 100, buffer: 256 * KIB, ..DROPPING };
     let write_then_read: Program = Box::new(|worker| {

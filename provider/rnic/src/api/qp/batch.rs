@@ -36,13 +36,12 @@ impl QueuePair {
     #[doc(hidden)]
     #[inline]
     pub fn post_locked<T>(&self, fill: impl FnOnce(&mut SendBatch) -> T) -> T {
-        let nic = self.device.nic();
-        if nic.is_inherited() {
+        if self.device.nic().is_inherited() {
             return fill(&mut SendBatch(Way::Unlocked(self)));
         }
         self.with(|qp| {
             let result = fill(&mut SendBatch(Way::Locked(qp)));
-            nic.activity.moved(qp.transmit_posted());
+            qp.transmit_posted();
             result
         })
     }

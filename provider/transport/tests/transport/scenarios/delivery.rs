@@ -581,7 +581,7 @@ fn a_reject_by_hanging_up_is_not_stuck_behind_a_lost_frame() {
 }
 
 #[test]
-fn a_commit_that_a_result_acknowledges_is_not_held_by_the_pacer() {
+fn a_commit_with_a_result_behind_it_is_not_held_by_the_pacer() {
     for features in [Features::empty(), Features::DELIVERY] {
         let mut cable = Cable::with(features, ETHERNET);
         let b = &mut cable.ends[1];
@@ -598,7 +598,7 @@ fn a_commit_that_a_result_acknowledges_is_not_held_by_the_pacer() {
         let seq = cable.ends[1].poll_arrival().unwrap().seq;
         cable.ends[1].commit(seq).unwrap();
         assert!(cable.ends[1].qp.owes_answer());
-        assert!(cable.complete(2) < 2 * DELAY);
+        assert!(cable.complete(1) < 2 * DELAY);
     }
 }
 
