@@ -249,15 +249,16 @@ impl Worker {
     }
 
     fn transmit(&mut self, now: Time, buffer: &mut [u8]) -> Option<usize> {
-        let (mut path, Members { qps, device }) = (None, &mut self.members);
+        let Members { qps, device } = &mut self.members;
         for qp in qps {
             self.paths.update(qp);
             if let Some(len) = qp.transmit(now, device, buffer) {
                 return Some(len);
             }
-            path = self.paths.schedule(now, qp).or(path);
+            self.paths.schedule(now, qp);
         }
-        self.paths[path?].transmit(now, &mut self.members, buffer)
+        let path = self.paths.ids().next()?;
+        self.paths[path].transmit(now, &mut self.members, buffer)
     }
 
     fn deadline(&self) -> Option<Time> {
