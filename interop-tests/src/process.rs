@@ -27,6 +27,7 @@ impl Run for Command {
         let words = [self.get_program()].into_iter().chain(self.get_args());
         let name = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
         self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        sys::allow_interrupt(self);
         let mut child = match self.spawn() {
             Ok(child) => child,
             Err(error) if error.kind() == ErrorKind::NotFound => {

@@ -49,6 +49,17 @@ pub(crate) fn die_with_parent(command: &mut Command) {
     unsafe { command.pre_exec(arrange) };
 }
 
+/// Lets SIGINT end `command`'s process. A shell's background job ignores it, as its children do.
+pub(crate) fn allow_interrupt(command: &mut Command) {
+    let restore = || {
+        // SAFETY: the default action runs no code of ours.
+        unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+        Ok(())
+    };
+    // SAFETY: the closure only makes a system call, which is safe between fork and exec.
+    unsafe { command.pre_exec(restore) };
+}
+
 /// Sends `signal` to `child`, unless it has ended and its id may be someone else's.
 pub(crate) fn signal(child: &mut Child, signal: c_int) -> io::Result<()> {
     if child.try_wait()?.is_some() {
