@@ -20,8 +20,9 @@
 enum {
     PORT = 7174,
     PATIENCE_MS = 30000,
-    CYCLES = 10000,
-    WARM_UP = 500,
+    CYCLES = 20000,
+    /* Enough for the tables to grow to the most connections that are in time-wait at once. */
+    WARM_UP = 3000,
     AT_ONCE = 50
 };
 
@@ -375,22 +376,15 @@ static void converse(struct rdma_event_channel *channel, int serves, int count) 
     }
 }
 
-static long growth(struct rdma_event_channel *channel, int serves) {
-    long before = heap();
-    converse(channel, serves, CYCLES);
-    return heap() - before;
-}
-
-/* Tables grow to fit the most connections that were in time-wait at once, which depends on the
- * machine's speed and load. That ends, but a leak shows in both stretches. */
 static void cycles(struct rdma_event_channel *channel, int serves) {
     converse(channel, serves, WARM_UP);
+    long bytes = heap();
     int open = descriptors();
-    long first = growth(channel, serves);
-    long second = growth(channel, serves);
+    converse(channel, serves, CYCLES);
+    bytes = heap() - bytes;
     open = descriptors() - open;
-    fprintf(stdout, "grew by %ld and %ld bytes, and %d descriptors\n", first, second, open);
-    CHECK(!fflush(stdout) && (first < 4L * CYCLES || second < 4L * CYCLES) && open == 0);
+    fprintf(stdout, "grew by %ld bytes and %d descriptors\n", bytes, open);
+    CHECK(!fflush(stdout) && bytes < 4L * CYCLES && open == 0);
 }
 
 static void serve_cycles(void) {

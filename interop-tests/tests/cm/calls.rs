@@ -22,7 +22,7 @@ macro_rules! cases {
 cases!(binding, channels, handshake, echoed_depths, refusal, transports, datagrams, departure);
 
 #[test]
-fn ten_thousand_connections_leak_nothing() {
+fn twenty_thousand_connections_leak_nothing() {
     let Pair { a, b } = Pair::new();
     let start = |host: &Host, case: &str| {
         let mut command = host.rfx(&[], program());
