@@ -46,8 +46,7 @@ static void (*exit_unseen)(int);
     WAY(assert, SIGABRT, assert(!"on purpose"))                                                    \
     WAY(raise, SIGKILL, raise(SIGKILL))                                                            \
     WAY(kill, SIGTERM, kill(getpid(), SIGTERM))                                                    \
-    WAY(sigqueue, SIGINT,                                                                          \
-        (signal(SIGINT, SIG_DFL), sigqueue(getpid(), SIGINT, (union sigval){0})))                  \
+    WAY(sigqueue, SIGINT, sigqueue(getpid(), SIGINT, (union sigval){0}))                           \
     WAY(pthread_kill, SIGKILL, pthread_kill(pthread_self(), SIGKILL))                              \
     WAY(sys_exit_group, 0, syscall(SYS_exit_group, 0))                                             \
     WAY(sys_execve, 0, syscall(SYS_execve, "/bin/sh", ARGUMENTS, ENVIRONMENT))                     \
