@@ -202,6 +202,8 @@ PAIRED(solicited_only)
 static void connection_events_requester(void) {
     struct ibv_qp *qp = connect_qp(new_qp(cq));
     meet();
+    /* Work that is sent before we hear of the responder's reset would fail as unknown. */
+    CHECK(stays_empty(cq));
     OK(post_simple(qp, 1, IBV_WR_RDMA_WRITE, 8));
     COMPLETES(cq, 1, IBV_WC_SUCCESS);
     settings.en_sqd_async_notify = 1;
