@@ -289,6 +289,9 @@ static void bounce_messages(void) {
         ROUNDS = 1000
     };
     struct ibv_qp *qp = connect_qp(new_qp(cq));
+    /* The path is allocated when the hellos arrive, which is no message's cost. */
+    CHECK(stays_empty(cq));
+    meet();
     CHECK(allocations > 0);
     allocations = 0;
     for (int i = 0; i < ROUNDS; i++) {
