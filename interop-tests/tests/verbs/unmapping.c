@@ -351,6 +351,9 @@ static void suffer_losses(void) {
         be_used(change->name, region, true);
         CHECK(!change->reusable || filled(start, SPAN, LATER));
         OK(ibv_dereg_mr(region));
+        /* malloc_trim keeps the heap's top for as long as the break is not where malloc left it. */
+        if (change->get == top_of_the_heap && sbrk(0) == start + SPAN)
+            OK(brk(block));
     }
 }
 
