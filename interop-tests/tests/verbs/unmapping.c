@@ -67,8 +67,16 @@ static uint8_t *large_block(void) {
     return first_page_of((uint8_t *)block + MAPPED_BLOCK / 2);
 }
 
+/* UCX's allocator trims only the top of its heap, so later blocks get room below this one. */
 static uint8_t *heap_block(void) {
+    void *room[8];
+    for (size_t i = 0; i < sizeof room / sizeof *room; i++) {
+        allocate(6 * (size_t)SPAN);
+        room[i] = block;
+    }
     allocate(6 * (size_t)SPAN);
+    for (size_t i = 0; i < sizeof room / sizeof *room; i++)
+        free(room[i]);
     return first_page_of((uint8_t *)block + SPAN);
 }
 
