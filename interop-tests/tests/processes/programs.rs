@@ -117,7 +117,10 @@ fn no_process_minds_another_being_stopped_or_killed() {
         for (index, link) in ["packet", "local"].into_iter().enumerate() {
             let records = [clients[index].finish(), servers[index].finish()];
             assert_eq!(records[1].links(), [link]);
-            assert_eq!(records[1].0["dropped_unknown_qp"], 0);
+            // The client repeats its last ACK as it leaves, perhaps after the server's queue pair
+            // has gone. The others' traffic would be many frames.
+            let strays = records[1].0["dropped_unknown_qp"].as_u64().unwrap();
+            assert!(strays <= 1, "{:?}", records[1]);
         }
     }
 
