@@ -63,7 +63,7 @@ silent_scenarios! {
     no_event_outlives_its_object solicited_only connection_events forked_child
     cancelled_thread no_verb_is_a_cancellation_point exit_in_a_signal_handler a_child_holds_nothing
     descriptors_closed descriptors_closed_amid_calls descriptors_closed_by_a_child
-    ranges_are_closed_as_asked exit_at_once_in_a_signal_handler
+    ranges_are_closed_as_asked exit_at_once_in_a_signal_handler exit_inside_the_allocator
 
     every_operation every_operation_over_ipv6 lists full_queues_and_flushes remote_access_errors
     local_access_errors bad_receives retries_run_out out_of_sequence no_allocation_per_message
@@ -313,4 +313,19 @@ fn tshark_decodes_every_operation_and_nak() {
     let (kind, code) = ("infiniband.aeth.syndrome.opcode", "infiniband.aeth.syndrome.error_code");
     assert_eq!(tshark(kind, kind), ["0", "1", "3"].map(str::to_owned).into());
     assert_eq!(tshark(code, code), numbers(0..=3));
+}
+
+/// UCX replaces the allocator in the import table, and would miss an address kept in a register.
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn the_allocator_is_looked_up_for_each_call() {
+    let mut objdump = std::process::Command::new("objdump");
+    let code = objdump.args(["-d", "--no-show-raw-insn"]).arg(librfx()).start().succeed().stdout;
+    for name in ["<malloc@GLIBC", "<realloc@GLIBC", "<free@GLIBC"] {
+        let uses: Vec<_> = code.lines().filter(|line| line.contains(name)).collect();
+        assert!(!uses.is_empty(), "nothing refers to {name}");
+        for line in uses {
+            assert!(line.contains("\tcall") || line.contains("\tjmp"), "{line}");
+        }
+    }
 }

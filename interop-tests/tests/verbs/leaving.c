@@ -4,6 +4,7 @@
 
 #include <assert.h>
 #include <dlfcn.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/prctl.h>
@@ -138,3 +139,20 @@ static void exit_at_once_in_a_signal_handler(void) {
     CHECK(!"the signal arrived");
 }
 ALONE(exit_at_once_in_a_signal_handler)
+
+static ssize_t exit_instead_of_writing(void *cookie, const char *bytes, size_t length) {
+    (void)bytes;
+    (void)length;
+    stderr = cookie;
+    exit(0);
+}
+
+/* As a signal handler may do. malloc_stats holds the allocator's lock while it prints. */
+static void exit_inside_the_allocator(void) {
+    stderr = fopencookie(stderr, "w", (cookie_io_functions_t){.write = exit_instead_of_writing});
+    OK(setvbuf(stderr, NULL, _IONBF, 0));
+    alarm(20);
+    malloc_stats();
+    CHECK(!"it has left");
+}
+ALONE(exit_inside_the_allocator)

@@ -7,15 +7,14 @@ use std::io::Write;
 use std::ops::Deref;
 use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::{Duration, Instant};
-use std::{env, process, thread};
+use std::{env, process};
 
 use rfx_link::sync::Mutex;
 use rfx_link::{Origin, PerProcess, Private, check_file_limit};
 use rfx_rnic::{Config, Counters, Device, LinkInUse, Port};
 use serde::{Serialize, Serializer};
 
-use crate::boundary::{Result, guard, warn};
+use crate::boundary::{Result, warn};
 use crate::port_events::Audience;
 use crate::{attach, leaving};
 
@@ -152,23 +151,8 @@ fn open(number: usize) -> Result<Device> {
 
 extern "C" fn at_exit() {
     if OWNER.load(Relaxed) == process::id() {
-        before_exit(|| shared().values_mut().for_each(Shared::finish));
+        leaving::before_exit(|| shared().values_mut().for_each(Shared::finish));
     }
-}
-
-/// A signal handler may call `exit` while its own thread holds one of our locks. Another thread
-/// takes that risk for `work`, and we wait for it only so long.
-pub fn before_exit(work: fn()) {
-    const PATIENCE: Duration = Duration::from_secs(1);
-
-    let _ = guard(|| {
-        let finisher = thread::Builder::new().spawn(work)?;
-        let start = Instant::now();
-        while !finisher.is_finished() && start.elapsed() < PATIENCE {
-            thread::sleep(Duration::from_micros(100));
-        }
-        Ok(())
-    });
 }
 
 /// What `RFX_COUNTERS` gets.

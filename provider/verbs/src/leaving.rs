@@ -19,6 +19,8 @@ use crate::interpose::sees_every_exit;
 
 const PATIENCE: Duration = Duration::from_secs(1);
 
+type Job = fn();
+
 static DEVICES: PerProcess<Mutex<BTreeMap<usize, Device>>> = PerProcess::new();
 static THREAD: PerProcess<Mutex<Option<JoinHandle<()>>>> = PerProcess::new();
 /// The process in which the thread runs, or 0. A child, also of a `vfork`, has no ACKs to send.
@@ -28,12 +30,17 @@ static LEAVING: AtomicU32 = AtomicU32::new(0);
 /// The number of the last request to the thread, and of the last that it has served.
 static ASKED: AtomicU32 = AtomicU32::new(0);
 static SERVED: AtomicU32 = AtomicU32::new(0);
+/// What an exit handler wants done, and how many such jobs have ended.
+static JOB: PerProcess<Mutex<Option<Job>>> = PerProcess::new();
+static JOBS_DONE: AtomicU32 = AtomicU32::new(0);
 
 /// Takes on a device's ACKs, which may then wait for replies. Calls of this and of [`forget`] must
 /// not overlap.
 pub fn watch(number: usize, device: &Device) -> Result<()> {
     let (mut devices, mut thread) = (DEVICES.get().lock(), THREAD.get().lock());
     if thread.is_none() {
+        // The first use allocates, which an exit handler must not.
+        JOB.get();
         *thread = Some(spawn_without_signals("rfx-exit", serve)?);
         PROCESS.store(process::id(), SeqCst);
     }
@@ -66,11 +73,22 @@ pub fn after_acks<T>(leave: impl FnOnce() -> T) -> T {
         return leave();
     }
     LEAVING.fetch_add(1, SeqCst);
-    await_service(ask());
+    await_count(&SERVED, ask());
     let result = leave();
     LEAVING.fetch_sub(1, SeqCst);
     ask();
     result
+}
+
+/// Has another thread run `job` for an exit handler, if a device is open.
+pub fn before_exit(job: Job) {
+    if is_watched() {
+        let done = JOBS_DONE.load(SeqCst);
+        *JOB.get().lock() = Some(job);
+        LEAVING.fetch_add(1, SeqCst);
+        ask();
+        await_count(&JOBS_DONE, done.wrapping_add(1));
+    }
 }
 
 /// Returns the request's number.
@@ -80,19 +98,33 @@ fn ask() -> u32 {
     request
 }
 
-fn await_service(request: u32) {
+fn await_count(counter: &AtomicU32, wanted: u32) {
     let start = Instant::now();
-    while let served = SERVED.load(SeqCst)
-        && request.wrapping_sub(served).cast_signed() > 0
+    while let count = counter.load(SeqCst)
+        && wanted.wrapping_sub(count).cast_signed() > 0
         && let Some(Ok(left)) = PATIENCE.checked_sub(start.elapsed()).map(Timespec::try_from)
     {
-        let _ = futex::wait(&SERVED, Flags::PRIVATE, served, Some(&left));
+        let _ = futex::wait(counter, Flags::PRIVATE, count, Some(&left));
     }
+}
+
+/// A job gets a thread of its own: it may need a lock whose holder waits for this one to end.
+fn start_job() {
+    let Some(job) = JOB.get().lock().take() else { return };
+    let _ = spawn_without_signals("rfx-exit-job", move || {
+        let _ = guard(|| {
+            job();
+            Ok(())
+        });
+        JOBS_DONE.fetch_add(1, SeqCst);
+        let _ = futex::wake(&JOBS_DONE, Flags::PRIVATE, 1);
+    });
 }
 
 fn serve() {
     loop {
         let request = ASKED.load(SeqCst);
+        start_job();
         let devices = DEVICES.get().lock();
         let (leaving, is_last) = (LEAVING.load(SeqCst) > 0, devices.is_empty());
         for device in devices.values() {

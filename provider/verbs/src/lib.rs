@@ -8,6 +8,7 @@
 
 mod abi;
 mod address;
+mod allocator;
 mod attach;
 mod boundary;
 mod cm;

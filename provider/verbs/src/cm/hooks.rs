@@ -115,7 +115,7 @@ unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
 static AT_UNLOAD: extern "C" fn() = {
     extern "C" fn hang_up() {
         if table::is_in_use() {
-            crate::device::before_exit(|| table::lock().abandon_all());
+            crate::leaving::before_exit(|| table::lock().abandon_all());
         }
     }
     hang_up
