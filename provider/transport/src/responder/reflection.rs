@@ -50,12 +50,16 @@ impl Responder {
     pub fn on_probe(&mut self, cx: &mut Context<impl Host>, packet: &Packet) {
         let unacked = self.gate.next().nearest(packet.headers.bth.psn);
         self.reflection.understood = true;
-        // Some did not fit the last report, or the peer wants one anyway.
-        if self.gate.rejections().len() > Report::MAX_REJECTIONS || packet.headers.bth.ack_req {
+        let unconfirmed = self.gate.rejections().len();
+        self.gate.confirm(unacked);
+        // Some did not fit the last report. Each report draws a probe, so one that confirms nothing
+        // is answered only if it asks, or the two would never stop.
+        let has_more =
+            unconfirmed > Report::MAX_REJECTIONS && self.gate.rejections().len() < unconfirmed;
+        if has_more || packet.headers.bth.ack_req {
             self.reflection.probed = true;
             self.repeat_answer();
         }
-        self.gate.confirm(unacked);
         self.resume(cx);
     }
 
