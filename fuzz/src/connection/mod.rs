@@ -254,7 +254,10 @@ impl World {
     /// With nothing to send, the queue pair must be neither spinning nor stuck.
     fn audit_idle(&self) {
         assert_eq!(self.qp.pending(), Pending::Nothing, "what was pending never came");
-        self.inbound.on_idle();
+        // An ACK may not overtake a paced READ response. It is due when the pacer opens.
+        if !(self.qp.is_held_by_pacer() && self.qp.deadline().is_some()) {
+            self.inbound.on_idle();
+        }
         let times_out = self.qp.state() == State::Rts && self.qp.params.timeout != 0;
         if self.qp.undecided() > 0 || times_out && self.outbound.owes_completion() {
             assert!(self.qp.deadline().is_some(), "work waits with no timer running");

@@ -78,8 +78,11 @@ impl World {
         if settings.mode != self.qp.commit_settings().mode {
             self.transmit(None);
         }
-        if self.call(|qp, now, device| qp.set_commit_settings(now, device, settings)).is_ok() {
-            self.widest_window = self.widest_window.max(settings.window as usize);
+        // The call itself may fill the new window from the backlog.
+        let widest = self.widest_window;
+        self.widest_window = widest.max(settings.window as usize);
+        if self.call(|qp, now, device| qp.set_commit_settings(now, device, settings)).is_err() {
+            self.widest_window = widest;
         }
         self.audit();
     }
