@@ -77,6 +77,10 @@ impl World {
         // With no request left waiting its turn, each one runs in the mode that it came in.
         if settings.mode != self.qp.commit_settings().mode {
             self.transmit(None);
+            // Requests may still wait behind a paced READ response.
+            if self.qp.is_held_by_pacer() {
+                return;
+            }
         }
         // The call itself may fill the new window from the backlog.
         let widest = self.widest_window;
