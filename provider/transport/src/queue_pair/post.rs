@@ -1,0 +1,151 @@
+//! Checking work, and adding it to the send and receive queues.
+
+use rfx_wire::{Marks, Service};
+
+use super::{QueuePair, State};
+use crate::limits::MAX_MESSAGE;
+use crate::{Completion, Data, Host, ReceiveRequest, SendOp, SendRequest, Status, Target, Time};
+
+/// Why work was not posted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum PostError {
+    #[error("the queue is full")]
+    Full,
+    #[error("{0}")]
+    Invalid(&'static str),
+}
+
+impl QueuePair {
+    pub fn post_send(
+        &mut self,
+        host: &mut impl Host,
+        request: SendRequest,
+    ) -> Result<(), PostError> {
+        self.post_send_to(host, request, Target::Peer)
+    }
+
+    #[inline(always)]
+    pub fn post_send_to(
+        &mut self,
+        host: &mut impl Host,
+        request: SendRequest,
+        target: Target,
+    ) -> Result<(), PostError> {
+        let len = self.check_send(&request).map_err(PostError::Invalid)?;
+        match (self.service, target) {
+            (Service::Rc | Service::Uc, Target::Peer)
+            | (Service::Xrc, Target::Srq(_))
+            | (Service::Ud, Target::Datagram { .. }) => {}
+            _ if request.op.is_local() => {}
+            _ => {
+                return Err(PostError::Invalid(
+                    "the destination does not suit this type of queue pair",
+                ));
+            }
+        }
+        if self.state == State::Error {
+            let _ =
+                host.complete(Completion::new(request.id, request.op.kind(), Status::Flushed, 0));
+        } else if self.requester.outstanding() >= self.capacity.sends as usize {
+            return Err(PostError::Full);
+        } else {
+            let marks = self.floor.raise(*self.responder.gate.settings()).marks();
+            // The peer may have connected long after our last ask.
+            if marks.contains(Marks::REQUIRE_COMMIT) && !self.negotiation.tags.are_confirmed() {
+                self.negotiation.start();
+            }
+            self.requester.post(&self.params, request, target, len);
+            if !marks.is_empty() {
+                self.requester.mark_newest(host, marks);
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that all of `requests` could be posted, given suitable targets.
+    #[inline]
+    pub fn admits<'a>(
+        &self,
+        requests: impl Iterator<Item = &'a SendRequest>,
+    ) -> Result<(), PostError> {
+        let mut outstanding = self.requester.outstanding();
+        for request in requests {
+            self.check_send(request).map_err(PostError::Invalid)?;
+            outstanding += 1;
+        }
+        if outstanding > self.capacity.sends as usize { Err(PostError::Full) } else { Ok(()) }
+    }
+
+    /// Returns the message's length.
+    #[inline]
+    fn check_send(&self, request: &SendRequest) -> Result<u32, &'static str> {
+        if !matches!(self.state, State::Rts | State::Sqd | State::Error) {
+            return Err("the queue pair is not ready to send");
+        }
+        if !request.op.is_offered_by(self.service) {
+            return Err("this type of queue pair does not offer the operation");
+        }
+        let len = match &request.data {
+            // The value is part of the request, and takes none of the room for inline data.
+            Data::Inline(bytes) if matches!(request.op, SendOp::AtomicWrite { .. }) => {
+                bytes.len() as u64
+            }
+            Data::Inline(_) if request.op.has_result() => {
+                return Err("a READ or atomic cannot be inline");
+            }
+            Data::Inline(bytes) if bytes.len() > self.capacity.inline_bytes as usize => {
+                return Err("more inline data than the queue pair was created for");
+            }
+            Data::Registered(list) if list.entries().len() > self.capacity.send_sges as usize => {
+                return Err("more buffers in a send than the queue pair was created for");
+            }
+            Data::Chunks(_) if self.service != Service::Uc => {
+                return Err("only a UC queue pair can write in chunks");
+            }
+            Data::Chunks(chunks) => chunks.bytes(),
+            Data::Inline(bytes) => bytes.len() as u64,
+            Data::Registered(list) => list.bytes(),
+        };
+        if self.service == Service::Ud && len > self.params.mtu.bytes().into() {
+            return Err("a datagram can be at most as long as the port's MTU");
+        }
+        if matches!(request.op, SendOp::Flush { .. }) && len != 0 {
+            return Err("a flush has no buffers");
+        }
+        if matches!(request.op, SendOp::Atomic { .. } | SendOp::AtomicWrite { .. }) && len != 8 {
+            return Err("an atomic needs a buffer of exactly 8 bytes");
+        }
+        let len = u32::try_from(len).ok().filter(|&len| len <= MAX_MESSAGE);
+        len.ok_or("a message can be at most 2 GiB long")
+    }
+
+    pub fn post_receive(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        request: ReceiveRequest,
+    ) -> Result<(), PostError> {
+        if self.queue_receive(request)? {
+            self.use_receives(now, host);
+        }
+        Ok(())
+    }
+
+    /// The half of [`Self::post_receive`] that needs no host. If it returns true, something is
+    /// waiting for the receive, and [`Self::use_receives`] must follow.
+    #[inline]
+    pub fn queue_receive(&mut self, request: ReceiveRequest) -> Result<bool, PostError> {
+        if self.state == State::Reset {
+            return Err(PostError::Invalid("the queue pair is in the reset state"));
+        }
+        if request.buffers.entries().len() > self.capacity.receive_sges as usize {
+            let why = "more buffers in a receive than the queue pair was created for";
+            return Err(PostError::Invalid(why));
+        }
+        if self.responder.receives.len() >= self.capacity.receives as usize {
+            return Err(PostError::Full);
+        }
+        self.responder.receives.push_back(request);
+        Ok(self.responder.has_backlog() || self.responder.is_closed())
+    }
+}
