@@ -82,6 +82,7 @@ impl Error {
         }
     }
 
+    #[cold]
     pub(crate) fn invalid(why: impl Into<String>) -> Self {
         Self::Invalid(why.into())
     }
@@ -100,6 +101,7 @@ impl Error {
         Self::System { message: error.to_string(), errno: error.errno() }
     }
 
+    #[cold]
     pub(crate) fn post(error: PostError) -> Self {
         match error {
             PostError::Full => Self::QueueFull,

@@ -102,6 +102,11 @@ pub use rfx_wire::{Features, Mtu};
 #[doc(hidden)]
 pub use sys::{spawn_without_signals, without_cancellation};
 pub use worker::{Attributes, Completion, Grh, QpType};
+#[doc(hidden)]
+pub use {
+    api::SendQueue,
+    worker::{Cqe, Wc},
+};
 
 /// Connection management in the shape of the kernel's rdma_cm, for the verbs provider. It is not
 /// part of this crate's API: see [`Listener`] and [`Connection`], which are built on it.

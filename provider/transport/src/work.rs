@@ -1,5 +1,6 @@
 //! Work requests, and what becomes of them.
 
+use std::hint::cold_path;
 use std::ops::Range;
 
 use rfx_wire::{Qpn, Service};
@@ -17,39 +18,63 @@ pub struct Sge {
 
 /// A scatter-gather list: ranges that together hold one message.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
-pub struct SgList(SmallVec<[Sge; 2]>);
+pub struct SgList(Entries);
+
+/// Nearly every list has one entry, which a single comparison then finds.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+enum Entries {
+    One(Sge),
+    Two([Sge; 2]),
+    More(Box<[Sge]>),
+    #[default]
+    None,
+}
 
 impl FromIterator<Sge> for SgList {
     #[inline(always)]
     fn from_iter<T: IntoIterator<Item = Sge>>(sges: T) -> Self {
-        // `collect` takes several times as long for the usual one entry.
         let mut sges = sges.into_iter();
         let Some(first) = sges.next() else { return Self::default() };
+        let Some(second) = sges.next() else { return Self(Entries::One(first)) };
+        cold_path();
         Self(match sges.next() {
-            None => SmallVec::from_buf_and_len([first; _], 1),
-            Some(second) => [first, second].into_iter().chain(sges).collect(),
+            None => Entries::Two([first, second]),
+            Some(third) => Entries::More([first, second, third].into_iter().chain(sges).collect()),
         })
     }
 }
 
 impl SgList {
-    #[inline]
+    #[inline(always)]
     pub fn entries(&self) -> &[Sge] {
-        &self.0
+        if let Entries::One(only) = &self.0 {
+            return std::slice::from_ref(only);
+        }
+        cold_path();
+        match &self.0 {
+            Entries::Two(both) => both,
+            Entries::More(all) => all,
+            _ => &[],
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&self) -> u64 {
-        match self.entries() {
-            [only] => only.len.into(),
-            all => all.iter().map(|sge| u64::from(sge.len)).sum(),
+        #[inline(never)]
+        fn sum(entries: &[Sge]) -> u64 {
+            entries.iter().map(|sge| u64::from(sge.len)).sum()
+        }
+
+        match &self.0 {
+            Entries::One(only) => only.len.into(),
+            _ => sum(self.entries()),
         }
     }
 
     /// The ranges that hold the first `len` bytes.
     #[inline]
     pub(crate) fn prefix(&self, mut len: u32) -> impl Iterator<Item = Sge> {
-        self.0.iter().map(move |&sge| {
+        self.entries().iter().map(move |&sge| {
             let taken = sge.len.min(len);
             len -= taken;
             Sge { len: taken, ..sge }
@@ -59,7 +84,7 @@ impl SgList {
     /// The `len` bytes at `offset` of the message, if one entry holds them all.
     #[inline]
     pub(crate) fn contiguous(&self, mut offset: u32, len: u32) -> Option<Sge> {
-        for sge in &self.0 {
+        for sge in self.entries() {
             if offset < sge.len {
                 let addr =
                     sge.addr.checked_add(u64::from(offset) + u64::from(len))? - u64::from(len);
@@ -72,7 +97,7 @@ impl SgList {
 
     /// Checks the whole list. The key of an empty entry is never looked at.
     pub(crate) fn check(&self, host: &mut impl Host, access: Access) -> Result<(), Fault> {
-        let mut entries = self.0.iter().filter(|sge| sge.len > 0);
+        let mut entries = self.entries().iter().filter(|sge| sge.len > 0);
         entries.try_for_each(|sge| host.check(sge.key, sge.addr, sge.len, access))
     }
 
@@ -83,9 +108,12 @@ impl SgList {
         offset: u32,
         into: &mut [u8],
     ) -> Result<(), Fault> {
-        self.walk(offset, into.len(), |key, addr, part| {
-            host.read(key, addr, &mut into[part], Access::empty())
-        })
+        match self.only_place(offset, into.len()) {
+            Some((key, addr)) => host.read(key, addr, into, Access::empty()),
+            None => self.walk(offset, into.len(), |key, addr, part| {
+                host.read(key, addr, &mut into[part], Access::empty())
+            }),
+        }
     }
 
     #[inline(always)]
@@ -95,36 +123,36 @@ impl SgList {
         offset: u32,
         bytes: &[u8],
     ) -> Result<(), Fault> {
-        self.walk(offset, bytes.len(), |key, addr, part| {
-            host.write(key, addr, &bytes[part], Access::LOCAL_WRITE)
-        })
-    }
-
-    /// Visits the `len` bytes at `offset` of the message, an entry at a time.
-    #[inline(always)]
-    fn walk(
-        &self,
-        offset: u32,
-        len: usize,
-        mut visit: impl FnMut(u32, u64, Range<usize>) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
-        match self.entries() {
-            [first, ..] if len > 0 && offset as usize + len <= first.len as usize => {
-                visit(first.key, first.addr.checked_add(offset.into()).ok_or(Fault)?, 0..len)
-            }
-            _ => self.walk_entries(offset, len, visit),
+        match self.only_place(offset, bytes.len()) {
+            Some((key, addr)) => host.write(key, addr, bytes, Access::LOCAL_WRITE),
+            None => self.walk(offset, bytes.len(), |key, addr, part| {
+                host.write(key, addr, &bytes[part], Access::LOCAL_WRITE)
+            }),
         }
     }
 
+    /// The key and address of the `len` bytes at `offset`, if the list is one entry that has them.
+    #[inline(always)]
+    fn only_place(&self, offset: u32, len: usize) -> Option<(u32, u64)> {
+        match &self.0 {
+            Entries::One(only) if len > 0 && offset as usize + len <= only.len as usize => {
+                Some((only.key, only.addr.checked_add(offset.into())?))
+            }
+            _ => None,
+        }
+    }
+
+    /// Visits the `len` bytes at `offset` of the message, an entry at a time.
+    #[cold]
     #[inline(never)]
-    fn walk_entries(
+    fn walk(
         &self,
         mut offset: u32,
         len: usize,
         mut visit: impl FnMut(u32, u64, Range<usize>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let mut done = 0;
-        for sge in &self.0 {
+        for sge in self.entries() {
             let skip = offset.min(sge.len);
             let take = (len - done).min((sge.len - skip) as usize);
             offset -= skip;
@@ -290,36 +318,38 @@ pub struct ReceiveRequest {
     pub buffers: SgList,
 }
 
-/// Which work a completion is for.
+/// Which work a completion is for. The values are those of `enum ibv_wc_opcode`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
 #[non_exhaustive]
 pub enum Kind {
     /// A SEND that we posted.
-    Send,
+    Send = 0,
     /// A WRITE that we posted.
-    Write,
+    Write = 1,
     /// A READ that we posted.
-    Read,
+    Read = 2,
     /// A compare-and-swap that we posted.
-    CompareSwap,
+    CompareSwap = 3,
     /// A fetch-and-add that we posted.
-    FetchAdd,
+    FetchAdd = 4,
     /// A receive, filled by the peer's SEND.
-    Receive,
+    Receive = 128,
     /// A receive, consumed by the peer's WRITE with immediate.
-    ReceiveWrite,
+    ReceiveWrite = 129,
     /// An ATOMIC WRITE that we posted.
-    AtomicWrite,
+    AtomicWrite = 9,
     /// A FLUSH that we posted.
-    Flush,
+    Flush = 8,
     /// The binding of a memory window.
-    Bind,
+    Bind = 5,
     /// The invalidation of one of our keys.
-    Invalidate,
+    Invalidate = 6,
 }
 
 /// How work ended. The values are those of `enum ibv_wc_status`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
 #[non_exhaustive]
 pub enum Status {
     /// Done. If the responder holds its ACKs, the receiving program committed the message.
@@ -409,4 +439,19 @@ pub struct Arrival {
     pub receive: Option<u64>,
     pub immediate: Option<u32>,
     pub solicited: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_of_any_length_keeps_its_entries() {
+        for count in 0..5 {
+            let sges: Vec<_> = (1..=count).map(|n| Sge { addr: 0, len: n, key: n }).collect();
+            let list: SgList = sges.iter().copied().collect();
+            assert_eq!(list.entries(), sges);
+            assert_eq!(list.bytes(), (1..=count).sum::<u32>().into());
+        }
+    }
 }

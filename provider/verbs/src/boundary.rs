@@ -24,6 +24,7 @@ impl Errno {
         io::Error::last_os_error().into()
     }
 
+    #[cold]
     pub fn set(self) {
         // SAFETY: libc returns the address of this thread's errno.
         unsafe { *libc::__errno_location() = self.0 };
@@ -37,6 +38,7 @@ impl From<io::Error> for Errno {
 }
 
 impl From<rfx_rnic::Error> for Errno {
+    #[cold]
     fn from(error: rfx_rnic::Error) -> Self {
         Self(error.errno())
     }
@@ -52,7 +54,7 @@ pub fn guard<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// As [`guard`], for a post, a poll or a verdict. Those reach no cancellation point unless the
 /// device has turned cancellation off itself, so they are spared two locked operations.
-#[inline]
+#[inline(always)]
 pub fn guard_data_path<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| {
         let record = || without_cancellation(|| rfx_rnic::record_panic(&*payload));
@@ -68,7 +70,7 @@ pub fn status(body: impl FnOnce() -> Result<()>) -> c_int {
     without_cancellation(|| data_path_status(body))
 }
 
-#[inline]
+#[inline(always)]
 pub fn data_path_status(body: impl FnOnce() -> Result<()>) -> c_int {
     guard_data_path(body).map_or_else(|errno| errno.0, |()| 0)
 }

@@ -17,6 +17,8 @@ pub use self::device::Device;
 #[cfg(test)]
 pub(crate) use self::device::{engine_pair, engine_pair_with, memory_port};
 pub use self::memory::{MemoryRegion, MemoryWindow, ProtectionDomain, ReadGuard};
-pub use self::qp::{AddressHandle, Chunks, Endpoint, QpOptions, QueuePair, SendBatch, Transfer};
+pub use self::qp::{
+    AddressHandle, Chunks, Endpoint, QpOptions, QueuePair, SendBatch, SendQueue, Transfer,
+};
 pub use self::srq::{SharedReceiveQueue, XrcDomain};
 pub use self::work::{Buffers, Slice, Work};

@@ -17,7 +17,7 @@ impl Slice {
         Self(Sge { addr, len, key })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn list(slices: impl IntoIterator<Item = Self>) -> SgList {
         slices.into_iter().map(|slice| slice.0).collect()
     }
@@ -29,7 +29,7 @@ impl Slice {
 pub struct Buffers(Data);
 
 impl FromIterator<Slice> for Buffers {
-    #[inline]
+    #[inline(always)]
     fn from_iter<T: IntoIterator<Item = Slice>>(slices: T) -> Self {
         Self(Data::Registered(Slice::list(slices)))
     }
@@ -46,6 +46,7 @@ impl<'a> FromIterator<&'a [u8]> for Buffers {
 }
 
 impl From<Slice> for Buffers {
+    #[inline(always)]
     fn from(slice: Slice) -> Self {
         Self::from_iter([slice])
     }

@@ -160,7 +160,8 @@ impl Engine {
     /// Runs a worker's timers if any of its work has been due for `grace`, and says if it has.
     #[inline]
     fn run_if_due(&self, index: u8, now: Time, grace: Duration) -> bool {
-        let is_due = self.workers.hints(index).due_at().is_some_and(|at| at + grace <= now);
+        let since = Time(now.0.saturating_sub(grace.as_nanos() as u64));
+        let is_due = self.workers.hints(index).is_due_by(since);
         if is_due {
             self.run_worker_timers(index, now, false);
         }

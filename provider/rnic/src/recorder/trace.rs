@@ -6,13 +6,13 @@ use serde::Serialize;
 
 const LENGTH: usize = 16;
 
+/// Bytes are kept as they came, and decoded only for a record.
 #[derive(Debug, Default, Clone, Copy)]
 struct Step {
     at: Time,
-    psn: u32,
+    /// The BTH's last three bytes, and the one after it. That is shown only if it is an ACK's syndrome.
+    psn_and_next: [u8; 4],
     opcode: Opcode,
-    /// What follows the BTH, which is shown only if that is an ACK's syndrome.
-    next_byte: u8,
     sent: bool,
 }
 
@@ -40,23 +40,34 @@ impl PacketTrace {
     pub fn received(&mut self, at: Time, packet: &Packet) {
         let Bth { opcode, psn, .. } = packet.headers.bth;
         let next_byte = packet.headers.aeth.map_or(0, |aeth| aeth.syndrome.into());
-        self.push(Step { at, psn: psn.get(), opcode, next_byte, sent: false });
+        let psn_and_next = (psn.get() << 8 | u32::from(next_byte)).to_be_bytes();
+        self.push(Step { at, psn_and_next, opcode, sent: false });
     }
 
     /// `packet` starts with its BTH.
-    #[inline]
+    #[inline(always)]
     pub fn note(&mut self, at: Time, sent: bool, packet: &[u8]) {
-        if let Some(&[opcode, .., high, middle, low]) = packet.first_chunk::<{ Bth::LEN }>() {
-            let next_byte = packet.get(Bth::LEN).copied().unwrap_or(0);
-            let psn = u32::from_be_bytes([0, high, middle, low]);
-            self.push(Step { at, psn, opcode: Opcode(opcode), next_byte, sent });
+        if let Some(head) = packet.first_chunk::<{ Bth::LEN + 1 }>() {
+            let psn_and_next = *head.last_chunk().expect("it is longer than that");
+            self.push(Step { at, psn_and_next, opcode: Opcode(head[0]), sent });
+        } else {
+            self.note_lone_bth(at, sent, packet);
         }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn note_lone_bth(&mut self, at: Time, sent: bool, packet: &[u8]) {
+        if let Some(&[opcode, .., high, middle, low]) = packet.first_chunk::<{ Bth::LEN }>() {
+            let psn_and_next = [high, middle, low, 0];
+            self.push(Step { at, psn_and_next, opcode: Opcode(opcode), sent });
+        }
+    }
+
+    #[inline(always)]
     fn push(&mut self, step: Step) {
-        self.steps[self.count % LENGTH] = step;
-        self.count += 1;
+        let count = self.count;
+        self.count = count + 1;
+        self.steps[count % LENGTH] = step;
     }
 
     /// Oldest first.
@@ -69,7 +80,8 @@ impl PacketTrace {
 impl Step {
     fn header(self, now: Time) -> Header {
         let operation = self.opcode.operation();
-        let answer = (operation == Some(Operation::Ack)).then(|| match self.next_byte.into() {
+        let [high, middle, low, next_byte] = self.psn_and_next;
+        let answer = (operation == Some(Operation::Ack)).then(|| match next_byte.into() {
             Syndrome::Ack { .. } => "ack",
             Syndrome::Rnr(_) => "rnr_nak",
             Syndrome::Nak(Nak::Sequence) => "nak_sequence",
@@ -83,8 +95,22 @@ impl Step {
             direction: if self.sent { "out" } else { "in" },
             opcode: self.opcode.0,
             operation: operation.map(|operation| format!("{operation:?}")),
-            psn: self.psn,
+            psn: u32::from_be_bytes([0, high, middle, low]),
             answer,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_packet_is_decoded_with_or_without_a_byte_after_its_bth() {
+        let rnr_nak = [0x11, 0, 0xff, 0xff, 0, 0, 0, 2, 0x80, 1, 2, 3, 0x20];
+        let mut trace = PacketTrace::default();
+        (0..3).for_each(|cut| trace.note(Time(0), true, &rnr_nak[..rnr_nak.len() - cut]));
+        let shown: Vec<_> = trace.headers(Time(0)).iter().map(|it| (it.psn, it.answer)).collect();
+        assert_eq!(shown, [(0x010203, Some("rnr_nak")), (0x010203, Some("ack"))]);
     }
 }

@@ -3,12 +3,13 @@
 //! The entries belong to the worker whose queue pairs use the queue, and need no lock of their own.
 //! Only a queue that several workers use keeps them under one.
 
-use std::sync::OnceLock;
+use std::hint::cold_path;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::Waker;
 
-use rfx_transport::{Arrival, Gauge, Overrun, Status};
-use slotmap::SlotMap;
+use rfx_transport::{Arrival, Gauge, Overrun};
+use slotmap::{Key, KeyData, SlotMap};
 use smallvec::SmallVec;
 
 use super::chained::{Chain, ChainedQueue};
@@ -38,6 +39,8 @@ pub(super) struct CqState {
     overrun_waker: Option<Waker>,
     wakers: SmallVec<[Waker; 1]>,
     solicited_only: bool,
+    /// No worker may own it any more.
+    is_shared: bool,
 }
 
 #[derive(Debug)]
@@ -46,8 +49,8 @@ pub(crate) struct Cq {
     unowned: Mutex<Option<CqState>>,
     /// It changes under the lock of `unowned` and that of the worker, both.
     owner: AtomicU8,
-    /// The state's place in its owner. It is set by the queue's first use, even if that shares it.
-    key: OnceLock<CqKey>,
+    /// The state's place in its owner, or the null key. It changes with `owner`.
+    key: AtomicU64,
     /// The worker of the oldest completion and of the oldest arrival, so that a poll of an empty
     /// queue takes no lock, and any other knows which to take.
     next_completion: AtomicU8,
@@ -65,7 +68,7 @@ impl Cq {
         Self {
             unowned: Mutex::new(Some(CqState { capacity, ..CqState::default() })),
             owner: AtomicU8::new(NO_WORKER),
-            key: OnceLock::new(),
+            key: CqKey::null().data().as_ffi().into(),
             next_completion: AtomicU8::new(NO_WORKER),
             next_arrival: AtomicU8::new(NO_WORKER),
         }
@@ -76,17 +79,26 @@ impl Cq {
         worker_in(self.owner.load(Relaxed))
     }
 
+    #[inline(always)]
+    fn key(&self) -> CqKey {
+        KeyData::from_ffi(self.key.load(Relaxed)).into()
+    }
+
+    fn set_owner(&self, index: u8, key: CqKey) {
+        self.key.store(key.data().as_ffi(), Relaxed);
+        self.owner.store(index, Relaxed);
+    }
+
     /// A queue pair of worker `index` is about to use it.
     pub(super) fn attach(&self, workers: &Workers, index: u8) {
-        if self.key.get().is_none() {
-            let (mut worker, mut unowned) = (workers.lock(index), self.unowned.lock());
-            if self.key.get().is_none()
-                && let Some(state) = unowned.take()
-            {
-                self.key.get_or_init(|| worker.resources.cqs.insert(state));
-                self.owner.store(index, Relaxed);
-            }
-        } else if self.owner() != Some(index) {
+        if self.owner() == Some(index) {
+            return;
+        }
+        let (mut worker, mut unowned) = (workers.lock(index), self.unowned.lock());
+        if let Some(state) = unowned.take_if(|state| !state.is_shared) {
+            self.set_owner(index, worker.resources.cqs.insert(state));
+        } else if unowned.is_none() {
+            drop((worker, unowned));
             self.share(workers);
         }
     }
@@ -97,11 +109,11 @@ impl Cq {
             let owner = self.owner();
             let (worker, mut unowned) = (owner.map(|it| workers.lock(it)), self.unowned.lock());
             if self.owner() == owner {
-                let key = *self.key.get_or_init(CqKey::default);
                 if let Some(mut worker) = worker {
-                    *unowned = worker.resources.cqs.remove(key);
-                    self.owner.store(NO_WORKER, Relaxed);
+                    *unowned = worker.resources.cqs.remove(self.key());
+                    self.set_owner(NO_WORKER, CqKey::null());
                 }
+                unowned.iter_mut().for_each(|state| state.is_shared = true);
                 return;
             }
         }
@@ -111,9 +123,10 @@ impl Cq {
     #[inline(always)]
     pub(super) fn change<T>(&self, cqs: &mut OwnCqs, change: impl FnOnce(&mut CqState) -> T) -> T {
         let mut unowned;
-        let state = match self.owner().and(self.key.get()) {
-            Some(&key) => &mut cqs[key],
+        let state = match cqs.get_mut(self.key()) {
+            Some(state) => state,
             None => {
+                cold_path();
                 unowned = self.lock_unowned();
                 unowned.as_mut().expect("a queue that has been used gets no new owner")
             }
@@ -142,7 +155,7 @@ impl Cq {
     }
 
     /// Call it after any change that may have left another completion as the oldest.
-    #[inline]
+    #[inline(always)]
     pub(super) fn publish_completions(&self, state: &CqState) {
         let worker = state.completions.front().map(|cqe| cqe.qp.worker).or(state.overrun);
         self.next_completion.store(worker.unwrap_or(NO_WORKER), Release);
@@ -167,31 +180,37 @@ impl Cq {
 
 /// For the queue pairs that use it.
 impl Cq {
+    /// A completion that `is_urgent` also wakes those who wait for solicited events only.
     #[inline(always)]
     pub(super) fn push(
         &self,
         nic: &Nic,
         worker: &mut Resources,
-        chain: &mut Chain,
-        cqe: Cqe,
-        solicited: bool,
+        chain: &Chain,
+        is_urgent: bool,
+        cqe: impl FnOnce() -> Cqe,
     ) -> Result<(), Overrun> {
-        let Resources { cqs, callbacks, .. } = worker;
-        self.change(cqs, |state| {
-            let len = state.completions.len();
-            if state.overrun.is_some() || len >= state.capacity as usize {
-                return Err(self.overrun(state, cqe.qp.worker, nic, callbacks));
-            }
-            state.completions.push(chain, cqe);
-            if len == 0 {
-                self.next_completion.store(cqe.qp.worker, Release);
-            }
-            state.notify(solicited || cqe.status != Status::Success, &nic.activity, callbacks);
-            Ok(())
-        })
+        let Resources { index, cqs, callbacks, .. } = worker;
+        self.change(
+            cqs,
+            #[inline(always)]
+            |state| {
+                let len = state.completions.len();
+                if state.overrun.is_some() || len >= state.capacity as usize {
+                    return Err(self.overrun(state, *index, nic, callbacks));
+                }
+                state.completions.push(chain, cqe);
+                if len == 0 {
+                    self.next_completion.store(*index, Release);
+                }
+                state.notify(is_urgent, &nic.activity, callbacks);
+                Ok(())
+            },
+        )
     }
 
     #[cold]
+    #[inline(never)]
     fn overrun(
         &self,
         state: &mut CqState,
@@ -207,7 +226,7 @@ impl Cq {
     }
 
     /// Drops the completions of one queue pair.
-    pub(super) fn discard(&self, cqs: &mut OwnCqs, chain: &mut Chain) {
+    pub(super) fn discard(&self, cqs: &mut OwnCqs, chain: &Chain) {
         self.change(cqs, |state| {
             state.completions.remove(chain);
             self.publish_completions(state);
@@ -218,13 +237,13 @@ impl Cq {
         &self,
         nic: &Nic,
         worker: &mut Resources,
-        chain: &mut Chain,
+        chain: &Chain,
         qp: QpRef,
         arrival: Arrival,
     ) {
         let Resources { cqs, callbacks, .. } = worker;
         self.change(cqs, |state| {
-            state.arrivals.push(chain, (qp, arrival));
+            state.arrivals.push(chain, || (qp, arrival));
             self.publish_arrivals(state);
             // A plain WRITE cannot be marked as solicited, yet its sender waits for this program.
             state.notify(arrival.solicited || arrival.receive.is_none(), &nic.activity, callbacks);
@@ -301,7 +320,7 @@ impl Cq {
 }
 
 impl CqState {
-    #[inline]
+    #[inline(always)]
     fn notify(&mut self, solicited: bool, activity: &Activity, callbacks: &mut Callbacks) {
         if !self.wakers.is_empty() && (solicited || !self.solicited_only) {
             self.wake(activity, callbacks);

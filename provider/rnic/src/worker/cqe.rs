@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use rfx_transport::{Kind, Reason, Status, Time};
-use rfx_wire::Qpn;
 
 use super::QpRef;
 use super::qp::QpData;
@@ -46,77 +45,104 @@ pub enum Grh {
     Ipv6,
 }
 
-/// It is kept small and flat, so that writing and copying it take a few plain moves.
+/// A completion in the layout of `struct ibv_wc`, so that a poll from C only copies it.
+#[doc(hidden)]
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Cqe {
-    id: u64,
+#[repr(C)]
+pub struct Wc {
+    pub wr_id: u64,
+    pub status: Status,
+    pub opcode: Kind,
+    pub vendor_err: u32,
+    pub byte_len: u32,
+    /// An immediate in network order, or an invalidated key.
+    pub imm_data: u32,
+    pub qp_num: u32,
+    pub src_qp: u32,
+    pub wc_flags: u32,
+    pub pkey_index: u16,
+    pub slid: u16,
+    pub sl: u8,
+    pub dlid_path_bits: u8,
+    /// With no gap at the end, one store writes all the short members.
+    padding: u16,
+}
+
+impl Wc {
+    pub const GRH: u32 = 1 << 0;
+    pub const WITH_IMM: u32 = 1 << 1;
+    pub const WITH_INV: u32 = 1 << 3;
+    /// RoCE has no service level. ConnectX puts the header's type there, and UCX relies on that.
+    const SL_IPV4: u8 = 2;
+}
+
+/// An entry of a completion queue.
+#[doc(hidden)]
+#[derive(Debug, Clone, Copy)]
+pub struct Cqe {
+    pub wc: Wc,
     at: Time,
     /// The number of the undecided message that this receive holds, or 0.
     pub(super) held: u64,
     pub(super) qp: QpRef,
-    qpn: Qpn,
-    peer_qpn: Qpn,
-    len: u32,
-    /// What `extra` says, or else a reason's code.
-    word: u32,
-    extra: Extra,
-    kind: Kind,
-    pub status: Status,
-    grh: Option<Grh>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Extra {
-    Reason,
-    Immediate,
-    Invalidated,
 }
 
 impl Cqe {
     #[inline(always)]
     pub(super) fn new(done: &rfx_transport::Completion, qp: &QpData, at: Time) -> Self {
-        let (extra, word) = match (done.immediate, done.invalidated) {
-            (Some(immediate), _) => (Extra::Immediate, immediate),
-            (_, Some(key)) => (Extra::Invalidated, key),
-            _ => (Extra::Reason, done.reason),
+        let (flag, imm_data) = match (done.immediate, done.invalidated) {
+            (Some(immediate), _) => (Wc::WITH_IMM, immediate.to_be()),
+            (_, Some(key)) => (Wc::WITH_INV, key),
+            _ => (0, 0),
         };
-        Self {
-            id: done.id,
-            at,
-            held: done.held.unwrap_or(0),
-            qp: qp.id,
-            qpn: qp.qpn,
-            peer_qpn: done.source.unwrap_or(qp.peer_qpn),
-            len: done.len,
-            word,
-            extra,
-            kind: done.kind,
+        let grh = done.source.and(qp.grh);
+        let wc = Wc {
+            wr_id: done.id,
             status: done.status,
-            grh: done.source.and(qp.grh),
-        }
+            opcode: done.kind,
+            vendor_err: done.reason,
+            byte_len: done.len,
+            imm_data,
+            qp_num: qp.qpn.get(),
+            src_qp: done.source.unwrap_or(qp.peer_qpn).get(),
+            wc_flags: flag | grh.map_or(0, |_| Wc::GRH),
+            pkey_index: 0,
+            slid: 0,
+            sl: if grh == Some(Grh::Ipv4) { Wc::SL_IPV4 } else { 0 },
+            dlid_path_bits: 0,
+            padding: 0,
+        };
+        Self { wc, at, held: done.held.unwrap_or(0), qp: qp.id }
     }
 
     /// Makes it what a receive becomes when its message is void.
     pub(super) fn flush(&mut self) {
-        (self.kind, self.status, self.held) = (Kind::Receive, Status::Flushed, 0);
-        (self.len, self.word, self.extra) = (0, 0, Extra::Reason);
+        let wc = &mut self.wc;
+        (wc.opcode, wc.status, self.held) = (Kind::Receive, Status::Flushed, 0);
+        (wc.byte_len, wc.vendor_err, wc.imm_data, wc.wc_flags) = (0, 0, 0, 0);
+    }
+
+    #[inline]
+    pub fn timestamp(&self) -> Duration {
+        Duration::from_nanos(self.at.0)
     }
 
     #[inline(always)]
-    pub fn completion(&self) -> Completion {
-        let word_if = |extra| (self.extra == extra).then_some(self.word);
+    pub(crate) fn completion(&self) -> Completion {
+        let wc = &self.wc;
+        let has = |flag| wc.wc_flags & flag != 0;
         Completion {
-            id: self.id,
-            kind: self.kind,
-            status: self.status,
-            reason: word_if(Extra::Reason).and_then(Reason::from_code),
-            len: self.len,
-            immediate: word_if(Extra::Immediate),
-            qpn: self.qpn.get(),
-            peer_qpn: self.peer_qpn.get(),
-            invalidated: word_if(Extra::Invalidated),
-            grh: self.grh,
-            timestamp: Duration::from_nanos(self.at.0),
+            id: wc.wr_id,
+            kind: wc.opcode,
+            status: wc.status,
+            reason: Reason::from_code(wc.vendor_err),
+            len: wc.byte_len,
+            immediate: has(Wc::WITH_IMM).then_some(u32::from_be(wc.imm_data)),
+            qpn: wc.qp_num,
+            peer_qpn: wc.src_qp,
+            invalidated: has(Wc::WITH_INV).then_some(wc.imm_data),
+            grh: has(Wc::GRH).then_some(if wc.sl == Wc::SL_IPV4 { Grh::Ipv4 } else { Grh::Ipv6 }),
+            timestamp: self.timestamp(),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rfx_transport::{
     Access, Arrival, Atomic, Binding, Claim, Completion, Counter, Event, Fault, Host, Inspector,
-    Overrun, ReceiveRequest, Remote, Sge, Snapshot, SnapshotError, Time,
+    Overrun, ReceiveRequest, Remote, Sge, Snapshot, SnapshotError, Status, Time,
 };
 
 use super::chained::Chain;
@@ -109,7 +109,7 @@ impl Host for QpEnv<'_> {
         self.qp.transfers.placed(at, len, self.now, &mut self.worker.callbacks);
     }
 
-    #[inline]
+    #[inline(always)]
     fn carried(&mut self, sent: bool, packet: &[u8]) {
         self.qp.events.trace.note(self.now, sent, packet);
     }
@@ -179,21 +179,31 @@ impl Host for QpEnv<'_> {
         if let Some(cause) = Cause::of_completion(&completion) {
             self.qp.events.cause.get_or_insert(cause);
         }
-        let cqe = Cqe::new(&completion, self.qp, self.now);
-        let (cq, chain) = match &self.qp.xrc_cq {
-            _ if !completion.is_receive() => (&self.qp.send_cq, &mut self.qp.sends),
-            None => (&self.qp.receive_cq, &mut self.qp.receives),
-            // A reset of the queue pair leaves an XRC queue's completions alone.
-            Some(cq) => (cq, &mut Chain::default()),
+        let qp = &*self.qp;
+        // A reset of the queue pair leaves an XRC queue's completions alone.
+        let unchained = Chain::default();
+        let (cq, chain) = match &qp.xrc_cq {
+            _ if !completion.is_receive() => (&qp.send_cq, &qp.sends),
+            None => (&qp.receive_cq, &qp.receives),
+            Some(cq) => (cq, &unchained),
         };
-        cq.push(self.nic, self.worker, chain, cqe, completion.solicited)
+        let is_urgent = completion.solicited || completion.status != Status::Success;
+        let now = self.now;
+        cq.push(
+            self.nic,
+            self.worker,
+            chain,
+            is_urgent,
+            #[inline(always)]
+            || Cqe::new(&completion, qp, now),
+        )
     }
 
     fn arrive(&mut self, arrival: Arrival) {
         self.qp.receive_cq.push_arrival(
             self.nic,
             self.worker,
-            &mut self.qp.arrivals,
+            &self.qp.arrivals,
             self.qp.id,
             arrival,
         );

@@ -36,13 +36,13 @@ impl<'a> QpGuard<'a> {
         Self { transport, env: QpEnv { qp, worker, nic, regions, now }, routes }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn step<T>(&mut self, step: impl FnOnce(&mut Transport, Time, &mut QpEnv) -> T) -> T {
         step(self.transport, self.env.now, &mut self.env)
     }
 
     /// Runs `work`, and has a flight record made if that fails the queue pair.
-    #[inline]
+    #[inline(always)]
     pub(super) fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> thread::Result<T> {
         catch_unwind(AssertUnwindSafe(|| {
             let result = work(self);
@@ -54,7 +54,7 @@ impl<'a> QpGuard<'a> {
     }
 
     /// Runs `work`, and then tells the worker what the queue pair is waiting for.
-    #[inline]
+    #[inline(always)]
     pub(super) fn settled<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let result = work(self);
         self.set_timer();
@@ -156,7 +156,9 @@ impl<'a> QpGuard<'a> {
 
     pub(super) fn on_timeout(&mut self) -> usize {
         // A timer that is still ahead was set after the one that is calling, and stays.
-        self.env.qp.timer.take_if(|at| *at <= self.env.now);
+        if self.env.qp.timer <= self.env.now {
+            self.env.qp.take_timer();
+        }
         self.follow_path();
         self.wait_for_local_peer();
         if let Some(routes) = &mut self.routes {
@@ -193,25 +195,25 @@ impl<'a> QpGuard<'a> {
         (qp.av, qp.next_hop, qp.local_peer) = Default::default();
         qp.datagrams.clear();
         qp.receive_cq.change(&mut worker.cqs, |cq| {
-            cq.arrivals.remove(&mut qp.arrivals);
+            cq.arrivals.remove(&qp.arrivals);
             qp.receive_cq.publish_arrivals(cq);
             // Once the connection is gone, nobody could say whether a held receive stands.
-            cq.completions.edit(qp.receives, |cqe| {
+            cq.completions.edit(&qp.receives, |cqe| {
                 let seq = std::mem::take(&mut cqe.held);
                 if seq != 0 && !transport.is_committed(seq) {
                     cqe.flush();
                 }
             });
         });
-        worker.scheduler.move_timer(Task::Qp(qp.id.key), *now, qp.timer.take(), None);
+        worker.scheduler.move_timer(Task::Qp(qp.id.key), *now, qp.take_timer(), None);
     }
 
     /// Forgets all that belonged to the last connection, its completions included.
     pub fn forget(&mut self) {
         self.disconnect();
         let QpEnv { qp, worker, .. } = &mut self.env;
-        qp.send_cq.discard(&mut worker.cqs, &mut qp.sends);
-        qp.receive_cq.discard(&mut worker.cqs, &mut qp.receives);
+        qp.send_cq.discard(&mut worker.cqs, &qp.sends);
+        qp.receive_cq.discard(&mut worker.cqs, &qp.receives);
         qp.attributes = Attributes::default();
         (qp.events.failure, qp.events.recorded) = (None, false);
         qp.events.trace = PacketTrace::default();
@@ -261,17 +263,20 @@ impl<'a> QpGuard<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn set_timer(&mut self) {
-        let QpEnv { qp, worker, now, .. } = &mut self.env;
-        let is_sooner = |&at: &Time| qp.timer.is_none_or(|set| at < set);
-        if let Some(deadline) = self.transport.deadline().filter(is_sooner) {
-            worker.scheduler.move_timer(
-                Task::Qp(qp.id.key),
-                *now,
-                qp.timer.replace(deadline),
-                Some(deadline),
-            );
+        if let Some(deadline) = self.transport.deadline()
+            && deadline < self.env.qp.timer
+        {
+            self.move_timer(deadline);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn move_timer(&mut self, to: Time) {
+        let QpEnv { qp, worker, now, .. } = &mut self.env;
+        worker.scheduler.move_timer(Task::Qp(qp.id.key), *now, qp.take_timer(), Some(to));
+        qp.timer = to;
     }
 }

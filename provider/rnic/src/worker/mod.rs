@@ -37,13 +37,12 @@ pub use self::attributes::{Attributes, QpType};
 pub(crate) use self::callbacks::Callbacks;
 pub(crate) use self::cq::Cq;
 use self::cq::OwnCqs;
-pub(crate) use self::cqe::Cqe;
-pub use self::cqe::{Completion, Grh};
+pub use self::cqe::{Completion, Cqe, Grh, Wc};
 use self::credit::PeerCredits;
 pub(crate) use self::env::QpEnv;
 pub(crate) use self::events::Handler;
 pub(crate) use self::guard::QpGuard;
-pub(crate) use self::polling::Polled;
+pub(crate) use self::polling::{Polled, Sink};
 pub(crate) use self::pool::{WorkerGuard, Workers};
 use self::qp::QpKey;
 pub(crate) use self::qp::{QpRef, QpSetup, QpState};
@@ -128,7 +127,7 @@ impl Worker {
 
     /// Runs `work` on a queue pair that still exists. If it panics, the queue pair has failed by
     /// the time that this returns.
-    #[inline]
+    #[inline(always)]
     fn attempt<T>(
         &mut self,
         key: QpKey,
@@ -143,7 +142,7 @@ impl Worker {
     }
 
     /// Runs `work` for the device, which goes on to its other queue pairs even after a panic.
-    #[inline]
+    #[inline(always)]
     fn serve<T>(
         &mut self,
         key: QpKey,
@@ -154,7 +153,7 @@ impl Worker {
     }
 
     /// As [`Self::serve`], for `work` that returns how many frames it has sent.
-    #[inline]
+    #[inline(always)]
     fn give_turn(
         &mut self,
         key: QpKey,
@@ -176,13 +175,22 @@ impl Worker {
     /// Has each queue pair that was given frames answer them, once for all.
     #[inline]
     pub fn answer(&mut self, now: Time) -> usize {
-        let mut sent = 0;
-        while let Some(key) = self.resources.scheduler.pop_unanswered() {
-            sent += self.give_turn(key, now, |qp| qp.answer());
+        let (mut sent, mut done) = (0, 0);
+        while let Some(&key) = self.resources.scheduler.unanswered.get(done) {
+            done += 1;
+            sent += self.answer_one(key, now);
         }
+        self.resources.scheduler.unanswered.clear();
         sent += self.send_on_paths(now);
         self.resources.scheduler.end_answers();
         sent
+    }
+
+    /// Where `catch_unwind` is inlined into a loop, the compiler looks up the thread's panic count
+    /// ahead of the loop, whether or not anything panics.
+    #[inline(never)]
+    fn answer_one(&mut self, key: QpKey, now: Time) -> usize {
+        self.give_turn(key, now, |qp| qp.answer())
     }
 
     /// Gives a batch of the queue pairs that are waiting to send one turn each.

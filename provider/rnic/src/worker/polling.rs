@@ -2,8 +2,10 @@
 //!
 //! That lock makes handing a held message over, and its hold's expiry, one choice.
 
+use std::hint::cold_path;
+
 use arrayvec::ArrayVec;
-use rfx_transport::{Arrival, Overrun, Shadow, Time};
+use rfx_transport::{Arrival, Shadow, Status, Time};
 
 use super::{Cq, Cqe, QpRef, Worker};
 use crate::memory::User;
@@ -18,36 +20,85 @@ pub(crate) struct Polled {
     pub shadow: Option<Shadow>,
 }
 
+/// How many held receives are handed over, and their commits acknowledged, together.
+const HELD_BATCH: usize = 16;
+
+/// Where one poll puts its completions.
+pub(crate) struct Sink<F> {
+    /// It runs under the worker's lock, so it must not be the program's code.
+    store: F,
+    /// How many more it takes.
+    pub room: usize,
+    pub has_failure: bool,
+    /// It has had all the completions from before an overrun.
+    pub met_overrun: bool,
+}
+
+impl<F: FnMut(&Cqe)> Sink<F> {
+    #[inline(always)]
+    pub fn new(room: usize, store: F) -> Self {
+        Self { store, room, has_failure: false, met_overrun: false }
+    }
+
+    #[inline(always)]
+    fn put(&mut self, cqe: &Cqe) {
+        if cqe.wc.status != Status::Success {
+            cold_path();
+            self.has_failure = true;
+        }
+        self.room -= 1;
+        (self.store)(cqe);
+    }
+}
+
 impl Worker {
-    /// Moves the oldest completions of `cq` into `batch`, up to `max` of them and as long as they
-    /// are this worker's. Those from before an overrun come first.
+    /// Moves the oldest completions of `cq` into `sink`, as long as they are this worker's.
     ///
     /// Returns how many frames that has sent, which the caller flushes.
     #[inline(always)]
-    pub fn take_completions<const N: usize>(
-        &mut self,
-        cq: &Cq,
-        max: usize,
-        batch: &mut ArrayVec<Cqe, N>,
-    ) -> Result<usize, Overrun> {
-        let answers = self.answer_for_others();
-        let (index, start, mut any_held) = (self.index(), batch.len(), false);
+    pub fn take_completions(&mut self, cq: &Cq, sink: &mut Sink<impl FnMut(&Cqe)>) -> usize {
+        let (answers, index) = (self.answer_for_others(), self.index());
+        let next_is_held = cq.change(
+            &mut self.resources.cqs,
+            #[inline(always)]
+            |state| {
+                let next_is_held = loop {
+                    match state.completions.front() {
+                        None => {
+                            sink.met_overrun = state.overrun.is_some();
+                            break false;
+                        }
+                        Some(cqe) if sink.room == 0 || cqe.qp.worker != index => break false,
+                        Some(cqe) if cqe.held != 0 => break true,
+                        Some(cqe) => sink.put(cqe),
+                    }
+                    state.completions.discard_front();
+                    state.taken += 1;
+                };
+                cq.publish_completions(state);
+                next_is_held
+            },
+        );
+        if next_is_held { answers + self.take_held(cq, sink) } else { answers }
+    }
+
+    /// As [`Self::take_completions`], for one batch that may have held receives.
+    #[inline(never)]
+    fn take_held(&mut self, cq: &Cq, sink: &mut Sink<impl FnMut(&Cqe)>) -> usize {
+        let (index, mut batch) = (self.index(), ArrayVec::<Cqe, HELD_BATCH>::new());
         cq.change(&mut self.resources.cqs, |state| {
-            if state.overrun.is_some() && state.completions.len() == 0 {
-                return Err(Overrun);
-            }
-            while batch.len() < max.min(N)
+            while batch.len() < sink.room.min(HELD_BATCH)
                 && let Some(cqe) = state.completions.front().filter(|cqe| cqe.qp.worker == index)
             {
-                any_held |= cqe.held != 0;
                 batch.push(*cqe);
                 state.completions.discard_front();
             }
-            state.taken += (batch.len() - start) as u64;
+            state.taken += batch.len() as u64;
             cq.publish_completions(state);
-            Ok(())
-        })?;
-        Ok(answers + if any_held { self.hand_over(&mut batch[start..]) } else { 0 })
+        });
+        let sent = self.hand_over(&mut batch);
+        batch.iter().for_each(|cqe| sink.put(cqe));
+        sent
     }
 
     /// Asks each held receive's queue pair whether it still stands.
@@ -97,8 +148,14 @@ impl Worker {
     }
 
     /// Another thread may be in the middle of a batch of frames, with this worker unlocked.
-    #[inline]
+    #[inline(always)]
     fn answer_for_others(&mut self) -> usize {
-        if self.resources.scheduler.has_unanswered() { self.answer(self.nic.now()) } else { 0 }
+        if self.resources.scheduler.has_unanswered() { self.answer_now() } else { 0 }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn answer_now(&mut self) -> usize {
+        self.answer(self.nic.now())
     }
 }

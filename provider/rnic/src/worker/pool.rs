@@ -135,7 +135,7 @@ impl Workers {
         0..self.cells.len() as u8
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self, index: u8) -> WorkerGuard<'_> {
         WorkerGuard(self.cells[usize::from(index)].worker.lock())
     }
@@ -147,30 +147,39 @@ impl Workers {
     }
 
     /// Runs `work` under a worker's lock. The caller holds no other.
-    #[inline]
+    #[inline(always)]
     pub fn with<T>(&self, index: u8, work: impl FnOnce(&mut Worker) -> T) -> T {
-        let (mut worker, mut callbacks) = (self.lock(index), Callbacks::default());
+        let mut worker = self.lock(index);
         let result = work(&mut worker);
-        worker.unlock(&mut callbacks);
-        callbacks.run(self);
+        if worker.has_callbacks() || worker.resources.scheduler.needs_thread() {
+            self.unlock_and_call_back(worker);
+        }
         result
     }
 
+    #[cold]
+    #[inline(never)]
+    fn unlock_and_call_back(&self, worker: WorkerGuard) {
+        let mut callbacks = Callbacks::default();
+        worker.unlock(&mut callbacks);
+        callbacks.run(self);
+    }
+
     /// Shows `look` a queue pair, if it still exists. It must neither send nor complete anything.
-    #[inline]
+    #[inline(always)]
     pub fn inspect<T>(&self, qp: QpRef, look: impl FnOnce(&mut QpState) -> T) -> Option<T> {
         self.lock(qp.worker).qp(qp).map(look)
     }
 
     /// Runs `work` for a call of the program's on `qp`, if that still exists. A panic fails the
     /// queue pair, and goes on to the caller.
-    #[inline]
+    #[inline(always)]
     pub fn with_qp<T>(&self, qp: QpRef, work: impl FnOnce(&mut QpGuard) -> T) -> Option<T> {
         self.with_qp_then(qp, work, |_| ()).map(|(result, ())| result)
     }
 
     /// As [`Self::with_qp`], and `then` looks at the worker once what followed has been sent.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_qp_then<T, U>(
         &self,
         qp: QpRef,

@@ -16,6 +16,9 @@ use crate::memory::User;
 use crate::network::{AddressVector, NextHop};
 use crate::sys;
 
+/// Any deadline is sooner.
+const NO_TIMER: Time = Time(u64::MAX);
+
 slotmap::new_key_type! {
     /// A queue pair's place in its worker. Unlike its number, it is not used again.
     pub(crate) struct QpKey;
@@ -90,7 +93,7 @@ pub(crate) struct QpData {
 
     pub events: Events,
     /// When the scheduler calls. It may be early, so that a deadline that recedes costs nothing.
-    pub(super) timer: Option<Time>,
+    pub(super) timer: Time,
     pub turns: Turns,
 }
 
@@ -124,7 +127,7 @@ impl QpState {
             claims: Claims::default(),
             awaits_claim: false,
             events: Events::default(),
-            timer: None,
+            timer: NO_TIMER,
             turns: Turns::default(),
         };
         Self { transport, data }
@@ -132,6 +135,10 @@ impl QpState {
 }
 
 impl QpData {
+    pub(super) fn take_timer(&mut self) -> Option<Time> {
+        Some(std::mem::replace(&mut self.timer, NO_TIMER)).filter(|&at| at != NO_TIMER)
+    }
+
     /// Who it is to the table of keys. A shared queue's receives lie in that queue's domain.
     #[inline]
     pub fn user(&self) -> User {

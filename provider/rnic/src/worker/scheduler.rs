@@ -55,6 +55,12 @@ impl Hints {
     pub fn due_at(&self) -> Option<Time> {
         Some(self.due_at.load(Relaxed)).filter(|&at| at != NEVER).map(Time)
     }
+
+    /// Whether [`Self::due_at`] is `time` or before.
+    #[inline]
+    pub fn is_due_by(&self, time: Time) -> bool {
+        self.due_at.load(Relaxed) <= time.0
+    }
 }
 
 /// What has a turn or a timer.
@@ -74,7 +80,7 @@ fn first(timers: &Timers) -> Option<Time> {
 pub(super) struct Scheduler {
     hints: Arc<Hints>,
     /// Queue pairs that the present batch of frames has reached.
-    unanswered: VecDeque<QpKey>,
+    pub unanswered: Vec<QpKey>,
     /// Queue pairs and paths with something to send.
     ready: VecDeque<Task>,
     /// Since when those, or frames that the kernel has not taken, have been waiting for a thread.
@@ -98,7 +104,7 @@ impl Scheduler {
     /// Call it before anything is placed, so that a program which sees the bytes sees the hint too.
     #[inline]
     pub fn answer_later(&mut self, qp: QpKey) {
-        self.unanswered.push_back(qp);
+        self.unanswered.push(qp);
         self.expect_answers();
     }
 
@@ -111,11 +117,6 @@ impl Scheduler {
     #[inline]
     pub fn has_unanswered(&self) -> bool {
         !self.unanswered.is_empty()
-    }
-
-    #[inline]
-    pub fn pop_unanswered(&mut self) -> Option<QpKey> {
-        self.unanswered.pop_front()
     }
 
     /// Call it only once the answers are on the link: a program may exit as soon as the hint falls.
@@ -212,6 +213,11 @@ impl Scheduler {
 
     fn wake_thread_if(&mut self, would_miss: impl FnOnce(Sleep) -> bool) {
         self.needs_thread |= self.sleep.take_if(|sleep| would_miss(*sleep)).is_some();
+    }
+
+    #[inline]
+    pub fn needs_thread(&self) -> bool {
+        self.needs_thread
     }
 
     #[inline]

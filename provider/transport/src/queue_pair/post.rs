@@ -1,5 +1,7 @@
 //! Checking work, and adding it to the send and receive queues.
 
+use std::hint::cold_path;
+
 use rfx_wire::{Marks, Service};
 
 use super::{QueuePair, State};
@@ -43,23 +45,39 @@ impl QueuePair {
                 ));
             }
         }
+        // Nothing that could unwind is called while `request` is alive. The compiler would have to
+        // keep a copy in memory to drop, and could not build it in its place in the queue.
         if self.state == State::Error {
-            let _ =
-                host.complete(Completion::new(request.id, request.op.kind(), Status::Flushed, 0));
-        } else if self.requester.outstanding() >= self.capacity.sends as usize {
+            cold_path();
+            let flushed = Completion::new(request.id, request.op.kind(), Status::Flushed, 0);
+            drop(request);
+            let _ = host.complete(flushed);
+            return Ok(());
+        }
+        if self.requester.outstanding() >= self.capacity.sends as usize {
             return Err(PostError::Full);
-        } else {
-            let marks = self.floor.raise(*self.responder.gate.settings()).marks();
-            // The peer may have connected long after our last ask.
-            if marks.contains(Marks::REQUIRE_COMMIT) && !self.negotiation.tags.are_confirmed() {
-                self.negotiation.start();
-            }
-            self.requester.post(&self.params, request, target, len);
-            if !marks.is_empty() {
-                self.requester.mark_newest(host, marks);
-            }
+        }
+        self.requester.post(&self.params, request, target, len);
+        if !self.marks().is_empty() {
+            self.mark_newest(host);
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn mark_newest(&mut self, host: &mut impl Host) {
+        let marks = self.marks();
+        // The peer may have connected long after our last ask.
+        if marks.contains(Marks::REQUIRE_COMMIT) && !self.negotiation.tags.are_confirmed() {
+            self.negotiation.start();
+        }
+        self.requester.mark_newest(host, marks);
+    }
+
+    /// What a request that is posted now asks of the peer.
+    #[inline(always)]
+    fn marks(&self) -> Marks {
+        self.floor.raise(*self.responder.gate.settings()).marks()
     }
 
     /// Checks that all of `requests` could be posted, given suitable targets.
@@ -77,7 +95,7 @@ impl QueuePair {
     }
 
     /// Returns the message's length.
-    #[inline]
+    #[inline(always)]
     fn check_send(&self, request: &SendRequest) -> Result<u32, &'static str> {
         if !matches!(self.state, State::Rts | State::Sqd | State::Error) {
             return Err("the queue pair is not ready to send");
@@ -133,7 +151,7 @@ impl QueuePair {
 
     /// The half of [`Self::post_receive`] that needs no host. If it returns true, something is
     /// waiting for the receive, and [`Self::use_receives`] must follow.
-    #[inline]
+    #[inline(always)]
     pub fn queue_receive(&mut self, request: ReceiveRequest) -> Result<bool, PostError> {
         if self.state == State::Reset {
             return Err(PostError::Invalid("the queue pair is in the reset state"));

@@ -87,14 +87,17 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the queue is ours.
     let state = unsafe { Cq::at(cq) };
     data_path_status(|| {
-        let completion = state.queue.poll_one()?.ok_or(ENOENT)?;
-        let wc = work_completion(completion);
-        // SAFETY: this thread started the poll, so it has the lock for the cursor and these members.
-        unsafe {
-            ((*cq).status, (*cq).wr_id) = (wc.status, wc.wr_id);
-            state.cursor.with(|at| *at = Cursor { wc, timestamp: completion.timestamp });
-        }
-        Ok(())
+        let mut found = false;
+        state.queue.poll_entries(1, |cqe| {
+            let wc = work_completion(cqe);
+            // SAFETY: this thread started the poll, so it has the lock for the cursor and these members.
+            unsafe {
+                ((*cq).status, (*cq).wr_id) = (wc.status, wc.wr_id);
+                state.cursor.with(|at| *at = Cursor { wc, timestamp: cqe.timestamp() });
+            }
+            found = true;
+        })?;
+        ensure(found, ENOENT)
     })
 }
 

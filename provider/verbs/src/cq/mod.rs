@@ -3,14 +3,15 @@
 mod extended;
 
 use std::ffi::c_int;
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::task::Waker;
 
-use rfx_rnic::{Completion, CompletionQueue, Grh, Kind};
+use rfx_rnic::{CompletionQueue, Cqe, Kind, Wc};
 
 use crate::abi::verbs::*;
 use crate::boundary::{
-    EBUSY, EINVAL, EOPNOTSUPP, Result, data_path_count, ensure, pointer, status,
+    EBUSY, EINVAL, EOPNOTSUPP, Result, ensure, guard_data_path, pointer, status,
 };
 use crate::context::Context;
 use crate::domain::Pd;
@@ -139,47 +140,53 @@ pub unsafe extern "C" fn cq_event(cq: *mut ibv_cq) {
     }
 }
 
-pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, mut next: *mut ibv_wc) -> c_int {
+pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, list: *mut ibv_wc) -> c_int {
     // SAFETY: the queue is ours.
     let cq = unsafe { Cq::at(cq) };
-    data_path_count(|| {
-        // SAFETY: the array has room for `max` entries, and `poll` gives no more.
-        let store = |completion| unsafe {
-            next.write(work_completion(completion));
-            next = next.add(1);
-        };
-        Ok(cq.queue.poll(max.try_into().or(Err(EINVAL))?, store)?)
-    })
-}
-
-#[inline]
-fn work_completion(completion: Completion) -> ibv_wc {
-    ibv_wc {
-        wr_id: completion.id,
-        status: completion.status as u32,
-        opcode: match completion.kind {
-            Kind::Write => IBV_WC_RDMA_WRITE,
-            Kind::Read => IBV_WC_RDMA_READ,
-            Kind::CompareSwap => IBV_WC_COMP_SWAP,
-            Kind::FetchAdd => IBV_WC_FETCH_ADD,
-            Kind::AtomicWrite => IBV_WC_ATOMIC_WRITE,
-            Kind::Flush => IBV_WC_FLUSH,
-            Kind::Bind => IBV_WC_BIND_MW,
-            Kind::Invalidate => IBV_WC_LOCAL_INV,
-            Kind::Receive => IBV_WC_RECV,
-            Kind::ReceiveWrite => IBV_WC_RECV_RDMA_WITH_IMM,
-            _ => IBV_WC_SEND,
-        },
-        vendor_err: completion.reason.map_or(0, rfx_rnic::Reason::code),
-        byte_len: completion.len,
-        imm_data: completion.immediate.map(u32::to_be).or(completion.invalidated).unwrap_or(0),
-        wc_flags: completion.immediate.map_or(0, |_| IBV_WC_WITH_IMM)
-            | completion.invalidated.map_or(0, |_| IBV_WC_WITH_INV)
-            | completion.grh.map_or(0, |_| IBV_WC_GRH),
-        // RoCE has no service level. ConnectX puts the header's type here, and UCX relies on that.
-        sl: if completion.grh == Some(Grh::Ipv4) { 2 } else { 0 },
-        qp_num: completion.qpn,
-        src_qp: completion.peer_qpn,
-        ..Default::default()
+    let mut count = 0;
+    // SAFETY: the array has room for `max` entries, and a poll gives no more.
+    let store = |cqe: &Cqe| unsafe {
+        list.add(count).write(work_completion(cqe));
+        count += 1;
+    };
+    let outcome = guard_data_path(
+        #[inline(always)]
+        || Ok(cq.queue.poll_entries(max.try_into().or(Err(EINVAL))?, store)?),
+    );
+    match outcome {
+        Err(errno) if count == 0 => -errno.0,
+        // Even after a panic, what has left the queue must reach the program.
+        _ => count as c_int,
     }
 }
+
+#[inline(always)]
+fn work_completion(cqe: &Cqe) -> ibv_wc {
+    // SAFETY: both are integers in the same places, as is checked below.
+    unsafe { std::mem::transmute(cqe.wc) }
+}
+
+/// Checks that the device writes a completion as C reads it.
+const _: () = {
+    macro_rules! same_places {
+        ($($member:ident),*) => {
+            $(assert!(offset_of!(Wc, $member) == offset_of!(ibv_wc, $member));)*
+        };
+    }
+    same_places!(wr_id, status, opcode, vendor_err, byte_len, imm_data, qp_num, src_qp, wc_flags);
+    same_places!(pkey_index, slid, sl, dlid_path_bits);
+    assert!(Wc::GRH == IBV_WC_GRH);
+    assert!(Wc::WITH_IMM == IBV_WC_WITH_IMM);
+    assert!(Wc::WITH_INV == IBV_WC_WITH_INV);
+    assert!(Kind::Send as u32 == IBV_WC_SEND);
+    assert!(Kind::Write as u32 == IBV_WC_RDMA_WRITE);
+    assert!(Kind::Read as u32 == IBV_WC_RDMA_READ);
+    assert!(Kind::CompareSwap as u32 == IBV_WC_COMP_SWAP);
+    assert!(Kind::FetchAdd as u32 == IBV_WC_FETCH_ADD);
+    assert!(Kind::AtomicWrite as u32 == IBV_WC_ATOMIC_WRITE);
+    assert!(Kind::Flush as u32 == IBV_WC_FLUSH);
+    assert!(Kind::Bind as u32 == IBV_WC_BIND_MW);
+    assert!(Kind::Invalidate as u32 == IBV_WC_LOCAL_INV);
+    assert!(Kind::Receive as u32 == IBV_WC_RECV);
+    assert!(Kind::ReceiveWrite as u32 == IBV_WC_RECV_RDMA_WITH_IMM);
+};

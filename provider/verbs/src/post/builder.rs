@@ -104,11 +104,11 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
             addressed && matches!(draft.destination, Destination::Peer) && !draft.work.is_local()
         };
         ensure(!list.iter().any(is_lost), EINVAL)?;
-        state.pair.post_locked(|batch| {
-            batch.admits(list.iter().map(|draft| &draft.work))?;
+        state.pair.post_locked(|queue| {
+            queue.admits(list.iter().map(|draft| &draft.work))?;
             // SAFETY: the program keeps an address handle until its request completes.
             list.drain(..)
-                .try_for_each(|draft| unsafe { draft.destination.post(batch, draft.work) })
+                .try_for_each(|draft| unsafe { draft.destination.post(queue, draft.work) })
         })
     };
     // SAFETY: this thread has called `start`.

@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use std::ptr::with_exposed_provenance_mut;
 use std::slice;
 
-use rfx_rnic::{Buffers, Remote, SendBatch, Slice, WindowType, Work};
+use rfx_rnic::{Buffers, Remote, SendQueue, Slice, WindowType, Work};
 
 use crate::abi::verbs::*;
 use crate::address::Ah;
@@ -45,13 +45,13 @@ impl Destination {
     ///
     /// A datagram's address handle is ours.
     #[inline(always)]
-    unsafe fn post(self, batch: &mut SendBatch, work: Work) -> Result<()> {
+    unsafe fn post(self, queue: &mut SendQueue, work: Work) -> Result<()> {
         Ok(match self {
-            Self::Peer => batch.post(work),
-            Self::Srq(number) => batch.post_xrc(work, number),
+            Self::Peer => queue.post(work),
+            Self::Srq(number) => queue.post_xrc(work, number),
             Self::Datagram(Datagram { ah, remote_qpn, remote_qkey }) => {
                 // SAFETY: the caller's promise.
-                batch.post_datagram(work, &unsafe { Ah::at(ah) }.handle, remote_qpn, remote_qkey)
+                queue.post_datagram(work, &unsafe { Ah::at(ah) }.handle, remote_qpn, remote_qkey)
             }
         }?)
     }
@@ -65,12 +65,11 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: the queue pair is ours.
     let qp = unsafe { Qp::at(qp) };
     let outcome = data_path_status(|| {
-        qp.pair.post_locked(|batch| {
+        qp.pair.post_locked(|queue| {
             // SAFETY: the list, and all that it points to, is readable.
             while let Some(request) = unsafe { next.as_ref() } {
-                let destination = Destination::of(request, qp.shape.qp_type)?;
                 // SAFETY: as above.
-                unsafe { destination.post(batch, work(request, &qp.shape)?) }?;
+                unsafe { post_request(queue, request, &qp.shape) }?;
                 next = request.next;
             }
             Ok(())
@@ -79,6 +78,56 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: `bad` is writable.
     unsafe { blame(next, bad) };
     outcome
+}
+
+/// Has the compiler make a copy of the same steps for each of the commonest kinds of request. With
+/// the opcode and the form of the buffers known, most checks fold away, and so does all copying.
+///
+/// # Safety
+///
+/// As for [`post_any`].
+#[inline(always)]
+unsafe fn post_request(
+    queue: &mut SendQueue,
+    request: &ibv_send_wr,
+    shape: &ibv_qp_init_attr,
+) -> Result<()> {
+    if matches!(shape.qp_type, IBV_QPT_RC | IBV_QPT_UC)
+        && request.send_flags & IBV_SEND_INLINE == 0
+        && request.num_sge == 1
+        // SAFETY: the caller's promise.
+        && let Some(only) = unsafe { request.sg_list.as_ref() }
+    {
+        macro_rules! post_if {
+            ($($opcode:ident),*) => {$(
+                if request.opcode == $opcode {
+                    // SAFETY: the caller's promise.
+                    let work = unsafe { work(request, $opcode, || Ok(registered(only).into())) }?;
+                    return Ok(queue.post(flagged(work, request.wr_id, request.send_flags, shape))?);
+                }
+            )*};
+        }
+        post_if!(IBV_WR_RDMA_WRITE, IBV_WR_SEND, IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE_WITH_IMM);
+    }
+    // SAFETY: the caller's promise.
+    unsafe { post_any(queue, request, shape) }
+}
+
+/// # Safety
+///
+/// As for [`buffers`], [`work`] and [`Destination::post`].
+#[inline(never)]
+unsafe fn post_any(
+    queue: &mut SendQueue,
+    request: &ibv_send_wr,
+    shape: &ibv_qp_init_attr,
+) -> Result<()> {
+    let destination = Destination::of(request, shape.qp_type)?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let work = work(request, request.opcode, || buffers(request, &shape.cap))?;
+        destination.post(queue, flagged(work, request.wr_id, request.send_flags, shape))
+    }
 }
 
 pub unsafe extern "C" fn post_recv(
@@ -112,7 +161,7 @@ pub unsafe extern "C" fn post_srq_recv(
 /// # Safety
 ///
 /// The list, and all that it points to, is readable. `bad` is null or writable.
-#[inline]
+#[inline(always)]
 unsafe fn post_receives(
     mut next: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
@@ -204,45 +253,46 @@ unsafe fn buffers(request: &ibv_send_wr, limits: &ibv_qp_cap) -> Result<Buffers>
 
 /// # Safety
 ///
-/// As for [`buffers`], and a window and region that it names are live.
+/// `opcode` is the request's, and a window and region that it names are live.
 #[inline(always)]
-unsafe fn work(request: &ibv_send_wr, shape: &ibv_qp_init_attr) -> Result<Work> {
-    // The buffers come last, so that they are built once and in their place.
-    let none = || Buffers::from([] as [Slice; 0]);
+unsafe fn work(
+    request: &ibv_send_wr,
+    opcode: u32,
+    buffers: impl FnOnce() -> Result<Buffers>,
+) -> Result<Work> {
     // SAFETY: both members are plain integers, and the opcode says which one is meant.
     let (rdma, atomic) = unsafe { (&request.wr.rdma, &request.wr.atomic) };
     let place = || Remote { addr: rdma.remote_addr, key: rdma.rkey };
     let word = || Remote { addr: atomic.remote_addr, key: atomic.rkey };
     // The key to invalidate shares this member.
     let (immediate, key) = (|| u32::from_be(request.imm_data), || request.imm_data);
-    let mut work = match request.opcode {
-        IBV_WR_SEND => Work::send(none()),
-        IBV_WR_SEND_WITH_IMM => Work::send_with_immediate(none(), immediate()),
-        IBV_WR_SEND_WITH_INV => Work::send_with_invalidate(none(), key()),
-        IBV_WR_RDMA_WRITE => Work::write(none(), place()),
-        IBV_WR_RDMA_WRITE_WITH_IMM => Work::write_with_immediate(none(), place(), immediate()),
-        IBV_WR_RDMA_READ => Work::read(none(), place()),
-        IBV_WR_ATOMIC_CMP_AND_SWP => {
-            Work::compare_swap(none(), word(), atomic.compare_add, atomic.swap)
-        }
-        IBV_WR_ATOMIC_FETCH_AND_ADD => Work::fetch_add(none(), word(), atomic.compare_add),
-        IBV_WR_LOCAL_INV => Work::invalidate(key()),
+    let local = match opcode {
+        IBV_WR_LOCAL_INV => return Ok(Work::invalidate(key())),
         IBV_WR_BIND_MW => {
             let Bind { mw, rkey, bind_info } = &request.bind_mw;
             // SAFETY: the caller's promise.
-            unsafe { binding(*mw, WindowType::Two, *rkey, bind_info) }?
+            return unsafe { binding(*mw, WindowType::Two, *rkey, bind_info) };
         }
+        IBV_WR_RDMA_WRITE..=IBV_WR_SEND_WITH_INV => buffers()?,
         _ => return Err(EOPNOTSUPP),
     };
-    if !work.is_local() {
-        // SAFETY: the caller's promise.
-        work.set_buffers(unsafe { buffers(request, &shape.cap) }?);
-    }
-    Ok(flagged(work, request.wr_id, request.send_flags, shape))
+    Ok(match opcode {
+        IBV_WR_SEND => Work::send(local),
+        IBV_WR_SEND_WITH_IMM => Work::send_with_immediate(local, immediate()),
+        IBV_WR_SEND_WITH_INV => Work::send_with_invalidate(local, key()),
+        IBV_WR_RDMA_WRITE => Work::write(local, place()),
+        IBV_WR_RDMA_WRITE_WITH_IMM => Work::write_with_immediate(local, place(), immediate()),
+        IBV_WR_RDMA_READ => Work::read(local, place()),
+        IBV_WR_ATOMIC_CMP_AND_SWP => {
+            Work::compare_swap(local, word(), atomic.compare_add, atomic.swap)
+        }
+        IBV_WR_ATOMIC_FETCH_AND_ADD => Work::fetch_add(local, word(), atomic.compare_add),
+        _ => return Err(EOPNOTSUPP),
+    })
 }
 
 /// Gives `work` its number and its `ibv_send_flags`.
-#[inline]
+#[inline(always)]
 pub fn flagged(work: Work, id: u64, flags: u32, shape: &ibv_qp_init_attr) -> Work {
     work.id(id)
         .signaled(flags & IBV_SEND_SIGNALED != 0 || shape.sq_sig_all != 0)

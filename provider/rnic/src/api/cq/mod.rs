@@ -2,6 +2,7 @@
 
 mod ready;
 
+use std::hint::cold_path;
 use std::sync::Arc;
 use std::task::Waker;
 use std::thread;
@@ -13,10 +14,10 @@ pub use self::ready::Notifier;
 use crate::engine::Polls;
 use crate::error::at_most;
 use crate::limits::MAX_COMPLETIONS;
-use crate::worker::{Completion, Cq, Cqe, Worker};
-use crate::{Arrival, Device, Error, Status, wait};
+use crate::worker::{Completion, Cq, Cqe, Sink, Worker};
+use crate::{Arrival, Device, Error, wait};
 
-/// How many completions are handed over, and their commits acknowledged, together.
+/// How many completions leave the queue before the program's code is shown them.
 const BATCH: usize = 16;
 
 /// Where queue pairs report completions and arrivals. Clones share the queue.
@@ -56,9 +57,6 @@ impl Batch<'_> {
     fn deliver(&mut self, each: &mut impl FnMut(Completion)) -> usize {
         while let Some(cqe) = self.cqes.get(self.delivered) {
             self.delivered += 1;
-            if cqe.status != Status::Success {
-                self.queue.device().nic().recorder.settle();
-            }
             each(cqe.completion());
         }
         self.cqes.clear();
@@ -94,10 +92,12 @@ impl CompletionQueue {
         })))
     }
 
+    #[inline]
     pub(crate) fn device(&self) -> &Device {
         &self.0.device
     }
 
+    #[inline]
     pub(crate) fn shared(&self) -> &Arc<Cq> {
         &self.0.cq
     }
@@ -123,36 +123,64 @@ impl CompletionQueue {
     /// that finds the link full leaves as soon as there is room.
     #[inline]
     pub fn poll(&self, max: usize, mut each: impl FnMut(Completion)) -> Result<usize, Error> {
-        let (cq, workers) = (self.shared(), self.device().workers());
-        workers.nic.refuse_if_inherited()?;
         let mut batch = Batch { queue: self, cqes: ArrayVec::new(), delivered: 0 };
-        // A poll that finds entries takes in no frames, so it does not relieve the other thread.
-        if cq.next_completion().is_none() {
-            self.make_progress(|worker| {
-                if cq.next_completion() == Some(worker.index()) {
-                    // An overrun is reported below.
-                    let _ = worker.take_completions(cq, max, &mut batch.cqes);
-                }
-            });
-        }
         let mut count = 0;
         loop {
-            count += batch.deliver(&mut each);
-            let Some(index) = cq.next_completion().filter(|_| count < max) else {
-                return Ok(count);
-            };
-            self.0.polls.found_work();
-            match workers.with(index, |it| it.take_completions(cq, max - count, &mut batch.cqes)) {
-                // Another thread may have queued their ACKs, and not yet made the system call.
-                Ok(sent) if sent > 0 || !workers.nic.acks_may_wait() => _ = workers.flush(index),
-                Ok(_) => {}
+            match self.poll_entries(BATCH.min(max - count), |cqe| batch.cqes.push(*cqe)) {
+                Ok(()) => {}
                 Err(_) if count > 0 => return Ok(count),
-                Err(_) => {
-                    workers.nic.recorder.settle();
-                    return Err(Error::Overrun);
-                }
+                Err(error) => return Err(error),
+            }
+            let delivered = batch.deliver(&mut each);
+            count += delivered;
+            if delivered == 0 || count == max || self.shared().next_completion().is_none() {
+                return Ok(count);
             }
         }
+    }
+
+    /// As [`Self::poll`], but `store` runs under the device's locks. It is for librfx.so, whose
+    /// `store` is its own code. It fails only if it has stored nothing.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn poll_entries(&self, max: usize, store: impl FnMut(&Cqe)) -> Result<(), Error> {
+        let (cq, workers) = (&**self.shared(), self.device().workers());
+        workers.nic.refuse_if_inherited()?;
+        let mut sink = Sink::new(max, store);
+        // A poll that finds entries takes in no frames, so it does not relieve the other thread.
+        if cq.next_completion().is_none() {
+            self.make_progress(
+                #[inline(always)]
+                |worker| {
+                    if cq.next_completion() == Some(worker.index()) {
+                        worker.take_completions(cq, &mut sink);
+                    }
+                },
+            );
+        }
+        while sink.room > 0
+            && !sink.met_overrun
+            && let Some(index) = cq.next_completion()
+        {
+            self.0.polls.found_work();
+            let sent = workers.with(
+                index,
+                #[inline(always)]
+                |worker| worker.take_completions(cq, &mut sink),
+            );
+            // Another thread may have queued their ACKs, and not yet made the system call.
+            if sent > 0 || !workers.nic.acks_may_wait() {
+                workers.flush(index);
+            }
+        }
+        if sink.has_failure || sink.met_overrun {
+            cold_path();
+            workers.nic.recorder.settle();
+            if sink.met_overrun && sink.room == max {
+                return Err(Error::Overrun);
+            }
+        }
+        Ok(())
     }
 
     /// The oldest completion, if there is one.
@@ -196,7 +224,7 @@ impl CompletionQueue {
         Some(Arrival::new(self.device().clone(), polled?, is_owned))
     }
 
-    #[inline]
+    #[inline(always)]
     fn make_progress(&self, mut harvest: impl FnMut(&mut Worker)) {
         let engine = self.device().engine();
         engine

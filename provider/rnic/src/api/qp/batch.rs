@@ -12,7 +12,7 @@ impl QueuePair {
     /// Posts one request.
     #[inline]
     pub fn post(&self, work: Work) -> Result<(), Error> {
-        self.post_locked(|batch| batch.post(work))
+        self.post_locked(|queue| queue.post(work))
     }
 
     /// Posts the requests that `fill` gives, and sends them together once it ends.
@@ -24,57 +24,48 @@ impl QueuePair {
 
         impl Drop for Doorbell<'_> {
             fn drop(&mut self) {
-                self.0.post_locked(|_| {});
+                let _ = self.0.post_locked(|_| Ok::<_, Error>(()));
             }
         }
 
         let _doorbell = Doorbell(self);
-        fill(&mut SendBatch(Way::Unlocked(self)))
+        fill(&mut SendBatch(self))
     }
 
     /// As [`Self::post_batch`], under one lock. It is for librfx.so, whose `fill` is its own code.
     #[doc(hidden)]
-    #[inline]
-    pub fn post_locked<T>(&self, fill: impl FnOnce(&mut SendBatch) -> T) -> T {
-        if self.device.nic().is_inherited() {
-            return fill(&mut SendBatch(Way::Unlocked(self)));
-        }
-        self.with(|qp| {
-            let result = fill(&mut SendBatch(Way::Locked(qp)));
-            qp.transmit_posted();
-            result
-        })
+    #[inline(always)]
+    pub fn post_locked<E: From<Error>>(
+        &self,
+        fill: impl FnOnce(&mut SendQueue) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.device.nic().refuse_if_inherited()?;
+        self.with(
+            #[inline(always)]
+            |qp| {
+                let result = fill(&mut SendQueue(qp));
+                qp.transmit_posted();
+                result
+            },
+        )
     }
 }
 
 /// Takes the requests of [`QueuePair::post_batch`].
-pub struct SendBatch<'a, 'b>(Way<'a, 'b>);
+#[derive(Debug)]
+pub struct SendBatch<'a>(&'a QueuePair);
 
-enum Way<'a, 'b> {
-    Locked(&'a mut QpGuard<'b>),
-    Unlocked(&'a QueuePair),
-}
-
-impl SendBatch<'_, '_> {
+impl SendBatch<'_> {
     /// Checks that all of `work` would be accepted now, given suitable destinations. It adds none.
     pub fn admits<'w>(&mut self, work: impl IntoIterator<Item = &'w Work>) -> Result<(), Error> {
         // The iterator is the program's code, so it does not run under the lock.
-        let requests: SmallVec<[_; 16]> = work.into_iter().map(|work| &work.0).collect();
-        self.with(|qp| qp.transport.admits(requests.into_iter()).map_err(Error::post))
+        let work: SmallVec<[_; 16]> = work.into_iter().collect();
+        self.with(|queue| queue.admits(work.into_iter()))
     }
 
     /// Adds a request. If it is refused, those before it are still sent.
-    #[inline(always)]
     pub fn post(&mut self, work: Work) -> Result<(), Error> {
-        match &mut self.0 {
-            Way::Locked(qp) => post(qp, work, Target::Peer),
-            Way::Unlocked(_) => self.post_to(work, Target::Peer),
-        }
-    }
-
-    #[inline(never)]
-    fn post_to(&mut self, work: Work, target: Target) -> Result<(), Error> {
-        self.with(|qp| post(qp, work, target))
+        self.with(|queue| queue.post(work))
     }
 
     /// Adds a SEND on a UD queue pair, for queue pair `qpn` at `address`. A `qkey` with its top
@@ -86,42 +77,66 @@ impl SendBatch<'_, '_> {
         qpn: u32,
         qkey: u32,
     ) -> Result<(), Error> {
-        self.with(|qp| {
-            let (source, destination) = (qp.env.qp.qpn, Qpn::new(qpn));
-            post(qp, work, Target::Datagram { source, destination, qkey })?;
-            if qp.transport.state() != State::Error {
-                let av = address.towards(source, destination);
-                qp.env.nic.network.contacts.send(&av);
-                qp.env.qp.datagrams.push_back(av);
-            }
-            Ok(())
-        })
+        self.with(|queue| queue.post_datagram(work, address, qpn, qkey))
     }
 
     /// Adds a request on an XRC queue pair, for the peer's shared receive queue `srq`.
+    pub fn post_xrc(&mut self, work: Work, srq: u32) -> Result<(), Error> {
+        self.with(|queue| queue.post_xrc(work, srq))
+    }
+
+    fn with(&self, work: impl FnOnce(&mut SendQueue) -> Result<(), Error>) -> Result<(), Error> {
+        let QueuePair { device, qp, .. } = self.0;
+        device.nic().refuse_if_inherited()?;
+        device.workers().with_qp(*qp, |qp| work(&mut SendQueue(qp))).expect(EXISTS)
+    }
+}
+
+/// A send queue whose worker is locked. Its methods are those of [`SendBatch`].
+#[doc(hidden)]
+pub struct SendQueue<'a, 'b>(&'a mut QpGuard<'b>);
+
+impl SendQueue<'_, '_> {
+    pub fn admits<'w>(&mut self, work: impl Iterator<Item = &'w Work>) -> Result<(), Error> {
+        self.0.transport.admits(work.map(|work| &work.0)).map_err(Error::post)
+    }
+
+    #[inline(always)]
+    pub fn post(&mut self, work: Work) -> Result<(), Error> {
+        self.post_to(work, Target::Peer)
+    }
+
+    pub fn post_datagram(
+        &mut self,
+        work: Work,
+        address: &AddressHandle,
+        qpn: u32,
+        qkey: u32,
+    ) -> Result<(), Error> {
+        let (source, destination) = (self.0.env.qp.qpn, Qpn::new(qpn));
+        self.post_to(work, Target::Datagram { source, destination, qkey })?;
+        let QpGuard { transport, env, .. } = self.0;
+        if transport.state() != State::Error {
+            let av = address.towards(source, destination);
+            env.nic.network.contacts.send(&av);
+            env.qp.datagrams.push_back(av);
+        }
+        Ok(())
+    }
+
     pub fn post_xrc(&mut self, work: Work, srq: u32) -> Result<(), Error> {
         self.post_to(work, Target::Srq(srq & 0xff_ffff))
     }
 
     #[inline(always)]
-    fn with(&mut self, work: impl FnOnce(&mut QpGuard) -> Result<(), Error>) -> Result<(), Error> {
-        match &mut self.0 {
-            Way::Locked(qp) => work(qp),
-            Way::Unlocked(pair) => {
-                pair.device.nic().refuse_if_inherited()?;
-                pair.device.workers().with_qp(pair.qp, work).expect(EXISTS)
-            }
-        }
+    fn post_to(&mut self, work: Work, target: Target) -> Result<(), Error> {
+        let QpGuard { transport, env, .. } = self.0;
+        transport.post_send_to(env, work.0, target).map_err(Error::post)
     }
 }
 
-#[inline(always)]
-fn post(qp: &mut QpGuard, work: Work, target: Target) -> Result<(), Error> {
-    qp.step(|qp, _, env| qp.post_send_to(env, work.0, target)).map_err(Error::post)
-}
-
-impl std::fmt::Debug for SendBatch<'_, '_> {
+impl std::fmt::Debug for SendQueue<'_, '_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("SendBatch").finish_non_exhaustive()
+        f.debug_struct("SendQueue").finish_non_exhaustive()
     }
 }

@@ -14,7 +14,7 @@ mod transfer;
 use rfx_transport::{QueuePair as Transport, ReceiveRequest, Time};
 use rfx_wire::Qpn;
 
-pub use self::batch::SendBatch;
+pub use self::batch::{SendBatch, SendQueue};
 pub use self::connect::Endpoint;
 pub use self::datagram::AddressHandle;
 pub use self::options::QpOptions;
@@ -169,7 +169,7 @@ impl QueuePair {
     }
 
     /// Posts a receive, which the next SEND or WRITE with immediate consumes.
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(
         &self,
         id: u64,
@@ -198,17 +198,18 @@ impl QueuePair {
         self.inspect(|qp| qp.data.first_psn.get())
     }
 
-    #[inline]
+    #[inline(always)]
     fn inspect<T>(&self, look: impl FnOnce(&mut QpState) -> T) -> T {
         self.device.workers().inspect(self.qp, look).expect(EXISTS)
     }
 
+    #[inline(never)]
     fn act<T>(&self, step: impl FnOnce(&mut Transport, Time, &mut QpEnv) -> T) -> T {
         self.device.workers().act(self.qp, step).expect(EXISTS)
     }
 
     /// Runs `work`, and flushes what it has sent.
-    #[inline]
+    #[inline(always)]
     fn with<T>(&self, work: impl FnOnce(&mut QpGuard) -> T) -> T {
         let result = self.device.workers().with_qp(self.qp, work).expect(EXISTS);
         self.device.workers().flush(self.qp.worker);
