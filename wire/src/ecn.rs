@@ -1,6 +1,6 @@
 //! Explicit congestion notification: the marks in the IP header, and the packet that reports them.
 
-use crate::{Bth, Envelope, Opcode, Packet, Psn, Qpn};
+use crate::{Bth, Envelope, FrameView, Opcode, Packet, Psn, Qpn};
 
 const ECN_BITS: u8 = 0b11;
 const ECT_0: u8 = 0b10;
@@ -19,6 +19,14 @@ impl Envelope {
     #[inline]
     pub fn is_marked(&self) -> bool {
         self.traffic_class & ECN_BITS == ECN_BITS
+    }
+}
+
+impl FrameView<'_> {
+    /// As [`Envelope::is_marked`].
+    #[inline]
+    pub fn is_marked(&self) -> bool {
+        self.traffic_class() & ECN_BITS == ECN_BITS
     }
 }
 

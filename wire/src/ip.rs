@@ -2,11 +2,7 @@
 
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use smoltcp::wire::{
-    IPV4_HEADER_LEN, IPV6_HEADER_LEN, IpProtocol, Ipv4Packet, Ipv6Packet, UDP_HEADER_LEN,
-};
-
-use crate::Error;
+use smoltcp::wire::{IPV4_HEADER_LEN, IPV6_HEADER_LEN, IpProtocol, UDP_HEADER_LEN};
 
 /// In a GRH: the BTH comes next.
 pub(crate) const NEXT_IS_BTH: IpProtocol = IpProtocol::Unknown(0x1b);
@@ -87,69 +83,27 @@ impl Ip {
 /// The ones' complement sum of an IPv4 header. At a fixed length, it is a few instructions.
 #[inline]
 pub(crate) fn sum_v4(header: &[u8; IPV4_HEADER_LEN]) -> u16 {
-    let sum: u64 =
-        header.as_chunks().0.iter().map(|&word| u64::from(u32::from_be_bytes(word))).sum();
     let fold = |sum: u64| (sum & 0xffff) + (sum >> 16);
-    fold(fold(fold(sum))) as u16
+    u16::from_be(fold(fold(fold(sum_words(header)))) as u16)
 }
 
-/// An unfragmented datagram that may carry RoCE, with no options or extension headers.
-pub(crate) struct Datagram<'a> {
-    pub ip: Ip,
-    pub traffic_class: u8,
-    pub hop_limit: u8,
-    pub bytes: &'a [u8],
+/// Whether [`sum_v4`] is all ones, for a header that is not all zeros.
+#[inline]
+pub(crate) fn checksum_holds(header: &[u8; IPV4_HEADER_LEN]) -> bool {
+    sum_words(header).is_multiple_of(0xffff)
 }
 
-impl<'a> Datagram<'a> {
-    #[inline]
-    pub fn v4(bytes: &'a [u8]) -> Result<Self, Error> {
-        let header = Ipv4Packet::new_checked(bytes)?;
-        if header.version() != 4 || header.next_header() != IpProtocol::Udp {
-            return Err(Error::NotRoce);
-        }
-        let fragment = header.more_frags() || header.frag_offset() != 0;
-        let options = usize::from(header.header_len()) != IPV4_HEADER_LEN;
-        if fragment || options || bytes.first_chunk().map(sum_v4) != Some(u16::MAX) {
-            return Err(Error::Malformed);
-        }
-        Ok(Self {
-            ip: Ip::V4 {
-                source: header.src_addr(),
-                destination: header.dst_addr(),
-                id: header.ident(),
-                dont_fragment: header.dont_frag(),
-            },
-            traffic_class: header.dscp() << 2 | header.ecn(),
-            hop_limit: header.hop_limit(),
-            bytes: &bytes[..header.total_len().into()],
-        })
-    }
-
-    #[inline]
-    pub fn v6(bytes: &'a [u8], next: IpProtocol) -> Result<Self, Error> {
-        let header = Ipv6Packet::new_checked(bytes)?;
-        if header.version() != 6 || header.next_header() != next {
-            return Err(Error::NotRoce);
-        }
-        let (source, destination) = (header.src_addr(), header.dst_addr());
-        let flow_label = header.flow_label();
-        Ok(Self {
-            ip: match next {
-                IpProtocol::Udp => Ip::V6 { source, destination, flow_label },
-                _ => Ip::Grh { source, destination, flow_label },
-            },
-            traffic_class: header.traffic_class(),
-            hop_limit: header.hop_limit(),
-            bytes: &bytes[..header.total_len()],
-        })
-    }
+/// A ones' complement sum comes out the same in either byte order.
+#[inline]
+fn sum_words(header: &[u8; IPV4_HEADER_LEN]) -> u64 {
+    header.as_chunks().0.iter().map(|&word| u64::from(u32::from_ne_bytes(word))).sum()
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
+    use smoltcp::wire::Ipv4Packet;
 
     use super::*;
 
@@ -168,7 +122,9 @@ mod tests {
             let mut theirs = Ipv4Packet::new_unchecked(header);
             theirs.fill_checksum();
             prop_assert_eq!(!sum_v4(&header), theirs.checksum());
-            prop_assert_eq!(sum_v4(&theirs.into_inner()), u16::MAX);
+            prop_assert_eq!(checksum_holds(&header), sum_v4(&header) == u16::MAX);
+            let filled = theirs.into_inner();
+            prop_assert!(sum_v4(&filled) == u16::MAX && checksum_holds(&filled));
         }
     }
 }

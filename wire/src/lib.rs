@@ -20,6 +20,8 @@ mod opcode;
 mod packet;
 mod pause;
 mod reflection;
+mod template;
+mod view;
 
 pub use frame::{Envelope, Frame, source_port};
 pub use header::{Aeth, AtomicEth, Bth, Deth, Nak, Reth, RnrTimer, Syndrome, feth};
@@ -30,6 +32,8 @@ pub use opcode::{Opcode, Operation, Position, Service};
 pub use packet::{Headers, Packet, PacketWriter};
 pub use pause::Pause;
 pub use reflection::{Marks, Rejection, Report, Times};
+pub use template::Template;
+pub use view::FrameView;
 
 /// The UDP destination port of RoCEv2.
 pub const UDP_PORT: u16 = 4791;

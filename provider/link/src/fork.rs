@@ -224,7 +224,11 @@ impl<T> Private<T> {
     /// The value, unless it is the parent's.
     #[inline]
     pub fn own(&self) -> Option<&T> {
-        (!self.origin.is_inherited()).then_some(&self.value)
+        if self.origin.is_inherited() {
+            std::hint::cold_path();
+            return None;
+        }
+        Some(&self.value)
     }
 }
 

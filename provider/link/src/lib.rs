@@ -27,6 +27,8 @@ mod next_hop;
 mod numa;
 mod packet;
 mod port;
+#[allow(unsafe_code)]
+mod shared;
 mod slot;
 mod survey;
 pub mod sync;

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use crate::shared::Shared;
 use crate::{Error, Interface, Private};
 
 /// How many senders can have a TX queue each.
@@ -128,9 +129,9 @@ pub struct Link {
 }
 
 struct Parts {
-    rx: Arc<dyn RxQueue>,
+    rx: Shared<dyn RxQueue>,
     /// One for each sender. Where the link has fewer queues, they repeat.
-    tx: [Arc<dyn TxQueue>; MAX_TX_QUEUES],
+    tx: [Shared<dyn TxQueue>; MAX_TX_QUEUES],
     /// Last, so that whatever it has claimed is given up only once the queues have gone.
     control: Arc<dyn Control>,
 }
@@ -142,7 +143,8 @@ impl Link {
         control: Arc<dyn Control>,
         max_frame: usize,
     ) -> Self {
-        let tx = std::array::from_fn(|sender| tx[sender % tx.len()].clone() as _);
+        let tx = std::array::from_fn(|sender| Shared::new(tx[sender % tx.len()].clone() as _));
+        let rx = Shared::new(rx);
         Self { parts: Private::composite(Parts { rx, tx, control }), max_frame }
     }
 
@@ -171,12 +173,15 @@ impl Link {
 
     /// Puts something between the RX queue and its callers.
     pub fn wrap_rx<Q: RxQueue + 'static>(&mut self, wrap: impl FnOnce(Arc<dyn RxQueue>) -> Q) {
-        self.parts.rx = Arc::new(wrap(self.parts.rx.clone()));
+        self.parts.rx = Shared::new(Arc::new(wrap(self.parts.rx.to_arc())));
     }
 
     /// Puts something between each TX queue and its sender.
     pub fn wrap_tx<Q: TxQueue + 'static>(&mut self, wrap: impl Fn(Arc<dyn TxQueue>) -> Q) {
-        self.parts.tx.iter_mut().for_each(|queue| *queue = Arc::new(wrap(queue.clone())));
+        self.parts
+            .tx
+            .iter_mut()
+            .for_each(|queue| *queue = Shared::new(Arc::new(wrap(queue.to_arc()))));
     }
 }
 

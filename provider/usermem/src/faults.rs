@@ -118,8 +118,8 @@ unsafe extern "C-unwind" fn on_signal(signal: c_int, info: *mut siginfo_t, conte
     // SAFETY: the kernel passes both to a handler that has SA_SIGINFO.
     let (cause, interrupted) = unsafe { (&*info, &mut *context.cast::<ucontext_t>()) };
     if let Some(thread) = threads::find_current() {
-        if is_fault_of_access(thread, cause) {
-            return thread.checkpoint.resume(interrupted);
+        if is_fault_of_access(thread, cause) && thread.abandon(interrupted) {
+            return;
         }
         // The program's handler may leave with the signal still blocked.
         thread.set_takes_faults(false);

@@ -60,4 +60,37 @@ impl Lent {
         }
         result.ok_or(Unreachable)
     }
+
+    /// As [`Self::access`], for a `copy` that returns false after a fault, and so needs no checkpoint.
+    ///
+    /// Returns `None` if this thread or these pages need more care. Call `access` then.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub(crate) fn access_directly(
+        &self,
+        at: *const u8,
+        len: usize,
+        copy: impl FnOnce() -> bool,
+    ) -> Option<Result<(), Unreachable>> {
+        /// The result passes through it, so that the caller has nothing to save around the call.
+        #[cold]
+        #[inline(never)]
+        fn return_signals(thread: &threads::Thread, is_done: bool) -> Result<(), Unreachable> {
+            faults::return_signals(thread);
+            std::hint::black_box(is_done).then_some(()).ok_or(Unreachable)
+        }
+
+        let thread = threads::claimed()?;
+        thread.begin(at.addr()..at.addr().wrapping_add(len));
+        if !thread.takes_faults() || self.0.as_ref().is_some_and(Registration::is_suspect) {
+            std::hint::cold_path();
+            return None;
+        }
+        let is_done = copy();
+        thread.end();
+        if !thread.takes_faults() {
+            return Some(return_signals(thread, is_done));
+        }
+        Some(is_done.then_some(()).ok_or(Unreachable))
+    }
 }

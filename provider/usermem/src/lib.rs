@@ -20,6 +20,7 @@
 
 mod arch;
 mod calls;
+mod copy;
 mod faults;
 mod lent;
 mod maps;
@@ -31,6 +32,7 @@ mod sys;
 mod threads;
 
 pub use arch::system_call;
+pub use copy::last_unit;
 pub use lent::{Lent, Unreachable};
 pub use maps::guard_descriptors_with;
 pub use setup::{HookError, hook_memory_calls};

@@ -133,9 +133,15 @@ impl Registration {
         Self { entry, registry }
     }
 
+    /// If not, no page is lost.
+    #[inline]
+    pub fn is_suspect(&self) -> bool {
+        self.entry.suspect.load(Relaxed)
+    }
+
     #[inline]
     pub fn any_lost(&self, addresses: Range<usize>) -> bool {
-        self.entry.suspect.load(Relaxed) && self.entry.any_lost(addresses)
+        self.is_suspect() && self.entry.any_lost(addresses)
     }
 }
 

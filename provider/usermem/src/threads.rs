@@ -1,13 +1,12 @@
 //! What each thread is touching, for its own fault handler and for threads that unmap memory.
 
-use std::cell::Cell;
 use std::ops::Range;
-use std::ptr::null_mut;
+use std::ptr::{self, null, null_mut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, compiler_fence};
 use std::time::Duration;
 
-use crate::arch::Checkpoint;
+use crate::arch::{self, Checkpoint};
 use crate::set_aside::SetAside;
 use crate::sys;
 
@@ -15,7 +14,6 @@ use crate::sys;
 static THREADS: AtomicPtr<Thread> = AtomicPtr::new(null_mut());
 
 thread_local! {
-    static CURRENT: Cell<Option<&'static Thread>> = const { Cell::new(None) };
     static RELEASE: ReleaseAtExit = const { ReleaseAtExit };
 }
 
@@ -26,7 +24,9 @@ pub struct Thread {
     /// The addresses that it is touching. `end` is 0 between accesses.
     start: AtomicUsize,
     end: AtomicUsize,
-    pub checkpoint: Checkpoint,
+    checkpoint: Checkpoint,
+    /// Whether it is in [`Self::run`], so that its checkpoint is good.
+    is_running: AtomicBool,
     /// Whether its signal mask is known to let faults through.
     takes_faults: AtomicBool,
     /// The fault signals that the program has blocked in it, and that we have unblocked.
@@ -40,7 +40,13 @@ pub struct Thread {
 /// This thread's record, which is made on first use.
 #[inline]
 pub fn current() -> &'static Thread {
-    CURRENT.get().unwrap_or_else(claim)
+    claimed().unwrap_or_else(claim)
+}
+
+#[inline(always)]
+pub fn claimed() -> Option<&'static Thread> {
+    // SAFETY: the pointer is null or leads to a record, and those are never freed.
+    unsafe { arch::thread_pointer().cast::<Thread>().as_ref() }
 }
 
 /// This thread's record, if it has one. Unlike a thread-local, this is safe in a signal handler.
@@ -112,9 +118,25 @@ impl Thread {
             job.1 = Some(result);
         }
         let mut job = (touch, None);
+        self.is_running.store(true, Relaxed);
         // SAFETY: the caller's promise.
         unsafe { self.checkpoint.call(call::<T, F>, &mut job) };
+        self.is_running.store(false, Relaxed);
         job.1
+    }
+
+    /// Makes the access fail once the fault handler returns. Returns false if the fault was not the
+    /// access's own, but that of a signal handler which has interrupted it.
+    pub fn abandon(&self, context: &mut libc::ucontext_t) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if arch::abandon_short_copy(context) {
+            return true;
+        }
+        let is_running = self.is_running.load(Relaxed);
+        if is_running {
+            self.checkpoint.resume(context);
+        }
+        is_running
     }
 
     #[inline]
@@ -128,6 +150,7 @@ impl Thread {
 
     fn release(&self) {
         self.end();
+        self.is_running.store(false, Relaxed);
         self.set_takes_faults(false);
         self.unblocked.store(0, Relaxed);
         self.set_aside.drain(|_| {});
@@ -156,7 +179,7 @@ fn claim() -> &'static Thread {
         thread
     });
     thread.set_takes_faults(false);
-    CURRENT.set(Some(thread));
+    arch::set_thread_pointer(ptr::from_ref(thread).cast());
     // This fails in a thread that is exiting, which then keeps its record.
     let _ = RELEASE.try_with(|_| {});
     thread
@@ -166,7 +189,8 @@ struct ReleaseAtExit;
 
 impl Drop for ReleaseAtExit {
     fn drop(&mut self) {
-        if let Some(thread) = CURRENT.take() {
+        if let Some(thread) = claimed() {
+            arch::set_thread_pointer(null());
             thread.release();
         }
     }

@@ -137,3 +137,45 @@ fn a_call_through_syscall_is_seen() {
         assert_eq!(lent.access(start, 1, || ()), Err(Unreachable));
     }
 }
+
+#[test]
+fn a_copy_of_any_length_and_alignment_moves_exactly_its_bytes() {
+    let start = map_at(null_mut(), 1, 0);
+    let lent = lend(start, 1);
+    let pattern = Vec::from_iter(1..=200);
+    for (at, len) in (16..32).flat_map(|at| (0..=200).map(move |len| (at, len))) {
+        let (mut expected, mut read) = ([0; 256], [0; 256]);
+        expected[at..][..len].copy_from_slice(&pattern[..len]);
+        // SAFETY: the page is this test's, and lent.
+        unsafe {
+            start.write_bytes(0, 256);
+            assert_eq!(lent.write(start.add(at), &pattern[..len]), Ok(()));
+            assert_eq!(start.cast::<[u8; 256]>().read(), expected, "{len} bytes at {at}");
+            start.write_bytes(0xff, at);
+            start.add(at + len).write_bytes(0xff, 16);
+            assert_eq!(lent.read(start.add(at), &mut read[at..][..len]), Ok(()));
+        }
+        assert_eq!(read, expected, "{len} bytes at {at}");
+    }
+}
+
+#[test]
+fn a_copy_fails_wherever_it_meets_a_page_that_is_protected_or_replaced() {
+    let start = map_at(null_mut(), 2, 0);
+    let (lent, edge) = (lend(start, 2), page(start, 1));
+    let copy_over_the_edge = || {
+        for (before, len) in (1..=160).flat_map(|len| (0..=len).map(move |before| (before, len))) {
+            let expected = if before == len { Ok(()) } else { Err(Unreachable) };
+            // SAFETY: both pages are lent.
+            unsafe {
+                assert_eq!(lent.read(edge.sub(before), &mut [0; 160][..len]), expected);
+                assert_eq!(lent.write(edge.sub(before), &[1; 160][..len]), expected);
+            }
+        }
+    };
+    // SAFETY: the page is this test's.
+    assert_eq!(unsafe { libc::mprotect(edge.cast(), page_size(), libc::PROT_NONE) }, 0);
+    copy_over_the_edge();
+    map_at(edge, 1, libc::MAP_FIXED);
+    copy_over_the_edge();
+}

@@ -4,6 +4,7 @@
 //! descriptor for each chunk that it touches. A buffer is free, or else the kernel's until all its
 //! descriptors have completed.
 
+use std::mem::replace;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -138,15 +139,22 @@ impl Transmitter {
     /// error does not tell that from a device that takes nothing, but the ring does.
     ///
     /// What other threads queue beyond the index `goal` is theirs to flush.
-    #[inline]
+    #[inline(never)]
     fn kick_until(&self, goal: u32) -> bool {
-        let mut last_sent = None;
+        self.kick() == Kick::Down
+            || has_reached(self.ring.consumed(), goal)
+            || self.kick_again(goal)
+    }
+
+    #[inline(never)]
+    fn kick_again(&self, goal: u32) -> bool {
+        let mut last_sent = self.ring.consumed();
         while self.kick() != Kick::Down {
             let sent = self.ring.consumed();
-            if sent.wrapping_sub(goal).cast_signed() >= 0 {
+            if has_reached(sent, goal) {
                 break;
             }
-            if last_sent.replace(sent) == Some(sent) {
+            if replace(&mut last_sent, sent) == sent {
                 return false;
             }
         }
@@ -154,7 +162,7 @@ impl Transmitter {
     }
 
     /// Has the kernel look at the ring.
-    #[inline]
+    #[inline(always)]
     fn kick(&self) -> Kick {
         let kick = match send(&*self.socket, &[], SendFlags::DONTWAIT) {
             Ok(_) => Kick::Taken,
@@ -164,6 +172,12 @@ impl Transmitter {
         self.down.store(kick == Kick::Down, Relaxed);
         kick
     }
+}
+
+/// Whether a ring's index, which wraps, has come as far as `goal`.
+#[inline]
+fn has_reached(index: u32, goal: u32) -> bool {
+    index.wrapping_sub(goal).cast_signed() >= 0
 }
 
 impl TxQueue for Transmitter {

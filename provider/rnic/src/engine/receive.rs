@@ -1,22 +1,27 @@
 //! Taking in a batch of frames: checking each, and finding who it is for.
 
+use std::hint::cold_path;
+use std::mem::replace;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rfx_link::Busy;
 use rfx_transport::Time;
-use rfx_wire::{Frame, Hello, Qpn, Service, delivery};
+use rfx_wire::{Error, Frame, FrameView, Hello, Qpn, Service, delivery};
 
 use super::{Caller, Engine};
 use crate::counters::Stat;
 use crate::network::{CountedLink, Source};
 use crate::nic::MAX_WORKERS;
 use crate::sys::without_cancellation;
-use crate::worker::{Callbacks, QpType, Worker, WorkerGuard, Workers};
+use crate::worker::{Callbacks, QpType, Worker, WorkerGuard};
 
 /// The frames that one call takes from one link. It has one worker locked at a time, and keeps that
 /// lock from frame to frame.
 struct Batch<'a> {
-    workers: &'a Workers,
+    engine: &'a Engine,
+    link: &'a CountedLink,
+    /// The clock is read only once there is a frame.
+    has_begun: bool,
     now: Time,
     locked: Option<WorkerGuard<'a>>,
     /// A bit for each worker that has been given frames.
@@ -28,31 +33,64 @@ struct Batch<'a> {
 const _: () = assert!(MAX_WORKERS <= u8::BITS as usize);
 
 impl<'a> Batch<'a> {
-    #[inline]
+    #[inline(always)]
+    fn new(engine: &'a Engine, link: &'a CountedLink) -> Self {
+        let (locked, callbacks) = Default::default();
+        Self { engine, link, has_begun: false, now: Time(0), locked, touched: 0, callbacks }
+    }
+
+    /// Returns how many frames the link had.
+    #[inline(always)]
+    fn take_in(&mut self) -> Result<usize, Busy> {
+        self.link.link.rx().receive(&mut |frame| {
+            if !replace(&mut self.has_begun, true) {
+                self.now = self.engine.nic().now();
+            }
+            // A frame that panics must neither stay in its ring nor lose the batch its wake-ups.
+            let dispatch = AssertUnwindSafe(
+                #[inline(always)]
+                || {
+                    if let Err(dropped) = self.engine.dispatch(frame, self) {
+                        cold_path();
+                        self.count(dropped, 1);
+                    }
+                },
+            );
+            if let Err(panic) = catch_unwind(dispatch) {
+                self.callbacks.record(panic);
+            }
+        })
+    }
+
+    #[inline(always)]
     fn worker(&mut self, index: u8) -> &mut Worker {
         if self.locked.as_ref().is_some_and(|worker| worker.index() != index) {
             self.unlock();
         }
-        self.locked.get_or_insert_with(|| {
-            self.touched |= 1 << index;
-            self.workers.lock(index)
-        })
+        self.locked.get_or_insert_with(
+            #[inline(always)]
+            || {
+                self.touched |= 1 << index;
+                self.engine.workers.lock(index)
+            },
+        )
     }
 
-    #[inline]
+    #[inline(never)]
     fn unlock(&mut self) {
         if let Some(worker) = self.locked.take() {
             worker.unlock(&mut self.callbacks);
         }
     }
 
+    #[inline(always)]
+    fn owner(&mut self, qpn: Qpn) -> Result<&mut Worker, Stat> {
+        Ok(self.worker(self.engine.workers.owner(qpn).ok_or(Stat::UnknownQp)?))
+    }
+
     #[inline]
     fn deliver(&mut self, qpn: Qpn, frame: &Frame) -> Result<(), Stat> {
-        let (now, index) = (self.now, self.workers.owner(qpn).ok_or(Stat::UnknownQp)?);
-        let worker = self.worker(index);
-        if delivery::is_frame(frame.packet.headers.bth.opcode) {
-            return worker.receive_on_path(now, frame);
-        }
+        let (now, worker) = (self.now, self.owner(qpn)?);
         worker.receive(worker.find(qpn).ok_or(Stat::UnknownQp)?, now, frame)
     }
 
@@ -60,33 +98,30 @@ impl<'a> Batch<'a> {
     fn count(&self, stat: Stat, count: usize) {
         match &self.locked {
             Some(worker) => worker.counts().add(stat, count),
-            None => self.workers.nic.stats.add(stat, count),
+            None => self.engine.nic().stats.add(stat, count),
         }
     }
 
-    /// Has each worker answer its frames, starting with the one that is locked. `answered` is told
-    /// how many frames that took, before they are flushed.
-    #[inline]
-    fn finish(mut self, harvest: &mut impl FnMut(&mut Worker), answered: impl FnOnce(usize)) {
-        let (mut left, mut sent, now) = (self.touched, 0, self.now);
+    /// Has each worker answer its frames, starting with the one that is locked. Returns how many
+    /// frames that took.
+    #[inline(always)]
+    fn answer(&mut self, harvest: &mut impl FnMut(&mut Worker)) -> usize {
+        let (mut left, mut sent) = (self.touched, 0);
+        let mut locked = self.locked.take();
         while left != 0 {
-            let index = self.locked.as_ref().map_or(left.trailing_zeros() as u8, |it| it.index());
-            left &= !(1 << index);
-            let is_quiet = left == 0 && self.callbacks.is_empty();
-            let worker = self.worker(index);
-            sent += worker.answer(now);
+            let mut worker = locked.take().unwrap_or_else(|| {
+                cold_path();
+                self.engine.workers.lock(left.trailing_zeros() as u8)
+            });
+            left &= !(1 << worker.index());
+            sent += worker.answer(self.now);
             // A handler may poll or exit, so it must not run between a harvest and its delivery.
-            if is_quiet && !worker.has_callbacks() {
-                harvest(worker);
+            if left == 0 && self.callbacks.is_empty() && !worker.has_callbacks() {
+                harvest(&mut worker);
             }
-            self.unlock();
+            worker.unlock(&mut self.callbacks);
         }
-        answered(sent);
-        self.callbacks.run(self.workers);
-        while self.touched != 0 {
-            self.workers.flush(self.touched.trailing_zeros() as u8);
-            self.touched &= self.touched - 1;
-        }
+        sent
     }
 }
 
@@ -99,93 +134,81 @@ impl Engine {
         caller: Caller,
         harvest: &mut impl FnMut(&mut Worker),
     ) -> Result<Option<(usize, Time)>, Busy> {
-        let mut batch = None;
-        let count = self.take_in(link, &mut batch)?;
-        let Some(batch) = batch else { return Ok(None) };
-        batch.count(link.received, count);
-        let now = batch.now;
-        batch.finish(harvest, |sent| {
-            if caller == Caller::Program {
-                self.nic().activity.moved(now, count.max(sent));
-            }
-        });
-        Ok(Some((count, now)))
-    }
-
-    #[inline]
-    fn take_in<'a>(
-        &'a self,
-        link: &CountedLink,
-        batch: &mut Option<Batch<'a>>,
-    ) -> Result<usize, Busy> {
-        link.link.rx().receive(&mut |frame| {
-            let batch = batch.get_or_insert_with(|| Batch {
-                workers: &self.workers,
-                now: self.nic().now(),
-                locked: None,
-                touched: 0,
-                callbacks: Callbacks::default(),
-            });
-            // A frame that panics must neither stay in its ring nor lose the batch its wake-ups.
-            match catch_unwind(AssertUnwindSafe(|| self.dispatch(link, frame, batch))) {
-                Ok(Ok(())) => {}
-                Ok(Err(dropped)) => batch.count(dropped, 1),
-                Err(panic) => batch.callbacks.record(panic),
-            }
-        })
-    }
-
-    #[inline]
-    fn dispatch(&self, link: &CountedLink, bytes: &[u8], batch: &mut Batch) -> Result<(), Stat> {
-        match Frame::parse_with(bytes, |frame| self.dispatch_frame(link, frame, bytes, batch)) {
-            Ok(result) => result,
-            Err(rfx_wire::Error::NotRoce) => self.dispatch_pause(bytes, batch),
-            Err(rfx_wire::Error::Icrc) => Err(Stat::BadIcrc),
-            Err(_) => Err(Stat::Malformed),
+        let mut batch = Batch::new(self, link);
+        let count = batch.take_in()?;
+        if !batch.has_begun {
+            return Ok(None);
         }
+        batch.count(link.received, count);
+        let sent = batch.answer(harvest);
+        if caller == Caller::Program {
+            self.nic().activity.moved(batch.now, count.max(sent));
+        }
+        batch.callbacks.run(&self.workers);
+        let mut unflushed = batch.touched;
+        while unflushed != 0 {
+            self.workers.flush(unflushed.trailing_zeros() as u8);
+            unflushed &= unflushed - 1;
+        }
+        Ok(Some((count, batch.now)))
     }
 
+    #[inline(always)]
+    fn dispatch(&self, bytes: &[u8], batch: &mut Batch) -> Result<(), Stat> {
+        let frame = match FrameView::check(bytes) {
+            Ok(frame) => frame,
+            Err(error) => return self.dispatch_other(error, bytes, batch),
+        };
+        self.nic().network.screen_source(batch.link, &frame)?;
+        if !delivery::is_frame(frame.opcode()) || frame.is_multicast() {
+            return self.dispatch_packet(&frame, bytes, batch);
+        }
+        let (now, packet) = (batch.now, frame.bare_packet().or(Err(Stat::Malformed))?);
+        batch.owner(packet.headers.bth.dest_qp)?.receive_on_path(now, &frame, &packet)
+    }
+
+    /// Takes what is no sound RoCE frame.
     #[cold]
-    fn dispatch_pause(&self, bytes: &[u8], batch: &mut Batch) -> Result<(), Stat> {
-        let event = self.nic().network.receive_pause(batch.now, bytes, &self.nic().stats)?;
+    fn dispatch_other(&self, error: Error, bytes: &[u8], batch: &mut Batch) -> Result<(), Stat> {
+        let event = match error {
+            Error::NotRoce => {
+                self.nic().network.receive_pause(batch.now, bytes, &self.nic().stats)?
+            }
+            Error::Icrc => return Err(Stat::BadIcrc),
+            _ => return Err(Stat::Malformed),
+        };
         event.into_iter().for_each(|event| batch.callbacks.raise(event));
         Ok(())
     }
 
-    #[inline(always)]
-    fn dispatch_frame(
+    /// Takes a frame that holds one packet, and is on no path.
+    #[inline(never)]
+    fn dispatch_packet(
         &self,
-        link: &CountedLink,
-        frame: &Frame,
+        view: &FrameView,
         bytes: &[u8],
         batch: &mut Batch,
     ) -> Result<(), Stat> {
-        let network = &self.nic().network;
-        let (ip, bth) = (&frame.envelope.ip, &frame.packet.headers.bth);
-        if !network.allows(ip.source()) {
-            return Err(Stat::NotAllowed);
-        }
-        // This host's own frames come only over the local link.
-        if link.source != Source::ThisHost && network.is_own(ip.source()) {
-            return Err(Stat::ForeignSource);
-        }
-        let is_datagram = bth.opcode.service() == Some(Service::Ud);
-        if is_datagram || bth.dest_qp == rfx_wire::cm::QPN || ip.destination().is_multicast() {
-            return self.dispatch_datagram(link, frame, bytes, batch);
-        }
-        batch.deliver(bth.dest_qp, frame)
+        let dispatch = |frame: &Frame| {
+            let bth = &frame.packet.headers.bth;
+            let is_datagram = bth.opcode.service() == Some(Service::Ud);
+            if is_datagram || bth.dest_qp == rfx_wire::cm::QPN || view.is_multicast() {
+                return self.dispatch_datagram(frame, bytes, batch);
+            }
+            batch.deliver(bth.dest_qp, frame)
+        };
+        view.parse_with(dispatch).unwrap_or(Err(Stat::Malformed))
     }
 
     /// QP1 and UD queue pairs, which alone hear from any host, ignore all opcodes but UD's.
     #[inline(never)]
     fn dispatch_datagram(
         &self,
-        link: &CountedLink,
         frame: &Frame,
         bytes: &[u8],
         batch: &mut Batch,
     ) -> Result<(), Stat> {
-        let network = &self.nic().network;
+        let (network, link) = (&self.nic().network, batch.link);
         let (ip, bth) = (&frame.envelope.ip, &frame.packet.headers.bth);
         if bth.opcode.service() != Some(Service::Ud) {
             return Err(Stat::Malformed);
@@ -253,7 +276,7 @@ impl Engine {
 mod tests {
     use std::sync::{Arc, Mutex};
 
-    use super::Caller;
+    use super::{Batch, Caller};
     use crate::rig::Side;
     use crate::{CongestionSettings, Features, Remote, Work};
 
@@ -268,7 +291,7 @@ mod tests {
     /// As a thread that has gone on to another worker's frames, and loses its core there.
     fn take_in_without_answering(side: &Side) {
         let engine = side.engine();
-        assert!(engine.take_in(&engine.nic().links().wire, &mut None).unwrap() > 0);
+        assert!(Batch::new(engine, &engine.nic().links().wire).take_in().unwrap() > 0);
     }
 
     #[test]

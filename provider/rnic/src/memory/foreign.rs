@@ -4,11 +4,11 @@
 //! is ever made: bytes are copied in and out through raw pointers.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::{io, ptr};
 
 use rfx_transport::Fault;
-use rfx_usermem::{Lent, page_size};
+use rfx_usermem::{Lent, last_unit, page_size};
 
 use crate::{Access, Error};
 
@@ -65,37 +65,23 @@ impl Foreign {
 
     #[inline(always)]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
-        let (to, len) = (into.as_mut_ptr(), into.len());
-        let from = self.at(offset, len)?;
+        let from = self.at(offset, into.len())?;
         if self.on_demand {
-            return kernel_copy(to, from, len);
+            return kernel_copy(into.as_mut_ptr(), from, into.len());
         }
-        // SAFETY: the range is inside the lent memory, and `into` is a reference, so it is not. A
-        // copy can be abandoned.
-        unsafe { self.lent.access(from, len, move || ptr::copy_nonoverlapping(from, to, len)) }
-            .or(Err(Fault))
+        // SAFETY: the range is inside the lent memory.
+        unsafe { self.lent.read(from, into) }.or(Err(Fault))
     }
 
-    /// The caller has checked that the region may be written.
-    ///
-    /// Programs poll on a message's last byte or word. So the widest aligned unit that ends the
-    /// range is stored whole, and after all the rest.
+    /// The caller has checked that the region may be written. The [`last_unit`] is stored last.
     #[inline(always)]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
         let to = self.at(offset, bytes.len())?;
         if self.on_demand {
             return kernel_write(to, bytes);
         }
-        // SAFETY: the range is inside the lent memory, which `bytes` is not, and `tail` ends up
-        // aligned for its length. A copy can be abandoned.
-        unsafe {
-            self.lent.access(to, bytes.len(), move || {
-                let (body, tail) = split_last_unit(to, bytes);
-                ptr::copy_nonoverlapping(body.as_ptr(), to, body.len());
-                store_whole(to.add(body.len()), tail);
-            })
-        }
-        .or(Err(Fault))
+        // SAFETY: the range is inside the lent memory.
+        unsafe { self.lent.write(to, bytes) }.or(Err(Fault))
     }
 
     /// Fails if writing the range would stop half way, at a page that is gone or protected.
@@ -138,40 +124,9 @@ impl Foreign {
     }
 }
 
-/// Splits off the widest unit of 1, 2, 4 or 8 bytes that ends `bytes` and is aligned when they are
-/// placed at `to`.
-#[inline]
-fn split_last_unit(to: *mut u8, bytes: &[u8]) -> (&[u8], &[u8]) {
-    let end = to.addr().wrapping_add(bytes.len());
-    let unit =
-        bytes.len().checked_ilog2().map_or(0, |fits| 1 << fits.min((end | 8).trailing_zeros()));
-    bytes.split_at(bytes.len() - unit)
-}
-
-/// Stores a unit at once, after everything that this thread has stored before.
-///
-/// # Safety
-///
-/// `to` is writable, and aligned for the unit.
-#[inline]
-unsafe fn store_whole(to: *mut u8, unit: &[u8]) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if let Ok(word) = unit.try_into() {
-            AtomicU64::from_ptr(to.cast()).store(u64::from_ne_bytes(word), Release);
-        } else if let Ok(word) = unit.try_into() {
-            AtomicU32::from_ptr(to.cast()).store(u32::from_ne_bytes(word), Release);
-        } else if let Ok(word) = unit.try_into() {
-            AtomicU16::from_ptr(to.cast()).store(u16::from_ne_bytes(word), Release);
-        } else if let [byte] = *unit {
-            AtomicU8::from_ptr(to).store(byte, Release);
-        }
-    }
-}
-
 #[inline(never)]
 fn kernel_write(to: *mut u8, bytes: &[u8]) -> Result<(), Fault> {
-    let (body, tail) = split_last_unit(to, bytes);
+    let (body, tail) = bytes.split_at(bytes.len() - last_unit(to, bytes.len()));
     kernel_copy(to, body.as_ptr(), body.len())?;
     std::sync::atomic::fence(Release);
     kernel_copy(to.wrapping_add(body.len()), tail.as_ptr(), tail.len())
@@ -220,18 +175,6 @@ fn populate_is_missing() -> bool {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_last_unit_is_the_widest_that_is_aligned_and_fits() {
-        for (at, len) in (0..16).flat_map(|at| (0..20).map(move |len| (at, len))) {
-            let fits = |&unit: &usize| unit <= len && (at + len).is_multiple_of(unit);
-            let widest = [8, 4, 2, 1].into_iter().find(fits).unwrap_or(0);
-            assert_eq!(
-                split_last_unit(ptr::without_provenance_mut(at), &[0; 20][..len]).1.len(),
-                widest
-            );
-        }
-    }
 
     #[test]
     fn the_kernel_copies_the_longest_message_whole() {

@@ -40,18 +40,13 @@ impl Region {
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
         match (&self.bytes, self.stage.get()) {
             (Bytes::Foreign(foreign), None) => foreign.read(offset, into),
-            (_, stage) => self.read_locked(stage.map(|stage| &**stage), offset, into),
+            _ => self.read_locked(offset, into),
         }
     }
 
     #[inline(never)]
-    fn read_locked(
-        &self,
-        stage: Option<&Stage>,
-        offset: usize,
-        into: &mut [u8],
-    ) -> Result<(), Fault> {
-        match stage {
+    fn read_locked(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
+        match self.stage.get() {
             None => self.copy_out(offset, into),
             Some(stage) => stage.look(|| self.copy_out(offset, into)),
         }

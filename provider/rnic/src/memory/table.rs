@@ -139,20 +139,32 @@ impl Regions {
         access: Access,
         work: impl FnOnce(&Region, usize) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let _window;
-        let (region, offset) = match self.region(user.domain, range.key) {
-            Ok(region) => (region, region.offset(range.addr, range.len as usize, access)?),
+        match self.region(user.domain, range.key) {
+            Ok(region) => work(region, region.offset(range.addr, range.len as usize, access)?),
             Err(Fault) => {
-                let found;
-                (_window, found) = self.look_through_window(user, range, access)?;
-                found
+                self.reach_through_window(user, range.key, range.addr, range.len, access, work)
             }
-        };
+        }
+    }
+
+    /// It takes the range in parts, since a struct would be put together before the branch.
+    #[cold]
+    #[inline(never)]
+    fn reach_through_window<T>(
+        &self,
+        user: User,
+        key: u32,
+        addr: u64,
+        len: u32,
+        access: Access,
+        work: impl FnOnce(&Region, usize) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let (_window, (region, offset)) =
+            self.look_through_window(user, Sge { addr, len, key }, access)?;
         work(region, offset)
     }
 
     /// The region and offset that a window shows, for as long as the window stays locked.
-    #[inline(never)]
     fn look_through_window(
         &self,
         user: User,
@@ -190,14 +202,24 @@ impl Regions {
         into: &mut [u8],
         access: Access,
     ) -> Result<(), Fault> {
-        self.reach(user, at.range(into.len())?, access, |region, offset| region.read(offset, into))
+        self.reach(
+            user,
+            at.range(into.len())?,
+            access,
+            #[inline(always)]
+            move |region, offset| region.read(offset, into),
+        )
     }
 
     #[inline]
     pub fn write(&self, user: User, at: Place, bytes: &[u8], access: Access) -> Result<(), Fault> {
-        self.reach(user, at.range(bytes.len())?, access, |region, offset| {
-            region.write(offset, bytes)
-        })
+        self.reach(
+            user,
+            at.range(bytes.len())?,
+            access,
+            #[inline(always)]
+            move |region, offset| region.write(offset, bytes),
+        )
     }
 
     pub fn atomic(&self, user: User, at: Place, op: Atomic) -> Result<u64, Fault> {

@@ -17,6 +17,7 @@ use std::{fmt, io};
 
 use rfx_link::sync::{Mutex, RwLock};
 use rfx_link::{Effort, EventFd, Interface, Membership};
+use rfx_wire::FrameView;
 
 pub use self::address::Address;
 pub(crate) use self::address::AddressVector;
@@ -27,6 +28,7 @@ pub(crate) use self::next_hop::{Ends, Narrows, NextHop};
 use self::pause::Pauses;
 pub use self::prefix::Prefix;
 use self::strangers::Contacts;
+use crate::counters::Stat;
 use crate::error::Error;
 use crate::port::{Port, gid_of};
 use crate::sys::contain;
@@ -54,6 +56,8 @@ pub(crate) struct Network {
     port: RwLock<Arc<Port>>,
     /// The fingerprints of the port's addresses, then zeros, so that a frame takes no lock.
     own: [AtomicU32; Interface::MAX_GIDS],
+    /// By the last byte of a source address: whether it may be our own, or one that is not allowed.
+    doubtful: [AtomicBool; 256],
     pub links: LinkSet,
     /// The hosts that the program allows, and those that the operator does. An empty list is all.
     allowed_peers: [Vec<Prefix>; 2],
@@ -74,6 +78,7 @@ impl Network {
         let network = Self {
             port: RwLock::new(Arc::new(port)),
             own: Default::default(),
+            doubtful: [const { AtomicBool::new(false) }; _],
             links,
             allowed_peers,
             next_hops: NextHops::default(),
@@ -113,12 +118,39 @@ impl Network {
             entry.store(addresses.next().map_or(0, fingerprint), Relaxed);
         }
         drop(addresses);
+        for (byte, doubtful) in (0..=u8::MAX).zip(&self.doubtful) {
+            let is_own = port.addresses().any(|own| own.octets()[15] == byte);
+            doubtful.store(is_own || self.lists_peers(), Relaxed);
+        }
         *self.port.write() = port;
+    }
+
+    /// Says why a frame is dropped, if its source may not send to us by way of `link`.
+    #[inline(always)]
+    pub fn screen_source(&self, link: &CountedLink, frame: &FrameView) -> Result<(), Stat> {
+        if self.doubtful[usize::from(frame.source_hint())].load(Relaxed) {
+            self.screen_doubtful_source(link, frame)
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline(never)]
+    fn screen_doubtful_source(&self, link: &CountedLink, frame: &FrameView) -> Result<(), Stat> {
+        let source = frame.ip().source();
+        if !self.allows(source) {
+            return Err(Stat::NotAllowed);
+        }
+        // This host's own frames come only over the local link.
+        if link.source != Source::ThisHost && self.is_own(source) {
+            return Err(Stat::ForeignSource);
+        }
+        Ok(())
     }
 
     /// Whether `address` is one of the port's.
     #[inline]
-    pub fn is_own(&self, address: IpAddr) -> bool {
+    fn is_own(&self, address: IpAddr) -> bool {
         let gid = gid_of(address);
         let mut own = self.own.iter().map(|entry| entry.load(Relaxed)).take_while(|&own| own != 0);
         own.any(|own| own == fingerprint(gid)) && self.port.read().gids.contains(&gid)

@@ -28,7 +28,12 @@ pub(crate) struct Pauses {
 impl Pauses {
     #[inline]
     pub fn hold(&self, av: &AddressVector, now: Time) -> bool {
-        now.0 < self.until[usize::from(av.priority() & 7)].load(Relaxed) && !av.is_loopback
+        self.is_paused(av.priority(), now) && !av.is_loopback
+    }
+
+    #[inline]
+    pub fn is_paused(&self, priority: u8, now: Time) -> bool {
+        now.0 < self.until[usize::from(priority & 7)].load(Relaxed)
     }
 }
 

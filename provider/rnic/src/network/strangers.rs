@@ -109,7 +109,7 @@ impl Network {
         Ok(false)
     }
 
-    fn lists_peers(&self) -> bool {
+    pub(super) fn lists_peers(&self) -> bool {
         self.allowed_peers.iter().any(|list| !list.is_empty())
     }
 

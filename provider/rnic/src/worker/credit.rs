@@ -17,7 +17,6 @@ const PERIOD_BITS: u32 = 28;
 #[derive(Debug, Default)]
 pub(crate) struct PeerCredits {
     census: Mutex<Census>,
-    /// How many frames each path's peer may have in the ring.
     credit: AtomicU32,
 }
 
@@ -29,22 +28,31 @@ struct Census {
 }
 
 impl PeerCredits {
-    /// The credit of a path that is in use. `counted` is the period in which that was last noted.
+    /// How many frames each path's peer may have in the ring.
     #[inline]
-    pub fn share(&self, nic: &Nic, now: Time, counted: &mut Option<u64>) -> u16 {
-        let period = now.0 >> PERIOD_BITS;
-        if *counted < Some(period) {
-            // The rest is for reports, for peers that have only just started, and for stock ones.
-            let link = &nic.links().wire.link;
-            *counted =
-                Some(self.count_in(period, link.control().capacity(link.max_frame()) * 3 / 4));
-        }
+    pub fn share(&self) -> u16 {
         self.credit.load(Relaxed) as u16
+    }
+
+    /// Notes that a path is in use. `recount_at` is when that next has to be counted.
+    #[inline]
+    pub fn note_use(&self, nic: &Nic, now: Time, recount_at: &mut Time) {
+        if now >= *recount_at {
+            *recount_at = self.count(nic, now);
+        }
+    }
+
+    /// Returns the end of the period in which it has counted the path.
+    #[cold]
+    fn count(&self, nic: &Nic, now: Time) -> Time {
+        // The rest is for reports, for peers that have only just started, and for stock ones.
+        let link = &nic.links().wire.link;
+        let frames = link.control().capacity(link.max_frame()) * 3 / 4;
+        Time((self.count_in(now.0 >> PERIOD_BITS, frames) + 1) << PERIOD_BITS)
     }
 
     /// Returns the period in which it has counted the path. Threads read the clock at different
     /// times, so `period` may be over.
-    #[cold]
     fn count_in(&self, period: u64, frames: usize) -> u64 {
         let census = &mut *self.census.lock();
         if period > census.period {

@@ -1,71 +1,74 @@
 //! Running a worker's paths: their frames in and out, and their timers.
 
-use std::mem::replace;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::any::Any;
+use std::hint::cold_path;
+use std::mem::{replace, take};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use rfx_transport::{Counter, Path, PathHost, PathId, QueuePair as Transport, Time};
 use rfx_wire::delivery::{Chunk, DATA, Header};
-use rfx_wire::{Envelope, Frame, ICRC_LEN, Mtu, Qpn};
+use rfx_wire::{FrameView, Packet, Qpn};
 use slotmap::SlotMap;
 
-use super::routes::Route;
+use super::routes::{Due, Framing, Route, Routes};
 use super::scheduler::Task;
-use super::transmit::{TURN, TURN_BYTES, build_frames};
 use super::{QpEnv, QpGuard, QpKey, QpState, Resources, Worker};
 use crate::counters::Stat;
 use crate::id_table::IdTable;
 use crate::memory::Regions;
+use crate::network::AddressVector;
 use crate::nic::Nic;
-use crate::port::{ETHERNET_HEADER, frame_len};
 
-/// The UDP source ports of RoCEv2 have these bits set.
-const SOURCE_PORTS: u16 = 0xc000;
+type Panic = Box<dyn Any + Send>;
 
 /// The rest of a worker, as a path sees it.
-struct PathEnv<'a> {
+///
+/// While it is `RECEIVING`, the queue pairs are being given chunks, and will have to answer them.
+struct PathEnv<'a, const RECEIVING: bool> {
     qps: &'a mut SlotMap<QpKey, Box<QpState>>,
     by_number: &'a IdTable<QpKey>,
     worker: &'a mut Resources,
     nic: &'a Nic,
     regions: &'a Regions,
+    panicked: &'a mut Vec<QpKey>,
     now: Time,
-    /// The queue pairs are being given chunks, and will have to answer them.
-    is_receiving: bool,
-    credit: u16,
-    /// Those that have panicked. They fail once the path is done, since that sends packets.
-    panicked: Vec<QpKey>,
 }
 
-impl PathHost for PathEnv<'_> {
+impl<const RECEIVING: bool> PathHost for PathEnv<'_, RECEIVING> {
     type Host<'a> = QpEnv<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn visit<T>(
         &mut self,
         qpn: Qpn,
         work: impl FnOnce(&mut Transport, &mut QpEnv) -> T,
     ) -> Option<T> {
-        let Some(&key) = self.by_number.get(qpn.get()).filter(|key| !self.panicked.contains(key))
+        let Some(&key) = self.by_number.get(qpn.get()).filter(|&&key| !self.has_panicked(key))
         else {
-            self.worker.counts.add(Stat::UnknownQp, self.is_receiving.into());
+            cold_path();
+            self.worker.counts.add(Stat::UnknownQp, RECEIVING.into());
             return None;
         };
         let state = self.qps.get_mut(key)?;
         let mut qp = QpGuard::new(state, self.worker, None, self.nic, self.regions, self.now);
-        let result = catch_unwind(AssertUnwindSafe(|| {
-            if self.is_receiving {
-                qp.answer_later();
-            } else {
-                qp.begin_turn();
-            }
-            let result = work(qp.transport, &mut qp.env);
-            if !self.is_receiving {
-                qp.end_turn_on_path();
-            }
-            result
-        }));
+        let result = catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || {
+                if RECEIVING {
+                    qp.answer_later();
+                } else {
+                    qp.begin_turn();
+                }
+                let result = work(qp.transport, &mut qp.env);
+                if !RECEIVING {
+                    qp.end_turn_on_path();
+                }
+                result
+            },
+        ));
         result
             .map_err(|panic| {
+                cold_path();
                 self.panicked.push(key);
                 self.worker.callbacks.record(panic);
             })
@@ -74,7 +77,7 @@ impl PathHost for PathEnv<'_> {
 
     #[inline]
     fn credit(&mut self) -> u16 {
-        self.credit
+        self.worker.credits.share()
     }
 
     fn count(&mut self, counter: Counter) {
@@ -82,93 +85,139 @@ impl PathHost for PathEnv<'_> {
     }
 }
 
-impl PathEnv<'_> {
+impl<const RECEIVING: bool> PathEnv<'_, RECEIVING> {
+    #[inline(always)]
+    fn has_panicked(&self, key: QpKey) -> bool {
+        !self.panicked.is_empty() && {
+            cold_path();
+            self.panicked.contains(&key)
+        }
+    }
+}
+
+impl PathEnv<'_, false> {
     /// Queues one turn of frames on the link, and leaves any more to the scheduler.
-    #[inline]
+    #[inline(always)]
     fn take_turn(&mut self, id: PathId, path: &mut Path, route: &mut Route) -> usize {
-        let (mut sent, mut limit) = (0, TURN);
-        loop {
-            let (frames, has_more) = self.transmit(path, route, limit);
-            sent += frames;
-            if !has_more {
-                return sent;
+        let (nic, now) = (self.nic, self.now);
+        let Route { av, framing, .. } = route;
+        let framing = framing.get_or_insert_with(|| Framing::new(av, path));
+        self.worker.credits.note_use(nic, now, &mut route.recount_at);
+        let is_paused = nic.network.pauses.is_paused(framing.priority, now);
+        let mut turn = Turn { env: self, path, av, framing, has_more: true, panic: None };
+        let sent = if is_paused { 0 } else { turn.transmit(turn.framing.turn) };
+        if turn.has_more {
+            let (sent, link_was_full) = turn.finish(sent);
+            route.link_was_full = link_was_full;
+            if turn.has_more && !replace(&mut route.is_ready, true) {
+                turn.env.worker.scheduler.send_later(Task::Path(id), now);
             }
-            // The program may exit once it has seen a message, so its ACK waits for no later turn.
-            if route.link_was_full || !path.has_answers() {
-                break;
-            }
-            limit = 1;
+            return sent;
         }
-        if !replace(&mut route.is_ready, true) {
-            self.worker.scheduler.send_later(Task::Path(id), self.now);
+        route.link_was_full = false;
+        sent
+    }
+}
+
+/// A path that is sending.
+struct Turn<'a, 'env> {
+    env: &'a mut PathEnv<'env, false>,
+    path: &'a mut Path,
+    av: &'a AddressVector,
+    framing: &'a mut Framing,
+    has_more: bool,
+    /// It waits until the link has taken back the room that it had set aside for the frame.
+    panic: Option<Panic>,
+}
+
+impl Turn<'_, '_> {
+    /// Queues up to `limit` frames, and returns how many.
+    #[inline(always)]
+    fn transmit(&mut self, limit: usize) -> usize {
+        let link = &self.env.nic.links().wire;
+        let (queue, peer) = (link.link.tx(self.env.worker.index), self.path.peer());
+        let sent = queue.transmit(peer.get(), self.framing.max_len, limit, &mut |frame| {
+            if self.has_more { self.build(frame) } else { None }
+        });
+        if let Some(panic) = self.panic.take() {
+            resume_unwind(panic);
         }
+        self.env.worker.counts.add(link.sent, sent);
         sent
     }
 
-    /// Queues up to `limit` frames. Returns how many, and whether the path has more.
-    #[inline]
-    fn transmit(&mut self, path: &mut Path, route: &mut Route, limit: usize) -> (usize, bool) {
-        let (nic, now, av) = (self.nic, self.now, &route.av);
-        let offset = av.envelope.packet_offset();
-        let tag = av.envelope.ip_offset() - ETHERNET_HEADER;
-        let max_len = usize::from(av.max_frame).min(path.peer_max_frame() + tag);
-        let max_len = max_len.max(frame_len(Mtu::B256));
-        let limit =
-            if nic.network.pauses.hold(av, now) { 0 } else { limit.min(TURN_BYTES / max_len) };
-        self.credit = self.worker.credits.share(nic, now, &mut route.counted);
+    #[inline(never)]
+    fn build(&mut self, frame: &mut [u8]) -> Option<usize> {
+        self.has_more = false;
+        let build = AssertUnwindSafe(
+            #[inline(always)]
+            || {
+                let packet = self.framing.packet(frame);
+                let len = self.path.transmit(self.env.now, self.env, packet)?;
+                #[cfg(feature = "corruption")]
+                self.env.regions.corrupter.sending(&mut packet[..len]);
+                self.has_more = self.path.has_frames();
+                Some(self.framing.seal(self.av, self.path, frame, len))
+            },
+        );
+        catch_unwind(build).map_err(|panic| self.panic = Some(panic)).ok()?
+    }
 
-        let (link, mut has_more) = (&nic.links().wire, true);
-        let (queue, peer) = (link.link.tx(self.worker.index), path.peer());
-        let mut build = |frame: &mut [u8]| {
-            let packet = &mut frame[offset..max_len - ICRC_LEN];
-            let len = has_more.then(|| path.transmit(now, self, packet)).flatten();
-            has_more = len.is_some() && path.has_frames();
-            #[cfg(feature = "corruption")]
-            self.regions.corrupter.sending(&mut packet[..len?]);
-            let source_port = av.envelope.source_port.wrapping_add(path.reroutes()) | SOURCE_PORTS;
-            let envelope = Envelope { source_port, ..av.envelope };
-            Some(envelope.ecn_capable(path.is_ecn_capable()).seal(frame, len?))
-        };
-        let sent =
-            if limit > 0 { build_frames(queue, peer, max_len, limit, &mut build) } else { 0 };
-        self.worker.counts.add(link.sent, sent);
-        route.link_was_full = has_more && sent < limit.max(1);
-        (sent, has_more)
+    /// Goes on after `sent` frames with any answers: the program may exit once it has seen a message,
+    /// so its ACK waits for no later turn. Returns the new count, and whether the link is full.
+    #[inline(never)]
+    fn finish(&mut self, mut sent: usize) -> (usize, bool) {
+        let mut is_full = sent < self.framing.turn;
+        while self.has_more && !is_full && self.path.has_answers() {
+            let frames = self.transmit(1);
+            (sent, is_full) = (sent + frames, self.has_more && frames == 0);
+        }
+        (sent, is_full)
     }
 }
 
 impl Worker {
     /// Runs `work` on a path that still exists. A panic of the path's own fails its queue pairs.
-    #[inline]
-    fn with_path<T>(
+    #[inline(always)]
+    fn with_path<T, const RECEIVING: bool>(
         &mut self,
         id: PathId,
         now: Time,
-        work: impl FnOnce(&mut Path, &mut Route, &mut PathEnv) -> T,
+        work: impl FnOnce(&mut Path, &mut Route, &mut Due, &mut PathEnv<RECEIVING>) -> T,
     ) -> Option<T> {
-        let (path, route) = self.routes.both(id)?;
+        let Routes { paths, routes, due, panicked, .. } = &mut self.routes;
+        let (path, route) = (paths.get_mut(id)?, routes.get_mut(id.index())?.as_mut()?);
         let mut env = PathEnv {
             qps: &mut self.qps,
             by_number: &self.by_number,
             worker: &mut self.resources,
             nic: &self.nic,
             regions: &self.regions,
+            panicked,
             now,
-            is_receiving: false,
-            credit: 0,
-            panicked: Vec::new(),
         };
-        let result = catch_unwind(AssertUnwindSafe(|| work(path, route, &mut env)));
-        let panicked = env.panicked;
-        if result.is_err() || !panicked.is_empty() {
-            self.recover_path(result.is_err().then_some(id), panicked, now);
+        match catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || work(path, route, due, &mut env),
+        )) {
+            Ok(result) => {
+                if !self.routes.panicked.is_empty() {
+                    self.recover_path(None, now);
+                }
+                Some(result)
+            }
+            Err(panic) => {
+                self.resources.callbacks.record(panic);
+                self.recover_path(Some(id), now);
+                None
+            }
         }
-        result.map_err(|panic| self.resources.callbacks.record(panic)).ok()
     }
 
-    /// Fails the queue pairs that have `panicked`, and all those of a `broken` path, which goes.
+    /// Fails the queue pairs that have panicked, and all those of a `broken` path, which goes.
     #[cold]
-    fn recover_path(&mut self, broken: Option<PathId>, mut panicked: Vec<QpKey>, now: Time) {
+    fn recover_path(&mut self, broken: Option<PathId>, now: Time) {
+        let mut panicked = take(&mut self.routes.panicked);
         for (key, qp) in &mut self.qps {
             if broken.is_some() && qp.transport.path() == broken {
                 self.routes.remove(&mut qp.transport);
@@ -179,13 +228,17 @@ impl Worker {
     }
 
     /// Gives a frame to its path, or says why it is dropped. Call [`Self::answer`] after the batch.
-    #[inline]
-    pub fn receive_on_path(&mut self, now: Time, frame: &Frame) -> Result<(), Stat> {
-        let packet = &frame.packet;
+    #[inline(always)]
+    pub fn receive_on_path(
+        &mut self,
+        now: Time,
+        frame: &FrameView,
+        packet: &Packet,
+    ) -> Result<(), Stat> {
         #[cfg(feature = "corruption")]
         let payload = &*self.regions.corrupter.received(packet);
         #[cfg(feature = "corruption")]
-        let packet = &rfx_wire::Packet { payload, ..*packet };
+        let packet = &Packet { payload, ..*packet };
         let (header, body) = Header::parse(packet).map_err(|_| Stat::from(Counter::Malformed))?;
         let bth = &packet.headers.bth;
         let chunks = if bth.opcode == DATA { body } else { &[] };
@@ -194,26 +247,32 @@ impl Worker {
             self.refuse_chunks(now, frame, chunks);
             return Err(Stat::UnknownQp);
         };
-        if !route.av.is_answered_by(&frame.envelope) {
+        if !frame.answers(&route.av.envelope.ip) {
             return Err(Stat::ForeignSource);
         }
         if !bth.in_default_partition() {
             return Err(Stat::BadPkey);
         }
-        if frame.envelope.is_marked() {
+        if frame.is_marked() {
             self.answer_marked_frame(now, frame, chunks);
         }
-        self.routes.mark_due(id);
-        self.with_path(id, now, |path, _, env| {
-            env.is_receiving = true;
-            path.receive(now, env, bth.opcode, (&header, body));
-        });
+        self.with_path::<_, true>(
+            id,
+            now,
+            #[inline(always)]
+            |path, route, due, env| {
+                path.receive(now, env, bth.opcode, (&header, body));
+                if !route.is_due && (path.has_frames() || route.sooner_deadline(path).is_some()) {
+                    due.add(id, route);
+                }
+            },
+        );
         Ok(())
     }
 
     /// The sender of a frame that is for no path may have missed the hellos after a reset.
     #[cold]
-    fn refuse_chunks(&mut self, now: Time, frame: &Frame, chunks: &[u8]) {
+    fn refuse_chunks(&mut self, now: Time, frame: &FrameView, chunks: &[u8]) {
         for chunk in Chunk::all(chunks).flatten() {
             self.serve_peer_of(chunk.qpn, now, frame, |qp| {
                 qp.transport.renegotiate(now);
@@ -224,9 +283,11 @@ impl Worker {
 
     /// The mark is laid to the queue pair that has most of the frame.
     #[cold]
-    fn answer_marked_frame(&mut self, now: Time, frame: &Frame, chunks: &[u8]) {
+    fn answer_marked_frame(&mut self, now: Time, frame: &FrameView, chunks: &[u8]) {
         match Chunk::all(chunks).flatten().max_by_key(|chunk| chunk.bytes.len()) {
-            Some(chunk) => self.serve_peer_of(chunk.qpn, now, frame, |qp| qp.answer_mark(frame)),
+            Some(chunk) => self.serve_peer_of(chunk.qpn, now, frame, |qp| {
+                _ = frame.parse_with(|frame| qp.answer_mark(frame))
+            }),
             None => self.counts().add(Counter::Marked.into(), 1),
         }
     }
@@ -236,12 +297,12 @@ impl Worker {
         &mut self,
         qpn: Qpn,
         now: Time,
-        frame: &Frame,
+        frame: &FrameView,
         work: impl FnOnce(&mut QpGuard),
     ) {
         let Some(qp) = self.find(qpn) else { return };
         self.serve(qp.key, now, |qp| {
-            if qp.env.qp.av.is_some_and(|av| av.is_answered_by(&frame.envelope)) {
+            if qp.env.qp.av.is_some_and(|av| frame.answers(&av.envelope.ip)) {
                 work(qp);
             }
         });
@@ -249,35 +310,44 @@ impl Worker {
 
     /// Gives a turn to each path that has been given something, and returns how many frames that
     /// has sent. Every call that may have had a queue pair transmit ends with this.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_on_paths(&mut self, now: Time) -> usize {
         let mut sent = 0;
         while let Some(id) = self.routes.due.pop() {
-            let turn = self.with_path(id, now, |path, route, env| {
-                route.is_due = false;
-                let sent = if path.has_frames() { env.take_turn(id, path, route) } else { 0 };
-                let is_sooner = |&at: &Time| route.timer.is_none_or(|set| at < set);
-                if let Some(at) = path.deadline().filter(is_sooner) {
-                    let set = route.timer.replace(at);
-                    env.worker.scheduler.move_timer(Task::Path(id), now, set, Some(at));
-                }
-                sent
-            });
-            sent += turn.unwrap_or(0);
+            sent += self.send_on_path(id, now);
         }
         sent
     }
 
+    #[inline(never)]
+    fn send_on_path(&mut self, id: PathId, now: Time) -> usize {
+        let turn = self.with_path(
+            id,
+            now,
+            #[inline(always)]
+            |path, route, _, env: &mut PathEnv<false>| {
+                route.is_due = false;
+                let sent = if path.has_frames() { env.take_turn(id, path, route) } else { 0 };
+                if let Some(at) = route.sooner_deadline(path) {
+                    let set = route.timer.replace(at);
+                    env.worker.scheduler.move_timer(Task::Path(id), now, set, Some(at));
+                }
+                sent
+            },
+        );
+        turn.unwrap_or(0)
+    }
+
     /// The ready list has come to a path.
     pub(super) fn resume_path(&mut self, id: PathId) {
-        if let Some((_, route)) = self.routes.both(id) {
+        if let Some(Some(route)) = self.routes.routes.get_mut(id.index()) {
             route.is_ready = false;
-            self.routes.mark_due(id);
+            self.routes.due.add(id, route);
         }
     }
 
     pub(super) fn on_path_timer(&mut self, id: PathId, now: Time) {
-        self.with_path(id, now, |path, route, env| {
+        self.with_path::<_, false>(id, now, |path, route, _, env| {
             // A timer that is still ahead was set after the one that is calling, and stays.
             route.timer.take_if(|at| *at <= now);
             path.on_timeout(now, env);

@@ -4,13 +4,19 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::mem::{discriminant, replace};
 use std::sync::Arc;
 
-use rfx_transport::{PathId, Paths, QueuePair as Transport, Time};
-use rfx_wire::Qpn;
+use rfx_transport::{Path, PathId, Paths, QueuePair as Transport, Time};
 use rfx_wire::delivery::End;
+use rfx_wire::{Envelope, ICRC_LEN, Mtu, Qpn, Template};
 
+use super::QpKey;
 use super::qp::QpData;
+use super::transmit::{TURN, TURN_BYTES};
 use crate::network::{AddressVector, NextHop};
+use crate::port::{ETHERNET_HEADER, frame_len};
 use crate::sys;
+
+/// The UDP source ports of RoCEv2 have these bits set.
+const SOURCE_PORTS: u16 = 0xc000;
 
 /// What a worker keeps beside a path.
 #[derive(Clone)]
@@ -18,6 +24,8 @@ pub(crate) struct Route {
     /// That of the path's first queue pair. Later ones differ at most in their flow label.
     pub av: AddressVector,
     pub next_hop: Option<Arc<NextHop>>,
+    /// What follows from `av` and the path. It is made anew whenever `av` may have changed.
+    pub(super) framing: Option<Framing>,
     /// The last turn ended because the link had no room.
     pub link_was_full: bool,
     /// When the scheduler calls. It may be early.
@@ -25,16 +33,89 @@ pub(crate) struct Route {
     /// Whether it is among the [`Routes::due`], and on the scheduler's ready list.
     pub(super) is_due: bool,
     pub(super) is_ready: bool,
-    /// When the path was last counted for [its credit](super::PeerCredits).
-    pub(super) counted: Option<u64>,
+    /// When the path is next counted for [its credit](super::PeerCredits).
+    pub(super) recount_at: Time,
+}
+
+impl Route {
+    /// Whether the path's timer has to be moved forward, and to when.
+    #[inline]
+    pub(super) fn sooner_deadline(&self, path: &Path) -> Option<Time> {
+        path.deadline().filter(|&at| self.timer.is_none_or(|set| at < set))
+    }
+}
+
+/// How a path's packets are made into frames.
+#[derive(Clone)]
+pub(super) struct Framing {
+    template: Template,
+    /// The path's reroutes, and whether it was ECN-capable, when the template was written.
+    marks: (u16, bool),
+    /// The longest frame that both ends take, and how many of those make a turn.
+    pub max_len: usize,
+    pub turn: usize,
+    pub priority: u8,
+}
+
+impl Framing {
+    #[cold]
+    pub fn new(av: &AddressVector, path: &Path) -> Self {
+        let tag = av.envelope.ip_offset() - ETHERNET_HEADER;
+        let max_len = usize::from(av.max_frame).min(path.peer_max_frame() + tag);
+        let max_len = max_len.max(frame_len(Mtu::B256));
+        let source_port = av.envelope.source_port.wrapping_add(path.reroutes()) | SOURCE_PORTS;
+        let envelope = Envelope { source_port, ..av.envelope }.ecn_capable(path.is_ecn_capable());
+        Self {
+            template: Template::new(&envelope),
+            marks: (path.reroutes(), path.is_ecn_capable()),
+            max_len,
+            turn: TURN.min(TURN_BYTES / max_len),
+            priority: av.priority(),
+        }
+    }
+
+    /// The room for a packet in `frame`.
+    #[inline]
+    pub fn packet<'a>(&self, frame: &'a mut [u8]) -> &'a mut [u8] {
+        &mut frame[self.template.packet_offset()..self.max_len - ICRC_LEN]
+    }
+
+    /// Makes a frame of the packet that `path` has just written, and returns its length.
+    #[inline(always)]
+    pub fn seal(&mut self, av: &AddressVector, path: &Path, frame: &mut [u8], len: usize) -> usize {
+        if self.marks != (path.reroutes(), path.is_ecn_capable()) {
+            *self = Self::new(av, path);
+        }
+        self.template.seal(frame, len)
+    }
+}
+
+/// The paths that are to have a turn before the worker is unlocked, or its batch ends.
+#[derive(Default)]
+pub(super) struct Due(Vec<PathId>);
+
+impl Due {
+    #[inline]
+    pub fn add(&mut self, id: PathId, route: &mut Route) {
+        if !replace(&mut route.is_due, true) {
+            self.0.push(id);
+        }
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<PathId> {
+        self.0.pop()
+    }
 }
 
 pub(crate) struct Routes {
     pub paths: Paths,
     /// By the index of a path. One that has been freed leaves `None`.
-    routes: Vec<Option<Route>>,
-    /// The paths that are to have a turn before the worker is unlocked, or its batch ends.
-    pub(super) due: Vec<PathId>,
+    pub(super) routes: Vec<Option<Route>>,
+    pub(super) due: Due,
+    /// The queue pairs that have panicked under the path that is at work. They fail once it is
+    /// done, since that sends packets.
+    pub(super) panicked: Vec<QpKey>,
     /// The number to which peers address their frames.
     pub(super) qpn: Qpn,
     /// It makes this worker's ends differ from those of any other, and of an earlier process.
@@ -43,8 +124,8 @@ pub(crate) struct Routes {
 
 impl Routes {
     pub fn new(qpn: Qpn) -> Self {
-        let (paths, routes, due) = Default::default();
-        Self { paths, routes, due, qpn, incarnation: [sys::random(), sys::random()] }
+        let (paths, routes, due, panicked) = Default::default();
+        Self { paths, routes, due, panicked, qpn, incarnation: [sys::random(), sys::random()] }
     }
 
     /// Our end for a queue pair with this address. Those that must not share frames get different
@@ -63,12 +144,9 @@ impl Routes {
         self.routes.get(id.index())?.as_ref()
     }
 
-    #[inline]
-    pub(super) fn both(&mut self, id: PathId) -> Option<(&mut rfx_transport::Path, &mut Route)> {
-        self.paths.get_mut(id).zip(self.routes.get_mut(id.index())?.as_mut())
-    }
-
+    /// The caller may change their addresses.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Route> {
+        self.routes.iter_mut().flatten().for_each(|route| route.framing = None);
         self.routes.iter_mut().flatten()
     }
 
@@ -93,15 +171,16 @@ impl Routes {
         if self.get(id).is_none() || self.paths[id].state().queue_pairs == 1 {
             let (next_hop, old) = (qp.next_hop.clone(), self.routes[id.index()].take());
             self.routes[id.index()] = Some(match old {
-                Some(old) => Route { av, next_hop, ..old },
+                Some(old) => Route { av, next_hop, framing: None, ..old },
                 None => Route {
                     av,
                     next_hop,
+                    framing: None,
                     link_was_full: false,
                     timer: None,
                     is_due: false,
                     is_ready: false,
-                    counted: None,
+                    recount_at: Time(0),
                 },
             });
         }
@@ -131,10 +210,8 @@ impl Routes {
 
     #[inline]
     pub(super) fn mark_due(&mut self, id: PathId) {
-        if let Some(Some(route)) = self.routes.get_mut(id.index())
-            && !replace(&mut route.is_due, true)
-        {
-            self.due.push(id);
+        if let Some(Some(route)) = self.routes.get_mut(id.index()) {
+            self.due.add(id, route);
         }
     }
 }

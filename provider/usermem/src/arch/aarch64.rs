@@ -1,6 +1,7 @@
 //! AArch64.
 
 use std::arch::{asm, naked_asm};
+use std::cell::Cell;
 use std::ffi::c_long;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -40,6 +41,20 @@ pub unsafe fn system_call(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> isi
         );
     }
     result
+}
+
+thread_local! {
+    static THREAD_POINTER: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
+}
+
+/// What this thread last gave to [`set_thread_pointer`], or null.
+#[inline(always)]
+pub fn thread_pointer() -> *const () {
+    THREAD_POINTER.get()
+}
+
+pub fn set_thread_pointer(pointer: *const ()) {
+    THREAD_POINTER.set(pointer);
 }
 
 /// Where a thread goes on after a fault: its `pc`, `sp`, `x19` and `x29`.

@@ -3,7 +3,9 @@
 cfg_select! {
     target_arch = "x86_64" => {
         mod x86_64;
-        pub use x86_64::*;
+        mod x86_64_copy;
+        mod x86_64_local;
+        pub use {x86_64::*, x86_64_copy::*, x86_64_local::*};
     }
     target_arch = "aarch64" => {
         mod aarch64;

@@ -1,0 +1,175 @@
+//! Masks and folds in one pass, with carry-less multiplication.
+//!
+//! The message is a polynomial, and its CRC a remainder. Multiplying a block by a power of x, modulo
+//! the generator, *folds* it onto a later block and leaves that remainder as it was. The last block
+//! that is left goes through a Barrett reduction. As in the CRC itself, all bits are reflected.
+
+use std::arch::is_x86_feature_detected;
+use std::arch::x86_64::{
+    __m128i, _mm_clmulepi64_si128, _mm_cvtsi32_si128, _mm_extract_epi32, _mm_loadu_si128,
+    _mm_or_si128, _mm_set_epi64x, _mm_shuffle_epi8, _mm_srli_si128, _mm_xor_si128,
+};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::{Mask, masked_in_a_copy, plain};
+
+const BLOCK: usize = 16;
+/// What crc32fast's widest vectors take in one step. It is slow over a remainder.
+const STRIDE: usize = 256;
+
+/// With its term for x³², and not reflected.
+const GENERATOR: u64 = 0x1_04c1_1db7;
+const OVER_ONE_BLOCK: [u64; 2] = factors(BLOCK);
+const OVER_FOUR_BLOCKS: [u64; 2] = factors(4 * BLOCK);
+const BARRETT: [u64; 2] = [divide(95).0.reverse_bits(), GENERATOR.reverse_bits() >> 31];
+
+/// The 16 bytes from index `n` on are the shuffle that moves a block's first `n` bytes to its end.
+static SHIFTS: [u8; 2 * BLOCK] = [
+    255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, //
+    0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15,
+];
+
+/// The processor has been found to have what [`fold_all`] needs.
+static CAN_FOLD: AtomicBool = AtomicBool::new(false);
+
+#[inline]
+pub fn masked(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
+    if CAN_FOLD.load(Relaxed) {
+        // SAFETY: the processor has the instructions.
+        unsafe { fold_or_hand_over(crc, bytes, mask) }
+    } else {
+        detect(crc, bytes, mask)
+    }
+}
+
+#[cold]
+fn detect(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
+    if is_x86_feature_detected!("avx") && is_x86_feature_detected!("pclmulqdq") {
+        CAN_FOLD.store(true, Relaxed);
+    }
+    masked_in_a_copy(crc, bytes, mask)
+}
+
+#[target_feature(enable = "avx,pclmulqdq")]
+fn fold_or_hand_over(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
+    if bytes.len() < Mask::LEN + 2 * STRIDE {
+        fold_all(crc, bytes, mask)
+    } else {
+        fold_long(crc, bytes, mask)
+    }
+}
+
+/// Leaves the bulk to crc32fast, where that has wider vectors.
+#[inline(never)]
+#[target_feature(enable = "avx,pclmulqdq")]
+fn fold_long(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
+    if !is_x86_feature_detected!("vpclmulqdq") {
+        return fold_all(crc, bytes, mask);
+    }
+    let (head, bulk) = bytes.split_at(Mask::LEN + (bytes.len() - Mask::LEN) % STRIDE);
+    plain(fold_all(crc, head, mask), bulk)
+}
+
+#[target_feature(enable = "avx,pclmulqdq")]
+fn fold_all(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
+    // The last block ends with the message, so the first may be short. It must hold all of `crc`.
+    let Some(first) = bytes.first_chunk().filter(|_| bytes.len().is_multiple_of(4)) else {
+        return masked_in_a_copy(crc, bytes, mask);
+    };
+    let first_len = (bytes.len() - 1) % BLOCK + 1;
+    let first = _mm_or_si128(load(first), load_at(&mask.0, 0));
+    let first = _mm_xor_si128(first, _mm_cvtsi32_si128((!crc).cast_signed()));
+    // Zeros in front do not change a polynomial.
+    let mut sum = _mm_shuffle_epi8(first, load_at(&SHIFTS, first_len));
+
+    let (blocks, _) = bytes[first_len..].as_chunks();
+    let masked =
+        |index| _mm_or_si128(load(&blocks[index]), load_at(&mask.0, first_len + index * BLOCK));
+    let (quads, rest) = blocks.as_chunks::<4>();
+    if let [_, quads @ ..] = quads {
+        // Four sums, so that no multiplication waits for the one before.
+        let mut sums = [fold(sum, OVER_ONE_BLOCK, masked(0)), masked(1), masked(2), masked(3)];
+        for quad in quads {
+            for (sum, block) in sums.iter_mut().zip(quad) {
+                *sum = fold(*sum, OVER_FOUR_BLOCKS, load(block));
+            }
+        }
+        sum = sums[0];
+        sums[1..].iter().for_each(|&next| sum = fold(sum, OVER_ONE_BLOCK, next));
+        rest.iter().for_each(|block| sum = fold(sum, OVER_ONE_BLOCK, load(block)));
+    } else {
+        (0..rest.len()).for_each(|index| sum = fold(sum, OVER_ONE_BLOCK, masked(index)));
+    }
+    !reduce(sum)
+}
+
+#[inline]
+#[target_feature(enable = "avx,pclmulqdq")]
+fn fold(block: __m128i, factors: [u64; 2], onto: __m128i) -> __m128i {
+    let low = _mm_clmulepi64_si128(block, pair(factors), 0x00);
+    let high = _mm_clmulepi64_si128(block, pair(factors), 0x11);
+    _mm_xor_si128(_mm_xor_si128(low, onto), high)
+}
+
+/// The remainder of `block` times x³².
+#[inline]
+#[target_feature(enable = "avx,pclmulqdq")]
+fn reduce(block: __m128i) -> u32 {
+    let folded = _mm_clmulepi64_si128(block, pair(OVER_ONE_BLOCK), 0x10);
+    let dividend = _mm_xor_si128(folded, _mm_srli_si128(block, 8));
+    let quotient = _mm_clmulepi64_si128(dividend, pair(BARRETT), 0x00);
+    let product = _mm_clmulepi64_si128(quotient, pair(BARRETT), 0x10);
+    _mm_extract_epi32(_mm_xor_si128(dividend, product), 2).cast_unsigned()
+}
+
+#[inline]
+#[target_feature(enable = "avx")]
+fn pair([low, high]: [u64; 2]) -> __m128i {
+    _mm_set_epi64x(high.cast_signed(), low.cast_signed())
+}
+
+#[inline]
+fn load(block: &[u8; BLOCK]) -> __m128i {
+    // SAFETY: the 16 bytes are readable, and need no alignment.
+    unsafe { _mm_loadu_si128(block.as_ptr().cast()) }
+}
+
+#[inline]
+fn load_at(bytes: &[u8], at: usize) -> __m128i {
+    load(&bytes[at..].as_chunks().0[0])
+}
+
+/// What each half of a block is multiplied by, to fold it over `distance` bytes.
+const fn factors(distance: usize) -> [u64; 2] {
+    let (low, high) = (divide(8 * distance + 32).1, divide(8 * distance - 32).1);
+    [low.reverse_bits() >> 31, high.reverse_bits() >> 31]
+}
+
+/// Divides x to this power by the generator. Returns the quotient's low 64 terms, and the remainder.
+const fn divide(mut power: usize) -> (u64, u64) {
+    let (mut quotient, mut remainder) = (0, 1);
+    while power > 0 {
+        let carry = remainder >> 31;
+        (quotient, remainder) = (quotient << 1 | carry, (remainder << 1) ^ (carry * GENERATOR));
+        power -= 1;
+    }
+    (quotient, remainder)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Where `masked` hands long messages over, no other test would fold them.
+    #[test]
+    fn long_messages_fold_too() {
+        let bytes: [u8; 4300] = std::array::from_fn(|at| (at * 7 % 251) as u8);
+        let mask = Mask::new(&[(1, 0xff), (63, 0x0f)]);
+        if is_x86_feature_detected!("avx") && is_x86_feature_detected!("pclmulqdq") {
+            for bytes in (0..bytes.len()).map(|len| &bytes[..len]) {
+                // SAFETY: the processor has the instructions.
+                assert_eq!(unsafe { fold_all(7, bytes, &mask) }, masked_in_a_copy(7, bytes, &mask));
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! An envelope as bytes, written once for all the frames that take the same way.
+
+use smoltcp::wire::{ETHERNET_HEADER_LEN, IPV4_HEADER_LEN, IPV6_HEADER_LEN, UDP_HEADER_LEN};
+
+use crate::frame::VLAN_TAG_LEN;
+use crate::header::{get, put};
+use crate::{Envelope, Ip, UDP_PORT, icrc};
+
+const V4_LEN: usize = IPV4_HEADER_LEN + UDP_HEADER_LEN;
+const V6_LEN: usize = IPV6_HEADER_LEN + UDP_HEADER_LEN;
+
+/// The headers of a frame with an empty packet. Only the lengths and the checksum change.
+#[derive(Debug, Clone, Copy)]
+pub struct Template {
+    ethernet: [u8; ETHERNET_HEADER_LEN + VLAN_TAG_LEN],
+    /// The network header, and any UDP header.
+    headers: [u8; V6_LEN],
+    form: Form,
+    ip_offset: u8,
+    packet_offset: u8,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Form {
+    V4,
+    V6,
+    Grh,
+}
+
+impl Template {
+    #[inline]
+    pub fn new(envelope: &Envelope) -> Self {
+        let (mut ethernet, mut headers) = ([0; _], [0; _]);
+        envelope.emit_ethernet(&mut ethernet);
+        envelope.emit_ip(&mut headers, (envelope.ip.udp_len() + icrc::LEN) as u16);
+        let (form, udp) = match envelope.ip {
+            Ip::V4 { .. } => (Form::V4, IPV4_HEADER_LEN),
+            Ip::V6 { .. } => (Form::V6, IPV6_HEADER_LEN),
+            Ip::Grh { .. } => (Form::Grh, IPV6_HEADER_LEN),
+        };
+        put(&mut headers, udp, envelope.source_port);
+        put(&mut headers, udp + 2, UDP_PORT);
+        put(&mut headers, udp + 6, envelope.udp_checksum);
+        let (ip_offset, packet_offset) = (envelope.ip_offset(), envelope.packet_offset());
+        Self {
+            ethernet,
+            headers,
+            form,
+            ip_offset: ip_offset as u8,
+            packet_offset: packet_offset as u8,
+        }
+    }
+
+    /// As [`Envelope::packet_offset`].
+    #[inline]
+    pub fn packet_offset(&self) -> usize {
+        self.packet_offset.into()
+    }
+
+    /// As [`Envelope::seal`].
+    #[inline(always)]
+    pub fn seal(&self, frame: &mut [u8], packet_len: usize) -> usize {
+        let end = self.packet_offset() + packet_len;
+        let (frame, trailer) = frame.split_at_mut(end);
+        // Where there is no tag, the network header overwrites the last four bytes.
+        frame[..self.ethernet.len()].copy_from_slice(&self.ethernet);
+        let datagram = &mut frame[self.ip_offset.into()..];
+        let carried = |udp_len| (udp_len + packet_len + icrc::LEN) as u16;
+        let variant = if self.form == Form::V4 {
+            let headers = &mut datagram[..V4_LEN];
+            headers.copy_from_slice(&self.headers[..V4_LEN]);
+            put(headers, 2, carried(V4_LEN));
+            // The header's sum grows by the packet's length, so its complement shrinks by that.
+            let (sum, carry) =
+                (!get::<u16, 2>(&self.headers, 10)).overflowing_add(packet_len as u16);
+            put(headers, 10, !(sum + u16::from(carry)));
+            put(headers, IPV4_HEADER_LEN + 4, carried(UDP_HEADER_LEN));
+            &icrc::V4
+        } else if self.form == Form::V6 {
+            let headers = &mut datagram[..V6_LEN];
+            headers.copy_from_slice(&self.headers);
+            put(headers, 4, carried(UDP_HEADER_LEN));
+            put(headers, IPV6_HEADER_LEN + 4, carried(UDP_HEADER_LEN));
+            &icrc::V6
+        } else {
+            datagram[..IPV6_HEADER_LEN].copy_from_slice(&self.headers[..IPV6_HEADER_LEN]);
+            put(datagram, 4, carried(0));
+            &icrc::GRH
+        };
+        trailer[..icrc::LEN].copy_from_slice(&icrc::compute(datagram, variant));
+        end + icrc::LEN
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use core::net::Ipv4Addr;
+
+    use smoltcp::wire::Ipv4Packet;
+
+    use super::*;
+
+    #[test]
+    fn the_patched_checksum_is_the_one_that_smoltcp_computes() {
+        let mut frame = [0; 200];
+        for id in 0..=u16::MAX {
+            let (source, destination) = (Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(192, 0, 2, 2));
+            let envelope = Envelope {
+                source_mac: [2; 6],
+                destination_mac: [4; 6],
+                vlan: None,
+                ip: Ip::V4 { source, destination, id, dont_fragment: true },
+                traffic_class: 2,
+                hop_limit: 64,
+                source_port: 0xc000,
+                udp_checksum: 0,
+            };
+            Template::new(&envelope).seal(&mut frame, 128);
+            let mut header = Ipv4Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);
+            let ours = header.checksum();
+            header.fill_checksum();
+            assert_eq!(ours, header.checksum(), "with id {id}");
+        }
+    }
+}

@@ -1,0 +1,343 @@
+//! Checking a frame where it lies, so that its receiver reads only the fields that it needs.
+
+use core::net::{IpAddr, Ipv6Addr};
+
+use smoltcp::wire::{
+    IPV4_HEADER_LEN, IPV6_HEADER_LEN, IpProtocol, Ipv4Packet, Ipv6Packet, UDP_HEADER_LEN, UdpPacket,
+};
+
+use crate::frame::ethertype;
+use crate::header::get;
+use crate::ip::{NEXT_IS_BTH, checksum_holds};
+use crate::{Bth, Envelope, Error, Frame, Ip, Opcode, Packet, UDP_PORT, icrc};
+
+/// Version 4, and no options.
+const PLAIN_V4: u8 = 0x45;
+const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;
+
+/// A frame whose envelope is sound and whose ICRC matches.
+#[derive(Debug, Clone, Copy)]
+pub struct FrameView<'a> {
+    /// The Ethernet header, and the four bytes that may be a tag.
+    ethernet: &'a [u8; 18],
+    headers: NetworkHeaders<'a>,
+    /// It holds at least a BTH.
+    packet: &'a [u8],
+}
+
+/// The network header, and any UDP header.
+#[derive(Debug, Clone, Copy)]
+enum NetworkHeaders<'a> {
+    V4(&'a [u8; IPV4_HEADER_LEN + UDP_HEADER_LEN]),
+    V6(&'a [u8; IPV6_HEADER_LEN + UDP_HEADER_LEN]),
+    Grh(&'a [u8; IPV6_HEADER_LEN]),
+}
+
+use NetworkHeaders::{Grh, V4, V6};
+
+impl<'a> FrameView<'a> {
+    /// Bytes after the IP datagram are ignored.
+    #[inline(always)]
+    pub fn check(frame: &'a [u8]) -> Result<Self, Error> {
+        let Some((view, datagram, trailer)) = Self::split(frame) else {
+            return Err(diagnose(frame));
+        };
+        let variant = match view.headers {
+            V4(_) => &icrc::V4,
+            V6(_) => &icrc::V6,
+            Grh(_) => &icrc::GRH,
+        };
+        if icrc::compute(datagram, variant) == *trailer { Ok(view) } else { Err(Error::Icrc) }
+    }
+
+    /// Also returns what the ICRC covers, and the ICRC.
+    #[inline(always)]
+    fn split(frame: &'a [u8]) -> Option<(Self, &'a [u8], &'a [u8; icrc::LEN])> {
+        let (ethertype, bytes) = ethernet_payload(frame)?;
+        let (headers, datagram, packet_offset) = if ethertype == ethertype::IPV4 {
+            let headers = bytes.first_chunk()?;
+            let (ip, udp) = (headers as &[u8; _]).split_first_chunk()?;
+            let len = usize::from(get::<u16, 2>(ip, 2));
+            let is_sound = ip[0] == PLAIN_V4
+                && get::<u16, 2>(ip, 6) & MORE_FRAGMENTS_AND_OFFSET == 0
+                && ip[9] == u8::from(IpProtocol::Udp)
+                && checksum_holds(ip)
+                && carries_roce(udp, len.wrapping_sub(ip.len()));
+            is_sound.then_some((V4(headers), bytes.get(..len)?, headers.len()))?
+        } else {
+            let ip = bytes.first_chunk().filter(|ip: &&[u8; _]| ip[0] >> 4 == 6)?;
+            let datagram = bytes.get(..ip.len() + usize::from(get::<u16, 2>(ip, 4)))?;
+            let carried = &datagram[ip.len()..];
+            match (ethertype, IpProtocol::from(ip[6])) {
+                (ethertype::IPV6, IpProtocol::Udp) => {
+                    let headers = datagram.first_chunk()?;
+                    carries_roce(carried, carried.len()).then_some((
+                        V6(headers),
+                        datagram,
+                        headers.len(),
+                    ))?
+                }
+                (ethertype::ROCE_V1, NEXT_IS_BTH) => (Grh(ip), datagram, ip.len()),
+                _ => return None,
+            }
+        };
+        let (datagram, trailer) = datagram.split_last_chunk()?;
+        let packet = datagram.get(packet_offset..).filter(|packet| packet.len() >= Bth::LEN)?;
+        Some((Self { ethernet: frame.first_chunk()?, headers, packet }, datagram, trailer))
+    }
+
+    /// The opcode as it is on the wire, where one with [marks](crate::Marks) is a vendor's.
+    #[inline]
+    pub fn opcode(&self) -> Opcode {
+        Opcode(self.packet[0])
+    }
+
+    #[inline(always)]
+    pub fn ip(&self) -> Ip {
+        match self.headers {
+            V4(headers) => {
+                let ip = Ipv4Packet::new_unchecked(headers);
+                let (source, destination) = (ip.src_addr(), ip.dst_addr());
+                Ip::V4 { source, destination, id: ip.ident(), dont_fragment: ip.dont_frag() }
+            }
+            V6(headers) => {
+                let (source, destination, flow_label) = read_v6(headers);
+                Ip::V6 { source, destination, flow_label }
+            }
+            Grh(header) => {
+                let (source, destination, flow_label) = read_v6(header);
+                Ip::Grh { source, destination, flow_label }
+            }
+        }
+    }
+
+    /// The last byte of the source address, which is the same in its GID.
+    #[inline]
+    pub fn source_hint(&self) -> u8 {
+        match self.headers {
+            V4(headers) => headers[15],
+            V6(headers) => headers[23],
+            Grh(header) => header[23],
+        }
+    }
+
+    #[inline]
+    pub fn is_multicast(&self) -> bool {
+        match self.headers {
+            V4(headers) => Ipv4Packet::new_unchecked(headers).dst_addr().is_multicast(),
+            V6(headers) => read_v6(headers).1.is_multicast(),
+            Grh(header) => IpAddr::is_multicast(&read_v6(header).1.to_canonical()),
+        }
+    }
+
+    /// As [`Ip::answers`].
+    #[inline(always)]
+    pub fn answers(&self, other: &Ip) -> bool {
+        match (self.headers, other) {
+            (V4(headers), Ip::V4 { source, destination, .. }) => {
+                headers[12..16] == destination.octets() && headers[16..20] == source.octets()
+            }
+            (V6(headers), Ip::V6 { source, destination, .. }) => {
+                headers[8..24] == destination.octets() && headers[24..40] == source.octets()
+            }
+            _ => self.answers_by_gid(other),
+        }
+    }
+
+    #[inline(never)]
+    fn answers_by_gid(&self, other: &Ip) -> bool {
+        self.ip().answers(other)
+    }
+
+    #[inline]
+    pub(crate) fn traffic_class(&self) -> u8 {
+        match self.headers {
+            V4(headers) => headers[1],
+            V6(headers) => Ipv6Packet::new_unchecked(headers).traffic_class(),
+            Grh(header) => Ipv6Packet::new_unchecked(header).traffic_class(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn envelope(&self) -> Envelope {
+        let ports = |udp: &[u8]| (get(udp, 0), get(udp, 6));
+        let (hop_limit, (source_port, udp_checksum)) = match self.headers {
+            V4(headers) => (headers[8], ports(&headers[IPV4_HEADER_LEN..])),
+            V6(headers) => (headers[7], ports(&headers[IPV6_HEADER_LEN..])),
+            Grh(header) => (header[7], (0, 0)),
+        };
+        let (macs, _) = self.ethernet.as_chunks();
+        let is_tagged = get::<u16, 2>(self.ethernet, 12) == ethertype::VLAN;
+        Envelope {
+            source_mac: macs[1],
+            destination_mac: macs[0],
+            vlan: is_tagged.then(|| get(self.ethernet, 14)),
+            ip: self.ip(),
+            traffic_class: self.traffic_class(),
+            hop_limit,
+            source_port,
+            udp_checksum,
+        }
+    }
+
+    /// The packet, if its opcode has no header but the BTH. Any other is left in the payload.
+    #[inline(always)]
+    pub fn bare_packet(&self) -> Result<Packet<'a>, Error> {
+        Packet::parse_bth(self.packet)
+    }
+
+    /// Parses every header. `look` sees the frame where it was built, since moving one is costly.
+    #[inline(always)]
+    pub fn parse_with<T>(&self, look: impl FnOnce(&Frame<'a>) -> T) -> Result<T, Error> {
+        let mut frame = Frame { envelope: self.envelope(), packet: self.bare_packet()? };
+        frame.packet.parse_rest()?;
+        Ok(look(&frame))
+    }
+}
+
+/// The Ethertype, and all that follows it.
+#[inline(always)]
+fn ethernet_payload(frame: &[u8]) -> Option<(u16, &[u8])> {
+    let (header, rest) = frame.split_first_chunk::<14>()?;
+    match get(header, 12) {
+        ethertype::VLAN => rest.split_first_chunk::<4>().map(|(tag, rest)| (get(tag, 2), rest)),
+        ethertype => Some((ethertype, rest)),
+    }
+}
+
+/// Whether a UDP header has our port, and the length that IP gives it.
+#[inline(always)]
+fn carries_roce(udp: &[u8], len: usize) -> bool {
+    get::<u16, 2>(udp, 2) == UDP_PORT && usize::from(get::<u16, 2>(udp, 4)) == len
+}
+
+/// The source, the destination and the flow label.
+#[inline(always)]
+fn read_v6<const N: usize>(header: &[u8; N]) -> (Ipv6Addr, Ipv6Addr, u32) {
+    let ip = Ipv6Packet::new_unchecked(header);
+    (ip.src_addr(), ip.dst_addr(), ip.flow_label())
+}
+
+/// Says what is wrong with an envelope that is not sound.
+#[cold]
+fn diagnose(frame: &[u8]) -> Error {
+    // With sound headers, the datagram has no room for a BTH and an ICRC.
+    check_headers(frame).err().unwrap_or(Error::Truncated)
+}
+
+fn check_headers(frame: &[u8]) -> Result<(), Error> {
+    let require = |holds: bool, error| if holds { Ok(()) } else { Err(error) };
+    let (ethertype, bytes) = ethernet_payload(frame).ok_or(Error::Truncated)?;
+    let carried = match ethertype {
+        ethertype::IPV4 => {
+            let ip = Ipv4Packet::new_checked(bytes)?;
+            require(ip.version() == 4 && ip.next_header() == IpProtocol::Udp, Error::NotRoce)?;
+            let is_whole = !ip.more_frags() && ip.frag_offset() == 0;
+            require(is_whole && bytes[0] == PLAIN_V4 && ip.verify_checksum(), Error::Malformed)?;
+            ip.payload()
+        }
+        ethertype::IPV6 | ethertype::ROCE_V1 => {
+            let ip = Ipv6Packet::new_checked(bytes)?;
+            let next = if ethertype == ethertype::IPV6 { IpProtocol::Udp } else { NEXT_IS_BTH };
+            require(ip.version() == 6 && ip.next_header() == next, Error::NotRoce)?;
+            if next == NEXT_IS_BTH {
+                return Ok(());
+            }
+            ip.payload()
+        }
+        _ => return Err(Error::NotRoce),
+    };
+    let udp = UdpPacket::new_checked(carried)?;
+    require(udp.dst_port() == UDP_PORT, Error::NotRoce)?;
+    require(usize::from(udp.len()) == carried.len(), Error::Malformed)
+}
+
+#[cfg(test)]
+mod tests {
+    use core::net::Ipv4Addr;
+
+    use super::*;
+    use crate::{Psn, Qpn};
+
+    fn ips() -> [Ip; 4] {
+        let (source, destination) = (Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(192, 0, 2, 2));
+        let [from, to] = [1, 2].map(|host| Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host));
+        let mapped = [source, destination].map(|address| address.to_ipv6_mapped());
+        [
+            Ip::V4 { source, destination, id: 0, dont_fragment: true },
+            Ip::V6 { source: from, destination: to, flow_label: 5 },
+            Ip::Grh { source: from, destination: to, flow_label: 5 },
+            Ip::Grh { source: mapped[0], destination: mapped[1], flow_label: 5 },
+        ]
+    }
+
+    fn reversed(mut ip: Ip) -> Ip {
+        match &mut ip {
+            Ip::V4 { source, destination, .. } => core::mem::swap(source, destination),
+            Ip::V6 { source, destination, .. } | Ip::Grh { source, destination, .. } => {
+                core::mem::swap(source, destination);
+            }
+        }
+        ip
+    }
+
+    /// Shows `look` frames of each form, with each byte of the envelope set to each value. The IPv4
+    /// checksum is first left as it was, and then made good.
+    fn each_changed_frame(look: impl Fn(&[u8])) {
+        let bth = Bth::new(Opcode(1), Qpn::new(2), Psn::new(3));
+        let packet = Packet { headers: bth.into(), payload: &[7; 8] };
+        for (ip, vlan) in ips().into_iter().flat_map(|ip| [(ip, None), (ip, Some(9))]) {
+            let envelope = Envelope {
+                source_mac: [2; 6],
+                destination_mac: [4; 6],
+                vlan,
+                ip,
+                traffic_class: 2,
+                hop_limit: 64,
+                source_port: 0xc000,
+                udp_checksum: 0,
+            };
+            let mut sound = [0; 128];
+            Frame { envelope, packet }.emit(&mut sound);
+            for (at, value) in
+                (0..envelope.packet_offset()).flat_map(|at| (0..=255).map(move |value| (at, value)))
+            {
+                let mut frame = sound;
+                frame[at] = value;
+                look(&frame);
+                if let Ip::V4 { .. } = ip {
+                    Ipv4Packet::new_unchecked(&mut frame[envelope.ip_offset()..]).fill_checksum();
+                    look(&frame);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn fixed_offsets_take_the_envelopes_that_smoltcp_does() {
+        each_changed_frame(|frame| {
+            // A GRH has no second length to contradict one that leaves no room for a BTH.
+            let is_cut = matches!(ethernet_payload(frame), Some((ethertype::ROCE_V1, grh)) if get::<u16, 2>(grh, 4) < 16);
+            let is_sound = check_headers(frame).is_ok() && !is_cut;
+            assert_eq!(FrameView::split(frame).is_some(), is_sound, "{frame:x?}");
+        });
+    }
+
+    #[test]
+    fn a_view_says_what_its_envelope_does() {
+        each_changed_frame(|frame| {
+            let Some((view, ..)) = FrameView::split(frame) else { return };
+            let envelope @ Envelope { ip, .. } = view.envelope();
+            let last_byte = match ip.source() {
+                IpAddr::V4(source) => source.octets()[3],
+                IpAddr::V6(source) => source.octets()[15],
+            };
+            assert_eq!(view.source_hint(), last_byte);
+            assert_eq!(view.is_marked(), envelope.is_marked());
+            assert_eq!(view.is_multicast(), ip.destination().is_multicast());
+            for other in ips().into_iter().flat_map(|ip| [ip, reversed(ip)]) {
+                assert_eq!(view.answers(&other), ip.answers(&other));
+            }
+        });
+    }
+}
