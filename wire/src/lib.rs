@@ -11,6 +11,7 @@ pub mod cm;
 pub mod delivery;
 mod ecn;
 mod frame;
+mod frame_view;
 mod header;
 mod hello;
 mod icrc;
@@ -21,9 +22,9 @@ mod packet;
 mod pause;
 mod reflection;
 mod template;
-mod view;
 
 pub use frame::{Envelope, Frame, source_port};
+pub use frame_view::FrameView;
 pub use header::{Aeth, AtomicEth, Bth, Deth, Nak, Reth, RnrTimer, Syndrome, feth};
 pub use hello::{Features, Hello, HelloKind};
 pub use ip::Ip;
@@ -33,7 +34,6 @@ pub use packet::{Headers, Packet, PacketWriter};
 pub use pause::Pause;
 pub use reflection::{Marks, Rejection, Report, Times};
 pub use template::Template;
-pub use view::FrameView;
 
 /// The UDP destination port of RoCEv2.
 pub const UDP_PORT: u16 = 4791;
