@@ -193,6 +193,15 @@ pub mod record {
         let possible = (Bth::LEN..=MAX_PACKET).contains(&len) && len.is_multiple_of(4);
         (possible && word as u16 == !len as u16).then_some(len)
     }
+
+    /// Takes the packet of a whole record from the front of `bytes`, if one is there.
+    #[inline(always)]
+    pub fn take<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+        let (&prefix, body) = bytes.split_first_chunk()?;
+        let packet;
+        (packet, *bytes) = body.split_at_checked(packet_len(prefix)?)?;
+        Some(packet)
+    }
 }
 
 #[cfg(test)]

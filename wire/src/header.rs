@@ -60,6 +60,10 @@ impl Bth {
     pub const LEN: usize = 12;
     /// Full membership of the default partition.
     pub const DEFAULT_PKEY: u16 = 0xffff;
+    /// The byte that holds the pad count and the transport version, and the bits of each.
+    pub(crate) const FLAGS: usize = 1;
+    pub(crate) const PAD: u8 = 0x30;
+    pub(crate) const VERSION: u8 = 0x0f;
 
     /// A BTH in the default partition, with MigReq set as hardware sets it.
     #[inline]
@@ -73,6 +77,13 @@ impl Bth {
         self.pkey | 0x8000 == Self::DEFAULT_PKEY
     }
 
+    /// Gives `marks` to a packet that has been written without any.
+    #[inline]
+    pub fn set_marks(packet: &mut [u8], marks: Marks) {
+        let (opcode, reserved) = marks.wrap(Opcode(packet[0]));
+        (packet[0], packet[8]) = (opcode, packet[8] | reserved);
+    }
+
     /// Changes the P_Key of a packet that has been written.
     #[inline]
     pub fn set_pkey(packet: &mut [u8], pkey: u16) {
@@ -81,9 +92,9 @@ impl Bth {
 }
 
 impl Field<12> for Bth {
-    #[inline]
+    #[inline(always)]
     fn decode(bytes: [u8; 12]) -> Self {
-        let [first, second, third] = [0, 1, 2].map(|word| u32::decode(bytes.as_chunks().0[word]));
+        let [first, second, third] = [get(&bytes, 0), get(&bytes, 4), get::<u32, 4>(&bytes, 8)];
         let (opcode, marks) = Marks::unwrap((first >> 24) as u8, (third >> 24) as u8);
         let bit = |word: u32, index: u32| word >> index & 1 != 0;
         Self {
@@ -100,7 +111,7 @@ impl Field<12> for Bth {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn encode(self) -> [u8; 12] {
         let (opcode, reserved) = self.marks.wrap(self.opcode);
         let bit = |set: bool, index: u32| u32::from(set) << index;
@@ -111,7 +122,9 @@ impl Field<12> for Bth {
             bit(self.ack_req, 31) | byte(reserved) | self.psn.get(),
         ];
         let mut bytes = [0; 12];
-        bytes.as_chunks_mut().0.copy_from_slice(&words.map(u32::encode));
+        put(&mut bytes, 0, words[0]);
+        put(&mut bytes, 4, words[1]);
+        put(&mut bytes, 8, words[2]);
         bytes
     }
 }

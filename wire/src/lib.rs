@@ -22,6 +22,7 @@ mod packet;
 mod pause;
 mod reflection;
 mod template;
+mod view;
 
 pub use frame::{Envelope, Frame, source_port};
 pub use frame_view::FrameView;
@@ -29,11 +30,12 @@ pub use header::{Aeth, AtomicEth, Bth, Deth, Nak, Reth, RnrTimer, Syndrome, feth
 pub use hello::{Features, Hello, HelloKind};
 pub use ip::Ip;
 pub use number::{Msn, Mtu, Psn, Qpn};
-pub use opcode::{Opcode, Operation, Position, Service};
+pub use opcode::{Extension, Opcode, Operation, Position, Service};
 pub use packet::{Headers, Packet, PacketWriter};
 pub use pause::Pause;
 pub use reflection::{Marks, Rejection, Report, Times};
 pub use template::Template;
+pub use view::PacketView;
 
 /// The UDP destination port of RoCEv2.
 pub const UDP_PORT: u16 = 4791;

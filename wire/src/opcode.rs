@@ -1,5 +1,7 @@
 //! Opcodes, and the headers that each one carries.
 
+use crate::Marks;
+
 /// The transport service: an opcode's top three bits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Service {
@@ -115,6 +117,16 @@ impl Operation {
         }
     }
 
+    /// A packet of a SEND that invalidates a key. Only the last carries that.
+    #[inline]
+    pub const fn send_invalidate(position: Position) -> Self {
+        match position {
+            Position::Last => SendLastInvalidate,
+            Position::Only => SendOnlyInvalidate,
+            _ => Self::send(position, false),
+        }
+    }
+
     /// A WRITE packet. Only the last of a message carries the immediate.
     #[inline]
     pub const fn write(position: Position, immediate: bool) -> Self {
@@ -183,24 +195,26 @@ impl Operation {
         }
     }
 
-    const fn layout(self, service: Service) -> Layout {
+    const fn has(self, extension: Extension, service: Service) -> bool {
         let request = !self.is_response();
-        let has_range = matches!(
-            self,
-            WriteFirst | WriteOnly | WriteOnlyImm | ReadRequest | Flush | AtomicWrite
-        );
-        let has_immediate = matches!(self, SendLastImm | SendOnlyImm | WriteLastImm | WriteOnlyImm);
-        Layout::empty()
-            .with(Layout::RDETH, matches!(service, Service::Rd))
-            .with(Layout::DETH, request && matches!(service, Service::Rd | Service::Ud))
-            .with(Layout::XRCETH, request && matches!(service, Service::Xrc))
-            .with(Layout::FETH, matches!(self, Flush))
-            .with(Layout::RETH, has_range)
-            .with(Layout::ATOMIC, matches!(self, CompareSwap | FetchAdd))
-            .with(Layout::AETH, !request && !matches!(self, ReadResponseMiddle))
-            .with(Layout::ATOMIC_ACK, matches!(self, AtomicAck))
-            .with(Layout::IMMEDIATE, has_immediate)
-            .with(Layout::IETH, matches!(self, SendLastInvalidate | SendOnlyInvalidate))
+        match extension {
+            Extension::Rdeth => matches!(service, Service::Rd),
+            Extension::Deth => request && matches!(service, Service::Rd | Service::Ud),
+            Extension::Xrceth => request && matches!(service, Service::Xrc),
+            Extension::Feth => matches!(self, Flush),
+            Extension::Reth => matches!(
+                self,
+                WriteFirst | WriteOnly | WriteOnlyImm | ReadRequest | Flush | AtomicWrite
+            ),
+            Extension::Atomic => matches!(self, CompareSwap | FetchAdd),
+            Extension::Aeth => !request && !matches!(self, ReadResponseMiddle),
+            Extension::AtomicAck => matches!(self, AtomicAck),
+            Extension::Immediate => {
+                matches!(self, SendLastImm | SendOnlyImm | WriteLastImm | WriteOnlyImm)
+            }
+            Extension::Ieth => matches!(self, SendLastInvalidate | SendOnlyInvalidate),
+            Extension::Digest => false,
+        }
     }
 }
 
@@ -208,36 +222,57 @@ impl Operation {
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct Opcode(pub u8);
 
-bitflags::bitflags! {
-    /// Which extension headers follow the BTH.
-    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-    pub(crate) struct Layout: u16 {
-        const RDETH = 1 << 0;
-        const DETH = 1 << 1;
-        const XRCETH = 1 << 2;
-        const FETH = 1 << 3;
-        const RETH = 1 << 4;
-        const ATOMIC = 1 << 5;
-        const AETH = 1 << 6;
-        const ATOMIC_ACK = 1 << 7;
-        const IMMEDIATE = 1 << 8;
-        const IETH = 1 << 9;
-        const DIGEST = 1 << 10;
-    }
+/// The headers that may follow the BTH, in wire order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Extension {
+    Rdeth,
+    Deth,
+    Xrceth,
+    Feth,
+    Reth,
+    Atomic,
+    Aeth,
+    AtomicAck,
+    Immediate,
+    Ieth,
+    Digest,
 }
 
-impl Layout {
-    const fn with(self, header: Self, present: bool) -> Self {
-        if present { self.union(header) } else { self }
-    }
+impl Extension {
+    /// Each, with its length.
+    const ALL: [(Self, u8); 11] = [
+        (Self::Rdeth, 4),
+        (Self::Deth, 8),
+        (Self::Xrceth, 4),
+        (Self::Feth, 4),
+        (Self::Reth, 16),
+        (Self::Atomic, 28),
+        (Self::Aeth, 4),
+        (Self::AtomicAck, 8),
+        (Self::Immediate, 4),
+        (Self::Ieth, 4),
+        (Self::Digest, 8),
+    ];
+    /// The sum of those lengths.
+    pub(crate) const ALL_LEN: usize = 92;
 }
 
 /// What an opcode stands for. Each packet is asked several times, so it is worked out only once.
-#[derive(Clone, Copy)]
-struct Meaning {
-    service: Option<Service>,
-    operation: Option<Operation>,
-    layout: Layout,
+#[derive(Debug, Clone, Copy)]
+#[repr(align(32))]
+pub(crate) struct Meaning {
+    pub opcode: Opcode,
+    pub service: Option<Service>,
+    pub operation: Option<Operation>,
+    pub may_be_marked: bool,
+    pub is_first: bool,
+    pub is_last: bool,
+    pub is_send: bool,
+    pub is_write: bool,
+    pub is_response: bool,
+    /// How far behind the BTH each [`Extension`] starts, and where the last ends.
+    pub offsets: [u8; Extension::ALL.len()],
+    pub extensions_len: u8,
 }
 
 static MEANINGS: [Meaning; 256] = {
@@ -251,6 +286,9 @@ static MEANINGS: [Meaning; 256] = {
 };
 
 impl Meaning {
+    /// The offset of a header that the opcode does not call for.
+    pub const ABSENT: u8 = u8::MAX;
+
     const fn of(opcode: Opcode) -> Self {
         let operation = Operation::from_code(opcode.0 & 0x1f);
         let service = match opcode.0 & 0xe0 {
@@ -264,12 +302,46 @@ impl Meaning {
             }
             _ => None,
         };
+        let reserved = Self {
+            opcode,
+            service,
+            operation: None,
+            may_be_marked: Marks::fit(opcode.0),
+            is_first: false,
+            is_last: false,
+            is_send: false,
+            is_write: false,
+            is_response: false,
+            offsets: [Self::ABSENT; _],
+            extensions_len: 0,
+        };
         match (service, operation) {
-            (Some(known), Some(op)) if op.is_defined_for(known) => {
-                let layout = op.layout(known).with(Layout::DIGEST, opcode.has_digest());
-                Self { service, operation, layout }
+            (Some(service), Some(operation)) if operation.is_defined_for(service) => {
+                reserved.defined_as(service, operation)
             }
-            _ => Self { service, operation: None, layout: Layout::empty() },
+            _ => reserved,
+        }
+    }
+
+    const fn defined_as(mut self, service: Service, operation: Operation) -> Self {
+        let mut index = 0;
+        while index < Extension::ALL.len() {
+            let (extension, len) = Extension::ALL[index];
+            let is_digest = matches!(extension, Extension::Digest) && self.opcode.has_digest();
+            if is_digest || operation.has(extension, service) {
+                self.offsets[extension as usize] = self.extensions_len;
+                self.extensions_len += len;
+            }
+            index += 1;
+        }
+        Self {
+            operation: Some(operation),
+            is_first: operation.position().is_first(),
+            is_last: operation.position().is_last(),
+            is_send: operation.is_send(),
+            is_write: operation.is_write(),
+            is_response: operation.is_response(),
+            ..self
         }
     }
 }
@@ -305,17 +377,17 @@ impl Opcode {
 
     #[inline]
     pub fn service(self) -> Option<Service> {
-        MEANINGS[usize::from(self.0)].service
+        self.meaning().service
     }
 
     /// `None` for an opcode that its service reserves.
     #[inline]
     pub fn operation(self) -> Option<Operation> {
-        MEANINGS[usize::from(self.0)].operation
+        self.meaning().operation
     }
 
-    #[inline]
-    pub(crate) fn layout(self) -> Layout {
-        MEANINGS[usize::from(self.0)].layout
+    #[inline(always)]
+    pub(crate) fn meaning(self) -> &'static Meaning {
+        &MEANINGS[usize::from(self.0)]
     }
 }

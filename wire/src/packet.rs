@@ -1,11 +1,7 @@
 //! A transport packet: from the BTH through the pad.
 
 use crate::header::Field;
-use crate::opcode::Layout;
-use crate::{Aeth, AtomicEth, Bth, Deth, Error, Reth};
-
-/// The BTH byte that holds the pad count and the transport version.
-const FLAGS: usize = 1;
+use crate::{Aeth, AtomicEth, Bth, Deth, Error, Extension, Reth};
 
 /// A packet's transport headers, in wire order. The opcode decides which are present.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -61,7 +57,8 @@ impl Headers {
         writer.put(self.immediate);
         writer.put(self.ieth);
         writer.put(self.digest);
-        writer.finish(self.bth, payload_len)
+        let headers_len = writer.finish(self.bth);
+        PacketWriter::pad(buffer, headers_len, payload_len)
     }
 }
 
@@ -95,7 +92,7 @@ impl<'a> Packet<'a> {
     pub(crate) fn parse_bth(bytes: &'a [u8]) -> Result<Self, Error> {
         let mut reader = Reader(bytes);
         let bth: Bth = reader.take()?;
-        let (pad, version) = (usize::from(bytes[FLAGS] >> 4 & 3), bytes[FLAGS] & 0x0f);
+        let (pad, version) = (usize::from(bytes[Bth::FLAGS] >> 4 & 3), bytes[Bth::FLAGS] & 0x0f);
         if version != 0 || !bytes.len().is_multiple_of(4) {
             return Err(Error::Malformed);
         }
@@ -106,7 +103,7 @@ impl<'a> Packet<'a> {
     #[inline(always)]
     pub(crate) fn parse_rest(&mut self) -> Result<(), Error> {
         // Most packets of a stream have only the BTH.
-        if self.headers.bth.opcode.layout().is_empty() {
+        if self.headers.bth.opcode.meaning().extensions_len == 0 {
             Ok(())
         } else {
             self.take_extension_headers()
@@ -118,22 +115,17 @@ impl<'a> Packet<'a> {
     #[inline(never)]
     fn take_extension_headers(&mut self) -> Result<(), Error> {
         let (headers, mut reader) = (&mut self.headers, Reader(self.payload));
-        let layout = headers.bth.opcode.layout();
+        let offsets = headers.bth.opcode.meaning().offsets;
         macro_rules! take {
-            ($($field:ident if $flag:ident),*) => {
-                if layout.intersects(Layout::empty()$(.union(Layout::$flag))*) {
-                    $(if layout.contains(Layout::$flag) {
-                        headers.$field = Some(reader.take()?);
-                    })*
+            ($($field:ident if $flag:ident),*) => {$(
+                if offsets[Extension::$flag as usize] != u8::MAX {
+                    headers.$field = Some(reader.take()?);
                 }
-            };
+            )*};
         }
-        // In wire order, though no packet has both an AETH and an atomic's header. The rare ones
-        // are in groups that one test passes over.
-        take!(rdeth if RDETH, deth if DETH, xrceth if XRCETH, feth if FETH);
-        take!(reth if RETH);
-        take!(aeth if AETH);
-        take!(atomic if ATOMIC, atomic_ack if ATOMIC_ACK, immediate if IMMEDIATE, ieth if IETH, digest if DIGEST);
+        take!(rdeth if Rdeth, deth if Deth, xrceth if Xrceth, feth if Feth, reth if Reth);
+        take!(atomic if Atomic, aeth if Aeth, atomic_ack if AtomicAck, immediate if Immediate);
+        take!(ieth if Ieth, digest if Digest);
         self.payload = reader.0;
         Ok(())
     }
@@ -178,16 +170,21 @@ impl<'a> PacketWriter<'a> {
         }
     }
 
-    /// Returns the same as [`Headers::emit`].
+    /// Returns the length of all headers.
     #[inline(always)]
-    pub fn finish(self, bth: Bth, payload_len: usize) -> (usize, &'a mut [u8]) {
-        let Self { buffer, at } = self;
-        let (end, pad) = (at + payload_len, payload_len.wrapping_neg() % 4);
-        buffer[..Bth::LEN].copy_from_slice(&bth.encode());
+    pub fn finish(self, bth: Bth) -> usize {
+        self.buffer[..Bth::LEN].copy_from_slice(&bth.encode());
+        self.at
+    }
+
+    /// Pads a packet whose headers have been written. Returns the same as [`Headers::emit`].
+    #[inline(always)]
+    pub fn pad(packet: &mut [u8], headers_len: usize, payload_len: usize) -> (usize, &mut [u8]) {
+        let (end, pad) = (headers_len + payload_len, payload_len.wrapping_neg() % 4);
         if pad != 0 {
-            buffer[FLAGS] |= (pad as u8) << 4;
-            buffer[end..end + pad].fill(0);
+            packet[Bth::FLAGS] |= (pad as u8) << 4;
+            packet[end..end + pad].fill(0);
         }
-        (end + pad, &mut buffer[at..end])
+        (end + pad, &mut packet[headers_len..end])
     }
 }

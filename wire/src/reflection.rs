@@ -40,12 +40,15 @@ impl Marks {
         (marked, opcode.0 & 0x5f | MOVED)
     }
 
+    /// Whether a packet with this opcode on the wire can have marks.
+    #[inline]
+    pub(crate) const fn fit(opcode: u8) -> bool {
+        MARKED_EXPLICIT <= opcode && opcode <= MARKED + 7 && opcode != MARKED
+    }
+
     #[inline]
     pub(crate) fn unwrap(opcode: u8, reserved: u8) -> (Opcode, Self) {
-        if !(MARKED_EXPLICIT..=MARKED + 7).contains(&opcode)
-            || opcode == MARKED
-            || reserved & MOVED == 0
-        {
+        if !Self::fit(opcode) || reserved & MOVED == 0 {
             return (Opcode(opcode), Self::empty());
         }
         let family = if reserved & 0x40 == 0 { 0 } else { 0xc0 };

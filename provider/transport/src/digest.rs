@@ -2,7 +2,7 @@
 //!
 //! Every packet carries its own, so resending and resumed READs need no state.
 
-use rfx_wire::{Bth, Features, Headers, Mtu, Packet};
+use rfx_wire::{Bth, Extension, Features, Headers, Mtu, PacketView};
 use twox_hash::XxHash3_64;
 
 use crate::negotiation::Negotiation;
@@ -39,8 +39,10 @@ pub enum DigestState {
 impl DigestMode {
     #[inline]
     pub(crate) fn state(self, negotiation: &Negotiation) -> DigestState {
+        if self == Self::Off {
+            return DigestState::Off;
+        }
         match negotiation.agreement() {
-            _ if self == Self::Off => DigestState::Off,
             Some(agreed) if agreed.features.contains(Features::DIGEST) => DigestState::EndToEnd,
             None if negotiation.is_asking() => DigestState::Pending,
             _ => DigestState::ReadBack,
@@ -49,13 +51,14 @@ impl DigestMode {
 
     /// Whether the bytes of `packet` are to be checked where they are placed.
     #[inline]
-    pub(crate) fn checks(self, packet: &Packet) -> bool {
-        packet.headers.digest.is_some() || self != Self::Off
+    pub(crate) fn checks(self, packet: &PacketView) -> bool {
+        packet.has(Extension::Digest) || self != Self::Off
     }
 
     /// Checks a packet before anything is done on its word.
-    pub(crate) fn admit(self, host: &mut impl Host, packet: &Packet) -> Result<(), Event> {
-        match packet.headers.digest {
+    #[inline(never)]
+    pub(crate) fn admit(self, host: &mut impl Host, packet: &PacketView) -> Result<(), Event> {
+        match packet.digest() {
             Some(_) => Sum::of(packet.payload).verify(host, packet),
             None if self == Self::Required => Err(Event::DigestMissing),
             None => Ok(()),
@@ -114,9 +117,9 @@ impl Sum {
 
     /// Checks that this is the payload that `packet` was sent with, or if it has no digest, the
     /// one that it came with.
-    pub fn verify(self, host: &mut impl Host, packet: &Packet) -> Result<(), Event> {
-        let matches = match packet.headers.digest {
-            Some(digest) => self.seal(&packet.headers) == digest,
+    pub fn verify(self, host: &mut impl Host, packet: &PacketView) -> Result<(), Event> {
+        let matches = match packet.digest() {
+            Some(digest) => self.seal(&packet.packet().headers) == digest,
             None => self == Self::of(packet.payload),
         };
         if matches { Ok(()) } else { Err(mismatch(host)) }

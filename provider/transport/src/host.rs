@@ -290,6 +290,13 @@ pub(crate) struct Context<'a, H> {
 }
 
 impl<H> Context<'_, H> {
+    /// For a call that is rare and not inlined. Were it given `self`, that would have to be built in
+    /// memory for every packet.
+    #[inline(always)]
+    pub fn spill(&mut self) -> Context<'_, H> {
+        Context { host: self.host, ..*self }
+    }
+
     /// Whether packets are acknowledged.
     #[inline]
     pub fn is_reliable(&self) -> bool {

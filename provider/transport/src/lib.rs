@@ -26,6 +26,7 @@ mod queue_pair;
 mod reason;
 mod requester;
 mod responder;
+mod ring;
 mod seq;
 mod snapshots;
 mod stages;

@@ -38,6 +38,9 @@ pub mod limits {
     /// The window of a stream whose path asks for so many bytes.
     #[inline]
     pub(crate) fn stream_window(bytes: usize, mtu: rfx_wire::Mtu) -> u32 {
+        if bytes == 0 {
+            return STREAM_WINDOW;
+        }
         let packets = bytes.min(MAX_STREAM_BYTES) as u32 >> mtu.bytes().trailing_zeros();
         packets.clamp(STREAM_WINDOW, MAX_STREAM_WINDOW)
     }

@@ -26,10 +26,10 @@ impl Seq {
         self.0
     }
 
-    /// The place with this PSN that is nearest to `self`.
+    /// The place with this PSN that is nearest to `self`. [`Self::start`] has left room for it.
     #[inline]
     pub fn nearest(self, psn: Psn) -> Self {
-        Self(self.0.saturating_add_signed(psn.since(self.psn()).into()))
+        Self(self.0.wrapping_add_signed(psn.since(self.psn()).into()))
     }
 
     #[inline]

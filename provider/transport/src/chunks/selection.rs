@@ -36,6 +36,7 @@ impl Selection {
     }
 
     /// Writes packet `seq`, which carries the `len` bytes at `offset` of the message.
+    #[cold]
     pub(crate) fn emit(
         &self,
         cx: &mut Context<impl Host>,

@@ -15,7 +15,7 @@ mod outcomes;
 
 use std::collections::VecDeque;
 
-use rfx_wire::{Marks, Msn, Nak, Packet, Psn, Report};
+use rfx_wire::{Extension, Marks, Msn, Nak, PacketView, Psn, Report};
 
 use self::outcomes::Outcomes;
 pub use self::outcomes::VerdictError;
@@ -166,40 +166,52 @@ impl Gate {
 impl Gate {
     /// The number that the message gets if `packet` ends one that must be held.
     #[inline(always)]
-    pub fn number_for(&self, packet: &Packet) -> Option<u64> {
-        let operation = packet.headers.bth.opcode.operation()?;
+    pub fn number_for(&self, packet: &PacketView) -> Option<u64> {
         let is_held = match self.settings.mode {
-            CommitMode::Off => false,
+            CommitMode::Off => return None,
             // A plain WRITE has no completion that the program could poll.
-            CommitMode::Polled => operation.is_send() || packet.headers.immediate.is_some(),
-            CommitMode::Explicit => operation.is_send() || operation.is_write(),
+            CommitMode::Polled => packet.is_send() || packet.has(Extension::Immediate),
+            CommitMode::Explicit => packet.is_send() || packet.is_write(),
         };
-        (is_held && operation.position().is_last()).then(|| self.outcomes.next_number())
+        (is_held && packet.is_last()).then(|| self.outcomes.next_number())
     }
 
     /// Packet `next` has been executed, and took so many PSNs. `clock` is for stage times.
+    ///
+    /// Returns whether that has begun a stretch of holding.
     #[inline(always)]
-    pub fn pass(&mut self, now: Time, packet: &Packet, psns: u32, clock: impl FnOnce() -> Time) {
-        let bth = packet.headers.bth;
-        if self.number_for(packet).is_some() {
-            let is_timed = self.settings.stage_times || bth.marks.contains(Marks::TIMED);
-            self.held.push_back(Held {
-                first: self.first,
-                last: self.next,
-                msn_before: self.msn,
-                since: now,
-                marks: bth.marks,
-                seen: false,
-                stages: [is_timed.then(clock), None],
-                verdict: None,
-                custody: Custody::Unpolled,
-            });
-            self.outcomes.take_number();
-        }
+    pub fn pass(
+        &mut self,
+        now: Time,
+        packet: &PacketView,
+        psns: u32,
+        clock: impl FnOnce() -> Time,
+    ) -> bool {
+        let has_begun = self.number_for(packet).is_some() && self.hold(now, packet.marks, clock);
         self.next += psns;
-        if bth.opcode.operation().is_some_and(|operation| operation.position().is_last()) {
+        if packet.is_last() {
             (self.first, self.msn) = (self.next, self.msn.next());
         }
+        has_begun
+    }
+
+    /// Holds the message that packet `next` ends. Returns whether it is the only one.
+    #[inline(never)]
+    fn hold(&mut self, now: Time, marks: Marks, clock: impl FnOnce() -> Time) -> bool {
+        let is_timed = self.settings.stage_times || marks.contains(Marks::TIMED);
+        self.held.push_back(Held {
+            first: self.first,
+            last: self.next,
+            msn_before: self.msn,
+            since: now,
+            marks,
+            seen: false,
+            stages: [is_timed.then(clock), None],
+            verdict: None,
+            custody: Custody::Unpolled,
+        });
+        self.outcomes.take_number();
+        self.held.len() == 1
     }
 
     /// Lets the oldest message be acknowledged if it is committed, or reported if it is rejected

@@ -1,6 +1,6 @@
 //! The gate's own check, which no honest responder ever runs into.
 
-use rfx_wire::{Bth, Headers, Opcode, Operation, Qpn, Service};
+use rfx_wire::{Bth, Headers, Opcode, Operation, Packet, Qpn, Service};
 
 use super::*;
 
@@ -17,7 +17,8 @@ fn holding(count: u64) -> Gate {
     let bth = Bth::new(Opcode::new(Service::Rc, Operation::WriteOnly), Qpn::new(2), Psn::default());
     let headers = Headers::from(Bth { marks: Marks::LONE_REJECT, ..bth });
     for number in 1..=count {
-        gate.pass(Time(0), &Packet { headers, payload: &[] }, 1, || Time(0));
+        Packet { headers, payload: &[] }
+            .with_view(|packet| gate.pass(Time(0), packet, 1, || Time(0)));
         gate.show(number, true).unwrap();
     }
     gate

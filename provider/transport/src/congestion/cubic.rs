@@ -66,6 +66,7 @@ impl Cubic {
         self.frames = self.window as u32;
     }
 
+    #[inline(never)]
     fn grow(&mut self, now: Time, acknowledged: Acknowledged) {
         let (count, window) = (f64::from(acknowledged.count), self.window);
         if self.is_in_slow_start() {

@@ -121,7 +121,7 @@ impl Congestion {
     }
 
     /// Brings the rate and the pacer up to `now`.
-    #[inline]
+    #[inline(never)]
     pub fn advance(&mut self, now: Time) {
         let Some(paced) = &mut self.paced else { return };
         paced.pacer.advance(now);
@@ -143,6 +143,7 @@ impl Congestion {
     }
 
     /// Pays for a packet that is being sent.
+    #[inline(never)]
     pub fn charge(&mut self, now: Time, len: usize) {
         if let (Some(rate), Some(paced)) = (self.rate(), &mut self.paced) {
             let bytes = len + FRAME_OVERHEAD;

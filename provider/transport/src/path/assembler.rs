@@ -32,31 +32,47 @@ pub(crate) struct Assembler {
     next: u64,
     /// What came from beyond it, by offset. These may overlap.
     early: VecDeque<(u64, Vec<u8>)>,
-    /// The start of a packet that the next chunk goes on with, and how much it lacks.
+    /// The start of a record that the next chunk goes on with, and how much it lacks.
     partial: Vec<u8>,
     lacking: usize,
 }
 
 impl Assembler {
-    /// Takes the bytes at `offset`, and hands on every packet that they complete.
+    /// Takes the bytes at `offset`, and hands on the records that they complete.
     ///
+    /// `deliver` is given bytes that start with a record, and takes whole ones from their front.
     /// `share` is the cost of what this stream keeps, and [`Reassembly::kept`] that of the others.
-    #[inline]
+    #[inline(always)]
     pub fn take(
         &mut self,
         (offset, bytes): (u32, &[u8]),
         (shared, share): (&mut Reassembly, &mut usize),
-        deliver: &mut impl FnMut(&[u8]),
+        mut deliver: impl FnMut(&[u8]) -> &[u8],
+    ) -> Result<(), Refusal> {
+        if offset != self.next as u32 || !self.early.is_empty() {
+            return self.take_out_of_order((offset, bytes), (shared, share), deliver);
+        }
+        self.advance(bytes, &mut shared.spare, &mut deliver)
+    }
+
+    #[cold]
+    fn take_out_of_order(
+        &mut self,
+        (offset, bytes): (u32, &[u8]),
+        (shared, share): (&mut Reassembly, &mut usize),
+        mut deliver: impl FnMut(&[u8]) -> &[u8],
     ) -> Result<(), Refusal> {
         let ahead = offset.wrapping_sub(self.next as u32).cast_signed();
         if ahead > 0 {
             *share += self.keep(ahead as usize, bytes, 2 * MAX_SPAN - shared.kept - *share)?;
             return Ok(());
         }
-        self.advance(ahead.unsigned_abs() as usize, bytes, &mut shared.spare, deliver)?;
+        let new = bytes.get(ahead.unsigned_abs() as usize..).unwrap_or_default();
+        self.advance(new, &mut shared.spare, &mut deliver)?;
         while let Some((offset, bytes)) = self.early.pop_front_if(|early| early.0 <= self.next) {
             *share -= bytes.len() + ENTRY;
-            self.advance((self.next - offset) as usize, &bytes, &mut shared.spare, deliver)?;
+            let new = bytes.get((self.next - offset) as usize..).unwrap_or_default();
+            self.advance(new, &mut shared.spare, &mut deliver)?;
             if self.early.is_empty() {
                 self.early = VecDeque::new();
             }
@@ -89,40 +105,39 @@ impl Assembler {
         }
     }
 
-    /// Takes bytes in order, of which the first `old` have been taken before.
-    #[inline]
+    /// Takes the next bytes of the stream.
+    #[inline(always)]
     fn advance(
         &mut self,
-        old: usize,
-        bytes: &[u8],
+        mut bytes: &[u8],
         spare: &mut Vec<u8>,
-        deliver: &mut impl FnMut(&[u8]),
+        deliver: &mut impl FnMut(&[u8]) -> &[u8],
     ) -> Result<(), Refusal> {
-        let Some(mut rest) = bytes.get(old..) else { return Ok(()) };
-        self.next += rest.len() as u64;
+        self.next += bytes.len() as u64;
         if self.lacking > 0 {
-            let (head, tail) = rest.split_at(self.lacking.min(rest.len()));
+            let (head, tail) = bytes.split_at(self.lacking.min(bytes.len()));
             self.partial.extend_from_slice(head);
-            (self.lacking, rest) = (self.lacking - head.len(), tail);
+            (self.lacking, bytes) = (self.lacking - head.len(), tail);
             if self.lacking == 0 {
                 deliver(&self.partial);
                 *spare = std::mem::take(&mut self.partial);
             }
         }
+        let rest = deliver(bytes);
+        if rest.is_empty() { Ok(()) } else { self.begin_record(rest, spare) }
+    }
+
+    /// Keeps `bytes`, which are less than a record.
+    #[inline(never)]
+    fn begin_record(&mut self, bytes: &[u8], spare: &mut Vec<u8>) -> Result<(), Refusal> {
         // Everything is a multiple of four bytes long, so no prefix is ever split.
-        while let Some((&prefix, body)) = rest.split_first_chunk() {
-            let len = record::packet_len(prefix).ok_or(Refusal::Framing)?;
-            let Some((packet, tail)) = body.split_at_checked(len) else {
-                self.partial = std::mem::take(spare);
-                self.partial.clear();
-                self.partial.reserve_exact(len);
-                self.partial.extend_from_slice(body);
-                self.lacking = len - body.len();
-                break;
-            };
-            deliver(packet);
-            rest = tail;
-        }
+        let packet_len = bytes.first_chunk().copied().and_then(record::packet_len);
+        let len = record::PREFIX_LEN + packet_len.ok_or(Refusal::Framing)?;
+        self.partial = std::mem::take(spare);
+        self.partial.clear();
+        self.partial.reserve_exact(len);
+        self.partial.extend_from_slice(bytes);
+        self.lacking = len - bytes.len();
         Ok(())
     }
 }
@@ -140,8 +155,12 @@ mod tests {
         for offset in (4096..MAX_SPAN as u32).step_by(4096).chain([0]) {
             for (stream, share) in &mut streams {
                 shared.kept -= *share;
-                let taken =
-                    stream.take((offset, &record), (&mut shared, share), &mut |_| delivered += 1);
+                let taken = stream.take((offset, &record), (&mut shared, share), |mut bytes| {
+                    while record::take(&mut bytes).is_some() {
+                        delivered += 1;
+                    }
+                    bytes
+                });
                 shared.kept += *share;
                 refused += usize::from(taken == Err(Refusal::Full));
                 assert!(shared.kept <= 2 * MAX_SPAN && (offset > 0 || taken.is_ok()));

@@ -57,9 +57,11 @@ impl Credit {
     /// How many frames may be in flight.
     #[inline]
     pub fn limit(&self, cubic: &Cubic) -> u32 {
-        // Slow start doubles what the last round trip carried.
-        u32::from(self.frames)
-            + (self.on_wire << u32::from(self.on_wire > 0 && cubic.is_in_slow_start()))
+        match self.on_wire {
+            0 => self.frames.into(),
+            // Slow start doubles what the last round trip carried.
+            on_wire => u32::from(self.frames) + (on_wire << u32::from(cubic.is_in_slow_start())),
+        }
     }
 
     #[inline]
@@ -78,6 +80,7 @@ impl Credit {
     }
 
     /// Pays for a frame on a long path. Returns until when the next must wait, if it must.
+    #[inline(never)]
     pub fn pace(&mut self, now: Time, rtt: &Rtt, cubic: &Cubic) -> Option<Time> {
         // The rate is ahead of a window in each round trip, so that the window can grow.
         let spread =

@@ -79,7 +79,7 @@ impl Liveness {
 
 impl Path {
     /// Starts the wait after which the peer is probed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn await_report(&mut self, now: Time) {
         let probes = self.liveness.probes;
         if self.sent.in_flight() == 0 {
@@ -93,7 +93,8 @@ impl Path {
             };
             let delay = if self.unasked > 0 { 2 * REPORT_DELAY } else { 0 };
             let wait = self.rtt.generous().max(least) + delay;
-            self.timers.set(Timer::Probe, now.after((wait << probes).min(wait.max(LONGEST_WAIT))));
+            let backed_off = || (wait << probes).min(wait.max(LONGEST_WAIT));
+            self.timers.set(Timer::Probe, now.after(if probes == 0 { wait } else { backed_off() }));
         }
     }
 

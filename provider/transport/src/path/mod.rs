@@ -24,6 +24,7 @@ mod send_buffer;
 mod sent_frames;
 mod table;
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use rfx_wire::Qpn;
@@ -39,7 +40,7 @@ use self::received::ReceivedFrames;
 use self::rtt::Rtt;
 pub(crate) use self::scheduler::Demand;
 use self::scheduler::Scheduler;
-pub(crate) use self::send_buffer::{Cursor, SendBuffer};
+pub(crate) use self::send_buffer::{Cursor, Run, SendBuffer};
 use self::sent_frames::SentFrames;
 pub use self::table::{PathId, Paths};
 use crate::congestion::{Controller, Cubic};
@@ -98,9 +99,22 @@ pub struct PathState {
 
 /// One stay of a queue pair on a path. It gets another serial after a reset.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Member {
-    pub qpn: Qpn,
-    pub serial: u32,
+pub(crate) struct Member(NonZeroU64);
+
+impl Member {
+    /// One word is compared and queued in one step.
+    pub fn new(qpn: Qpn, serial: u32) -> Self {
+        Self(NonZeroU64::MIN | u64::from(qpn.get()) << 8 | u64::from(serial) << 32)
+    }
+
+    #[inline(always)]
+    pub fn qpn(self) -> Qpn {
+        Qpn::new(self.0.get() as u32 >> 8)
+    }
+
+    pub fn serial(self) -> u32 {
+        (self.0.get() >> 32) as u32
+    }
 }
 
 /// The ends of a path, as the hellos of a connection name them.
@@ -144,8 +158,6 @@ pub struct Path {
     buffer: SendBuffer,
     /// The first byte of the buffer that has never been sent. Any from there on are one member's.
     unsent: Cursor,
-    /// The buffer is sent up to here whatever the window, since it holds an answer.
-    urgent: u64,
     /// The places in the buffer that are to be sent again.
     lost: RangeSet,
     sent: SentFrames,
@@ -161,6 +173,8 @@ pub struct Path {
     cubic: Cubic,
     losses: LossFilter,
     credit: Credit,
+    /// How many frames the network and the peer's ring allow in flight. See [`Self::update_allowance`].
+    allowance: u32,
     mtu: MtuDiscovery,
     liveness: Liveness,
 
@@ -174,7 +188,7 @@ pub struct Path {
 
 impl Path {
     fn new(id: PathId, ends: Ends, number: u64) -> Self {
-        Self {
+        let mut path = Self {
             id,
             ends,
             members: 0,
@@ -182,7 +196,6 @@ impl Path {
             scheduler: Scheduler::default(),
             buffer: SendBuffer::default(),
             unsent: Cursor::default(),
-            urgent: 0,
             lost: RangeSet::default(),
             sent: SentFrames::default(),
             number,
@@ -201,7 +214,16 @@ impl Path {
             report_due: false,
             peer_rounds: 0,
             peer_sent: Time(0),
-        }
+            allowance: 0,
+        };
+        path.update_allowance();
+        path
+    }
+
+    /// Call it after any change to the controller or the credit.
+    #[inline(always)]
+    fn update_allowance(&mut self) {
+        self.allowance = self.cubic.limit().min(self.credit.limit(&self.cubic));
     }
 
     pub fn state(&self) -> PathState {
@@ -247,7 +269,7 @@ impl Path {
     /// Whether part of an ACK or NAK that it has taken has yet to leave.
     #[inline]
     pub fn owes_answer(&self) -> bool {
-        self.unsent.place < self.urgent
+        self.unsent.place < self.buffer.urgent()
     }
 
     /// When [`Self::on_timeout`] is next needed. It may be early.
@@ -268,6 +290,7 @@ impl Path {
             self.buffer.trim();
             (self.sent, self.lost, self.cubic, self.losses) = Default::default();
             self.credit.on_wire = 0;
+            self.update_allowance();
         }
     }
 }

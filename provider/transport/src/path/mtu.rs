@@ -82,13 +82,18 @@ impl MtuDiscovery {
         Some(self.last_tried)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn on_report(&mut self, report: &ReportedFrames) {
         if !self.trials.is_empty() {
-            let arrived = self.trials.iter().filter(|&&(number, _)| report.contains(number));
-            self.proven = arrived.fold(self.proven, |proven, &(_, len)| proven.max(len));
-            self.trials.retain(|&(number, _)| number >= report.run.end);
+            self.settle_trials(report.clone());
         }
+    }
+
+    #[cold]
+    fn settle_trials(&mut self, report: ReportedFrames) {
+        let arrived = self.trials.iter().filter(|&&(number, _)| report.contains(number));
+        self.proven = arrived.fold(self.proven, |proven, &(_, len)| proven.max(len));
+        self.trials.retain(|&(number, _)| number >= report.run.end);
     }
 
     #[inline]

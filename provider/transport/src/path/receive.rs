@@ -1,5 +1,7 @@
 //! Taking in a frame: the report in it, and its chunks.
 
+use std::hint::cold_path;
+
 use rfx_wire::Opcode;
 use rfx_wire::delivery::{Chunk, DATA, Header, STATUS};
 
@@ -10,7 +12,7 @@ use crate::{Counter, Time};
 
 impl Path {
     /// Takes a frame whose ICRC and source address have been checked.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         now: Time,
@@ -25,8 +27,10 @@ impl Path {
             if header.run > 0 {
                 self.on_report(now, host, header, if opcode == STATUS { body } else { &[] });
             }
+            self.update_allowance();
             self.reroutes = self.reroutes.wrapping_add(header.reroute.into());
         } else {
+            cold_path();
             if opcode == STATUS && header.ack_req {
                 self.received.on_old_probe();
             }
@@ -53,7 +57,7 @@ impl Path {
     }
 
     /// Returns false if a chunk found no room. The frame then goes unreported, and comes again.
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, now: Time, host: &mut impl PathHost, body: &[u8]) -> bool {
         let mut is_taken = true;
         for chunk in Chunk::all(body) {
@@ -61,15 +65,17 @@ impl Path {
                 host.count(Counter::Malformed);
                 break;
             };
-            let taken = host.visit(chunk.qpn, |qp, host| {
-                qp.receive_chunk(now, host, self.id, &chunk, &mut self.reassembly)
-            });
+            let taken = host.visit(
+                chunk.qpn,
+                #[inline(always)]
+                |qp, host| qp.receive_chunk(now, host, self.id, &chunk, &mut self.reassembly),
+            );
             is_taken &= taken != Some(false);
         }
         is_taken
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_report(&mut self, now: Time, host: &mut impl PathHost, header: &Header, older: &[u8]) {
         // A report of frames that we have not sent is about an earlier path between these ends.
         let behind = (self.number as u32).wrapping_sub(header.largest).wrapping_sub(1);
@@ -106,11 +112,12 @@ impl Path {
     }
 
     /// Frees what has been delivered, if that is more than it was `before`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self, now: Time, before: u64) {
         if self.buffer.delivered() > before {
             self.buffer.release();
             if !self.lost.is_empty() {
+                cold_path();
                 self.lost.remove_below(self.buffer.delivered());
             }
             self.liveness.on_progress(now);
@@ -130,6 +137,7 @@ impl Path {
             }
         });
         self.lost.remove_below(self.buffer.delivered());
+        self.update_allowance();
         if let Some(at) = next {
             self.timers.set(Timer::Loss, at);
         }

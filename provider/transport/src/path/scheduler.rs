@@ -4,9 +4,8 @@
 //! and if that was not enough, long turns among the others that have much. Frames serve the two
 //! kinds in alternation, so neither a small message nor a large one waits for all of the other kind.
 
-use std::collections::VecDeque;
-
 use super::Member;
+use crate::ring::Ring;
 
 /// The bytes of a long turn.
 const QUANTUM: usize = 64 << 10;
@@ -29,9 +28,9 @@ pub(crate) struct Demand {
 
 #[derive(Debug, Default)]
 pub(super) struct Scheduler {
-    answers: VecDeque<Member>,
-    short: VecDeque<Member>,
-    long: VecDeque<Member>,
+    answers: Ring<Member>,
+    short: Ring<Member>,
+    long: Ring<Member>,
     /// How much of its long turn the first in that queue has had.
     spent: usize,
     long_goes_first: bool,
@@ -44,18 +43,23 @@ pub(super) struct Scheduler {
 }
 
 impl Scheduler {
-    #[inline]
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.answers.len() | self.short.len() | self.long.len() == 0
+    }
+
+    #[inline(always)]
     pub fn has_answers(&self) -> bool {
         !self.answers.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_data(&self) -> bool {
         !self.short.is_empty() || !self.long.is_empty()
     }
 
     /// Queues `member` for what it `wants`, unless it is `queued` for that.
-    #[inline]
+    #[inline(always)]
     pub fn enqueue(&mut self, member: Member, wants: Demand, queued: &mut Demand) {
         if wants.answers && !std::mem::replace(&mut queued.answers, true) {
             self.answers.push_back(member);
@@ -65,7 +69,7 @@ impl Scheduler {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn start_frame(&mut self) {
         self.long_goes_first = !self.long_goes_first;
         if self.short_in_round + self.long_in_round == 0 {
@@ -75,13 +79,14 @@ impl Scheduler {
     }
 
     /// Whose turn it is. Unless the window `is_open`, only answers have one.
-    #[inline]
+    #[inline(always)]
     pub fn next(&self, is_open: bool) -> Option<(Member, Turn)> {
-        let data = match (self.short.front(), self.long.front()) {
-            _ if !is_open => None,
-            (Some(_), Some(&long)) if self.long_goes_first => Some((long, Turn::Long)),
-            (Some(&short), _) => Some((short, Turn::Short)),
-            (None, long) => long.map(|&long| (long, Turn::Long)),
+        let data = if !is_open {
+            None
+        } else if !self.long.is_empty() && (self.long_goes_first || self.short.is_empty()) {
+            self.long.front().map(|&long| (long, Turn::Long))
+        } else {
+            self.short.front().map(|&short| (short, Turn::Short))
         };
         match self.answers.front() {
             // Every turn starts with the answers, so one serves for both.
@@ -93,7 +98,7 @@ impl Scheduler {
     }
 
     /// `member` has added `bytes` in its turn, and still `wants` this much.
-    #[inline]
+    #[inline(always)]
     pub fn end_turn(
         &mut self,
         (member, turn): (Member, Turn),
@@ -113,7 +118,7 @@ impl Scheduler {
                 self.spent += bytes;
                 let has_ended = !wants.data || self.spent >= QUANTUM;
                 if has_ended {
-                    self.long.pop_front();
+                    self.long.discard_front();
                     (self.spent, self.long_in_round) = (0, self.long_in_round.saturating_sub(1));
                 }
                 has_ended
@@ -132,12 +137,12 @@ impl Scheduler {
     /// A queued member has left, and `remaining` stay. Its turns would clear it out, but a path
     /// whose peer is silent gives none.
     pub fn forget(&mut self, member: Member, remaining: usize) {
-        self.departed.push(member.serial);
+        self.departed.push(member.serial());
         if self.departed.len() > remaining {
             let mut departed = std::mem::take(&mut self.departed);
             departed.sort_unstable();
             for queue in [&mut self.answers, &mut self.short, &mut self.long] {
-                queue.retain(|member| departed.binary_search(&member.serial).is_err());
+                queue.retain(|member| departed.binary_search(&member.serial()).is_err());
             }
             self.short_in_round = self.short_in_round.min(self.short.len());
             self.long_in_round = self.long_in_round.min(self.long.len());

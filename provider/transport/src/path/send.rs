@@ -1,5 +1,6 @@
 //! Choosing and writing the next frame.
 
+use std::hint::cold_path;
 use std::ops::Range;
 
 use rfx_wire::Opcode;
@@ -38,36 +39,44 @@ impl<'a> Draft<'a> {
 
 impl Path {
     /// Whether [`Self::transmit`] is worth a call.
-    #[inline]
+    #[inline(always)]
     pub fn has_frames(&self) -> bool {
-        self.report_due
-            || self.probe_due
-            || self.has_answers()
+        !self.is_drained() && self.may_send()
+    }
+
+    /// Whether it has nothing to send, allowed or not.
+    #[inline(always)]
+    fn is_drained(&self) -> bool {
+        self.scheduler.is_empty()
+            && self.unsent.place == self.buffer.end()
+            && self.lost.is_empty()
+            && !(self.report_due | self.probe_due)
+    }
+
+    #[inline(always)]
+    fn may_send(&self) -> bool {
+        self.has_answers()
             || (self.has_data() || !self.lost.is_empty()) && self.is_open()
+            || self.report_due
+            || self.probe_due
     }
 
     /// Whether it has ACKs or NAKs to send.
-    #[inline]
+    #[inline(always)]
     pub fn has_answers(&self) -> bool {
         (self.owes_answer() || self.scheduler.has_answers() && self.buffer.has_room())
             && self.sent.in_flight() < MAX_IN_FLIGHT
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_data(&self) -> bool {
         self.scheduler.has_data() && self.buffer.has_room()
             || self.unsent.place < self.buffer.end() && !self.timers.is_set(Timer::Remainder)
     }
 
-    /// How many frames the network and the peer's ring allow in flight.
-    #[inline]
-    fn allowance(&self) -> u32 {
-        self.cubic.limit().min(self.credit.limit(&self.cubic))
-    }
-
-    #[inline]
+    #[inline(always)]
     fn is_open(&self) -> bool {
-        self.sent.in_window() < self.allowance() && !self.timers.is_set(Timer::Pacer)
+        self.sent.in_window() < self.allowance && !self.timers.is_set(Timer::Pacer)
     }
 
     /// Writes the next frame, from its BTH on, and returns its length.
@@ -82,31 +91,16 @@ impl Path {
         buffer: &mut [u8],
     ) -> Option<usize> {
         // A data frame has no room for the older ranges.
-        if self.report_due && self.received.has_gaps() {
+        if self.received.has_gaps() && self.report_due {
             return Some(self.emit_status(now, host, buffer));
         }
-        let links = buffer.len() & !3;
-        let limit = self.mtu.limit().min(links);
+        let limit = self.mtu.limit().min(buffer.len() & !3);
         let is_open = self.is_open();
-        if is_open {
-            while let Some(lost) = self.lost.first() {
-                if let Some(len) = self.repeat(now, host, lost, Draft::new(&mut buffer[..limit])) {
-                    return Some(len);
-                }
-            }
-            if self.unsent.place < self.buffer.end()
-                && let Some(len) = self.mtu.trial(now, self.number, links)
-            {
-                buffer[OVERHEAD..len].fill(0);
-                self.emit_header(
-                    now,
-                    host,
-                    PADDED,
-                    Header { ack_req: true, ..Header::default() },
-                    buffer,
-                );
-                return Some(len);
-            }
+        if (!self.lost.is_empty() || self.unsent.place < self.buffer.end())
+            && is_open
+            && let Some(len) = self.repeat_or_try(now, host, limit, buffer)
+        {
+            return Some(len);
         }
         if is_open && self.has_data() || self.has_answers() {
             let (start, mut draft) = (self.unsent.place, Draft::new(&mut buffer[..limit]));
@@ -115,12 +109,33 @@ impl Path {
             }
             self.fill(now, host, is_open, &mut draft);
             let is_last = draft.room() >= LEAST_CHUNK;
-            let ask = is_last && self.liveness.expects_loss(now);
+            let ask = self.liveness.expects_loss(now) && is_last;
             if let Some(len) = self.emit_data(now, host, start..self.unsent.place, ask, draft) {
                 return Some(len);
             }
         }
         (self.report_due || self.probe_due).then(|| self.emit_status(now, host, buffer))
+    }
+
+    /// Sends what was lost, or else tries a longer frame if that is due.
+    #[inline(never)]
+    fn repeat_or_try(
+        &mut self,
+        now: Time,
+        host: &mut impl PathHost,
+        limit: usize,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
+        while let Some(lost) = self.lost.first() {
+            if let Some(len) = self.repeat(now, host, lost, Draft::new(&mut buffer[..limit])) {
+                return Some(len);
+            }
+        }
+        (self.unsent.place < self.buffer.end()).then_some(())?;
+        let len = self.mtu.trial(now, self.number, buffer.len() & !3)?;
+        buffer[OVERHEAD..len].fill(0);
+        self.emit_header(now, host, PADDED, Header { ack_req: true, ..Header::default() }, buffer);
+        Some(len)
     }
 
     /// Sends again as much of `lost` as fits, but nothing of queue pairs that have failed or gone.
@@ -135,10 +150,10 @@ impl Path {
         let mut cursor = self.buffer.seek(lost.start);
         while cursor.place < lost.end
             && draft.room() >= LEAST_CHUNK
-            && let Some((member, _)) = self.buffer.owner(&mut cursor)
+            && let Some(member) = self.buffer.owner(&mut cursor)
         {
             let room = draft.room().min(Chunk::HEADER_LEN + (lost.end - cursor.place) as usize);
-            let written = host.visit(member.qpn, |qp, host| {
+            let written = host.visit(member.qpn(), |qp, host| {
                 let into = &mut draft.bytes[draft.len..][..room];
                 let len = qp.write_chunk(host, member, &self.buffer, &mut cursor, into)?;
                 qp.pay_for_chunk(now, len);
@@ -156,37 +171,47 @@ impl Path {
     }
 
     /// Gives turns until the frame is full, or no queue pair that may send has more.
-    #[inline]
+    #[inline(always)]
     fn fill(&mut self, now: Time, host: &mut impl PathHost, is_open: bool, draft: &mut Draft) {
         self.scheduler.start_frame();
         self.timers.stop(Timer::Remainder);
-        while draft.room() >= LEAST_CHUNK {
-            let next = self.scheduler.next(is_open).filter(|_| self.buffer.has_room());
-            // What did not fit the last frame goes first.
-            let (member, turn) = match (self.buffer.owner(&mut self.unsent), next) {
-                (Some((owner, _)), Some((member, _))) if owner != member => (owner, Turn::Answer),
-                (_, Some(next)) => next,
-                (Some((owner, _)), None) => {
-                    (owner, if is_open { Turn::Short } else { Turn::Answer })
-                }
-                (None, None) => break,
-            };
-            let served =
-                host.visit(member.qpn, |qp, host| self.serve(now, qp, host, (member, turn), draft));
+        while let Some((member, turn)) = self.next_turn(is_open) {
+            let served = host.visit(
+                member.qpn(),
+                #[inline(always)]
+                |qp, host| self.serve(now, qp, host, (member, turn), draft),
+            );
             if served.flatten().is_none() {
-                self.buffer.skip(member, &mut self.unsent, u64::MAX);
-                self.scheduler.end_turn(
-                    (member, turn),
-                    0,
-                    Demand::default(),
-                    &mut Demand::default(),
-                );
+                self.pass_over((member, turn));
+            }
+            if self.scheduler.is_empty() && self.unsent.place == self.buffer.end()
+                || draft.room() < LEAST_CHUNK
+            {
+                break;
             }
         }
     }
 
+    #[inline(always)]
+    fn next_turn(&mut self, is_open: bool) -> Option<(Member, Turn)> {
+        let next = self.scheduler.next(is_open).filter(|_| self.buffer.has_room());
+        // What did not fit the last frame goes first.
+        match (self.buffer.owner(&mut self.unsent), next) {
+            (Some(owner), Some((member, _))) if owner != member => Some((owner, Turn::Answer)),
+            (Some(owner), None) => Some((owner, if is_open { Turn::Short } else { Turn::Answer })),
+            _ => next,
+        }
+    }
+
+    /// The member whose turn it is sends no stream any more.
+    #[cold]
+    fn pass_over(&mut self, (member, turn): (Member, Turn)) {
+        self.buffer.skip(member, &mut self.unsent, u64::MAX);
+        self.scheduler.end_turn((member, turn), 0, Demand::default(), &mut Demand::default());
+    }
+
     /// One turn. Returns `None` if `member` sends no stream any more.
-    #[inline]
+    #[inline(always)]
     fn serve(
         &mut self,
         now: Time,
@@ -199,16 +224,18 @@ impl Path {
         let (before, goal) =
             (self.buffer.end(), self.unsent.place + (draft.room() - Chunk::HEADER_LEN) as u64);
         let window = (turn != Turn::Answer).then(|| self.window_bytes());
-        let mut wants = qp.supply(now, host, &mut self.buffer, goal, window, &mut self.urgent);
+        let mut wants = qp.supply(now, host, &mut self.buffer, goal, window);
 
         if self.unsent.place < self.buffer.end() {
-            let is_answer = self.unsent.place == before && self.urgent == self.buffer.end();
+            let is_answer =
+                self.unsent.place == before && self.buffer.urgent() == self.buffer.end();
             let into = &mut draft.bytes[draft.len..];
             let len = qp.write_chunk(host, member, &self.buffer, &mut self.unsent, into)?;
             draft.len += len;
             draft.is_ecn_capable &= qp.is_ecn_capable();
             // Answers are free, or a stream of them could keep the pacer closed to data.
             if !is_answer && let Some(until) = qp.pay_for_chunk(now, len) {
+                cold_path();
                 wants.data = false;
                 if self.unsent.place < self.buffer.end() {
                     self.timers.set(Timer::Remainder, until);
@@ -231,7 +258,7 @@ impl Path {
     }
 
     /// Finishes a frame that covers `places` of the send buffer, unless nothing of them is in it.
-    #[inline]
+    #[inline(always)]
     fn emit_data(
         &mut self,
         now: Time,
@@ -242,6 +269,7 @@ impl Path {
     ) -> Option<usize> {
         let Range { start, end } = places;
         if draft.len == OVERHEAD {
+            cold_path();
             if start < end {
                 let before = self.buffer.delivered();
                 self.buffer.on_delivered(start..end);
@@ -258,9 +286,9 @@ impl Path {
             end,
             is_exempt,
         });
-        let allowance = self.allowance();
+        let allowance = self.allowance;
         let ack_req = ask
-            || self.unasked >= allowance / 3
+            || 3 * (self.unasked + 1) > allowance
             || self.unasked as usize * draft.bytes.len() >= REPORT_BYTES
             || self.sent.in_window() == allowance && !is_exempt;
         self.unasked = if ack_req { 0 } else { self.unasked + 1 };
@@ -276,6 +304,7 @@ impl Path {
         Some(draft.len)
     }
 
+    #[inline(never)]
     fn emit_status(&mut self, now: Time, host: &mut impl PathHost, buffer: &mut [u8]) -> usize {
         let mut header = Header::default();
         if std::mem::take(&mut self.probe_due) {
@@ -290,7 +319,7 @@ impl Path {
     }
 
     /// Completes `header`, which has only its flags, and writes it.
-    #[inline]
+    #[inline(always)]
     fn emit_header(
         &mut self,
         now: Time,

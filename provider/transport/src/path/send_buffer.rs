@@ -4,7 +4,6 @@
 //! affair: the peer sees only each stream's offsets. Long payloads of SENDs and WRITEs stay in the
 //! program's memory, and are copied from there into each frame that carries them.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
 use rfx_wire::delivery::{MAX_SPAN, record};
@@ -13,6 +12,7 @@ use super::Member;
 use super::range_set::RangeSet;
 use crate::Fault;
 use crate::requester::Extent;
+use crate::ring::Ring;
 
 const BLOCK: usize = 32 << 10;
 const MAX_RECORD: usize = record::PREFIX_LEN + record::MAX_PACKET;
@@ -24,9 +24,65 @@ struct Piece {
     places: Range<u64>,
     /// The stream offset of its first byte.
     offset: u32,
-    /// Where its kept bytes lie, all in one block, counting from the first block there ever was.
-    kept: Range<u64>,
+    /// Where its kept bytes lie: the number of their block, their start in that, and their length.
+    block: u64,
+    at: u16,
+    kept: u16,
     extent: Option<Extent>,
+}
+
+/// Room for records that follow each other in one block. Only the last can have an extent.
+#[derive(Debug)]
+pub(crate) struct Run<'a> {
+    block: &'a mut [u8; BLOCK],
+    /// Where the next record starts. None starts at the limit or beyond.
+    at: usize,
+    limit: usize,
+    start: usize,
+    answers_end: usize,
+    extent: Option<Extent>,
+}
+
+/// What a [`Run`] was given.
+#[derive(Debug)]
+pub(crate) struct Written {
+    kept: usize,
+    /// How much of that reaches to the end of its last answer.
+    urgent: usize,
+    extent: Option<Extent>,
+}
+
+impl Run<'_> {
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.at < self.limit
+    }
+
+    /// Where to write the next packet, and where to say that its payload is to follow from memory.
+    #[inline(always)]
+    pub fn next(&mut self) -> (&mut [u8], &mut Option<Extent>) {
+        (&mut self.block[self.at..][record::PREFIX_LEN..MAX_RECORD], &mut self.extent)
+    }
+
+    /// So many bytes of the next packet have been written.
+    #[inline(always)]
+    pub fn add(&mut self, written: usize, is_answer: bool) {
+        let mut len = written;
+        if let Some(extent) = &self.extent {
+            (len, self.limit) = (written + extent.sge.len as usize, 0);
+        }
+        self.block[self.at..][..record::PREFIX_LEN].copy_from_slice(&record::prefix(len));
+        self.at += record::PREFIX_LEN + written;
+        if is_answer {
+            self.answers_end = self.at;
+        }
+    }
+
+    #[inline(always)]
+    pub fn close(self) -> Option<Written> {
+        let Self { at, start, answers_end, extent, .. } = self;
+        (at > start).then_some(Written { kept: at - start, urgent: answers_end - start, extent })
+    }
 }
 
 /// A place, and the number of a piece that does not start after it.
@@ -38,14 +94,17 @@ pub(crate) struct Cursor {
 
 #[derive(Debug, Default)]
 pub(crate) struct SendBuffer {
-    pieces: VecDeque<Piece>,
-    blocks: VecDeque<Box<[u8; BLOCK]>>,
+    pieces: Ring<Piece>,
+    blocks: Ring<Box<[u8; BLOCK]>>,
     /// How many pieces and blocks have been released from the front.
     first_piece: u64,
     first_block: u64,
     /// The block that was freed last is filled next, while it is still in the cache.
     spares: Vec<Box<[u8; BLOCK]>>,
-    kept_end: u64,
+    /// Where the next record may start in the newest block.
+    at: usize,
+    /// The end of the last answer. The buffer is sent up to here whatever the window.
+    urgent: u64,
     /// All before this place has arrived, and so have the ranges beyond it.
     delivered: u64,
     delivered_beyond: RangeSet,
@@ -64,46 +123,59 @@ impl SendBuffer {
     }
 
     #[inline]
-    pub fn has_room(&self) -> bool {
-        self.end - self.delivered <= (MAX_SPAN - MAX_RECORD) as u64
+    pub fn urgent(&self) -> u64 {
+        self.urgent
     }
 
-    /// Adds the packet that `write` makes, if it makes one, at `offset` of a member's stream.
-    ///
-    /// `write` returns the length that it wrote, and any payload that is to follow from memory.
     #[inline]
-    pub fn push(
-        &mut self,
-        member: Member,
-        offset: &mut u32,
-        write: impl FnOnce(&mut [u8]) -> Option<(usize, Option<Extent>)>,
-    ) -> bool {
-        let mut at = self.kept_end as usize % BLOCK;
-        if self.blocks.is_empty() || at + MAX_RECORD >= BLOCK {
-            self.add_block();
-            at = 0;
-        }
-        let Some(block) = self.blocks.back_mut() else { return false };
-        let (prefix, packet) = block[at..at + MAX_RECORD].split_at_mut(record::PREFIX_LEN);
-        let Some((written, extent)) = write(packet) else { return false };
-        let packet_len = written + extent.map_or(0, |extent| extent.sge.len as usize);
-        prefix.copy_from_slice(&record::prefix(packet_len));
-
-        let kept = self.kept_end..self.kept_end + (record::PREFIX_LEN + written) as u64;
-        let places = self.end..self.end + (record::PREFIX_LEN + packet_len) as u64;
-        (self.kept_end, self.end) = (kept.end, places.end);
-        match self.pieces.back_mut() {
-            Some(last) if last.member == member && last.extent.is_none() && at != 0 => {
-                (last.places.end, last.kept.end, last.extent) = (places.end, kept.end, extent);
-            }
-            _ => self.pieces.push_back(Piece { member, places, offset: *offset, kept, extent }),
-        }
-        *offset = offset.wrapping_add((record::PREFIX_LEN + packet_len) as u32);
-        true
+    pub fn has_room(&self) -> bool {
+        self.end < self.limit()
     }
 
+    /// No record may start here or beyond.
+    #[inline]
+    fn limit(&self) -> u64 {
+        self.delivered + (MAX_SPAN - MAX_RECORD) as u64
+    }
+
+    /// Room for records that start before `goal`, if there is any. [`Self::append`] keeps them.
+    #[inline(always)]
+    pub fn open(&mut self, goal: u64) -> Option<Run<'_>> {
+        let wanted = goal.min(self.limit()).checked_sub(self.end).filter(|&wanted| wanted > 0)?;
+        if self.blocks.is_empty() || self.at >= BLOCK - MAX_RECORD {
+            self.add_block();
+        }
+        let (block, at) = (self.blocks.back_mut()?, self.at);
+        let limit = (at + wanted as usize).min(BLOCK - MAX_RECORD);
+        Some(Run { block, at, limit, start: at, answers_end: at, extent: None })
+    }
+
+    /// Adds what the last run was given, at `offset` of a member's stream.
+    #[inline(always)]
+    pub fn append(&mut self, member: Member, offset: &mut u32, written: Written) {
+        let Written { kept, urgent, extent } = written;
+        let len = kept as u32 + extent.map_or(0, |extent| extent.sge.len);
+        let places = self.end..self.end + u64::from(len);
+        if urgent > 0 {
+            self.urgent = self.end + urgent as u64;
+        }
+        let (block, at) = (self.first_block + self.blocks.len() as u64 - 1, self.at as u16);
+        (self.at, self.end) = (self.at + kept, places.end);
+        self.pieces.push_with(|| Piece {
+            member,
+            places,
+            offset: *offset,
+            block,
+            at,
+            kept: kept as u16,
+            extent,
+        });
+        *offset = offset.wrapping_add(len);
+    }
+
+    #[cold]
     fn add_block(&mut self) {
-        self.kept_end = (self.first_block + self.blocks.len() as u64) * BLOCK as u64;
+        self.at = 0;
         let new = || vec![0; BLOCK].try_into().expect("it has the length of a block");
         self.blocks.push_back(self.spares.pop().unwrap_or_else(new));
     }
@@ -114,7 +186,7 @@ impl SendBuffer {
         Cursor { place, piece: self.first_piece + index as u64 }
     }
 
-    #[inline]
+    #[inline(always)]
     fn piece_at(&self, cursor: &mut Cursor) -> Option<&Piece> {
         if cursor.place == self.end {
             return None;
@@ -129,43 +201,46 @@ impl SendBuffer {
         }
     }
 
-    /// Whose byte lies at `cursor`, and its offset in that stream.
+    /// Whose byte lies at `cursor`.
     #[inline]
-    pub fn owner(&self, cursor: &mut Cursor) -> Option<(Member, u32)> {
-        let piece = self.piece_at(cursor)?;
-        Some((piece.member, piece.offset.wrapping_add((cursor.place - piece.places.start) as u32)))
+    pub fn owner(&self, cursor: &mut Cursor) -> Option<Member> {
+        self.piece_at(cursor).map(|piece| piece.member)
     }
 
-    /// Fills as much of `into` as `member` has bytes at `cursor`, and returns how much that is.
+    /// Fills as much of `into` as `member` has bytes at `cursor`. Returns their offset in its stream,
+    /// and how many they are.
     ///
     /// `read` copies from the given offset of an extent.
-    #[inline]
+    #[inline(always)]
     pub fn copy(
         &self,
         member: Member,
         cursor: &mut Cursor,
         into: &mut [u8],
         mut read: impl FnMut(&Extent, u32, &mut [u8]) -> Result<(), Fault>,
-    ) -> Result<usize, Fault> {
-        let mut done = 0;
+    ) -> Result<(u32, usize), Fault> {
+        let (mut offset, mut done) = (0, 0);
         while done < into.len()
             && let Some(piece) = self.piece_at(cursor).filter(|piece| piece.member == member)
         {
+            let skip = (cursor.place - piece.places.start) as usize;
             let len = (into.len() - done).min((piece.places.end - cursor.place) as usize);
-            let from = piece.kept.start + (cursor.place - piece.places.start);
-            let kept = len.min(piece.kept.end.saturating_sub(from) as usize);
-            let (head, tail) = into[done..done + len].split_at_mut(kept);
+            let kept = len.min(usize::from(piece.kept).saturating_sub(skip));
+            offset = piece.offset.wrapping_add(skip as u32).wrapping_sub(done as u32);
+            let (head, tail) = into[done..][..len].split_at_mut(kept);
             if !head.is_empty() {
-                let block = &self.blocks[(from / BLOCK as u64 - self.first_block) as usize];
-                head.copy_from_slice(&block[from as usize % BLOCK..][..kept]);
+                let block = &self.blocks[(piece.block - self.first_block) as usize];
+                head.copy_from_slice(&block[usize::from(piece.at) + skip..][..kept]);
             }
-            if let Some(extent) = piece.extent.as_ref().filter(|_| !tail.is_empty()) {
-                read(extent, from.saturating_sub(piece.kept.end) as u32, tail)?;
+            if !tail.is_empty()
+                && let Some(extent) = &piece.extent
+            {
+                read(extent, skip.saturating_sub(piece.kept.into()) as u32, tail)?;
             }
             cursor.place += len as u64;
             done += len;
         }
-        Ok(done)
+        Ok((offset, done))
     }
 
     /// Moves `cursor` past the bytes that `member` has there, but not beyond `end`.
@@ -178,8 +253,17 @@ impl SendBuffer {
     }
 
     /// The peer has the bytes at `places`, or will never need them.
-    #[inline]
+    #[inline(always)]
     pub fn on_delivered(&mut self, places: Range<u64>) {
+        if places.start == self.delivered && self.delivered_beyond.is_empty() {
+            self.delivered = places.end;
+        } else {
+            self.on_delivered_out_of_order(places);
+        }
+    }
+
+    #[cold]
+    fn on_delivered_out_of_order(&mut self, places: Range<u64>) {
         if places.start > self.delivered {
             return self.delivered_beyond.insert(places);
         }
@@ -192,21 +276,27 @@ impl SendBuffer {
     }
 
     /// Frees what has been delivered.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self) {
-        while self.pieces.pop_front_if(|piece| piece.places.end <= self.delivered).is_some() {
+        let is_delivered = |piece: &Piece| (piece.places.end <= self.delivered).then_some(());
+        while !self.pieces.is_empty() && self.pieces.consume_front(is_delivered).is_some() {
             self.first_piece += 1;
         }
-        let needed = match self.pieces.front() {
-            Some(piece) => piece.kept.start,
-            None => {
-                // Starting over keeps a trickle of packets in the same few cache lines.
-                self.kept_end -= self.kept_end % BLOCK as u64;
-                self.kept_end
-            }
-        };
-        while self.first_block < needed / BLOCK as u64 {
-            self.spares.extend(self.blocks.pop_front());
+        if self.pieces.is_empty() {
+            // Starting over keeps a trickle of packets in the same few cache lines.
+            self.at = 0;
+        }
+        if self.blocks.len() > 1 {
+            self.release_blocks();
+        }
+    }
+
+    /// Frees all but the newest block, as far as they hold nothing.
+    #[inline(never)]
+    fn release_blocks(&mut self) {
+        let newest = self.first_block + self.blocks.len() as u64 - 1;
+        while self.first_block < self.pieces.front().map_or(newest, |piece| piece.block) {
+            self.spares.extend(self.blocks.pop_front_if(|_| true));
             self.first_block += 1;
         }
     }
@@ -228,7 +318,25 @@ mod tests {
     use crate::seq::Seq;
 
     fn member(serial: u32) -> Member {
-        Member { qpn: Qpn::new(2), serial }
+        Member::new(Qpn::new(2), serial)
+    }
+
+    impl SendBuffer {
+        /// A run of one packet, if `write` makes one.
+        fn push(
+            &mut self,
+            member: Member,
+            offset: &mut u32,
+            write: impl FnOnce(&mut [u8]) -> Option<(usize, Option<Extent>)>,
+        ) -> bool {
+            let mut run = self.open(u64::MAX).unwrap();
+            let (bytes, extent) = run.next();
+            if let Some((len, referred)) = write(bytes) {
+                *extent = referred;
+                run.add(len, false);
+            }
+            run.close().map(|written| self.append(member, offset, written)).is_some()
+        }
     }
 
     #[test]
@@ -263,15 +371,17 @@ mod tests {
             }
             let from = random.usize(held.clone());
             let (mut cursor, (owner, offset, _)) = (buffer.seek(from as u64), bytes[from]);
-            assert_eq!(buffer.owner(&mut cursor), Some((owner, offset)));
+            assert_eq!(buffer.owner(&mut cursor), Some(owner));
             let mut into = vec![0; random.usize(1..9000)];
-            let len = buffer.copy(owner, &mut cursor, &mut into, |extent, skip, into| {
+            let copied = buffer.copy(owner, &mut cursor, &mut into, |extent, skip, into| {
                 let memory = &bytes[extent.sge.addr as usize + skip as usize..];
                 into.iter_mut().zip(memory).for_each(|(byte, source)| *byte = source.2);
                 Ok(())
             });
             let expected = bytes[from..].iter().take_while(|it| it.0 == owner).take(into.len());
-            assert!(into[..len.unwrap()].iter().eq(expected.map(|it| &it.2)));
+            let (copied_from, len) = copied.unwrap();
+            assert_eq!(copied_from, offset);
+            assert!(into[..len].iter().eq(expected.map(|it| &it.2)));
 
             let start = if random.bool() { held.start } else { from };
             buffer.on_delivered(start as u64..held.end.min(start + random.usize(1..20_000)) as u64);
@@ -284,7 +394,7 @@ mod tests {
         let mut buffer = SendBuffer::default();
         let push = |buffer: &mut SendBuffer| {
             assert!(buffer.push(member(0), &mut 0, |_| Some((4096, None))));
-            buffer.blocks.back().map(|block| block.as_ptr())
+            buffer.blocks.back_mut().map(|block| block.as_ptr())
         };
         (0..500).for_each(|_| _ = push(&mut buffer));
         let used = std::collections::BTreeSet::from_iter((0..500).map(|_| {

@@ -4,12 +4,15 @@
 //! and it has not followed in good time.
 
 use std::collections::VecDeque;
+use std::hint::cold_path;
 use std::ops::Range;
 
 use rfx_wire::delivery as wire;
+use smallvec::SmallVec;
 
 use super::rtt::Rtt;
 use crate::Time;
+use crate::ring::Ring;
 use crate::timer::MILLISECOND;
 
 /// On a path that keeps frames in order, this many must overtake a frame for it to be lost at once.
@@ -34,7 +37,7 @@ pub(super) struct SentFrame {
 }
 
 /// The frames that the peer says it has.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct ReportedFrames<'a> {
     pub run: Range<u64>,
     /// The body of a status.
@@ -42,10 +45,12 @@ pub(super) struct ReportedFrames<'a> {
 }
 
 impl ReportedFrames<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn contains(&self, number: u64) -> bool {
-        self.run.contains(&number)
-            || wire::ranges(self.run.start, self.older).any(|range| range.contains(&number))
+        self.run.contains(&number) || {
+            cold_path();
+            wire::ranges(self.run.start, self.older).any(|range| range.contains(&number))
+        }
     }
 }
 
@@ -53,11 +58,12 @@ impl ReportedFrames<'_> {
 #[derive(Debug, Default)]
 pub(super) struct SentFrames {
     /// No later frame has been reported.
-    unreported: VecDeque<SentFrame>,
+    unreported: Ring<SentFrame>,
     overtaken: VecDeque<SentFrame>,
     lost: VecDeque<SentFrame>,
-    /// How many of those in flight are exempt from the window.
-    exempt: u32,
+    /// How many are in flight, and how many of those count against the window.
+    in_flight: u32,
+    in_window: u32,
     /// One past the highest number that has been reported.
     reported: u64,
     /// How long after its sending an overtaken frame has lately been reported, in nanoseconds.
@@ -67,13 +73,13 @@ pub(super) struct SentFrames {
 impl SentFrames {
     #[inline]
     pub fn in_flight(&self) -> u32 {
-        (self.unreported.len() + self.overtaken.len()) as u32
+        self.in_flight
     }
 
     /// Those in flight that count against the window.
     #[inline]
     pub fn in_window(&self) -> u32 {
-        self.in_flight() - self.exempt
+        self.in_window
     }
 
     #[inline]
@@ -84,57 +90,69 @@ impl SentFrames {
     /// The number of the oldest frame in flight.
     #[inline]
     pub fn oldest(&self) -> Option<u64> {
-        self.overtaken.front().or(self.unreported.front()).map(|frame| frame.number)
+        let oldest =
+            if self.has_overtaken() { self.overtaken.front() } else { self.unreported.front() };
+        oldest.map(|frame| frame.number)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, frame: SentFrame) {
-        self.exempt += u32::from(frame.is_exempt);
+        self.in_flight += 1;
+        self.in_window += u32::from(!frame.is_exempt);
         self.unreported.push_back(frame);
     }
 
     /// Tells `arrived` of each frame that is reported for the first time.
-    #[inline]
+    #[inline(always)]
     pub fn on_report(
         &mut self,
         now: Time,
         report: &ReportedFrames,
         mut arrived: impl FnMut(&SentFrame),
     ) {
-        if !self.overtaken.is_empty() || !self.lost.is_empty() {
-            self.find_latecomers(now, report, &mut arrived);
+        if self.has_overtaken() || !self.lost.is_empty() {
+            self.find_latecomers(now, report.clone()).iter().for_each(&mut arrived);
         }
         self.reported = self.reported.max(report.run.end);
-        while let Some(frame) = self.unreported.pop_front_if(|it| it.number < report.run.end) {
+        while !self.unreported.is_empty()
+            && let Some(frame) = self.unreported.pop_front_if(|it| it.number < report.run.end)
+        {
             if report.contains(frame.number) {
-                self.exempt -= u32::from(frame.is_exempt);
+                self.land(&frame);
                 arrived(&frame);
             } else {
+                cold_path();
                 self.overtaken.push_back(frame);
             }
         }
     }
 
+    /// `frame` is no longer in flight.
+    #[inline(always)]
+    fn land(&mut self, frame: &SentFrame) {
+        self.in_flight -= 1;
+        self.in_window -= u32::from(!frame.is_exempt);
+    }
+
+    /// Takes out the frames that were overtaken or given up on, and have come after all.
     #[cold]
-    fn find_latecomers(
-        &mut self,
-        now: Time,
-        report: &ReportedFrames,
-        arrived: &mut impl FnMut(&SentFrame),
-    ) {
-        for frames in [&mut self.lost, &mut self.overtaken] {
+    fn find_latecomers(&mut self, now: Time, report: ReportedFrames) -> SmallVec<[SentFrame; 4]> {
+        let mut latecomers = SmallVec::<[SentFrame; 4]>::new();
+        let [given_up, _] = [&mut self.lost, &mut self.overtaken].map(|frames| {
             frames.retain(|frame| {
                 let has_come = report.contains(frame.number);
-                if has_come {
-                    let late = now.since(frame.time).clamp(MAX_DISORDER / 128, MAX_DISORDER);
-                    self.disorder = self.disorder.max(late);
-                    self.exempt -= u32::from(frame.is_exempt);
-                    arrived(frame);
-                }
+                latecomers.extend(has_come.then_some(*frame));
                 !has_come
             });
+            latecomers.len()
+        });
+        latecomers[given_up..].iter().for_each(|frame| self.land(frame));
+        for frame in &latecomers {
+            let late = now.since(frame.time).clamp(MAX_DISORDER / 128, MAX_DISORDER);
+            self.disorder = self.disorder.max(late);
         }
         self.lost.retain(|frame| now.since(frame.time) < 2 * MAX_DISORDER);
+        latecomers
     }
 
     /// Gives up on the frames that are overdue, and tells `lose` of each. Returns when the next
@@ -154,8 +172,8 @@ impl SentFrames {
             if self.lost.len() == REMEMBERED {
                 self.lost.pop_front();
             }
-            self.exempt -= u32::from(frame.is_exempt);
-            self.lost.push_back(SentFrame { is_exempt: false, ..frame });
+            self.land(&frame);
+            self.lost.push_back(frame);
         }
         if self.overtaken.len() < before {
             // Caution costs time with each real loss, so it wears off.

@@ -82,7 +82,7 @@ impl Paths {
         if let Some(ends) = qp.wanted_ends().filter(|_| qp.path().is_none()) {
             let id = self.find_or_add(ends);
             self.serial = self.serial.wrapping_add(1);
-            qp.join(id, Member { qpn: qp.qpn(), serial: self.serial });
+            qp.join(id, Member::new(qp.qpn(), self.serial));
             self[id].members += 1;
             self[id].mtu.admit(qp.params.mtu);
         }
@@ -124,7 +124,7 @@ impl Paths {
     }
 
     /// Queues `qp` on its path if it has anything to send there, and then returns the path.
-    #[inline]
+    #[inline(always)]
     pub fn schedule(&mut self, now: Time, qp: &mut QueuePair) -> Option<PathId> {
         let wants = Some(qp.await_turn(now)).filter(|&wants| wants != Demand::default())?;
         let stream = qp.stream_mut()?;

@@ -4,7 +4,7 @@
 //! peer puts in the P_Key of every packet that travels bare, and in the header of each chunk of
 //! its stream.
 
-use rfx_wire::{Bth, Opcode, Packet, Report, Service};
+use rfx_wire::{Bth, Opcode, PacketView, Report, Service};
 
 use super::QueuePair;
 use crate::negotiation::Tags;
@@ -30,8 +30,13 @@ impl QueuePair {
 
     /// Whether `packet` may be this connection's.
     #[inline]
-    pub(super) fn admits_pkey(&mut self, now: Time, host: &mut impl Host, packet: &Packet) -> bool {
-        let bth = &packet.headers.bth;
+    pub(super) fn admits_pkey(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        packet: &PacketView,
+    ) -> bool {
+        let bth = &packet.bth();
         let admitted = if is_tagged(bth.opcode) && !self.offered().is_empty() {
             bth.pkey == self.negotiation.tags.ours || self.admits_without_our_tag(packet)
         } else {
@@ -49,8 +54,8 @@ impl QueuePair {
 
     /// A stock peer never has our tag, and an rfx peer starts to send before it does.
     #[inline]
-    fn admits_without_our_tag(&mut self, packet: &Packet) -> bool {
-        let bth = &packet.headers.bth;
+    fn admits_without_our_tag(&mut self, packet: &PacketView) -> bool {
+        let bth = &packet.bth();
         match bth.opcode.operation() {
             Some(operation) if !operation.is_response() => {
                 let expected = self.responder.expected();
@@ -61,7 +66,9 @@ impl QueuePair {
             }
             _ if !self.negotiation.tags.filters() => bth.in_default_partition(),
             // A rejection would acknowledge more than the report's own PSN says.
-            _ if Report::parse(packet).is_some_and(|(_, mut listed)| listed.next().is_some()) => {
+            _ if Report::parse(&packet.packet())
+                .is_some_and(|(_, mut listed)| listed.next().is_some()) =>
+            {
                 false
             }
             _ => bth.opcode != Opcode::PROBE && self.requester.is_late_answer(bth),
@@ -69,11 +76,11 @@ impl QueuePair {
     }
 
     /// Whether an answer may be about packets that the peer had from someone else, or never had.
-    #[inline]
-    pub(super) fn distrusts(&self, bth: &Bth) -> bool {
+    #[inline(always)]
+    pub(super) fn distrusts(&self, packet: &PacketView) -> bool {
         let tags = &self.negotiation.tags;
-        let is_from_before_its_reset = || tags.peer_has_reset && self.requester.is_late_answer(bth);
-        (self.requester.distrusts_peer() || tags.await_reset_peer()) && !is_from_before_its_reset()
+        (self.requester.distrusts_peer() || tags.await_reset_peer())
+            && !(tags.peer_has_reset && self.requester.is_late_answer(&packet.bth()))
     }
 
     /// Tells the requester what a hello has changed.

@@ -1,6 +1,6 @@
 //! What a queue pair offers beyond RoCEv2, and what it has agreed with its peer.
 
-use rfx_wire::{Features, Hello, Opcode, Packet, Service};
+use rfx_wire::{Features, Hello, Opcode, Packet, PacketView, Service};
 
 use super::{QueuePair, State};
 use crate::negotiation::{AskPacer, Negotiation};
@@ -36,6 +36,7 @@ impl QueuePair {
 
     /// Asks the peer for a fresh hello, with retries. It may be called for every packet: at most
     /// one ask leaves in 8 ms.
+    #[cold]
     pub fn renegotiate(&mut self, now: Time) {
         if self.connected && self.state != State::Error {
             self.negotiation.ask(now);
@@ -63,10 +64,16 @@ impl QueuePair {
     }
 
     #[inline(never)]
-    pub(super) fn receive_reflection(&mut self, now: Time, host: &mut impl Host, packet: &Packet) {
+    pub(super) fn receive_reflection(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        view: &PacketView,
+    ) {
+        let packet = &view.packet();
         match packet.headers.bth.opcode {
             _ if !self.offered().contains(Features::REFLECTION) => {}
-            Opcode::REPORT if self.distrusts(&packet.headers.bth) => self.renegotiate(now),
+            Opcode::REPORT if self.distrusts(view) => self.renegotiate(now),
             Opcode::REPORT => self.request(now, host, |half, cx| half.on_report(cx, packet)),
             Opcode::PROBE => self.respond(now, host, |half, cx| half.on_probe(cx, packet)),
             Opcode::TIMES => self.requester.on_times(packet),

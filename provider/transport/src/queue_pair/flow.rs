@@ -1,6 +1,8 @@
 //! Packets in and out of a queue pair, and its timers.
 
-use rfx_wire::{Features, Opcode, Packet, Service};
+use std::hint::cold_path;
+
+use rfx_wire::{Extension, Features, Opcode, Packet, PacketView, Service};
 
 use super::{QueuePair, State};
 use crate::requester::Extent;
@@ -19,48 +21,72 @@ pub enum Pending {
 impl QueuePair {
     /// Takes a packet whose ICRC and source address have been checked.
     pub fn receive(&mut self, now: Time, host: &mut impl Host, packet: &Packet) {
-        match packet.headers.bth.opcode {
+        packet.with_view(|packet| self.receive_view(now, host, packet));
+    }
+
+    pub fn receive_view(&mut self, now: Time, host: &mut impl Host, packet: &PacketView) {
+        match packet.opcode() {
             _ if !self.connected => {}
             _ if !self.admits_pkey(now, host, packet) => {}
             Opcode::CNP => self.on_cnp(now, host),
-            opcode if opcode.service() == Some(Service::Ud) => self.receive_hello(now, packet),
+            _ if packet.service() == Some(Service::Ud) => self.receive_hello(now, &packet.packet()),
             _ => self.receive_packet(now, host, packet),
         }
     }
 
     /// Takes a request or a response, which came bare or in the peer's stream.
-    pub(super) fn receive_packet(&mut self, now: Time, host: &mut impl Host, packet: &Packet) {
-        let opcode = packet.headers.bth.opcode;
-        if opcode.service() != Some(self.service) || self.service == Service::Ud {
-            return self.receive_reflection(now, host, packet);
-        }
-        if !packet.headers.bth.marks.is_empty() && !self.offered().contains(Features::REFLECTION) {
+    #[inline(always)]
+    pub(super) fn receive_packet(&mut self, now: Time, host: &mut impl Host, packet: &PacketView) {
+        let is_plain = self.service == Service::Rc
+            && packet.service() == Some(Service::Rc)
+            && packet.marks.is_empty()
+            && !packet.has(Extension::Digest)
+            && self.state != State::Rtr;
+        if !is_plain && !self.screen(now, host, &packet.spill()) {
             return;
         }
-        if self.refuses_digest(opcode) {
-            return;
+        if !packet.is_response() {
+            if self.respond(
+                now,
+                host,
+                #[inline(always)]
+                |responder, cx| responder.on_request(cx, packet),
+            ) {
+                self.on_duplicate(now, packet.opcode());
+            }
+        } else if self.distrusts(packet) {
+            // The peer may have reset since, and its hello been lost.
+            self.renegotiate(now);
+        } else {
+            self.request(
+                now,
+                host,
+                #[inline(always)]
+                |requester, cx| requester.on_response(cx, packet),
+            );
+        }
+    }
+
+    /// Deals with what sets a packet apart from one of plain RC. Returns whether it is still a
+    /// request or a response of a reliable connection.
+    #[inline(never)]
+    fn screen(&mut self, now: Time, host: &mut impl Host, packet: &PacketView) -> bool {
+        if packet.service() != Some(self.service) || self.service == Service::Ud {
+            self.receive_reflection(now, host, packet);
+            return false;
+        }
+        if !packet.marks.is_empty() && !self.offered().contains(Features::REFLECTION)
+            || packet.opcode().has_digest() && !self.offered().contains(Features::DIGEST)
+        {
+            return false;
         }
         if self.state == State::Rtr && !std::mem::replace(&mut self.established, true) {
             host.raise(Event::Established);
         }
-        match opcode.operation().filter(|operation| operation.is_response()) {
-            _ if self.service == Service::Uc && self.state == State::Error => {}
-            _ if self.service == Service::Uc => {
-                self.respond(now, host, |responder, cx| responder.on_unreliable(cx, packet))
-            }
-            // The peer may have reset since, and its hello been lost.
-            Some(_) if self.distrusts(&packet.headers.bth) => self.renegotiate(now),
-            Some(op) => {
-                self.request(now, host, |requester, cx| requester.on_response(cx, op, packet))
-            }
-            None => {
-                let expected = self.responder.expected();
-                self.respond(now, host, |responder, cx| responder.on_request(cx, packet));
-                if packet.headers.bth.psn.since(expected.psn()) < 0 {
-                    self.on_duplicate(now, opcode);
-                }
-            }
+        if self.service == Service::Uc && self.state != State::Error {
+            self.respond(now, host, |responder, cx| responder.on_unreliable(cx, packet));
         }
+        self.service != Service::Uc
     }
 
     /// Takes a UD packet, whose receive is to start with `grh`.
@@ -73,7 +99,9 @@ impl QueuePair {
     ) {
         let listening = self.service == Service::Ud && self.connected && self.state != State::Error;
         if listening && packet.headers.bth.opcode.service() == Some(Service::Ud) {
-            self.respond(now, host, |responder, cx| responder.on_datagram(cx, packet, grh));
+            packet.with_view(|packet| {
+                self.respond(now, host, |responder, cx| responder.on_datagram(cx, packet, grh))
+            });
         }
     }
 
@@ -96,16 +124,15 @@ impl QueuePair {
     }
 
     /// Whether the requester has a packet that may go, a probe included.
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_request(&self) -> bool {
-        self.requester.has_unsent()
-            && (self.requester.owes_probe() && self.is_sending() || self.has_unsent_request())
+        self.requester.owes_probe() && self.is_sending() || self.has_unsent_request()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_unsent_request(&self) -> bool {
-        self.is_sending()
-            && self.requester.can_transmit(&self.params, &self.negotiation)
+        self.requester.can_transmit(&self.params, &self.negotiation)
+            && self.is_sending()
             && !self.awaits_digests()
     }
 
@@ -139,7 +166,7 @@ impl QueuePair {
         } else if self.congestion.is_paced() {
             self.transmit_paced(now, host, buffer)
         } else {
-            self.transmit_packet(now, host, buffer).map(|(len, _)| len)
+            self.transmit_packet(now, host, buffer, &mut None)
         };
         len.inspect(|_| self.tag(buffer))
     }
@@ -155,28 +182,32 @@ impl QueuePair {
         len
     }
 
-    /// Writes the next packet of either half. In a stream, its payload may be left in memory.
+    /// Writes the next packet of either half. In a stream, its payload may be left in memory,
+    /// as `extent` then says.
     ///
     /// An ACK goes ahead of any request, which may be the reply to what it acknowledges. The peer's
     /// program then sees its send complete before the reply arrives, as it does with other devices.
+    #[inline(never)]
     pub(super) fn transmit_packet(
         &mut self,
         now: Time,
         host: &mut impl Host,
         buffer: &mut [u8],
-    ) -> Option<(usize, Option<Extent>)> {
+        extent: &mut Option<Extent>,
+    ) -> Option<usize> {
         if (std::mem::take(&mut self.responders_turn) || self.responder.answer_is_next())
             && let Some(len) = self.transmit_response(now, host, buffer)
         {
-            return Some((len, None));
+            return Some(len);
         }
         if self.requester.has_unsent()
-            && let Some(sent) = self.request(now, host, |half, cx| half.transmit(cx, buffer))
+            && let Some(sent) =
+                self.request(now, host, |half, cx| half.transmit(cx, buffer, extent))
         {
             self.responders_turn = self.responder.has_results();
             return Some(sent);
         }
-        self.transmit_response(now, host, buffer).map(|len| (len, None))
+        self.transmit_response(now, host, buffer)
     }
 
     #[inline]
@@ -208,11 +239,18 @@ impl QueuePair {
     }
 
     /// When [`Self::on_timeout`] is next needed.
-    #[inline]
+    #[inline(always)]
     pub fn deadline(&self) -> Option<Time> {
-        let halves = sooner(self.requester.deadline(), self.responder.deadline());
-        let rest = sooner(self.negotiation.deadline(), self.congestion.closed_until());
-        sooner(halves, rest)
+        let mut deadline = self.requester.deadline();
+        for other in
+            [self.responder.deadline(), self.negotiation.deadline(), self.congestion.closed_until()]
+        {
+            if other.is_some() {
+                cold_path();
+                deadline = sooner(deadline, other);
+            }
+        }
+        deadline
     }
 
     /// Whether [`Self::on_timeout`] would find the peer's answer to a request or a hello overdue.

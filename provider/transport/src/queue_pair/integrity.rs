@@ -1,6 +1,6 @@
 //! The program's side of digests and staged WRITEs.
 
-use rfx_wire::{Features, Opcode, Service};
+use rfx_wire::Service;
 
 use super::QueuePair;
 use crate::{DigestMode, DigestState, SettingsError, Shadow};
@@ -42,10 +42,5 @@ impl QueuePair {
     #[inline]
     pub(super) fn awaits_digests(&self) -> bool {
         self.requester.awaits_digests(self.digest, &self.negotiation)
-    }
-
-    #[inline]
-    pub(super) fn refuses_digest(&self, opcode: Opcode) -> bool {
-        opcode.has_digest() && !self.negotiation.offered().contains(Features::DIGEST)
     }
 }

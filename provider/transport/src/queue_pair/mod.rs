@@ -184,23 +184,30 @@ impl QueuePair {
         self.respond(now, host, |responder, cx| responder.resume(cx));
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_sending(&self) -> bool {
         matches!(self.state, State::Rts | State::Sqd)
     }
 
     /// Makes the state follow from what either half just did.
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self, host: &mut impl Host) {
         if self.responder.is_closed() {
             self.flush(host);
-        } else if self.draining && self.requester.is_drained() {
+        } else if self.draining {
+            self.report_drain(host);
+        }
+    }
+
+    #[cold]
+    fn report_drain(&mut self, host: &mut impl Host) {
+        if self.requester.is_drained() {
             self.draining = false;
             host.raise(Event::Drained);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn request<H: Host, T: Default>(
         &mut self,
         now: Time,
@@ -228,7 +235,7 @@ impl QueuePair {
         result.unwrap_or_default()
     }
 
-    #[inline]
+    #[inline(always)]
     fn respond<H: Host, T>(
         &mut self,
         now: Time,
@@ -261,7 +268,7 @@ impl QueuePair {
         self.requester.flush(|completion| _ = host.complete(completion));
         while let Some(receive) = self.responder.receives.front() {
             let _ = host.complete(Completion::new(receive.id, Kind::Receive, Status::Flushed, 0));
-            self.responder.receives.pop_front();
+            self.responder.receives.discard_front();
         }
         if newly && host.shares_receives() {
             host.raise(Event::LastReceiveTaken);

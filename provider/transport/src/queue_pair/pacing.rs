@@ -94,7 +94,7 @@ impl QueuePair {
         let is_held = self.is_held_by_pacer();
         let len = match is_held {
             true => self.transmit_answer(now, host, buffer)?,
-            false => self.transmit_packet(now, host, buffer)?.0,
+            false => self.transmit_packet(now, host, buffer, &mut None)?,
         };
         let opcode = Opcode::of_packet(buffer);
         let operation = opcode.operation();

@@ -4,13 +4,13 @@
 //! its own once the agreement is confirmed, since the peer has joined by then. From there on the
 //! path recovers what is lost, in place of go-back-N.
 
-use rfx_wire::delivery::{Chunk, End, OVERHEAD};
-use rfx_wire::{Features, Packet, Qpn};
+use rfx_wire::delivery::{Chunk, End, OVERHEAD, record};
+use rfx_wire::{Features, PacketView, Qpn};
 
 use super::transit::Transit;
-use super::{Pending, QueuePair, State};
+use super::{QueuePair, State};
 use crate::limits::stream_window;
-use crate::path::{Assembler, Cursor, Demand, Ends, Member, Reassembly, Refusal, SendBuffer};
+use crate::path::{Assembler, Cursor, Demand, Ends, Member, Reassembly, Refusal, Run, SendBuffer};
 use crate::requester::Recovery;
 use crate::{Access, Counter, Event, Host, PathId, Time};
 
@@ -208,7 +208,7 @@ impl QueuePair {
     }
 
     /// Returns false if the chunk lies beyond a gap, and there is no room to keep it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receive_chunk(
         &mut self,
         now: Time,
@@ -229,17 +229,9 @@ impl QueuePair {
         // What it keeps is counted afresh below. After a panic, it keeps nothing.
         let mut kept = std::mem::take(&mut stream.kept);
         shared.kept -= kept;
-        let result =
-            assembler.take((chunk.offset, chunk.bytes), (shared, &mut kept), &mut |bytes| {
-                let taken = Packet::parse_with(bytes, |packet| {
-                    host.carried(false, bytes);
-                    self.receive_packet(now, host, packet);
-                });
-                // As on a link: the gap in the PSNs will have it sent again.
-                if taken.is_err() {
-                    host.count(Counter::Malformed);
-                }
-            });
+        let result = assembler.take((chunk.offset, chunk.bytes), (shared, &mut kept), |bytes| {
+            self.receive_records(now, host, bytes)
+        });
         if result == Err(Refusal::Framing) {
             self.on_framing_error(now, host);
         } else if let Some(stream) = &mut self.stream {
@@ -247,6 +239,27 @@ impl QueuePair {
             shared.kept += kept;
         }
         result != Err(Refusal::Full)
+    }
+
+    /// Takes the whole records that `bytes` start with, and returns the rest.
+    #[inline(never)]
+    fn receive_records<'a>(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        mut bytes: &'a [u8],
+    ) -> &'a [u8] {
+        while let Some(record) = record::take(&mut bytes) {
+            match PacketView::parse(record) {
+                Ok(packet) => {
+                    host.carried(false, record);
+                    self.receive_packet(now, host, &packet);
+                }
+                // As on a link: the gap in the PSNs will have it sent again.
+                Err(_) => host.count(Counter::Malformed),
+            }
+        }
+        bytes
     }
 
     #[cold]
@@ -264,7 +277,7 @@ impl QueuePair {
     }
 
     /// What it has for its path.
-    #[inline]
+    #[inline(always)]
     pub(super) fn demand(&self) -> Demand {
         if !self.streaming || self.parting {
             return Demand::default();
@@ -276,8 +289,7 @@ impl QueuePair {
     /// Adds packets to `buffer` until that reaches `goal`, and returns what is left.
     ///
     /// Without a `window`, the bytes that the path asks a requester to allow, it adds only answers.
-    /// `urgent` moves to the end of each answer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn supply(
         &mut self,
         now: Time,
@@ -285,67 +297,97 @@ impl QueuePair {
         buffer: &mut SendBuffer,
         goal: u64,
         window: Option<usize>,
-        urgent: &mut u64,
     ) -> Demand {
-        let Some(&Stream { member, mut offset, .. }) =
-            self.stream.as_deref().filter(|_| !self.parting)
-        else {
+        if self.parting {
             return Demand::default();
-        };
+        }
         self.advance_pacer(now);
         let window = window.filter(|_| !self.is_held_by_pacer());
         if let Some(bytes) = window {
             self.requester.set_stream_window(stream_window(bytes, self.params.mtu));
         }
-        let (start, next) = (buffer.end(), self.requester.next());
-        let mut is_drained = false;
-        while buffer.end() < goal && buffer.has_room() && self.streaming && !is_drained {
-            let is_answer = self.responder.answer_is_next();
-            if !is_answer && window.is_none() {
-                break;
-            }
-            if is_answer || self.responder.pending() != Pending::Nothing {
-                is_drained = !buffer.push(member, &mut offset, |bytes| {
-                    let (len, extent) = match is_answer {
-                        true => (self.transmit_answer(now, host, bytes)?, None),
-                        false => self.transmit_packet(now, host, bytes)?,
-                    };
-                    host.carried(true, &bytes[..len]);
-                    Some((len, extent))
-                });
-                *urgent = if is_answer { buffer.end() } else { *urgent };
-                continue;
-            }
-            // Sending a request gives the responder nothing to do, so it need not be asked again.
-            is_drained = !self.request(now, host, |requester, cx| {
-                let mut result = Ok(true);
-                while matches!(result, Ok(true)) && buffer.end() < goal && buffer.has_room() {
-                    if !requester.has_unsent() {
-                        return Ok(false);
-                    }
-                    buffer.push(member, &mut offset, |bytes| {
-                        let sent = requester.transmit(cx, bytes);
-                        result = sent.map(|sent| sent.is_some());
-                        sent.ok()?.inspect(|&(len, _)| cx.host.carried(true, &bytes[..len]))
-                    });
-                }
-                result
-            });
-        }
-        if let Some(stream) = self.stream.as_mut().filter(|_| buffer.end() > start) {
-            stream.offset = offset;
+        while let Some(mut run) = buffer.open(goal) {
+            let next = self.requester.next();
+            let is_drained = self.write_run(now, host, &mut run, window.is_some());
+            let (Some(written), Some(stream)) = (run.close(), &mut self.stream) else {
+                return if is_drained { Demand::default() } else { self.demand_left() };
+            };
+            buffer.append(stream.member, &mut stream.offset, written);
             stream.end = if self.streaming { buffer.end() } else { UNDELIVERED };
             if self.requester.next() != next {
                 stream.transit.requests_end = buffer.end();
             }
+            if is_drained {
+                return Demand::default();
+            }
         }
-        if is_drained { Demand::default() } else { self.demand() }
+        self.demand_left()
+    }
+
+    #[inline(never)]
+    fn demand_left(&self) -> Demand {
+        self.demand()
+    }
+
+    /// Writes packets while `run` takes them: answers, and others if there `may_be_data`. Returns
+    /// whether it has no more.
+    #[inline(always)]
+    fn write_run(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        run: &mut Run,
+        may_be_data: bool,
+    ) -> bool {
+        while run.has_room() && self.streaming {
+            let is_answer = self.responder.answer_is_next();
+            if !is_answer && !may_be_data {
+                break;
+            }
+            if !is_answer && !self.responder.has_results() {
+                // Sending a request gives the responder nothing to do, so it need not be asked again.
+                return !self.write_requests(now, host, run);
+            }
+            let (bytes, extent) = run.next();
+            let written = match is_answer {
+                true => self.respond(
+                    now,
+                    host,
+                    #[inline(always)]
+                    |responder, cx| responder.transmit_answer(cx, bytes),
+                ),
+                false => self.transmit_packet(now, host, bytes, extent),
+            };
+            let Some(len) = written else { return true };
+            host.carried(true, &bytes[..len]);
+            run.add(len, is_answer);
+        }
+        false
+    }
+
+    /// Returns whether there may be more.
+    #[inline(always)]
+    fn write_requests(&mut self, now: Time, host: &mut impl Host, run: &mut Run) -> bool {
+        self.request(
+            now,
+            host,
+            #[inline(always)]
+            |requester, cx| loop {
+                let (bytes, extent) = run.next();
+                let Some(len) = requester.transmit(cx, bytes, extent)? else { return Ok(false) };
+                cx.host.carried(true, &bytes[..len]);
+                run.add(len, false);
+                if !requester.has_unsent() || !run.has_room() {
+                    return Ok(requester.has_unsent());
+                }
+            },
+        )
     }
 
     /// Writes a chunk of the bytes that it has at `cursor`, and returns the length with the header.
     ///
     /// Returns `None` if those bytes must not or cannot be sent any more.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write_chunk(
         &mut self,
         host: &mut impl Host,
@@ -355,7 +397,6 @@ impl QueuePair {
         into: &mut [u8],
     ) -> Option<usize> {
         let tag = self.negotiation.tags.peers.filter(|_| self.is_streaming_as(member))?;
-        let (_, offset) = buffer.owner(cursor)?;
         let (header, body) = into.split_first_chunk_mut()?;
         let copied = buffer.copy(member, cursor, body, |extent, skip, into| {
             if self.requester.is_acknowledged(extent.seq) {
@@ -365,23 +406,27 @@ impl QueuePair {
             }
             host.read(extent.sge.key, extent.sge.addr + u64::from(skip), into, Access::empty())
         });
-        let Ok(len) = copied else {
-            // Go-back-N meets the same fault, and reports it once the work before it has completed.
-            self.abandon_stream();
-            self.requester.start_over();
-            self.stream.as_mut()?.end = UNDELIVERED;
-            return None;
-        };
+        let Ok((offset, len)) = copied else { return self.on_unreadable_payload() };
         *header = Chunk::header(self.params.dest_qp, tag, offset, len);
         Some(Chunk::HEADER_LEN + len)
+    }
+
+    /// Go-back-N meets the same fault, and reports it once the work before it has completed.
+    #[cold]
+    fn on_unreadable_payload(&mut self) -> Option<usize> {
+        self.abandon_stream();
+        self.requester.start_over();
+        self.stream.as_mut()?.end = UNDELIVERED;
+        None
     }
 
     /// Charges a chunk to the queue pair's pacer. Returns until when that is now closed, if it is.
     #[inline]
     pub(crate) fn pay_for_chunk(&mut self, now: Time, len: usize) -> Option<Time> {
-        if self.congestion.is_paced() {
-            self.congestion.charge(now, OVERHEAD + len);
+        if !self.congestion.is_paced() {
+            return None;
         }
+        self.congestion.charge(now, OVERHEAD + len);
         self.congestion.closed_until()
     }
 }

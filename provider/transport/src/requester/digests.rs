@@ -1,7 +1,7 @@
 //! The requester's part in digests: no request leaves, and no result counts, without the
 //! protection that the program asked for.
 
-use rfx_wire::Packet;
+use rfx_wire::{Extension, PacketView};
 
 use super::{Failed, Requester};
 use crate::digest::{Sum, mismatch};
@@ -40,7 +40,7 @@ impl Requester {
     pub(super) fn admit_result(
         &mut self,
         cx: &mut Context<impl Host>,
-        packet: &Packet,
+        packet: &PacketView,
     ) -> Result<(), Failed> {
         cx.digest.admit(cx.host, packet).map_err(|event| self.fail_unsound(cx, event))
     }
@@ -51,9 +51,9 @@ impl Requester {
         cx: &mut Context<impl Host>,
         offset: u32,
         bytes: &[u8],
-        packet: &Packet,
+        packet: &PacketView,
     ) -> Result<(), Failed> {
-        if packet.headers.digest.is_none() {
+        if !packet.has(Extension::Digest) {
             self.admit_result(cx, packet)?;
         }
         let placed = self.queue.front().and_then(|wqe| wqe.sum(cx.host, offset, bytes.len()).ok());

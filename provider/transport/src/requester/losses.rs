@@ -19,6 +19,7 @@ pub(crate) enum Recovery {
 }
 
 impl Requester {
+    #[cold]
     pub fn set_recovery(&mut self, recovery: Recovery) {
         let window = match recovery {
             Recovery::GoBackN => SEND_WINDOW,
@@ -66,8 +67,15 @@ impl Requester {
     }
 
     /// Has the backoff, if there is one, take note of something.
-    #[inline]
+    #[inline(always)]
     pub(super) fn tell_backoff(&mut self, now: Time, what: impl FnOnce(&mut Backoff)) {
+        if self.backoff.is_some() {
+            self.update_backoff(now, what);
+        }
+    }
+
+    #[cold]
+    fn update_backoff(&mut self, now: Time, what: impl FnOnce(&mut Backoff)) {
         let Some(backoff) = &mut self.backoff else { return };
         what(backoff);
         // The responder may be pacing a result, and asking again would slow it down further.
@@ -79,13 +87,13 @@ impl Requester {
     }
 
     /// `packet` has just been written. A small window must not wait for an ACK that nobody asks for.
-    #[inline]
+    #[inline(always)]
     pub(super) fn note_sent(&mut self, now: Time, packet: &mut [u8]) {
         if self.recovery == Recovery::SilentStream {
             Bth::request_ack(packet);
         } else if self.backoff.is_some() {
             let in_flight = self.in_flight();
-            self.tell_backoff(now, |backoff| {
+            self.update_backoff(now, move |backoff| {
                 if backoff.wants_ack(in_flight) {
                     Bth::request_ack(packet);
                 }

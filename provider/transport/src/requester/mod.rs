@@ -10,7 +10,7 @@ mod stopwatch;
 mod transit;
 mod wqe;
 
-use std::collections::VecDeque;
+use std::hint::cold_path;
 
 use rfx_wire::{Features, Psn};
 
@@ -23,6 +23,7 @@ use crate::congestion::Backoff;
 use crate::host::Context;
 use crate::limits::SEND_WINDOW;
 use crate::negotiation::Negotiation;
+use crate::ring::Ring;
 use crate::seq::Seq;
 use crate::time::sooner;
 use crate::{
@@ -49,7 +50,11 @@ enum Timer {
 #[derive(Debug)]
 pub(crate) struct Requester {
     /// Work that has not completed, oldest first.
-    queue: VecDeque<Wqe>,
+    queue: Ring<Wqe>,
+    /// The PSN that the next request to be posted will take.
+    posted: Seq,
+    /// Some work in `queue` could not reach its local memory.
+    has_fault: bool,
     /// The connection's first packet.
     start: Seq,
     /// The oldest packet that is not acknowledged. It belongs to the front of `queue`.
@@ -97,7 +102,9 @@ impl Requester {
     pub fn new(psn: Psn) -> Self {
         let start = Seq::start(psn);
         Self {
-            queue: VecDeque::new(),
+            queue: Ring::default(),
+            posted: start,
+            has_fault: false,
             start,
             unacked: start,
             next: start,
@@ -126,13 +133,15 @@ impl Requester {
         }
     }
 
+    #[inline]
     pub fn outstanding(&self) -> usize {
         self.queue.len()
     }
 
     /// The PSN that the next request to be posted will take.
+    #[inline]
     pub fn posted(&self) -> Seq {
-        self.queue.back().map_or(self.unacked, |wqe| wqe.end)
+        self.posted
     }
 
     /// The next packet to send. It moves with each one that is.
@@ -156,11 +165,11 @@ impl Requester {
 
     #[inline(always)]
     pub fn post(&mut self, params: &Params, request: SendRequest, target: Target, len: u32) {
-        if self.queue.capacity() == 0 {
-            // Many queue pairs never have a second request outstanding.
-            self.queue.reserve_exact(1);
-        }
-        self.queue.push_back(Wqe::new(request, target, len, self.posted(), params.mtu));
+        self.queue.push_with(|| {
+            let wqe = Wqe::new(request, target, len, self.posted, params.mtu);
+            self.posted = wqe.end;
+            wqe
+        });
     }
 
     #[inline]
@@ -174,15 +183,20 @@ impl Requester {
         self.cursor < self.queue.len() || self.owes_probe()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn can_transmit(&self, params: &Params, negotiation: &Negotiation) -> bool {
         let Some(wqe) = self.queue.get(self.cursor) else { return false };
-        let is_open = self.next - self.unacked < self.window.into()
+        self.is_open(negotiation)
+            && (wqe.is_ordinary() && !self.draining || !self.must_wait(wqe, params, negotiation))
+    }
+
+    /// Whether the connection lets any request go.
+    #[inline(always)]
+    fn is_open(&self, negotiation: &Negotiation) -> bool {
+        self.next < self.unacked + self.window
             && !matches!(self.timer, Some(Timer::Rnr(_)))
             && self.unacked >= self.doubtful_until
-            && !negotiation.holds_requests();
-        is_open
-            && (wqe.is_ordinary() && !self.draining || !self.must_wait(wqe, params, negotiation))
+            && !negotiation.holds_requests()
     }
 
     /// Whether the work at the cursor has a reason of its own not to go on.
@@ -200,46 +214,64 @@ impl Requester {
             || (wqe.fetches() && fetch_must_wait())
     }
 
-    /// Writes the next request packet, if one may be sent. Returns the length that it wrote, and in
-    /// a stream any payload that it has left in memory.
-    #[inline]
+    /// Writes the next request packet, if one may be sent, and returns the length that it wrote. In
+    /// a stream it may leave the payload in memory, and then sets `extent`.
+    #[inline(always)]
     pub fn transmit(
         &mut self,
         cx: &mut Context<impl Host>,
         buffer: &mut [u8],
-    ) -> Result<Option<(usize, Option<Extent>)>, Failed> {
+        extent: &mut Option<Extent>,
+    ) -> Result<Option<usize>, Failed> {
         if self.probe.is_some() {
-            return Ok(Some((self.transmit_probe(cx, buffer), None)));
+            return Ok(Some(self.transmit_probe(&cx.spill(), buffer)));
         }
-        if !self.can_transmit(cx.params, cx.negotiation) {
+        let Some(mut wqe) = self.queue.get(self.cursor) else { return Ok(None) };
+        if !self.is_open(cx.negotiation) {
             return Ok(None);
         }
-        let is_ordinary = self.queue[self.cursor].is_ordinary() && cx.digest == DigestMode::Off;
-        if !is_ordinary && !self.prepare(cx)? {
-            return Ok(None);
+        if !wqe.is_ordinary() || self.draining || cx.digest != DigestMode::Off {
+            if !self.prepare(&mut cx.spill())? {
+                return Ok(None);
+            }
+            wqe = &self.queue[self.cursor];
         }
-        let wqe = &mut self.queue[self.cursor];
-        let Ok(sent) = wqe.emit(cx, self.next, self.recovery != Recovery::GoBackN, buffer) else {
-            // Completions are in order, so the error waits for the work before it.
-            wqe.set_faulted();
-            return self.check_front(cx).map(|()| None);
+        let seq = self.next;
+        let extent = (self.recovery != Recovery::GoBackN).then_some(extent);
+        let Ok(len) = wqe.emit(cx, seq, buffer, extent) else {
+            return self.on_fault(&mut cx.spill()).map(|()| None);
         };
-        if self.next < self.sent {
+        if wqe.fetches() {
+            (self.next, self.fetches) = (wqe.end, self.fetches + 1);
+        } else {
+            self.next = seq + 1;
+        }
+        self.cursor += usize::from(self.next == wqe.end);
+        if seq < self.sent {
+            cold_path();
             cx.host.count(Counter::Retransmit);
+            self.sent = self.sent.max(self.next);
+        } else {
+            self.sent = self.next;
         }
-        self.next = if wqe.fetches() { wqe.end } else { self.next + 1 };
-        if self.next == wqe.end {
-            self.fetches += u8::from(wqe.fetches());
-            self.cursor += 1;
-        }
-        self.sent = self.sent.max(self.next);
-        if !cx.is_reliable() {
-            self.advance(cx, self.next)?;
-        } else if matches!(self.timer, None | Some(Timer::Turn(_))) {
-            self.restart_timer(cx);
+        if !matches!(self.timer, Some(Timer::Ack(_))) {
+            if cx.is_reliable() {
+                self.restart_timer(cx);
+            } else {
+                self.advance(&mut cx.spill(), self.next)?;
+            }
         }
         self.note_sent(cx.now, buffer);
-        Ok(Some(sent))
+        Ok(Some(len))
+    }
+
+    /// The work at the cursor cannot reach its memory. Completions are in order, so the error waits
+    /// for the work before it.
+    #[cold]
+    fn on_fault(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
+        self.queue.get_mut(self.cursor).into_iter().for_each(Wqe::set_faulted);
+        self.has_fault = true;
+        self.check_front(cx)
     }
 
     /// Runs any local work at the cursor, and checks what the next request requires of the peer.
@@ -298,15 +330,17 @@ impl Requester {
     pub fn flush(&mut self, mut complete: impl FnMut(Completion)) {
         (self.timer, self.backoff, self.probe) = (None, None, None);
         (self.next, self.sent, self.cursor, self.fetches) = (self.unacked, self.unacked, 0, 0);
+        self.posted = self.unacked;
         while let Some(wqe) = self.queue.front() {
             complete(wqe.completion(Status::Flushed));
-            self.queue.pop_front();
+            self.queue.discard_front();
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn restart_timer(&mut self, cx: &Context<impl Host>) {
-        let Some(timeout) = cx.params.ack_timeout().filter(|_| self.unacked < self.sent) else {
+        let Some(timeout) = (self.unacked < self.sent).then(|| cx.params.ack_timeout()).flatten()
+        else {
             self.timer = None;
             return;
         };
@@ -337,6 +371,7 @@ impl Requester {
     }
 
     /// Takes every packet of the oldest request that lies before `end` as acknowledged.
+    #[inline(never)]
     fn advance(&mut self, cx: &mut Context<impl Host>, end: Seq) -> Result<(), Failed> {
         self.retire(cx, end, Status::Success, 0)
     }
@@ -350,31 +385,6 @@ impl Requester {
         reason: u32,
     ) -> Result<(), Failed> {
         self.note_progress(cx, end);
-        self.complete_if_ended(cx, end, status, reason)
-    }
-
-    /// The responder has acknowledged all before `end`.
-    #[inline]
-    fn note_progress(&mut self, cx: &Context<impl Host>, end: Seq) {
-        let packets = (end - std::mem::replace(&mut self.unacked, end)) as u32;
-        self.next = self.next.max(end);
-        (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
-        self.kept_waiting = false;
-        self.restart_timer(cx);
-        self.on_sign_of_life();
-        self.tell_backoff(cx.now, |backoff| backoff.on_acknowledged(cx.now, packets));
-    }
-
-    /// Completes the oldest request, if its packets end at `end`.
-    #[inline(always)]
-    fn complete_if_ended(
-        &mut self,
-        cx: &mut Context<impl Host>,
-        end: Seq,
-        status: Status,
-        reason: u32,
-    ) -> Result<(), Failed> {
-        // It is read where it lies: moving it out would cost more than all the rest.
         let Some(wqe) = self.queue.front().filter(|wqe| wqe.end == end) else { return Ok(()) };
         self.done += Progress { bytes: wqe.len.into(), messages: 1 };
         self.fetched += u64::from(wqe.fetches());
@@ -382,28 +392,38 @@ impl Requester {
             self.cursor -= 1;
             self.fetches -= u8::from(wqe.fetches());
         }
-        let reported = wqe.is_signaled() || status != Status::Success;
-        let overran =
-            reported && cx.host.complete(Completion { reason, ..wqe.completion(status) }).is_err();
-        self.queue.pop_front();
+        let is_reported = wqe.is_signaled() || status != Status::Success;
+        let overran = is_reported
+            && cx.host.complete(Completion { reason, ..wqe.completion(status) }).is_err();
+        self.queue.discard_front();
         self.stop_watch(cx.host, end);
-        if overran {
-            cx.host.raise(Event::Fatal);
-            return Err(Failed);
+        if overran { Err(overrun(cx.host)) } else { Ok(()) }
+    }
+
+    /// The responder has acknowledged all before `end`.
+    #[inline(always)]
+    fn note_progress(&mut self, cx: &Context<impl Host>, end: Seq) {
+        let packets = (end - std::mem::replace(&mut self.unacked, end)) as u32;
+        self.next = self.next.max(end);
+        (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
+        self.kept_waiting = false;
+        self.restart_timer(cx);
+        self.on_sign_of_life();
+        let now = cx.now;
+        self.tell_backoff(now, move |backoff| backoff.on_acknowledged(now, packets));
+    }
+
+    /// Reports a local fault once its request is the oldest.
+    #[inline(always)]
+    fn check_front(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
+        if self.has_fault && self.queue.front().is_some_and(Wqe::is_faulted) {
+            return Err(self.fail(&mut cx.spill(), Status::LocalProtection));
         }
         Ok(())
     }
 
-    /// Reports a local fault once its request is the oldest.
-    #[inline]
-    fn check_front(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
-        match self.queue.front() {
-            Some(wqe) if wqe.is_faulted() => Err(self.fail(cx, Status::LocalProtection)),
-            _ => Ok(()),
-        }
-    }
-
     /// Completes the oldest request with an error.
+    #[cold]
     fn fail(&mut self, cx: &mut Context<impl Host>, status: Status) -> Failed {
         self.fail_because(cx, status, 0)
     }
@@ -412,9 +432,15 @@ impl Requester {
         if let Some(wqe @ &Wqe { end, .. }) = self.queue.front() {
             // The queue pair is failing anyway, and the completion queue reports its own overrun.
             let _ = cx.host.complete(Completion { reason, ..wqe.completion(status) });
-            self.queue.pop_front();
+            self.queue.discard_front();
             self.stop_watch(cx.host, end);
         }
         Failed
     }
+}
+
+#[cold]
+fn overrun(host: &mut impl Host) -> Failed {
+    host.raise(Event::Fatal);
+    Failed
 }

@@ -1,6 +1,6 @@
 //! The requester's half of reflection: reports, probes, and work that asks for more than an ACK.
 
-use rfx_wire::{Bth, Features, Headers, Marks, Opcode, Operation, Packet, Report, Syndrome, Times};
+use rfx_wire::{Bth, Features, Headers, Marks, Opcode, Packet, Report, Syndrome, Times};
 
 use super::{Failed, Requester, Timer, Wqe};
 use crate::host::Context;
@@ -59,9 +59,7 @@ impl Requester {
         // A responder that answers probes, but lacks our packets, must not stop the timer.
         let positive = matches!(report.aeth.syndrome, Syndrome::Ack { .. });
         if !positive || report.waiting || report.psn + 1 != self.unacked.psn() {
-            let bth = Bth { psn: report.psn, ..packet.headers.bth };
-            let headers = Headers { aeth: Some(report.aeth), ..bth.into() };
-            self.on_answer(cx, Operation::Ack, &Packet { headers, payload: &[] }, report.reason)?;
+            self.on_answer(cx, report.psn, report.aeth.syndrome, report.reason)?;
         }
         self.check_front(cx)
     }
@@ -72,7 +70,7 @@ impl Requester {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn stop_watch(&mut self, host: &impl Host, end: Seq) {
         if let Some(stopwatch) = &mut self.stopwatch {
             stopwatch.stop(host, end);

@@ -1,60 +1,106 @@
 //! What the requester makes of ACKs, NAKs and results.
 
-use rfx_wire::{Nak, Operation, Packet, RnrTimer, Syndrome};
+use rfx_wire::{Extension, Nak, Operation, PacketView, Psn, RnrTimer, Syndrome};
 
-use super::{Failed, Requester, Timer};
+use super::{Failed, Requester, Timer, overrun};
 use crate::congestion::Backoff;
 use crate::host::Context;
 use crate::params::RNR_RETRY_FOREVER;
 use crate::seq::Seq;
-use crate::{Counter, Host, Status};
+use crate::{Counter, Host, Progress, Status};
 
 impl Requester {
-    #[inline]
+    #[inline(always)]
     pub fn on_response(
         &mut self,
         cx: &mut Context<impl Host>,
-        operation: Operation,
-        packet: &Packet,
+        packet: &PacketView,
     ) -> Result<(), Failed> {
-        self.on_answer(cx, operation, packet, 0)
+        let syndrome = packet.aeth().map_or(Syndrome::ACK, |aeth| aeth.syndrome);
+        match (packet.operation(), syndrome) {
+            (Some(Operation::Ack), _) => self.on_answer(cx, packet.psn(), syndrome, 0),
+            (Some(operation), Syndrome::Ack { .. }) => {
+                self.on_result(&mut cx.spill(), operation, &packet.spill())
+            }
+            _ => Ok(()),
+        }
     }
 
-    /// `reason` is what a report adds to a fatal NAK.
+    /// An ACK or a NAK. `reason` is what a report adds to a fatal NAK.
+    #[inline(always)]
     pub(super) fn on_answer(
         &mut self,
         cx: &mut Context<impl Host>,
-        operation: Operation,
-        packet: &Packet,
+        psn: Psn,
+        syndrome: Syndrome,
         reason: u32,
     ) -> Result<(), Failed> {
-        let syndrome = packet.headers.aeth.map_or(Syndrome::ACK, |aeth| aeth.syndrome);
-        let positive = matches!(syndrome, Syndrome::Ack { .. });
-        let seq = self.unacked.nearest(packet.headers.bth.psn);
-        if positive && seq + 1 == self.unacked {
+        let seq = self.unacked.nearest(psn);
+        if !matches!(syndrome, Syndrome::Ack { .. }) {
+            return self.on_refusal(&mut cx.spill(), seq, syndrome, reason);
+        }
+        if !self.awaits(seq) {
+            self.on_old_response(&mut cx.spill(), seq);
+            Ok(())
+        } else if self.acknowledge(cx, seq + 1)? {
+            self.check_front(cx)
+        } else {
+            self.on_loss(&mut cx.spill())
+        }
+    }
+
+    #[inline(always)]
+    fn awaits(&self, seq: Seq) -> bool {
+        (self.unacked..self.sent).contains(&seq)
+    }
+
+    #[cold]
+    fn on_old_response(&mut self, cx: &mut Context<impl Host>, seq: Seq) {
+        if seq + 1 == self.unacked {
             self.on_keep_alive(cx);
         }
-        let meaningless =
-            matches!(syndrome, Syndrome::Reserved(_)) || !positive && operation != Operation::Ack;
-        if meaningless || !(self.unacked..self.sent).contains(&seq) {
+    }
+
+    /// A NAK of any kind, which acknowledges what came before its packet.
+    #[cold]
+    fn on_refusal(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        seq: Seq,
+        syndrome: Syndrome,
+        reason: u32,
+    ) -> Result<(), Failed> {
+        if matches!(syndrome, Syndrome::Reserved(_)) || !self.awaits(seq) {
             return Ok(());
         }
+        match (self.acknowledge(cx, seq)?, syndrome) {
+            (true, Syndrome::Nak(nak)) => self.on_nak(cx, nak, reason)?,
+            (true, Syndrome::Rnr(timer)) => self.on_rnr(cx, timer)?,
+            _ => return self.on_loss(cx),
+        }
+        self.check_front(cx)
+    }
 
-        if packet.headers.digest.is_some() {
+    /// A READ response or an atomic's ACK, which acknowledges what came before its packet.
+    #[inline(never)]
+    fn on_result(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        operation: Operation,
+        packet: &PacketView,
+    ) -> Result<(), Failed> {
+        let seq = self.unacked.nearest(packet.psn());
+        if !self.awaits(seq) {
+            self.on_old_response(cx, seq);
+            return Ok(());
+        }
+        if packet.has(Extension::Digest) {
             self.admit_result(cx, packet)?;
         }
-
-        // Every response acknowledges what came before it, and an ACK its own packet too.
-        let end = if positive && operation == Operation::Ack { seq + 1 } else { seq };
-        if !self.acknowledge(cx, end)? {
+        if !self.acknowledge(cx, seq)? {
             return self.on_loss(cx);
         }
-        match syndrome {
-            Syndrome::Nak(nak) => self.on_nak(cx, nak, reason)?,
-            Syndrome::Rnr(timer) => self.on_rnr(cx, timer)?,
-            _ if operation != Operation::Ack => self.on_result(cx, operation, packet)?,
-            _ => {}
-        }
+        self.place_result(cx, operation, packet)?;
         self.check_front(cx)
     }
 
@@ -70,15 +116,34 @@ impl Requester {
 
     /// Acknowledges all before `end`. Stops, and returns false, at a READ or atomic: the
     /// responder is past it, so its result was lost.
+    #[inline(always)]
     pub(super) fn acknowledge(
         &mut self,
         cx: &mut Context<impl Host>,
         end: Seq,
     ) -> Result<bool, Failed> {
         let mut reached = self.unacked;
-        while let Some(wqe) = self.queue.front().filter(|wqe| reached < end && !wqe.fetches()) {
-            reached = end.min(wqe.end);
-            self.complete_if_ended(cx, reached, Status::Success, 0)?;
+        while reached < end {
+            let completed = self.queue.consume_front(|wqe| {
+                if wqe.fetches() {
+                    return None;
+                }
+                if end < wqe.end {
+                    reached = end;
+                    return None;
+                }
+                reached = wqe.end;
+                self.done += Progress { bytes: wqe.len.into(), messages: 1 };
+                Some(
+                    !wqe.is_signaled() || cx.host.complete(wqe.completion(Status::Success)).is_ok(),
+                )
+            });
+            let Some(had_room) = completed else { break };
+            self.cursor = self.cursor.saturating_sub(1);
+            self.stop_watch(cx.host, reached);
+            if !had_room {
+                return Err(overrun(cx.host));
+            }
         }
         if reached > self.unacked {
             self.note_progress(cx, reached);
@@ -86,6 +151,7 @@ impl Requester {
         Ok(reached >= end || self.queue.is_empty())
     }
 
+    #[cold]
     pub(super) fn on_loss(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
         self.check_front(cx)?;
         if self.recovering {
@@ -126,15 +192,15 @@ impl Requester {
         Ok(())
     }
 
-    /// A READ response or an atomic's ACK for the oldest unacknowledged packet.
-    fn on_result(
+    /// Takes the result for the oldest unacknowledged packet.
+    fn place_result(
         &mut self,
         cx: &mut Context<impl Host>,
         operation: Operation,
-        packet: &Packet,
+        packet: &PacketView,
     ) -> Result<(), Failed> {
         let Some(wqe) = self.queue.front() else { return Ok(()) };
-        let original = packet.headers.atomic_ack.map(u64::to_ne_bytes);
+        let original = packet.atomic_ack().map(u64::to_ne_bytes);
         let bytes = original.as_ref().map_or(packet.payload, |bytes| bytes);
         let (offset, len) = wqe.result_span(self.unacked, cx.params.mtu);
         let end = self.unacked + 1;

@@ -32,6 +32,7 @@ impl Stopwatch {
         }
     }
 
+    #[cold]
     pub fn stop(&mut self, host: &impl Host, end: Seq) {
         if let Some((_, times)) = self.running.pop_front_if(|(oldest, _)| *oldest == end) {
             keep(&mut self.finished, StageTimes { completed: now(host), ..times });

@@ -1,8 +1,10 @@
 //! One entry of the send queue, and its packets.
 
+use std::hint::cold_path;
+
 use rfx_wire::{
-    AtomicEth, Bth, Deth, Features, Marks, Mtu, Operation, Packet, PacketWriter, Position, Reth,
-    feth,
+    AtomicEth, Bth, Deth, Features, Marks, Mtu, Operation, Packet, PacketWriter, Position, Qpn,
+    Reth, feth,
 };
 
 use crate::digest::Sum;
@@ -15,6 +17,9 @@ use crate::{
 
 /// Within a message, every so many packets ask for an ACK, to keep the window moving.
 const ACK_REQUEST_INTERVAL: u32 = 32;
+
+/// The most header bytes of a SEND or WRITE: BTH, DETH, RETH and immediate.
+const MAX_HEADERS: usize = 40;
 
 /// A shorter payload is cheaper to copy than to describe.
 const LEAST_EXTENT: usize = 256;
@@ -54,11 +59,13 @@ bitflags::bitflags! {
 impl Wqe {
     #[inline(always)]
     pub fn new(request: SendRequest, target: Target, len: u32, first: Seq, mtu: Mtu) -> Self {
-        let mut traits = Traits::empty();
+        let (mut traits, packets) = match request.op {
+            SendOp::Send { .. } | SendOp::Write { .. } => (Traits::empty(), mtu.packets(len)),
+            ref op if op.is_local() => (Traits::LOCAL, 0),
+            ref op if op.fetches() => (Traits::FETCHES, mtu.packets(len)),
+            _ => (Traits::empty(), mtu.packets(len)),
+        };
         traits.set(Traits::FENCED, request.flags.contains(SendFlags::FENCE));
-        traits.set(Traits::FETCHES, request.op.fetches());
-        traits.set(Traits::LOCAL, request.op.is_local());
-        let packets = if request.op.is_local() { 0 } else { mtu.packets(len) };
         Self { request, target, len, first, end: first + packets, traits, marks: Marks::empty() }
     }
 
@@ -157,69 +164,129 @@ impl Wqe {
         }
     }
 
-    /// Writes packet `seq`. For a READ, that is the request for all from `seq` on.
+    /// Writes packet `seq`, and returns its length. For a READ, that is the request for all from
+    /// `seq` on.
     ///
-    /// If it `may_refer` to the payload, it may write only the headers, and return where that is.
+    /// Given an `extent`, it may write only the headers, and say there where the payload is.
     #[inline(always)]
     pub fn emit(
         &self,
         cx: &mut Context<impl Host>,
         seq: Seq,
-        may_refer: bool,
         buffer: &mut [u8],
-    ) -> Result<(usize, Option<Extent>), Fault> {
+        extent: Option<&mut Option<Extent>>,
+    ) -> Result<usize, Fault> {
         let (offset, len) = self.span(seq, cx.params.mtu);
         let position = Position::new(offset == 0, seq + 1 == self.end);
-        let has_result = self.fetches() && self.request.op.has_result();
-        match &self.request.data {
-            // The peer must not act on a request that is bound to fail here.
-            Data::Registered(list) if has_result => list.check(cx.host, Access::LOCAL_WRITE)?,
-            Data::Registered(list) if position == Position::First => {
-                list.check(cx.host, Access::empty())?;
+        let mut writer = PacketWriter::new(&mut buffer[..MAX_HEADERS]);
+        let dest_qp = self.write_target(cx, &mut writer);
+        let is_last = position.is_last();
+        let (operation, fills_receive) = match self.request.op {
+            SendOp::Send { immediate } => {
+                writer.put(immediate.filter(|_| is_last));
+                (Operation::send(position, immediate.is_some()), true)
             }
-            Data::Registered(_) | Data::Inline(_) => {}
-            Data::Chunks(chunks) => {
-                let SendOp::Write { to, .. } = self.request.op else { return Err(Fault) };
-                return chunks.emit(cx, to, seq, (offset, len), buffer).map(|len| (len, None));
+            SendOp::Write { to, immediate } => {
+                writer.put(range(to, self.len).filter(|_| position.is_first()));
+                writer.put(immediate.filter(|_| is_last));
+                (Operation::write(position, immediate.is_some()), immediate.is_some())
             }
+            SendOp::SendInvalidate { key } => {
+                writer.put(is_last.then_some(key));
+                (Operation::send_invalidate(position), true)
+            }
+            _ => return self.emit_fetch(&mut cx.spill(), seq, buffer),
+        };
+        let solicited =
+            self.request.flags.contains(SendFlags::SOLICITED) && is_last && fills_receive;
+        let asks = is_last || (seq + 1 - self.first).is_multiple_of(ACK_REQUEST_INTERVAL.into());
+        let ack_req = asks && cx.is_reliable();
+        let bth = Bth { dest_qp, solicited, ack_req, ..cx.request_bth(operation, seq) };
+        let headers_len = writer.finish(bth);
+        if !self.marks.is_empty() && cx.negotiation.has(Features::REFLECTION) {
+            Bth::set_marks(buffer, self.marks);
         }
 
-        let mut writer = PacketWriter::new(buffer);
-        let bth = self.write_headers(cx, seq, (position, offset), &mut writer).ok_or(Fault)?;
-        let len = if has_result { 0 } else { len as usize };
-        let (packet_len, payload) = if cx.digest.state(cx.negotiation) == DigestState::EndToEnd {
-            let (headers_len, _) = writer.finish(bth, 0);
-            self.add_digest(cx.host, (offset, len), headers_len, buffer)?
-        } else if may_refer
-            && len >= LEAST_EXTENT
+        match (&self.request.data, self.request.op) {
+            // The peer must not act on a request that is bound to fail here.
+            (Data::Registered(list), _) if position == Position::First => {
+                list.check(cx.host, Access::empty())?;
+            }
+            (Data::Chunks(chunks), SendOp::Write { to, .. }) => {
+                return chunks.emit(&mut cx.spill(), to, seq, (offset, len), buffer);
+            }
+            _ => {}
+        }
+        if len as usize >= LEAST_EXTENT
             && len.is_multiple_of(4)
+            && let Some(extent) = extent
+            && cx.digest.state(cx.negotiation) != DigestState::EndToEnd
             && let Data::Registered(list) = &self.request.data
-            && let Some(sge) = list.contiguous(offset, len as u32)
+            && let Some(sge) = list.contiguous(offset, len)
         {
-            return Ok((writer.finish(bth, 0).0, Some(Extent { sge, seq })));
-        } else {
-            writer.finish(bth, len)
-        };
+            *extent = Some(Extent { sge, seq });
+            return Ok(headers_len);
+        }
+        self.add_payload(cx, (offset, len as usize), headers_len, buffer)
+    }
+
+    /// As [`Self::emit`], for a request that has a response of its own.
+    #[inline(never)]
+    fn emit_fetch(
+        &self,
+        cx: &mut Context<impl Host>,
+        seq: Seq,
+        buffer: &mut [u8],
+    ) -> Result<usize, Fault> {
+        let (offset, mut len) = self.span(seq, cx.params.mtu);
+        if self.request.op.has_result() {
+            len = 0;
+            // The peer must not act on a request that is bound to fail here.
+            if let Data::Registered(list) = &self.request.data {
+                list.check(cx.host, Access::LOCAL_WRITE)?;
+            }
+        }
+        let mut writer = PacketWriter::new(buffer);
+        self.write_target(cx, &mut writer);
+        let operation = self.write_fetch(offset, &mut writer).ok_or(Fault)?;
+        let headers_len = writer.finish(Bth { ack_req: true, ..cx.request_bth(operation, seq) });
+        self.add_payload(cx, (offset, len as usize), headers_len, buffer)
+    }
+
+    /// Completes the packet whose headers start `buffer`, and returns its length.
+    #[inline(always)]
+    fn add_payload(
+        &self,
+        cx: &mut Context<impl Host>,
+        (offset, len): (u32, usize),
+        mut headers_len: usize,
+        buffer: &mut [u8],
+    ) -> Result<usize, Fault> {
+        if cx.digest.state(cx.negotiation) == DigestState::EndToEnd {
+            headers_len = self.add_digest(cx.host, (offset, len), headers_len, buffer)?;
+        }
+        let (packet_len, payload) = PacketWriter::pad(buffer, headers_len, len);
         match &self.request.data {
             Data::Registered(list) => list.gather(cx.host, offset, payload)?,
             Data::Inline(bytes) => payload.copy_from_slice(&bytes[offset as usize..][..len]),
             Data::Chunks(_) => return Err(Fault),
         }
-        Ok((packet_len, None))
+        Ok(packet_len)
     }
 
     /// Writes the headers that start `buffer` again, with a digest of them and of the payload.
-    #[inline(never)]
-    fn add_digest<'a>(
+    /// Returns their new length.
+    #[cold]
+    fn add_digest(
         &self,
         host: &mut impl Host,
         (offset, len): (u32, usize),
         headers_len: usize,
-        buffer: &'a mut [u8],
-    ) -> Result<(usize, &'a mut [u8]), Fault> {
+        buffer: &mut [u8],
+    ) -> Result<usize, Fault> {
         let mut headers = Packet::parse(&buffer[..headers_len]).or(Err(Fault))?.headers;
         self.sum(host, offset, len)?.attach(&mut headers);
-        Ok(headers.emit(len, buffer))
+        Ok(headers.emit(0, buffer).0)
     }
 
     /// Digests part of its local buffers, by a reading of them that no frame has a part in.
@@ -231,57 +298,29 @@ impl Wqe {
         }
     }
 
-    /// Writes the extension headers of packet `seq`, and returns its BTH. Local work has none.
+    /// Writes the header that names its target, if it has one. Returns the queue pair that it is for.
     #[inline(always)]
-    fn write_headers(
-        &self,
-        cx: &Context<impl Host>,
-        seq: Seq,
-        (position, offset): (Position, u32),
-        writer: &mut PacketWriter,
-    ) -> Option<Bth> {
-        let mut dest_qp = cx.params.dest_qp;
+    fn write_target(&self, cx: &Context<impl Host>, writer: &mut PacketWriter) -> Qpn {
         match self.target {
             Target::Peer => {}
-            Target::Srq(number) => writer.put(Some(number)),
+            Target::Srq(number) => {
+                cold_path();
+                writer.put(Some(number));
+            }
             Target::Datagram { source, destination, qkey } => {
+                cold_path();
                 let qkey = if qkey >> 31 == 0 { qkey } else { cx.params.qkey };
                 writer.put(Some(Deth { qkey, source_qp: source }));
-                dest_qp = destination;
+                return destination;
             }
         }
-        let operation = self.write_operation(position, offset, writer)?;
-        let is_last = operation.position().is_last();
-        let solicited = self.request.flags.contains(SendFlags::SOLICITED)
-            && is_last
-            && (operation.is_send()
-                || matches!(self.request.op, SendOp::Write { immediate: Some(_), .. }));
-        let asks = is_last || (seq + 1 - self.first).is_multiple_of(ACK_REQUEST_INTERVAL.into());
-        let is_marked = !self.marks.is_empty() && cx.negotiation.has(Features::REFLECTION);
-        let marks = if is_marked { self.marks } else { Marks::empty() };
-        let ack_req = asks && cx.is_reliable();
-        Some(Bth { dest_qp, solicited, ack_req, marks, ..cx.request_bth(operation, seq) })
+        cx.params.dest_qp
     }
 
-    /// Writes the operation's own headers.
-    #[inline(always)]
-    fn write_operation(
-        &self,
-        position: Position,
-        offset: u32,
-        writer: &mut PacketWriter,
-    ) -> Option<Operation> {
-        let range = |at: Remote, len| Some(Reth { addr: at.addr, rkey: at.key, len });
+    /// Writes a fetch's own headers.
+    #[inline]
+    fn write_fetch(&self, offset: u32, writer: &mut PacketWriter) -> Option<Operation> {
         Some(match self.request.op {
-            SendOp::Bind(_) | SendOp::Invalidate { .. } => return None,
-            SendOp::SendInvalidate { key } => {
-                writer.put(position.is_last().then_some(key));
-                match position {
-                    Position::Last => Operation::SendLastInvalidate,
-                    Position::Only => Operation::SendOnlyInvalidate,
-                    _ => Operation::send(position, false),
-                }
-            }
             SendOp::AtomicWrite { at } => {
                 writer.put(range(at, self.len));
                 Operation::AtomicWrite
@@ -290,15 +329,6 @@ impl Wqe {
                 writer.put(Some(feth::GLOBAL | len.map_or(feth::WHOLE_REGION, |_| 0)));
                 writer.put(range(at, len.unwrap_or(0)));
                 Operation::Flush
-            }
-            SendOp::Send { immediate } => {
-                writer.put(immediate.filter(|_| position.is_last()));
-                Operation::send(position, immediate.is_some())
-            }
-            SendOp::Write { to, immediate } => {
-                writer.put(range(to, self.len).filter(|_| position.is_first()));
-                writer.put(immediate.filter(|_| position.is_last()));
-                Operation::write(position, immediate.is_some())
             }
             SendOp::Read { from } => {
                 let addr = from.addr.wrapping_add(offset.into());
@@ -315,6 +345,12 @@ impl Wqe {
                 writer.put(Some(AtomicEth { addr: at.addr, rkey: at.key, swap_or_add, compare }));
                 operation
             }
+            _ => return None,
         })
     }
+}
+
+#[inline(always)]
+fn range(at: Remote, len: u32) -> Option<Reth> {
+    Some(Reth { addr: at.addr, rkey: at.key, len })
 }

@@ -1,7 +1,7 @@
 //! Executing one request packet. One that has to wait changes no state, so it can be tried again
 //! later. One that fails may have placed bytes, and is not.
 
-use rfx_wire::{Headers, Nak, Operation, Packet, Reth, feth};
+use rfx_wire::{Extension, Nak, Operation, PacketView, Reth, feth};
 
 use super::Responder;
 use super::read_atomic::Request;
@@ -65,168 +65,215 @@ impl Responder {
     pub(super) fn execute(
         &mut self,
         cx: &mut Context<impl Host>,
-        packet: &Packet,
+        packet: &PacketView,
     ) -> Result<(), Refusal> {
-        let operation = packet.headers.bth.opcode.operation().ok_or(INVALID)?;
         // Not even a WRITE overtakes a READ, so a READ sees nothing that was posted after it.
-        if self.read_atomic.is_busy(operation == Operation::ReadRequest) || self.gate.is_full() {
-            return Err(Refusal::Wait);
+        if self.read_atomic.is_busy(packet.operation() == Some(Operation::ReadRequest))
+            || self.gate.is_full()
+        {
+            return Err(packet.operation().map_or(INVALID, |_| Refusal::Wait));
         }
+        let is_checked = cx.digest.checks(packet);
+        if is_checked || packet.has(Extension::Xrceth) || packet.has(Extension::Ieth) {
+            self.admit(&mut cx.spill(), &packet.spill())?;
+        }
+        if packet.is_write() {
+            self.execute_write(cx, packet)
+        } else if packet.is_send() {
+            self.execute_send(cx, packet)
+        } else {
+            self.execute_fetch(&mut cx.spill(), &packet.spill())
+        }
+    }
+
+    /// Acts on the headers that few packets have, and on a digest that is missing.
+    #[inline(never)]
+    fn admit(&mut self, cx: &mut Context<impl Host>, packet: &PacketView) -> Result<(), Refusal> {
+        packet.operation().ok_or(INVALID)?;
         // A shadow takes no harm from bad bytes, so those are checked only once they lie there.
         if cx.digest.checks(packet)
-            && !(packet.headers.digest.is_some() && self.message.is_some_and(|it| it.staged))
+            && !(packet.has(Extension::Digest) && self.message.is_some_and(|it| it.staged))
         {
             cx.digest.admit(cx.host, packet).map_err(Refusal::unsound)?;
         }
-        if operation.position().is_first() == self.message.is_some() {
+        if packet.is_first() == self.message.is_some() {
             return Err(INVALID);
         }
-        if let Some(srq) = packet.headers.xrceth {
+        if let Some(srq) = packet.xrceth() {
             if self.message.is_some_and(|message| message.srq != Some(srq)) {
                 return Err(INVALID);
             }
             cx.host.select(srq).map_err(|_| DENIED)?;
         }
         // The program may yet have to find an undecided WRITE by the key that this invalidates.
-        if packet.headers.ieth.is_some() && !self.gate.is_open() {
+        if packet.has(Extension::Ieth) && !self.gate.is_open() {
             return Err(Refusal::Wait);
         }
-        if operation.is_send() || operation.is_write() {
-            return self.execute_message(cx, operation, packet);
-        }
+        Ok(())
+    }
 
+    /// Executes a request that has a response of its own.
+    #[inline(never)]
+    fn execute_fetch(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        packet: &PacketView,
+    ) -> Result<(), Refusal> {
+        let operation = packet.operation().ok_or(INVALID)?;
+        if packet.is_first() == self.message.is_some() {
+            return Err(INVALID);
+        }
         if !self.gate.is_open() {
             return Err(Refusal::Wait);
         }
-        let request = execute_fetch(cx, operation, packet)?;
+        let request = fetch(cx, operation, packet)?;
         let (first, msn) = (self.gate.next(), self.gate.msn().next());
-        self.read_atomic.push(cx, request, first, msn, packet.headers.digest.is_some());
+        self.read_atomic.push(cx, request, first, msn, packet.has(Extension::Digest));
         self.leave_ack_to_result();
         Ok(())
     }
 
     /// The receive that the next message fills, taken from the shared queue if need be.
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_receive(
         &mut self,
         host: &mut impl Host,
     ) -> Result<&ReceiveRequest, Refusal> {
         if self.receives.is_empty() {
-            self.receives.extend(host.take_receive());
+            self.take_shared_receive(host);
         }
         self.receives.front().ok_or(Refusal::NotReady)
     }
 
-    #[inline(always)]
-    fn execute_message(
-        &mut self,
-        cx: &mut Context<impl Host>,
-        operation: Operation,
-        packet: &Packet,
-    ) -> Result<(), Refusal> {
-        let position = operation.position();
-        let Headers { reth: write, xrceth: srq, ieth, .. } = packet.headers;
-        let stall_guard = StallGuard::default();
-        let fresh =
-            Message { first: self.gate.next(), placed: 0, write, srq, staged: false, stall_guard };
-        let mut message = self.message.unwrap_or(fresh);
-        let mtu = cx.params.mtu.bytes() as usize;
-        let least = if position.is_last() { usize::from(!position.is_first()) } else { mtu };
-        if !(least..=mtu).contains(&packet.payload.len())
-            || operation.is_write() != message.write.is_some()
-        {
-            return Err(INVALID);
-        }
-
-        let end = message.placed + packet.payload.len() as u32;
-        if end > MAX_MESSAGE {
-            return Err(INVALID);
-        }
-        match message.write {
-            Some(reth) => {
-                if if position.is_last() { end != reth.len } else { end >= reth.len } {
-                    return Err(INVALID);
-                }
-                self.place_write(cx, reth, &mut message, packet)?;
-            }
-            None => {
-                if (position.is_first() || position.is_last()) && self.claims_places(cx.host) {
-                    // Only the last packet tells how much of the receive the message takes.
-                    self.claim_buffers(cx.host, if position.is_last() { end } else { u32::MAX })?;
-                }
-                self.place_send(cx, message.placed, packet.payload)?;
-            }
-        }
-        if cx.digest.checks(packet) && !message.staged {
-            self.read_back(cx, &message, packet)?;
-        }
-        message.placed = end;
-        if let Some(key) = ieth {
-            cx.host.invalidate(key).map_err(|_| DENIED)?;
-        }
-
-        if position.is_last() {
-            return self.finish(cx, message, packet);
-        }
-        message.stall_guard.on_packet(&packet.headers.bth);
-        self.message = Some(message);
-        let packets = self.gate.next() + 1 - message.first;
-        if packet.headers.bth.ack_req || packets.is_multiple_of(UNASKED_ACK_INTERVAL) {
-            self.ack_placed();
-        }
-        Ok(())
+    #[inline(never)]
+    fn take_shared_receive(&mut self, host: &mut impl Host) {
+        host.take_receive().into_iter().for_each(|receive| self.receives.push_back(receive));
     }
 
     #[inline(always)]
-    fn place_write(
+    fn execute_send(
         &mut self,
         cx: &mut Context<impl Host>,
-        reth: Reth,
-        message: &mut Message,
-        packet: &Packet,
+        packet: &PacketView,
     ) -> Result<(), Refusal> {
-        let offset = message.placed;
+        let offset = match (&self.message, packet.is_first()) {
+            (None, true) => 0,
+            (Some(Message { write: None, placed, .. }), false) => *placed,
+            _ => return Err(INVALID),
+        };
+        let end = end_of(cx, packet, offset)?;
+        if self.claims_places(cx.host) && (packet.is_first() || packet.is_last()) {
+            // Only the last packet tells how much of the receive the message takes.
+            self.claim_buffers(cx.host, if packet.is_last() { end } else { u32::MAX })?;
+        }
+        self.place_send(cx, offset, packet.payload)?;
+        if cx.digest.checks(packet) {
+            self.read_back(&mut cx.spill(), (None, offset), &packet.spill())?;
+        }
+        if let Some(key) = packet.ieth() {
+            cx.host.invalidate(key).map_err(|_| DENIED)?;
+        }
+        self.go_on(cx, (None, false), end, packet)
+    }
+
+    #[inline(always)]
+    fn execute_write(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        packet: &PacketView,
+    ) -> Result<(), Refusal> {
+        // Only the first packet has a RETH.
+        let (reth, offset, mut staged) = match (&self.message, packet.reth()) {
+            (None, Some(reth)) => (reth, 0, false),
+            (&Some(Message { write: Some(reth), placed, staged, .. }), None) => {
+                (reth, placed, staged)
+            }
+            _ => return Err(INVALID),
+        };
+        let end = end_of(cx, packet, offset)?;
+        if if packet.is_last() { end != reth.len } else { end >= reth.len } {
+            return Err(INVALID);
+        }
         if offset == 0 {
+            check_request(cx, reth, Access::REMOTE_WRITE)?;
             // A transfer counts each packet as it comes, so none of them may wait in a shadow.
-            message.staged = reth.len > 0
-                && cx.host.is_staged(reth.rkey, reth.addr)
+            staged = cx.host.is_staged(reth.rkey, reth.addr)
+                && reth.len > 0
                 && !cx.host.tracks(reth.rkey);
             // The whole range is checked first, so that a WRITE that runs out of it touches nothing.
             // If one copy follows at once and takes it all, that is the check.
-            let is_one_copy = packet.headers.bth.opcode.operation() == Some(Operation::WriteOnly)
-                && !message.staged;
-            if is_one_copy && !self.claims_places(cx.host) {
-                check_request(cx, reth, Access::REMOTE_WRITE)?;
-            } else {
+            if !packet.is_last() {
                 check_range(cx, reth, Access::REMOTE_WRITE)?;
             }
         }
-        if packet.headers.immediate.is_some() {
+        if staged || packet.has(Extension::Immediate) || self.claims_places(cx.host) {
+            self.make_room(&mut cx.spill(), (reth, staged), offset, &packet.spill())?;
+        }
+        if let (true, Some(shadows)) = (staged, &mut self.shadows) {
+            shadows.append(&mut cx.spill(), &packet.spill()).map_err(Refusal::unsound)?;
+        } else {
+            if !packet.payload.is_empty() {
+                let addr = reth.addr.wrapping_add(offset.into());
+                let placed = cx.host.write(reth.rkey, addr, packet.payload, Access::REMOTE_WRITE);
+                placed.map_err(|_| DENIED)?;
+            }
+            if cx.digest.checks(packet) {
+                self.read_back(&mut cx.spill(), (Some(reth), offset), &packet.spill())?;
+            }
+        }
+        self.go_on(cx, (Some(reth), staged), end, packet)
+    }
+
+    /// Gets the receive, the claim and the shadow that a WRITE's packet needs before it is placed.
+    #[inline(never)]
+    fn make_room(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        (reth, staged): (Reth, bool),
+        offset: u32,
+        packet: &PacketView,
+    ) -> Result<(), Refusal> {
+        if packet.is_first() && packet.is_last() {
+            check_range(cx, reth, Access::REMOTE_WRITE)?;
+        }
+        if packet.has(Extension::Immediate) {
             self.next_receive(cx.host)?;
         }
         if packet.payload.is_empty() {
             return Ok(());
         }
         // The last packet claims too, in case the mode has changed since the first.
-        let is_edge = offset == 0 || offset + packet.payload.len() as u32 == reth.len;
-        let in_shadow = message.staged && self.is_explicit();
-        if is_edge && self.claims_places(cx.host) {
-            let range = Sge { addr: reth.addr, len: reth.len, key: reth.rkey };
-            self.reservations.claim(
-                cx.host,
-                [range].into_iter(),
-                Access::REMOTE_WRITE,
-                in_shadow,
-            )?;
+        if (packet.is_first() || packet.is_last()) && self.claims_places(cx.host) {
+            let range = [Sge { addr: reth.addr, len: reth.len, key: reth.rkey }];
+            let in_shadow = staged && self.is_explicit();
+            self.reservations.claim(cx.host, range.into_iter(), Access::REMOTE_WRITE, in_shadow)?;
         }
-        if offset == 0 && message.staged {
-            self.open_shadow(cx, reth.len)?;
+        if offset == 0 && staged { self.open_shadow(cx, reth.len) } else { Ok(()) }
+    }
+
+    /// `packet` has been placed, and with it `placed` bytes of its message.
+    #[inline(always)]
+    fn go_on(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        (write, staged): (Option<Reth>, bool),
+        placed: u32,
+        packet: &PacketView,
+    ) -> Result<(), Refusal> {
+        if packet.is_last() {
+            return self.finish(cx, (write, staged), placed, packet);
         }
-        if let Some(shadows) = self.shadows.as_mut().filter(|_| message.staged) {
-            return shadows.append(cx, packet).map_err(Refusal::unsound);
+        let message = self.message.get_or_insert_with(|| {
+            let (first, srq) = (self.gate.next(), packet.xrceth());
+            Message { first, placed, write, srq, staged, stall_guard: StallGuard::default() }
+        });
+        message.placed = placed;
+        message.stall_guard.on_packet(packet);
+        let packets = self.gate.next() + 1 - message.first;
+        if packet.ack_req() || packets.is_multiple_of(UNASKED_ACK_INTERVAL) {
+            self.ack_placed();
         }
-        let addr = reth.addr.wrapping_add(offset.into());
-        cx.host.write(reth.rkey, addr, packet.payload, Access::REMOTE_WRITE).map_err(|_| DENIED)
+        Ok(())
     }
 
     #[inline]
@@ -235,7 +282,7 @@ impl Responder {
     }
 
     /// Whether a message could meet an undecided one where it is placed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn claims_places(&self, host: &impl Host) -> bool {
         self.is_explicit() || host.shares_claims()
     }
@@ -252,22 +299,20 @@ impl Responder {
         )
     }
 
-    /// Checks the bytes of `packet`, the next of `message`, where they now lie.
+    /// Checks the bytes of `packet`, which came at `offset` of a SEND or `write`, where they now lie.
     #[inline(never)]
     fn read_back(
         &self,
         cx: &mut Context<impl Host>,
-        message: &Message,
-        packet: &Packet,
+        (write, offset): (Option<Reth>, u32),
+        packet: &PacketView,
     ) -> Result<(), Refusal> {
-        let sum = Sum::of_memory(packet.payload.len(), |into| match message.write {
+        let sum = Sum::of_memory(packet.payload.len(), |into| match write {
             Some(reth) => {
-                let addr = reth.addr.wrapping_add(message.placed.into());
+                let addr = reth.addr.wrapping_add(offset.into());
                 cx.host.read(reth.rkey, addr, into, Access::REMOTE_WRITE)
             }
-            None => {
-                self.receives.front().ok_or(Fault)?.buffers.gather(cx.host, message.placed, into)
-            }
+            None => self.receives.front().ok_or(Fault)?.buffers.gather(cx.host, offset, into),
         });
         sum.or(Err(DENIED))?.verify(cx.host, packet).map_err(Refusal::unsound)
     }
@@ -293,43 +338,40 @@ impl Responder {
     fn finish(
         &mut self,
         cx: &mut Context<impl Host>,
-        message: Message,
-        packet: &Packet,
+        (write, staged): (Option<Reth>, bool),
+        len: u32,
+        packet: &PacketView,
     ) -> Result<(), Refusal> {
-        let (immediate, solicited) = (packet.headers.immediate, packet.headers.bth.solicited);
-        let consumes = message.write.is_none() || immediate.is_some();
-        let receive = self.receives.front().filter(|_| consumes).map(|receive| receive.id);
         let held = self.gate.number_for(packet);
         let arrival = held.filter(|_| self.is_explicit());
-
-        if let (true, Some(to), Some(shadows)) = (message.staged, message.write, &mut self.shadows)
-        {
+        if let (true, Some(to), Some(shadows)) = (staged, write, &mut self.shadows) {
             match arrival {
                 Some(seq) => shadows.hold(seq, to),
-                None => shadows.publish_now(cx, to)?,
+                None => shadows.publish_now(&mut cx.spill(), to)?,
             }
         }
-        if let Some(id) = receive {
-            let kind = if message.write.is_some() { Kind::ReceiveWrite } else { Kind::Receive };
-            let completion = Completion::new(id, kind, Status::Success, message.placed);
-            cx.host
-                .complete(Completion {
-                    immediate,
-                    solicited,
-                    invalidated: packet.headers.ieth,
+        let mut receive = None;
+        if write.is_none() || packet.has(Extension::Immediate) {
+            let kind = if write.is_some() { Kind::ReceiveWrite } else { Kind::Receive };
+            receive = self.receives.consume_front(|&ReceiveRequest { id, .. }| {
+                let completed = cx.host.complete(Completion {
+                    immediate: packet.immediate(),
+                    solicited: packet.solicited(),
+                    invalidated: packet.ieth(),
                     held,
-                    ..completion
-                })
-                .map_err(|_| Refusal::OVERRUN)?;
-            self.receives.pop_front();
+                    ..Completion::new(id, kind, Status::Success, len)
+                });
+                completed.ok().map(|()| id)
+            });
+            receive.ok_or(Refusal::OVERRUN)?;
         }
         if held.is_none() {
             self.ack_placed();
         }
         self.reservations.end_message(cx.host, arrival);
         if let Some(seq) = arrival {
-            let written = message.write.map(|reth| Remote { addr: reth.addr, key: reth.rkey });
-            let len = message.placed;
+            let written = write.map(|reth| Remote { addr: reth.addr, key: reth.rkey });
+            let (immediate, solicited) = (packet.immediate(), packet.solicited());
             cx.host.arrive(Arrival { seq, len, written, receive, immediate, solicited });
         }
         self.message = None;
@@ -345,22 +387,28 @@ impl Responder {
     }
 }
 
-/// Executes a request that has a response of its own.
-#[inline(never)]
-fn execute_fetch(
+/// Checks the length of a SEND's or WRITE's packet at `offset`, and returns where it ends.
+#[inline(always)]
+fn end_of<H>(cx: &Context<H>, packet: &PacketView, offset: u32) -> Result<u32, Refusal> {
+    let (len, mtu) = (packet.payload.len(), cx.params.mtu.bytes() as usize);
+    let fits = len == mtu || len < mtu && packet.is_last() && (len > 0 || offset == 0);
+    if fits && offset + len as u32 <= MAX_MESSAGE { Ok(offset + len as u32) } else { Err(INVALID) }
+}
+
+/// Checks a READ, or carries out any other request that has a response of its own.
+#[inline]
+fn fetch(
     cx: &mut Context<impl Host>,
     operation: Operation,
-    packet: &Packet,
+    packet: &PacketView,
 ) -> Result<Request, Refusal> {
-    let Headers { reth, atomic, xrceth, feth, .. } = packet.headers;
     let payload_len = if operation == Operation::AtomicWrite { 8 } else { 0 };
     if cx.params.max_dest_rd_atomic == 0 || packet.payload.len() != payload_len {
         return Err(INVALID);
     }
-    match (operation, reth, atomic) {
-        (Operation::ReadRequest, Some(reth), _) => {
-            check_range(cx, reth, Access::REMOTE_READ).map(|()| Request::Read(reth, xrceth))
-        }
+    match (operation, packet.reth(), packet.atomic()) {
+        (Operation::ReadRequest, Some(reth), _) => check_range(cx, reth, Access::REMOTE_READ)
+            .map(|()| Request::Read(reth, packet.xrceth())),
         (Operation::AtomicWrite, Some(reth), _) if reth.len == 8 && reth.addr.is_multiple_of(8) => {
             check_range(cx, reth, Access::REMOTE_WRITE)?;
             let written =
@@ -373,7 +421,7 @@ fn execute_fetch(
             if !cx.params.access.contains(Access::REMOTE_FLUSH) {
                 return Err(INVALID);
             }
-            let checked = match feth.ok_or(INVALID)? {
+            let checked = match packet.feth().ok_or(INVALID)? {
                 bits if bits & !feth::WHOLE_REGION != feth::GLOBAL => return Err(DENIED),
                 feth::GLOBAL if reth.len > 0 => {
                     cx.host.check(reth.rkey, reth.addr, reth.len, Access::REMOTE_FLUSH)

@@ -1,6 +1,6 @@
 //! What the latest requests looked like, to tell a true duplicate from an impostor.
 
-use rfx_wire::{Msn, Opcode, Packet};
+use rfx_wire::{Msn, Opcode, PacketView};
 
 use crate::seq::Seq;
 
@@ -18,8 +18,8 @@ pub(super) struct Shape(u32);
 
 impl Shape {
     #[inline]
-    pub fn of(packet: &Packet) -> Self {
-        let Opcode(opcode) = packet.headers.bth.opcode.without_digest();
+    pub fn of(packet: &PacketView) -> Self {
+        let Opcode(opcode) = packet.opcode().without_digest();
         let len = packet.payload.len().min((1 << LEN_BITS) - 1) as u32;
         Self(u32::from(opcode) << LEN_BITS | len)
     }
@@ -36,7 +36,7 @@ pub(super) enum History {
 
 impl History {
     /// `msn` is the MSN once the packet was executed.
-    #[inline]
+    #[inline(never)]
     pub fn record(&mut self, seq: Seq, shape: Shape, msn: Msn) {
         if let Self::Empty = self {
             *self = Self::Kept(Box::new([0; DEPTH]));

@@ -44,6 +44,7 @@ pub(super) struct HoldState {
 }
 
 impl HoldState {
+    #[inline(never)]
     pub fn new(now: Time, settings: &CommitSettings, params: &Params) -> Self {
         let keep_alive_at = now + settings.keep_alive_interval(params);
         let mut state = Self { keep_alive_at, ..Self::default() };

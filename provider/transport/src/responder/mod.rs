@@ -19,7 +19,7 @@ mod verdict;
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use rfx_wire::{Headers, Mtu, Nak, Operation, Packet, Psn};
+use rfx_wire::{Headers, Mtu, Nak, Operation, Packet, PacketView, Psn};
 
 use self::execute::{Message, Refusal};
 use self::history::{History, Shape};
@@ -35,6 +35,7 @@ pub use self::unreliable::GRH_LEN;
 use crate::commit::{Closed, Gate};
 use crate::host::Context;
 use crate::limits::MAX_BACKLOG;
+use crate::ring::Ring;
 use crate::seq::Seq;
 use crate::{
     CommitMode, Completion, Counter, Event, Host, Kind, Progress, ReceiveRequest, Status, Time,
@@ -49,8 +50,8 @@ struct Parked {
 }
 
 impl Parked {
-    fn packet(&self) -> Packet<'_> {
-        Packet { headers: self.headers, payload: &self.payload }
+    fn with_view<T>(&self, look: impl FnOnce(&PacketView) -> T) -> T {
+        Packet { headers: self.headers, payload: &self.payload }.with_view(look)
     }
 }
 
@@ -65,7 +66,7 @@ enum Gap {
 
 #[derive(Debug)]
 pub(crate) struct Responder {
-    pub receives: VecDeque<ReceiveRequest>,
+    pub receives: Ring<ReceiveRequest>,
     pub gate: Gate,
     /// What the requests that were executed have brought.
     pub taken: Progress,
@@ -93,7 +94,7 @@ pub(crate) struct Responder {
 impl Responder {
     pub fn new(gate: Gate) -> Self {
         Self {
-            receives: VecDeque::new(),
+            receives: Ring::default(),
             expected: gate.next(),
             gate,
             taken: Progress::default(),
@@ -157,12 +158,27 @@ impl Responder {
         !self.backlog.is_empty()
     }
 
+    /// Returns whether the packet lies before the one that was expected.
     #[inline(always)]
-    pub fn on_request(&mut self, cx: &mut Context<impl Host>, packet: &Packet) {
-        let seq = self.expected.nearest(packet.headers.bth.psn);
+    pub fn on_request(&mut self, cx: &mut Context<impl Host>, packet: &PacketView) -> bool {
+        if packet.psn() != self.expected.psn() || self.is_closed() || self.has_backlog() {
+            return self.on_request_out_of_turn(&mut cx.spill(), &packet.spill());
+        }
+        let seq = self.expected;
+        self.expect_next(cx, packet);
+        if !self.take_turn(cx, packet) {
+            self.park(seq, &packet.spill());
+        }
+        false
+    }
+
+    #[inline(never)]
+    fn on_request_out_of_turn(&mut self, cx: &mut Context<impl Host>, packet: &PacketView) -> bool {
+        let seq = self.expected.nearest(packet.psn());
+        let is_old = seq < self.expected;
         if let Some(closed) = self.gate.closed().filter(|closed| seq >= closed.from) {
             self.owed.fatal = closed.nak.is_some();
-        } else if seq < self.expected {
+        } else if is_old {
             cx.host.count(Counter::Duplicate);
             self.on_duplicate(cx, seq, packet);
         } else if seq > self.expected || self.backlog.len() >= self.max_backlog {
@@ -171,19 +187,23 @@ impl Responder {
                 self.gap = Gap::Seen;
             }
         } else {
-            self.gap = Gap::None;
-            self.owed.rnr = false;
-            self.expected += psns(packet, cx.params.mtu);
-            if !self.backlog.is_empty() || !self.take_turn(cx, packet) {
-                self.park(seq, packet);
-            }
+            self.expect_next(cx, packet);
+            self.park(seq, packet);
         }
+        is_old
+    }
+
+    /// `packet` is the one that was expected.
+    #[inline(always)]
+    fn expect_next(&mut self, cx: &Context<impl Host>, packet: &PacketView) {
+        (self.gap, self.owed.rnr) = (Gap::None, false);
+        self.expected += psns(packet, cx.params.mtu);
     }
 
     #[inline(never)]
-    fn park(&mut self, seq: Seq, packet: &Packet) {
+    fn park(&mut self, seq: Seq, packet: &PacketView) {
         let payload = Bytes::copy_from_slice(packet.payload);
-        self.backlog.push_back(Parked { seq, headers: packet.headers, payload });
+        self.backlog.push_back(Parked { seq, headers: packet.packet().headers, payload });
     }
 
     /// Executes as much of the backlog as may go now.
@@ -197,7 +217,7 @@ impl Responder {
     #[inline(never)]
     fn execute_backlog(&mut self, cx: &mut Context<impl Host>) {
         while let Some(parked) = self.backlog.pop_front() {
-            if !self.take_turn(cx, &parked.packet()) {
+            if !parked.with_view(|packet| self.take_turn(cx, packet)) {
                 return self.backlog.push_front(parked);
             }
         }
@@ -205,15 +225,17 @@ impl Responder {
 
     /// Deals with the next packet, or returns false if it has to wait.
     #[inline(always)]
-    fn take_turn(&mut self, cx: &mut Context<impl Host>, packet: &Packet) -> bool {
-        let is_plain = packet.headers.bth.marks.is_empty() && !self.has_rejections();
-        let outcome = match self.failure.take() {
-            Some(failure) => Err(failure),
-            None if is_plain => self.execute(cx, packet),
-            None => self.execute_reflected(cx, packet),
+    fn take_turn(&mut self, cx: &mut Context<impl Host>, packet: &PacketView) -> bool {
+        let is_plain = packet.marks.is_empty() && !self.has_rejections() && self.failure.is_none();
+        let outcome = if is_plain {
+            self.execute(cx, packet)
+        } else if let Some(failure) = self.failure.take() {
+            Err(failure)
+        } else {
+            self.execute_reflected(&mut cx.spill(), &packet.spill())
         };
         if let Err(refusal) = outcome {
-            return self.on_refusal(cx, refusal);
+            return self.on_refusal(&mut cx.spill(), refusal);
         }
         let seq = self.gate.next();
         self.blocked_since = None;
@@ -225,7 +247,7 @@ impl Responder {
     }
 
     /// Returns false if the packet has to wait.
-    #[inline(never)]
+    #[cold]
     fn on_refusal(&mut self, cx: &mut Context<impl Host>, refusal: Refusal) -> bool {
         let blocked_since = self.blocked_since.take();
         match refusal {
@@ -265,24 +287,23 @@ impl Responder {
 
     /// Takes `packet`, which has just been executed, through the gate.
     #[inline(always)]
-    fn pass(&mut self, cx: &Context<impl Host>, packet: &Packet) {
-        let was_open = self.gate.is_open();
-        self.gate.pass(cx.now, packet, psns(packet, cx.params.mtu), || cx.host.clock());
-        if was_open && !self.gate.is_open() {
-            self.hold = HoldState::new(cx.now, self.gate.settings(), cx.params);
+    fn pass(&mut self, cx: &Context<impl Host>, packet: &PacketView) {
+        let (now, host) = (cx.now, &*cx.host);
+        if self.gate.pass(now, packet, psns(packet, cx.params.mtu), move || host.clock()) {
+            self.hold = HoldState::new(now, self.gate.settings(), cx.params);
         }
         self.watch_for_stall(cx);
         self.count(packet);
     }
 
-    #[inline]
-    fn count(&mut self, packet: &Packet) {
+    #[inline(always)]
+    fn count(&mut self, packet: &PacketView) {
         let messages = self.message.is_none().into();
         self.taken += Progress { bytes: packet.payload.len() as u64, messages };
     }
 
     #[cold]
-    fn on_duplicate(&mut self, cx: &mut Context<impl Host>, seq: Seq, packet: &Packet) {
+    fn on_duplicate(&mut self, cx: &mut Context<impl Host>, seq: Seq, packet: &PacketView) {
         // It may be a READ that waits for a confirmation which was lost.
         if self.has_rejections() {
             self.owed.ack(false);
@@ -290,7 +311,7 @@ impl Responder {
         let shape = Shape::of(packet);
         let (original, msn) = if seq >= self.gate.next() {
             let parked = self.backlog.binary_search_by_key(&seq, |parked| parked.seq).ok();
-            (parked.map(|index| Shape::of(&self.backlog[index].packet())), None)
+            (parked.map(|index| self.backlog[index].with_view(Shape::of)), None)
         } else {
             match self.read_atomic.replay(seq, packet, cx.params.mtu) {
                 Replay::Started => return self.hold.on_duplicate(self.gate.settings(), false),
@@ -305,7 +326,7 @@ impl Responder {
         let (frontier, _) = self.gate.frontier();
         let is_held = self.waiting_since().is_some() && seq == frontier + 1;
         self.hold.on_duplicate(self.gate.settings(), is_held);
-        let bth = packet.headers.bth;
+        let bth = packet.bth();
         let message = bth.opcode.operation().filter(|op| op.is_send() || op.is_write());
         if message.is_some_and(|operation| bth.ack_req || operation.position().is_last()) {
             let decided = seq <= frontier;
@@ -335,7 +356,7 @@ impl Responder {
     fn fail_receive(&mut self, host: &mut impl Host, status: Status) {
         if let Some(receive) = self.receives.front() {
             let _ = host.complete(Completion::new(receive.id, Kind::Receive, status, 0));
-            self.receives.pop_front();
+            self.receives.discard_front();
         }
     }
 
@@ -358,12 +379,10 @@ impl Responder {
 }
 
 /// How many PSNs a request takes.
-#[inline]
-pub(crate) fn psns(packet: &Packet, mtu: Mtu) -> u32 {
-    match packet.headers.reth {
-        Some(reth) if packet.headers.bth.opcode.operation() == Some(Operation::ReadRequest) => {
-            mtu.packets(reth.len)
-        }
+#[inline(always)]
+pub(crate) fn psns(packet: &PacketView, mtu: Mtu) -> u32 {
+    match packet.operation() {
+        Some(Operation::ReadRequest) => packet.reth().map_or(1, |reth| mtu.packets(reth.len)),
         _ => 1,
     }
 }

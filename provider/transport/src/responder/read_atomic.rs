@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use rfx_wire::{Aeth, AtomicEth, Headers, Msn, Mtu, Operation, Packet, Position, Reth, Syndrome};
+use rfx_wire::{
+    Aeth, AtomicEth, Headers, Msn, Mtu, Operation, Packet, PacketView, Position, Reth, Syndrome,
+};
 
 use crate::commit::Gate;
 use crate::digest::{Scratch, Sum};
@@ -175,9 +177,9 @@ impl ReadAtomicResources {
     }
 
     /// Answers a duplicate: an atomic from its saved result, a READ from where it asks.
-    pub fn replay(&mut self, seq: Seq, packet: &Packet, mtu: Mtu) -> Replay {
+    pub fn replay(&mut self, seq: Seq, packet: &PacketView, mtu: Mtu) -> Replay {
         let Some(fetch) = self.find(seq) else { return Replay::Unknown };
-        let Headers { bth, reth, atomic, .. } = packet.headers;
+        let Headers { bth, reth, atomic, .. } = packet.packet().headers;
         let left = match (fetch.request, bth.opcode.operation(), reth) {
             (Request::Read(whole, _), Some(Operation::ReadRequest), Some(part)) => {
                 let offset = (seq - fetch.first) as u32 * mtu.bytes();
@@ -194,7 +196,7 @@ impl ReadAtomicResources {
             _ => None,
         };
         let Some(left) = left else { return Replay::Differs };
-        fetch.digested |= packet.headers.digest.is_some();
+        fetch.digested |= packet.digest().is_some();
         fetch.stream = Some(Stream { seq, left, opens: true });
         self.streaming = true;
         Replay::Started

@@ -7,7 +7,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use rfx_wire::{Aeth, Features, Marks, Nak, Operation, Packet, Rejection, Report, Syndrome, Times};
+use rfx_wire::{
+    Aeth, Features, Marks, Nak, Operation, Packet, PacketView, Rejection, Report, Syndrome, Times,
+};
 
 use super::{Refusal, Responder};
 use crate::commit::Held;
@@ -72,11 +74,10 @@ impl Responder {
     pub(super) fn execute_reflected(
         &mut self,
         cx: &mut Context<impl Host>,
-        packet: &Packet,
+        packet: &PacketView,
     ) -> Result<(), Refusal> {
-        let marks = packet.headers.bth.marks;
-        let operation = packet.headers.bth.opcode.operation();
-        let message = operation.filter(|operation| operation.is_send() || operation.is_write());
+        let marks = packet.marks;
+        let message = packet.operation().filter(|_| packet.is_send() || packet.is_write());
         self.reflection.understood |= !marks.is_empty();
 
         let rejections = self.gate.rejections();
@@ -146,14 +147,14 @@ impl Responder {
     }
 
     /// Whether the next ACK or NAK has more to say than a standard one can.
-    #[inline]
+    #[inline(always)]
     pub(super) fn must_report(&self, cx: &Context<impl Host>) -> bool {
         self.reflection.probed
             || self.has_rejections()
-            || (self.waiting_since().is_some() || self.reflection.reason != 0)
-                && self.reflection.is_agreed(cx)
+            || (self.is_waiting() || self.reflection.reason != 0) && self.reflection.is_agreed(cx)
     }
 
+    #[cold]
     pub(super) fn emit_report(
         &mut self,
         cx: &Context<impl Host>,

@@ -61,16 +61,9 @@ impl PendingAcks {
 impl Responder {
     #[inline(always)]
     pub fn pending(&self) -> Pending {
-        let PendingAcks { acks, rnr, fatal, .. } = self.owed;
-        // These are rare, so one branch passes over them all.
-        let is_unusual = self.read_atomic.is_streaming()
-            | rnr
-            | fatal
-            | self.hold.pending_nak.is_some()
-            | (self.gap == Gap::Seen);
-        if is_unusual && self.has_result_or_nak() {
+        if self.has_results() || self.has_nak() {
             Pending::Packets
-        } else if acks == 0 {
+        } else if self.owed.acks == 0 {
             Pending::Nothing
         } else if self.gate.settings().mode == CommitMode::Off && !self.is_closed() {
             Pending::Ack
@@ -79,10 +72,20 @@ impl Responder {
         }
     }
 
-    #[inline(never)]
-    fn has_result_or_nak(&self) -> bool {
-        let has_nak = self.owed.rnr || self.owed.fatal_is_due() || self.hold.pending_nak.is_some();
-        self.read_atomic.is_streaming() || has_nak || self.gap_is_due()
+    #[inline(always)]
+    fn has_nak(&self) -> bool {
+        let PendingAcks { rnr, fatal, .. } = self.owed;
+        // These are rare, so one branch passes over them all.
+        (rnr | fatal | self.hold.pending_nak.is_some() | (self.gap == Gap::Seen))
+            && self.nak_is_due()
+    }
+
+    #[cold]
+    fn nak_is_due(&self) -> bool {
+        self.owed.rnr
+            || self.owed.fatal_is_due()
+            || self.hold.pending_nak.is_some()
+            || self.gap_is_due()
     }
 
     /// Whether the result of a READ or atomic has packets left to send.
@@ -97,11 +100,11 @@ impl Responder {
     }
 
     /// Whether the next response is one that no window or pacer should hold back.
-    #[inline]
+    #[inline(always)]
     pub fn answer_is_next(&self) -> bool {
         match self.read_atomic.is_streaming() {
             true => self.result_has_ack(),
-            false => self.pending() != Pending::Nothing,
+            false => self.owed.acks > 0 || self.has_nak(),
         }
     }
 
@@ -125,19 +128,57 @@ impl Responder {
         self.owed.fatal = self.gate.closed().is_some_and(|closed| closed.nak.is_some());
     }
 
-    /// Call it if an [answer is next](Self::answer_is_next). A result may have to wait for a window or
-    /// a pacer, so this writes the ACK that was left to it.
-    #[inline]
+    /// Call it if an [answer is next](Self::answer_is_next).
+    #[inline(always)]
     pub fn transmit_answer(
         &mut self,
         cx: &mut Context<impl Host>,
         buffer: &mut [u8],
     ) -> Option<usize> {
-        if !self.read_atomic.is_streaming() {
+        let is_plain = !self.has_results() && self.reflection.outgoing.is_empty();
+        if is_plain
+            && self.owed.acks > 0
+            && let Some(len) = self.transmit_ack(cx, buffer)
+        {
+            return len;
+        }
+        self.transmit_other_answer(&mut cx.spill(), is_plain, buffer)
+    }
+
+    /// A result may have to wait for a window or a pacer, so this writes the ACK that was left to it.
+    /// One that has only now taken the place of an ACK, as `was_plain` shows, goes itself.
+    #[cold]
+    fn transmit_other_answer(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        was_plain: bool,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
+        if was_plain || !self.has_results() {
             return self.transmit(cx, buffer);
         }
         let (seq, msn) = self.owed.left_to_result.take()?;
         self.emit(cx, seq, Aeth { syndrome: Syndrome::ACK, msn }, buffer)
+    }
+
+    /// Writes an ACK that is owed, as [`Self::emit`] does. Returns `None` if the result of a READ or
+    /// atomic is to stand in for it.
+    #[inline(always)]
+    fn transmit_ack(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        buffer: &mut [u8],
+    ) -> Option<Option<usize>> {
+        self.owed.acks -= 1;
+        let (seq, msn) = self.owed.only.unwrap_or_else(|| self.ack_target());
+        let aeth = Aeth { syndrome: Syndrome::ACK, msn };
+        if self.must_report(cx) {
+            Some(self.emit(&cx.spill(), seq, aeth, buffer))
+        } else if self.read_atomic.repeat_instead_of_ack(seq, cx.params.mtu) {
+            None
+        } else {
+            Some(self.emit_standard(cx, seq, aeth, buffer))
+        }
     }
 
     /// Writes the next response, if one is due.
@@ -160,10 +201,8 @@ impl Responder {
             if self.owed.acks == 0 {
                 return self.transmit_nak(cx, buffer);
             }
-            self.owed.acks -= 1;
-            let (seq, msn) = self.owed.only.unwrap_or_else(|| self.ack_target());
-            if self.must_report(cx) || !self.read_atomic.repeat_instead_of_ack(seq, cx.params.mtu) {
-                return self.emit(cx, seq, Aeth { syndrome: Syndrome::ACK, msn }, buffer);
+            if let Some(len) = self.transmit_ack(cx, buffer) {
+                return len;
             }
         }
     }
@@ -220,7 +259,7 @@ impl Responder {
     }
 
     /// Writes an ACK or NAK, unless the gate withholds it. That would be a bug of the caller's.
-    #[inline(always)]
+    #[cold]
     fn emit(
         &mut self,
         cx: &Context<impl Host>,
@@ -228,15 +267,26 @@ impl Responder {
         aeth: Aeth,
         buffer: &mut [u8],
     ) -> Option<usize> {
-        let len = if self.must_report(cx) {
-            self.emit_report(cx, seq, aeth, buffer)
-        } else {
-            let is_ack = aeth.syndrome == Syndrome::ACK;
-            let acked = if is_ack { self.gate.allow_ack(seq) } else { self.gate.allow_nak(seq) };
-            let bth = acked.map(|acked| cx.response_bth(Operation::Ack, acked));
-            bth.map(|bth| Headers { aeth: Some(aeth), ..bth.into() }.emit(0, buffer).0)
-        };
-        debug_assert!(len.is_some(), "the gate withheld {aeth:?} for {seq:?}");
+        if !self.must_report(cx) {
+            return self.emit_standard(cx, seq, aeth, buffer);
+        }
+        let len = self.emit_report(cx, seq, aeth, buffer);
+        debug_assert!(len.is_some(), "the gate withheld a report of {aeth:?} for {seq:?}");
         len
+    }
+
+    #[inline(always)]
+    fn emit_standard(
+        &self,
+        cx: &Context<impl Host>,
+        seq: Seq,
+        aeth: Aeth,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
+        let is_ack = aeth.syndrome == Syndrome::ACK;
+        let acked = if is_ack { self.gate.allow_ack(seq) } else { self.gate.allow_nak(seq) };
+        debug_assert!(acked.is_some(), "the gate withheld {aeth:?} for {seq:?}");
+        let bth = cx.response_bth(Operation::Ack, acked?);
+        Some(Headers { aeth: Some(aeth), ..bth.into() }.emit(0, buffer).0)
     }
 }

@@ -51,7 +51,7 @@ impl Reservations {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn end_claim(&mut self, host: &mut impl Host, number: Option<u64>) {
         self.stalls_at = None;
         match number {
@@ -97,7 +97,7 @@ impl Reservations {
 impl Responder {
     /// Starts anew the time that an unfinished message has for its next packet. It is half of the
     /// hold limit, so that those who wait for its place outlast it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn watch_for_stall(&mut self, cx: &Context<impl Host>) {
         if !self.reservations.current.is_empty() && cx.host.shares_claims() {
             self.reservations.stalls_at = Some(cx.now + self.gate.settings().hold_limit / 2);

@@ -5,7 +5,7 @@
 //! retransmit timer does, but only while some packet is unacknowledged. So an ACK in the middle of
 //! a message from rxe stops one packet short of the newest.
 
-use rfx_wire::{Bth, Msn};
+use rfx_wire::{Msn, PacketView};
 
 use super::Responder;
 use crate::seq::Seq;
@@ -24,7 +24,8 @@ pub(super) struct StallGuard {
 impl StallGuard {
     /// Takes note of a packet that was executed and did not end its message.
     #[inline]
-    pub fn on_packet(&mut self, bth: &Bth) {
+    pub fn on_packet(&mut self, packet: &PacketView) {
+        let bth = packet.bth();
         // A requester may send nothing more until its request for an ACK is met in full. rxe does
         // not wait like that, and the spacing of its requests tells it apart.
         let may_be_waiting = bth.ack_req && self.unasked != RXE_UNASKED_RUN;
@@ -39,7 +40,7 @@ impl Responder {
     ///
     /// The packet that is left out ends no message, so the MSN and the sender's completions are
     /// the same either way.
-    #[inline]
+    #[inline(always)]
     pub(super) fn ack_target(&self) -> (Seq, Msn) {
         let (frontier, msn) = self.gate.frontier();
         let guarded = self.message.is_some_and(|message| message.stall_guard.leaves_out_newest);

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rfx_wire::{Nak, Packet, Reth};
+use rfx_wire::{Nak, PacketView, Reth};
 
 use super::Responder;
 use super::execute::{DENIED, Refusal};
@@ -37,7 +37,12 @@ pub(super) struct Shadows {
 
 impl Shadows {
     /// Adds a packet's payload, and checks it where it now lies.
-    pub fn append(&mut self, cx: &mut Context<impl Host>, packet: &Packet) -> Result<(), Event> {
+    #[inline(never)]
+    pub fn append(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        packet: &PacketView,
+    ) -> Result<(), Event> {
         let start = self.filling.len();
         self.filling.extend_from_slice(packet.payload);
         let sum = cx.digest.checks(packet).then(|| Sum::of(&self.filling[start..]));
@@ -46,6 +51,7 @@ impl Shadows {
     }
 
     /// Keeps the WRITE that has just ended until the verdict on message `seq`.
+    #[inline(never)]
     pub fn hold(&mut self, seq: u64, to: Reth) {
         let bytes = Arc::new(std::mem::take(&mut self.filling));
         self.undecided_bytes += u64::from(to.len);
@@ -53,6 +59,7 @@ impl Shadows {
     }
 
     /// Publishes the WRITE that has just ended, which waits for no verdict.
+    #[inline(never)]
     pub fn publish_now(&mut self, cx: &mut Context<impl Host>, to: Reth) -> Result<(), Refusal> {
         let bytes = std::mem::take(&mut self.filling);
         let published = publish(cx, to, &bytes, self.sum);

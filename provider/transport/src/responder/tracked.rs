@@ -3,7 +3,7 @@
 //! Plain UC drops all that follows a gap. But the PSNs of a WRITE are consecutive, so its first
 //! packet tells where each of the others belongs.
 
-use rfx_wire::{Packet, Psn, Reth};
+use rfx_wire::{PacketView, Psn, Reth};
 
 use crate::host::Context;
 use crate::limits::MAX_MESSAGE;
@@ -17,12 +17,11 @@ pub(super) struct Tracked(Option<(Psn, Reth)>);
 impl Tracked {
     /// Where the packet's payload belongs, if that is in a tracked range.
     #[inline]
-    pub fn locate(&mut self, cx: &mut Context<impl Host>, packet: &Packet) -> Option<Remote> {
-        let bth = packet.headers.bth;
+    pub fn locate(&mut self, cx: &mut Context<impl Host>, packet: &PacketView) -> Option<Remote> {
+        let bth = packet.bth();
         let operation = bth.opcode.operation()?;
         if operation.position().is_first() {
-            let write =
-                packet.headers.reth.filter(|&reth| operation.is_write() && admits(cx, reth));
+            let write = packet.reth().filter(|&reth| operation.is_write() && admits(cx, reth));
             self.0 = write.map(|reth| (bth.psn, reth));
         }
         let (first, reth) = self.0?;

@@ -1,7 +1,7 @@
 //! Receiving on UC and UD queue pairs, which never answer: a message that is damaged, unwanted
 //! or unexpected is dropped whole, unless it is a WRITE to a tracked range.
 
-use rfx_wire::Packet;
+use rfx_wire::PacketView;
 
 use super::Responder;
 use super::execute::Refusal;
@@ -12,7 +12,8 @@ use crate::{Access, Completion, Counter, DigestMode, Event, Host, Kind, Status};
 pub const GRH_LEN: usize = 40;
 
 impl Responder {
-    pub fn on_unreliable(&mut self, cx: &mut Context<impl Host>, packet: &Packet) {
+    #[inline(never)]
+    pub fn on_unreliable(&mut self, cx: &mut Context<impl Host>, packet: &PacketView) {
         // No UC packet has a digest.
         let tracked = self.tracked.locate(cx, packet).filter(|_| cx.digest != DigestMode::Required);
         let executed = self.take_in_sequence(cx, packet);
@@ -25,8 +26,8 @@ impl Responder {
     }
 
     /// Plain UC. Returns whether the packet was executed.
-    fn take_in_sequence(&mut self, cx: &mut Context<impl Host>, packet: &Packet) -> bool {
-        let bth = packet.headers.bth;
+    fn take_in_sequence(&mut self, cx: &mut Context<impl Host>, packet: &PacketView) -> bool {
+        let bth = packet.bth();
         let Some(operation) = bth.opcode.operation() else { return false };
         if operation.position().is_first() {
             // A message that was cut short leaves its receive to this one.
@@ -51,7 +52,7 @@ impl Responder {
     pub fn on_datagram(
         &mut self,
         cx: &mut Context<impl Host>,
-        packet: &Packet,
+        packet: &PacketView,
         grh: &[u8; GRH_LEN],
     ) {
         match self.place_datagram(cx, packet, grh) {
@@ -63,12 +64,12 @@ impl Responder {
     fn place_datagram(
         &mut self,
         cx: &mut Context<impl Host>,
-        packet: &Packet,
+        packet: &PacketView,
         grh: &[u8; GRH_LEN],
     ) -> Result<(), Refusal> {
-        let Packet { headers, payload } = packet;
+        let payload = packet.payload;
         let fits = payload.len() <= cx.params.mtu.bytes() as usize;
-        let deth = headers.deth.filter(|deth| fits && deth.qkey == cx.params.qkey);
+        let deth = packet.deth().filter(|deth| fits && deth.qkey == cx.params.qkey);
         let source = Some(deth.ok_or(Refusal::NotReady)?.source_qp);
         if cx.digest == DigestMode::Required {
             return Err(Refusal::NotReady);
@@ -83,13 +84,13 @@ impl Responder {
         self.forget_message(cx.host);
         let id = self.next_receive(cx.host)?.id;
         let completion = Completion {
-            immediate: headers.immediate,
-            solicited: headers.bth.solicited,
+            immediate: packet.immediate(),
+            solicited: packet.solicited(),
             source,
             ..Completion::new(id, Kind::Receive, Status::Success, len)
         };
         cx.host.complete(completion).map_err(|_| Refusal::OVERRUN)?;
-        self.receives.pop_front();
+        self.receives.discard_front();
         Ok(())
     }
 

@@ -102,11 +102,23 @@ impl Responder {
         self.gate.oldest().map(|held| held.since).or(self.blocked_since)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn deadline(&self) -> Option<Time> {
+        let waits = self.is_waiting() || self.owed.nak_waits_until.is_some();
+        if waits { self.deadline_of_wait() } else { self.reservations.stalls_at }
+    }
+
+    #[inline(never)]
+    fn deadline_of_wait(&self) -> Option<Time> {
         let expiry = self.waiting_since().map(|since| since + self.gate.settings().hold_limit);
         let wait = expiry.or(self.owed.nak_waits_until).map(|end| end.min(self.hold.keep_alive_at));
         sooner(wait, self.reservations.stalls_at)
+    }
+
+    /// Whether there is a [`Self::waiting_since`].
+    #[inline(always)]
+    pub(super) fn is_waiting(&self) -> bool {
+        !self.gate.is_open() || self.blocked_since.is_some()
     }
 
     /// `sending` says whether this queue pair has sends outstanding, for the diagnosis.
@@ -139,6 +151,7 @@ impl Responder {
     }
 
     /// Ends the connection for a reason that is not the peer's request.
+    #[cold]
     pub fn give_up(&mut self) {
         match self.gate.oldest() {
             _ if self.is_closed() => {}
