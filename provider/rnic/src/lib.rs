@@ -105,7 +105,7 @@ pub use worker::{Attributes, Completion, Grh, QpType};
 #[doc(hidden)]
 pub use {
     api::SendQueue,
-    worker::{Cqe, Wc},
+    worker::{Cqe, Sink, Wc},
 };
 
 /// Connection management in the shape of the kernel's rdma_cm, for the verbs provider. It is not

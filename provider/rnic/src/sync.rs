@@ -5,8 +5,9 @@
 
 #[cfg(not(loom))]
 pub(crate) use {
-    rfx_link::sync::{Mutex, RwLock},
-    std::sync::MutexGuard,
+    futex::Mutex,
+    rfx_link::sync::RwLock,
+    rustix_futex_sync::MutexGuard,
     std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize},
 };
 
@@ -14,6 +15,36 @@ pub(crate) use {
 pub(crate) use modelled::{
     AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Mutex, MutexGuard, RwLock,
 };
+
+#[cfg(not(loom))]
+mod futex {
+    use rfx_link::Origin;
+
+    use super::MutexGuard;
+
+    /// As [`rfx_link::sync::Mutex`]. That keeps track of poisoning, which is half of its cost.
+    #[derive(Debug, Default)]
+    pub struct Mutex<T>(rustix_futex_sync::Mutex<T>, Origin);
+
+    impl<T> Mutex<T> {
+        pub fn new(value: T) -> Self {
+            Self(rustix_futex_sync::Mutex::new(value), Origin::here())
+        }
+
+        #[inline(always)]
+        pub fn lock(&self) -> MutexGuard<'_, T> {
+            self.0.try_lock().unwrap_or_else(|| self.wait())
+        }
+
+        /// Panics rather than wait for a holder that a fork left behind.
+        #[cold]
+        #[inline(never)]
+        fn wait(&self) -> MutexGuard<'_, T> {
+            assert!(!self.1.is_inherited(), "a forked child used an rfx object of its parent's");
+            self.0.lock()
+        }
+    }
+}
 
 #[cfg(loom)]
 mod modelled {

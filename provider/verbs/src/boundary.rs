@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::fmt::Display;
+use std::hint::cold_path;
 use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
@@ -24,7 +25,6 @@ impl Errno {
         io::Error::last_os_error().into()
     }
 
-    #[cold]
     pub fn set(self) {
         // SAFETY: libc returns the address of this thread's errno.
         unsafe { *libc::__errno_location() = self.0 };
@@ -61,7 +61,10 @@ pub fn guard_data_path<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
         let _ = catch_unwind(AssertUnwindSafe(record));
         Err(EIO)
     });
-    result.inspect_err(|errno| errno.set())
+    result.inspect_err(|errno| {
+        cold_path();
+        errno.set();
+    })
 }
 
 /// For calls that return 0 or an errno.

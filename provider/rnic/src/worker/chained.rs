@@ -18,6 +18,10 @@ pub(super) struct ChainedQueue<T> {
     tail: u64,
     /// How many of those are empty.
     removed: u64,
+    /// The most entries that it takes.
+    limit: usize,
+    /// While fewer positions are in use, neither the ring is full nor the limit reached.
+    roomy_below: u64,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -31,7 +35,14 @@ struct Slot<T> {
 
 impl<T> Default for ChainedQueue<T> {
     fn default() -> Self {
-        Self { slots: Box::default(), head: 0, tail: 0, removed: 0 }
+        Self {
+            slots: Box::default(),
+            head: 0,
+            tail: 0,
+            removed: 0,
+            limit: usize::MAX,
+            roomy_below: 0,
+        }
     }
 }
 
@@ -39,6 +50,16 @@ impl<T: Copy> ChainedQueue<T> {
     #[inline(always)]
     pub fn len(&self) -> usize {
         (self.tail - self.head - self.removed) as usize
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.head == self.tail
+    }
+
+    /// Entries that are here stay, even if they are more than that.
+    pub fn set_limit(&mut self, limit: usize) {
+        (self.limit, self.roomy_below) = (limit, limit.min(self.slots.len()) as u64);
     }
 
     #[inline(always)]
@@ -53,26 +74,30 @@ impl<T: Copy> ChainedQueue<T> {
 
     #[inline(always)]
     pub fn front(&self) -> Option<&T> {
-        if self.head == self.tail {
+        if self.is_empty() {
             return None;
         }
         self.slots[self.index(self.head)].entry.as_ref()
     }
 
-    /// `entry` is called once there is room, so that its result is written straight into the ring.
+    /// Returns false if the limit is reached. `entry` is called once there is room, so that its
+    /// result is written straight into the ring.
     #[inline(always)]
-    pub fn push(&mut self, chain: &Chain, entry: impl FnOnce() -> T) {
-        self.make_room();
+    pub fn push(&mut self, chain: &Chain, entry: impl FnOnce() -> T) -> bool {
+        if self.tail - self.head >= self.roomy_below && !self.make_room() {
+            return false;
+        }
         let (position, number) = (self.tail, self.tail + 1);
         let slot = self.slot(position);
         slot.entry = Some(entry());
         (slot.number, slot.previous) = (number, chain.0.replace(number));
         self.tail = number;
+        true
     }
 
     /// Returns an entry that was popped. It is no longer in its owner's chain.
     pub fn push_front(&mut self, entry: T) {
-        self.make_room();
+        self.grow_if_full();
         self.head -= 1;
         *self.slot(self.head) = Slot { entry: Some(entry), number: 0, previous: 0 };
     }
@@ -120,22 +145,27 @@ impl<T: Copy> ChainedQueue<T> {
         None
     }
 
-    #[inline(always)]
-    fn make_room(&mut self) {
-        if (self.tail - self.head) as usize == self.slots.len() {
-            self.grow();
-        }
-    }
-
     #[cold]
     #[inline(never)]
-    fn grow(&mut self) {
+    fn make_room(&mut self) -> bool {
+        let fits = self.len() < self.limit;
+        if fits {
+            self.grow_if_full();
+        }
+        fits
+    }
+
+    fn grow_if_full(&mut self) {
+        if self.tail - self.head < self.slots.len() as u64 {
+            return;
+        }
         let empty = Slot { entry: None, number: 0, previous: 0 };
         let mut slots = vec![empty; (2 * self.slots.len()).max(4)].into_boxed_slice();
         for position in self.head..self.tail {
             slots[position as usize % slots.len()] = *self.slot(position);
         }
         self.slots = slots;
+        self.set_limit(self.limit);
     }
 
     #[cold]
@@ -168,9 +198,11 @@ mod tests {
 
     #[test]
     fn it_agrees_with_a_plain_queue_and_stays_small() {
+        const LIMIT: usize = 50;
         let mut rng = fastrand::Rng::with_seed(1);
         let (mut queue, chains) = (ChainedQueue::default(), <[Chain; 5]>::default());
         let mut plain = VecDeque::new();
+        queue.set_limit(LIMIT);
         for value in 0..20_000 {
             let owner = rng.usize(..chains.len());
             match rng.u8(..20) {
@@ -184,8 +216,9 @@ mod tests {
                 }
                 2..6 if plain.pop_front().is_some() => queue.discard_front(),
                 _ => {
-                    queue.push(&chains[owner], || (owner, value));
-                    plain.push_back((owner, value));
+                    let fits = queue.push(&chains[owner], || (owner, value));
+                    assert_eq!(fits, plain.len() < LIMIT);
+                    plain.extend(fits.then_some((owner, value)));
                 }
             }
             assert_eq!((queue.len(), queue.front()), (plain.len(), plain.front()));
@@ -200,7 +233,7 @@ mod tests {
         let (mut queue, chain) = (ChainedQueue::default(), Chain::default());
         queue.push(&chain, || 0);
         queue.discard_front();
-        (1..=4).for_each(|value| queue.push(&chain, || value));
+        (1..=4).for_each(|value| assert!(queue.push(&chain, || value)));
         queue.push_front(0);
         assert_eq!((queue.len(), queue.front()), (5, Some(&0)));
         queue.remove(&chain);

@@ -4,12 +4,11 @@
 //! Only a queue that several workers use keeps them under one.
 
 use std::hint::cold_path;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::Waker;
 
 use rfx_transport::{Arrival, Gauge, Overrun};
-use slotmap::{Key, KeyData, SlotMap};
 use smallvec::SmallVec;
 
 use super::chained::{Chain, ChainedQueue};
@@ -20,12 +19,31 @@ use crate::sync::{AtomicU8, Mutex, MutexGuard};
 /// In the place of a worker's index.
 const NO_WORKER: u8 = u8::MAX;
 
-slotmap::new_key_type!(
-    pub(super) struct CqKey;
-);
+/// In the place of an index into [`OwnCqs`].
+const NO_PLACE: usize = usize::MAX;
 
 /// The queues that one worker has to itself.
-pub(super) type OwnCqs = SlotMap<CqKey, CqState>;
+#[derive(Debug, Default)]
+pub(super) struct OwnCqs {
+    states: Vec<CqState>,
+    free_places: Vec<usize>,
+}
+
+impl OwnCqs {
+    fn insert(&mut self, state: CqState) -> usize {
+        let place = self.free_places.pop().unwrap_or_else(|| {
+            self.states.push(CqState::default());
+            self.states.len() - 1
+        });
+        self.states[place] = state;
+        place
+    }
+
+    fn remove(&mut self, place: usize) -> CqState {
+        self.free_places.push(place);
+        std::mem::take(&mut self.states[place])
+    }
+}
 
 #[derive(Debug, Default)]
 pub(super) struct CqState {
@@ -37,7 +55,7 @@ pub(super) struct CqState {
     /// The worker whose completion was lost.
     pub overrun: Option<u8>,
     overrun_waker: Option<Waker>,
-    wakers: SmallVec<[Waker; 1]>,
+    wakers: Vec<Waker>,
     solicited_only: bool,
     /// No worker may own it any more.
     is_shared: bool,
@@ -49,8 +67,8 @@ pub(crate) struct Cq {
     unowned: Mutex<Option<CqState>>,
     /// It changes under the lock of `unowned` and that of the worker, both.
     owner: AtomicU8,
-    /// The state's place in its owner, or the null key. It changes with `owner`.
-    key: AtomicU64,
+    /// The state's place in its owner, if it has one. It changes with `owner`.
+    place: AtomicUsize,
     /// The worker of the oldest completion and of the oldest arrival, so that a poll of an empty
     /// queue takes no lock, and any other knows which to take.
     next_completion: AtomicU8,
@@ -65,10 +83,12 @@ fn worker_in(index: u8) -> Option<u8> {
 /// Where its state is.
 impl Cq {
     pub fn new(capacity: u32) -> Self {
+        let mut state = CqState::default();
+        state.set_capacity(capacity);
         Self {
-            unowned: Mutex::new(Some(CqState { capacity, ..CqState::default() })),
+            unowned: Mutex::new(Some(state)),
             owner: AtomicU8::new(NO_WORKER),
-            key: CqKey::null().data().as_ffi().into(),
+            place: AtomicUsize::new(NO_PLACE),
             next_completion: AtomicU8::new(NO_WORKER),
             next_arrival: AtomicU8::new(NO_WORKER),
         }
@@ -79,13 +99,8 @@ impl Cq {
         worker_in(self.owner.load(Relaxed))
     }
 
-    #[inline(always)]
-    fn key(&self) -> CqKey {
-        KeyData::from_ffi(self.key.load(Relaxed)).into()
-    }
-
-    fn set_owner(&self, index: u8, key: CqKey) {
-        self.key.store(key.data().as_ffi(), Relaxed);
+    fn set_owner(&self, index: u8, place: usize) {
+        self.place.store(place, Relaxed);
         self.owner.store(index, Relaxed);
     }
 
@@ -110,8 +125,8 @@ impl Cq {
             let (worker, mut unowned) = (owner.map(|it| workers.lock(it)), self.unowned.lock());
             if self.owner() == owner {
                 if let Some(mut worker) = worker {
-                    *unowned = worker.resources.cqs.remove(self.key());
-                    self.set_owner(NO_WORKER, CqKey::null());
+                    *unowned = Some(worker.resources.cqs.remove(self.place.load(Relaxed)));
+                    self.set_owner(NO_WORKER, NO_PLACE);
                 }
                 unowned.iter_mut().for_each(|state| state.is_shared = true);
                 return;
@@ -122,16 +137,11 @@ impl Cq {
     /// Runs `change` for a worker that has used the queue. `cqs` are that worker's own.
     #[inline(always)]
     pub(super) fn change<T>(&self, cqs: &mut OwnCqs, change: impl FnOnce(&mut CqState) -> T) -> T {
-        let mut unowned;
-        let state = match cqs.get_mut(self.key()) {
-            Some(state) => state,
-            None => {
-                cold_path();
-                unowned = self.lock_unowned();
-                unowned.as_mut().expect("a queue that has been used gets no new owner")
-            }
-        };
-        change(state)
+        if let Some(state) = cqs.states.get_mut(self.place.load(Relaxed)) {
+            return change(state);
+        }
+        cold_path();
+        change(self.lock_unowned().as_mut().expect("a queue that has been used gets no new owner"))
     }
 
     #[inline(never)]
@@ -195,12 +205,11 @@ impl Cq {
             cqs,
             #[inline(always)]
             |state| {
-                let len = state.completions.len();
-                if state.overrun.is_some() || len >= state.capacity as usize {
+                let was_empty = state.completions.is_empty();
+                if !state.completions.push(chain, cqe) {
                     return Err(self.overrun(state, *index, nic, callbacks));
                 }
-                state.completions.push(chain, cqe);
-                if len == 0 {
+                if was_empty {
                     self.next_completion.store(*index, Release);
                 }
                 state.notify(is_urgent, &nic.activity, callbacks);
@@ -219,6 +228,7 @@ impl Cq {
         callbacks: &mut Callbacks,
     ) -> Overrun {
         state.overrun = Some(worker);
+        state.completions.set_limit(0);
         self.publish_completions(state);
         callbacks.wake(state.overrun_waker.take());
         state.notify(true, &nic.activity, callbacks);
@@ -266,7 +276,7 @@ impl Cq {
         self.locked(workers, |state| {
             let fits = state.completions.len() <= capacity as usize;
             if fits {
-                state.capacity = capacity;
+                state.set_capacity(capacity);
             }
             fits
         })
@@ -304,9 +314,8 @@ impl Cq {
     /// Takes back `waker`, or with `None` every waker.
     pub fn disarm(&self, workers: &Workers, waker: Option<&Waker>) {
         let _taken: SmallVec<[_; 1]> = self.locked(workers, |state| {
-            let is_meant = |armed: &Waker| waker.is_none_or(|waker| armed.will_wake(waker));
-            let (taken, kept): (SmallVec<_>, _) = state.wakers.drain(..).partition(is_meant);
-            state.wakers = kept;
+            let is_meant = |armed: &mut Waker| waker.is_none_or(|waker| armed.will_wake(waker));
+            let taken: SmallVec<_> = state.wakers.extract_if(.., is_meant).collect();
             if !taken.is_empty() && state.wakers.is_empty() {
                 workers.nic.activity.disarmed();
             }
@@ -320,6 +329,14 @@ impl Cq {
 }
 
 impl CqState {
+    fn set_capacity(&mut self, capacity: u32) {
+        self.capacity = capacity;
+        // After one completion is lost, no later one may be reported.
+        if self.overrun.is_none() {
+            self.completions.set_limit(capacity as usize);
+        }
+    }
+
     #[inline(always)]
     fn notify(&mut self, solicited: bool, activity: &Activity, callbacks: &mut Callbacks) {
         if !self.wakers.is_empty() && (solicited || !self.solicited_only) {
@@ -327,9 +344,32 @@ impl CqState {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn wake(&mut self, activity: &Activity, callbacks: &mut Callbacks) {
         callbacks.wake(self.wakers.drain(..));
         activity.disarmed();
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use crate::rig::Side;
+    use crate::{Attributes, Error, Features, State, Work};
+
+    #[test]
+    fn a_queue_that_has_overrun_takes_nothing_more_even_if_it_grows() {
+        let (a, _b) = Side::pair(Features::empty(), 1);
+        let failed = Attributes { state: Some(State::Error), ..Attributes::default() };
+        a.qps[0].modify(&failed).unwrap();
+        let post = |id| a.qps[0].post(Work::send(b"").id(id)).unwrap();
+        a.cq.resize(2).unwrap();
+        (1..=3).for_each(post);
+        a.cq.resize(8).unwrap();
+        post(4);
+        let mut ids = Vec::new();
+        assert_eq!(a.cq.poll(8, |done| ids.push(done.id)).unwrap(), 2);
+        assert_eq!(ids, [1, 2]);
+        assert!(matches!(a.cq.poll_one(), Err(Error::Overrun)));
     }
 }

@@ -1,14 +1,12 @@
 //! Whether an ACK should wait for the program's reply. It costs as much as the reply, and between
 //! rfx devices the two can share a frame.
 
-use std::time::Duration;
-
 use rfx_transport::Time;
 
 /// After this many ACKs in a row that each came with a reply, the next waits for its reply.
 const STREAK: u8 = 16;
 /// How long it waits. The background thread may first have to give the program its core back.
-const REPLY_TIME: Duration = Duration::from_micros(30);
+const REPLY_NANOS: u64 = 30_000;
 
 #[derive(Debug, Default)]
 pub(super) struct DelayedAck {
@@ -34,8 +32,13 @@ impl DelayedAck {
     pub fn on_ack_owed(&mut self, now: Time, arms: u32) {
         if self.ack_by.is_none() {
             let replied = std::mem::take(&mut self.replied);
-            self.streak = if replied { self.streak.saturating_add(1) } else { 0 };
-            self.ack_by = (self.streak >= STREAK).then(|| now + REPLY_TIME);
+            if !replied {
+                self.streak = 0;
+            } else if self.streak < STREAK - 1 {
+                self.streak += 1;
+            } else {
+                self.ack_by = Some(Time(now.0 + REPLY_NANOS));
+            }
             self.spins = std::mem::replace(&mut self.arms, arms) == arms;
         }
     }

@@ -28,12 +28,12 @@ impl Host for QpEnv<'_> {
         self.regions.check(self.qp.user(), Sge { addr, len, key }, access)
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, key: u32, addr: u64, into: &mut [u8], access: Access) -> Result<(), Fault> {
         self.regions.read(self.qp.user(), Place { key, addr }, into, access)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, key: u32, addr: u64, bytes: &[u8], access: Access) -> Result<(), Fault> {
         #[cfg(feature = "corruption")]
         let bytes = &*self.regions.corrupter.copy(crate::memory::Site::Placing, bytes);
@@ -170,7 +170,8 @@ impl Host for QpEnv<'_> {
 
     fn select(&mut self, srq: u32) -> Result<(), Fault> {
         let queues = self.qp.xrc.as_ref().ok_or(Fault)?.read();
-        self.qp.srq = Some(queues.get(&srq).ok_or(Fault)?.clone());
+        let srq = queues.get(&srq).ok_or(Fault)?;
+        (self.qp.domain, self.qp.srq) = (srq.domain, Some(srq.clone()));
         Ok(())
     }
 

@@ -24,27 +24,41 @@ pub(crate) struct Polled {
 const HELD_BATCH: usize = 16;
 
 /// Where one poll puts its completions.
-pub(crate) struct Sink<F> {
-    /// It runs under the worker's lock, so it must not be the program's code.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Sink<F> {
+    /// It runs under a worker's lock, so it must not be the program's code.
     store: F,
-    /// How many more it takes.
-    pub room: usize,
-    pub has_failure: bool,
+    room: usize,
+    pub(crate) worst: Outcome,
+}
+
+/// What a poll has met.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Success,
+    Failure,
     /// It has had all the completions from before an overrun.
-    pub met_overrun: bool,
+    Overrun,
 }
 
 impl<F: FnMut(&Cqe)> Sink<F> {
     #[inline(always)]
     pub fn new(room: usize, store: F) -> Self {
-        Self { store, room, has_failure: false, met_overrun: false }
+        Self { store, room, worst: Outcome::Success }
+    }
+
+    /// How many more it takes.
+    #[inline(always)]
+    pub fn room(&self) -> usize {
+        self.room
     }
 
     #[inline(always)]
     fn put(&mut self, cqe: &Cqe) {
         if cqe.wc.status != Status::Success {
             cold_path();
-            self.has_failure = true;
+            self.worst = Outcome::Failure;
         }
         self.room -= 1;
         (self.store)(cqe);
@@ -65,7 +79,10 @@ impl Worker {
                 let next_is_held = loop {
                     match state.completions.front() {
                         None => {
-                            sink.met_overrun = state.overrun.is_some();
+                            if state.overrun.is_some() {
+                                cold_path();
+                                sink.worst = Outcome::Overrun;
+                            }
                             break false;
                         }
                         Some(cqe) if sink.room == 0 || cqe.qp.worker != index => break false,

@@ -1,5 +1,6 @@
 //! A device's workers: who owns what, and the one way to take a worker's lock.
 
+use std::any::Any;
 use std::ops::{Deref, DerefMut};
 use std::panic::resume_unwind;
 use std::sync::Arc;
@@ -7,6 +8,7 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rfx_link::Slot;
+use rfx_transport::Time;
 use rfx_wire::Qpn;
 
 use super::{
@@ -41,7 +43,8 @@ fn take_number(slot: &Slot, owners: &[AtomicU8], worker: u8, table: &IdTable<QpK
 
 pub(crate) struct Workers {
     pub nic: Arc<Nic>,
-    cells: Box<[Cell]>,
+    /// Boxed one by one, so that finding one takes no multiplication.
+    cells: Box<[Box<Cell>]>,
     /// For each number of the slot, one more than the index of the worker that has it, or 0.
     owners: Box<[AtomicU8]>,
     placement: Mutex<Placement>,
@@ -119,7 +122,7 @@ impl Workers {
                 regions: regions.clone(),
                 resources,
             };
-            Cell { worker: Mutex::new(worker), hints }
+            Box::new(Cell { worker: Mutex::new(worker), hints })
         };
         Self {
             cells: (0..).zip(&nic.stats.workers).map(cell).collect(),
@@ -151,10 +154,16 @@ impl Workers {
     pub fn with<T>(&self, index: u8, work: impl FnOnce(&mut Worker) -> T) -> T {
         let mut worker = self.lock(index);
         let result = work(&mut worker);
+        self.release(worker);
+        result
+    }
+
+    /// Unlocks a worker, and runs what has fallen due.
+    #[inline(always)]
+    fn release(&self, worker: WorkerGuard) {
         if worker.has_callbacks() || worker.resources.scheduler.needs_thread() {
             self.unlock_and_call_back(worker);
         }
-        result
     }
 
     #[cold]
@@ -187,16 +196,27 @@ impl Workers {
         then: impl FnOnce(&Worker) -> U,
     ) -> Option<(T, U)> {
         let now = self.nic.now();
-        let result = self.with(qp.worker, |worker| {
-            let result = worker.attempt(qp.key, now, |qp| qp.settled(work))?;
-            self.nic.activity.moved(now, worker.send_on_paths(now));
-            Some(result.map(|result| (result, then(worker))))
-        })?;
-        Some(result.unwrap_or_else(|payload| {
-            self.flush(qp.worker);
-            self.nic.recorder.panicked(&*payload);
-            resume_unwind(payload)
-        }))
+        let mut worker = self.lock(qp.worker);
+        let result = match worker.attempt(qp.key, now, |qp| qp.settled(work))? {
+            Ok(result) => result,
+            Err(panic) => self.pass_on(worker, now, panic),
+        };
+        self.nic.activity.moved(now, worker.send_on_paths(now));
+        let seen = then(&worker);
+        self.release(worker);
+        Some((result, seen))
+    }
+
+    /// Sends what a queue pair's failure has left to send, and lets its panic go on.
+    #[cold]
+    #[inline(never)]
+    fn pass_on(&self, mut worker: WorkerGuard, now: Time, panic: Box<dyn Any + Send>) -> ! {
+        let index = worker.index();
+        worker.send_on_paths(now);
+        self.release(worker);
+        self.flush(index);
+        self.nic.recorder.panicked(&*panic);
+        resume_unwind(panic)
     }
 }
 

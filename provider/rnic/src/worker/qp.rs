@@ -52,7 +52,8 @@ pub(crate) struct QpData {
     pub id: QpRef,
     pub qpn: Qpn,
     pub kind: QpType,
-    pub domain: u64,
+    /// Whose memory it uses. A shared queue's receives lie in that queue's domain.
+    pub(super) domain: u64,
     pub context: u64,
 
     /// All that was set since the last reset.
@@ -104,7 +105,7 @@ impl QpState {
             id,
             qpn,
             kind,
-            domain,
+            domain: srq.as_ref().map_or(domain, |srq| srq.domain),
             context,
             attributes: Attributes::default(),
             peer_qpn: Qpn::default(),
@@ -139,9 +140,9 @@ impl QpData {
         Some(std::mem::replace(&mut self.timer, NO_TIMER)).filter(|&at| at != NO_TIMER)
     }
 
-    /// Who it is to the table of keys. A shared queue's receives lie in that queue's domain.
+    /// Who it is to the table of keys.
     #[inline]
     pub fn user(&self) -> User {
-        User { domain: self.srq.as_ref().map_or(self.domain, |srq| srq.domain), qpn: self.qpn }
+        User { domain: self.domain, qpn: self.qpn }
     }
 }

@@ -17,6 +17,12 @@ pub enum PostError {
     Invalid(&'static str),
 }
 
+#[inline(always)]
+fn refuse<T>(why: &'static str) -> Result<T, PostError> {
+    cold_path();
+    Err(PostError::Invalid(why))
+}
+
 impl QueuePair {
     pub fn post_send(
         &mut self,
@@ -33,16 +39,14 @@ impl QueuePair {
         request: SendRequest,
         target: Target,
     ) -> Result<(), PostError> {
-        let len = self.check_send(&request).map_err(PostError::Invalid)?;
+        let len = self.check_send(&request)?;
         match (self.service, target) {
             (Service::Rc | Service::Uc, Target::Peer)
             | (Service::Xrc, Target::Srq(_))
             | (Service::Ud, Target::Datagram { .. }) => {}
             _ if request.op.is_local() => {}
             _ => {
-                return Err(PostError::Invalid(
-                    "the destination does not suit this type of queue pair",
-                ));
+                return refuse("the destination does not suit this type of queue pair");
             }
         }
         // Nothing that could unwind is called while `request` is alive. The compiler would have to
@@ -55,6 +59,7 @@ impl QueuePair {
             return Ok(());
         }
         if self.requester.outstanding() >= self.capacity.sends as usize {
+            cold_path();
             return Err(PostError::Full);
         }
         self.requester.post(&self.params, request, target, len);
@@ -88,7 +93,7 @@ impl QueuePair {
     ) -> Result<(), PostError> {
         let mut outstanding = self.requester.outstanding();
         for request in requests {
-            self.check_send(request).map_err(PostError::Invalid)?;
+            self.check_send(request)?;
             outstanding += 1;
         }
         if outstanding > self.capacity.sends as usize { Err(PostError::Full) } else { Ok(()) }
@@ -96,12 +101,12 @@ impl QueuePair {
 
     /// Returns the message's length.
     #[inline(always)]
-    fn check_send(&self, request: &SendRequest) -> Result<u32, &'static str> {
+    fn check_send(&self, request: &SendRequest) -> Result<u32, PostError> {
         if !matches!(self.state, State::Rts | State::Sqd | State::Error) {
-            return Err("the queue pair is not ready to send");
+            return refuse("the queue pair is not ready to send");
         }
         if !request.op.is_offered_by(self.service) {
-            return Err("this type of queue pair does not offer the operation");
+            return refuse("this type of queue pair does not offer the operation");
         }
         let len = match &request.data {
             // The value is part of the request, and takes none of the room for inline data.
@@ -109,32 +114,34 @@ impl QueuePair {
                 bytes.len() as u64
             }
             Data::Inline(_) if request.op.has_result() => {
-                return Err("a READ or atomic cannot be inline");
+                return refuse("a READ or atomic cannot be inline");
             }
             Data::Inline(bytes) if bytes.len() > self.capacity.inline_bytes as usize => {
-                return Err("more inline data than the queue pair was created for");
+                return refuse("more inline data than the queue pair was created for");
             }
             Data::Registered(list) if list.entries().len() > self.capacity.send_sges as usize => {
-                return Err("more buffers in a send than the queue pair was created for");
+                return refuse("more buffers in a send than the queue pair was created for");
             }
             Data::Chunks(_) if self.service != Service::Uc => {
-                return Err("only a UC queue pair can write in chunks");
+                return refuse("only a UC queue pair can write in chunks");
             }
             Data::Chunks(chunks) => chunks.bytes(),
             Data::Inline(bytes) => bytes.len() as u64,
             Data::Registered(list) => list.bytes(),
         };
         if self.service == Service::Ud && len > self.params.mtu.bytes().into() {
-            return Err("a datagram can be at most as long as the port's MTU");
+            return refuse("a datagram can be at most as long as the port's MTU");
         }
         if matches!(request.op, SendOp::Flush { .. }) && len != 0 {
-            return Err("a flush has no buffers");
+            return refuse("a flush has no buffers");
         }
         if matches!(request.op, SendOp::Atomic { .. } | SendOp::AtomicWrite { .. }) && len != 8 {
-            return Err("an atomic needs a buffer of exactly 8 bytes");
+            return refuse("an atomic needs a buffer of exactly 8 bytes");
         }
-        let len = u32::try_from(len).ok().filter(|&len| len <= MAX_MESSAGE);
-        len.ok_or("a message can be at most 2 GiB long")
+        if len > MAX_MESSAGE.into() {
+            return refuse("a message can be at most 2 GiB long");
+        }
+        Ok(len as u32)
     }
 
     pub fn post_receive(
@@ -154,13 +161,13 @@ impl QueuePair {
     #[inline(always)]
     pub fn queue_receive(&mut self, request: ReceiveRequest) -> Result<bool, PostError> {
         if self.state == State::Reset {
-            return Err(PostError::Invalid("the queue pair is in the reset state"));
+            return refuse("the queue pair is in the reset state");
         }
         if request.buffers.entries().len() > self.capacity.receive_sges as usize {
-            let why = "more buffers in a receive than the queue pair was created for";
-            return Err(PostError::Invalid(why));
+            return refuse("more buffers in a receive than the queue pair was created for");
         }
         if self.responder.receives.len() >= self.capacity.receives as usize {
+            cold_path();
             return Err(PostError::Full);
         }
         self.responder.receives.push_back(request);

@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::time::{Duration, SystemTime};
 
+use rfx_rnic::{Cqe, Sink};
+
 use super::{Cq, work_completion};
 use crate::abi::verbs::*;
 use crate::boundary::{EINVAL, ENOENT, data_path_status, ensure};
@@ -87,17 +89,16 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the queue is ours.
     let state = unsafe { Cq::at(cq) };
     data_path_status(|| {
-        let mut found = false;
-        state.queue.poll_entries(1, |cqe| {
+        let mut sink = Sink::new(1, |cqe: &Cqe| {
             let wc = work_completion(cqe);
             // SAFETY: this thread started the poll, so it has the lock for the cursor and these members.
             unsafe {
                 ((*cq).status, (*cq).wr_id) = (wc.status, wc.wr_id);
                 state.cursor.with(|at| *at = Cursor { wc, timestamp: cqe.timestamp() });
             }
-            found = true;
-        })?;
-        ensure(found, ENOENT)
+        });
+        state.queue.poll_into(&mut sink)?;
+        ensure(sink.room() == 0, ENOENT)
     })
 }
 

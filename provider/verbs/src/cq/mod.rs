@@ -3,11 +3,12 @@
 mod extended;
 
 use std::ffi::c_int;
+use std::hint::cold_path;
 use std::mem::offset_of;
 use std::sync::Arc;
 use std::task::Waker;
 
-use rfx_rnic::{CompletionQueue, Cqe, Kind, Wc};
+use rfx_rnic::{CompletionQueue, Cqe, Kind, Sink, Wc};
 
 use crate::abi::verbs::*;
 use crate::boundary::{
@@ -140,23 +141,29 @@ pub unsafe extern "C" fn cq_event(cq: *mut ibv_cq) {
     }
 }
 
-pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, list: *mut ibv_wc) -> c_int {
+pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, max: c_int, mut next: *mut ibv_wc) -> c_int {
     // SAFETY: the queue is ours.
     let cq = unsafe { Cq::at(cq) };
-    let mut count = 0;
-    // SAFETY: the array has room for `max` entries, and a poll gives no more.
-    let store = |cqe: &Cqe| unsafe {
-        list.add(count).write(work_completion(cqe));
-        count += 1;
+    let Ok(max) = usize::try_from(max) else {
+        EINVAL.set();
+        return -EINVAL.0;
     };
+    // SAFETY: the array has room for `max` entries, and the sink takes no more.
+    let mut sink = Sink::new(max, move |cqe: &Cqe| unsafe {
+        next.write(work_completion(cqe));
+        next = next.add(1);
+    });
     let outcome = guard_data_path(
         #[inline(always)]
-        || Ok(cq.queue.poll_entries(max.try_into().or(Err(EINVAL))?, store)?),
+        || Ok(cq.queue.poll_into(&mut sink)?),
     );
     match outcome {
-        Err(errno) if count == 0 => -errno.0,
+        Err(errno) if sink.room() == max => {
+            cold_path();
+            -errno.0
+        }
         // Even after a panic, what has left the queue must reach the program.
-        _ => count as c_int,
+        _ => (max - sink.room()) as c_int,
     }
 }
 

@@ -139,9 +139,18 @@ pub unsafe extern "C" fn post_recv(
     unsafe {
         let qp = Qp::at(qp);
         post_receives(list, bad, qp.shape.cap.max_recv_sge, |id, elements| {
-            Ok(qp.pair.post_receive(id, elements.iter().map(registered))?)
+            match elements {
+                // The same call, with a length that the compiler knows.
+                [only] => Ok(qp.pair.post_receive(id, [registered(only)])?),
+                _ => post_any_receive(qp, id, elements),
+            }
         })
     }
+}
+
+#[inline(never)]
+fn post_any_receive(qp: &Qp, id: u64, elements: &[ibv_sge]) -> Result<()> {
+    Ok(qp.pair.post_receive(id, elements.iter().map(registered))?)
 }
 
 pub unsafe extern "C" fn post_srq_recv(

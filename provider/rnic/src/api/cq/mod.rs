@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use arrayvec::ArrayVec;
 
 pub use self::ready::Notifier;
-use crate::engine::Polls;
+use crate::engine::{Engine, Polls};
 use crate::error::at_most;
 use crate::limits::MAX_COMPLETIONS;
-use crate::worker::{Completion, Cq, Cqe, Sink, Worker};
+use crate::worker::{Completion, Cq, Cqe, Outcome, Sink, Worker};
 use crate::{Arrival, Device, Error, wait};
 
 /// How many completions leave the queue before the program's code is shown them.
@@ -75,6 +75,11 @@ impl Drop for Batch<'_> {
     }
 }
 
+#[inline(always)]
+fn make_progress(engine: &Engine, cq: &Cq, polls: &Polls, mut harvest: impl FnMut(&mut Worker)) {
+    engine.nic().recorder.watch(|| engine.poll(polls, cq.owner(), &mut harvest));
+}
+
 fn check_capacity(capacity: u32) -> Result<(), Error> {
     if capacity == 0 {
         return Err(Error::invalid("a completion queue needs room for at least one entry"));
@@ -126,7 +131,8 @@ impl CompletionQueue {
         let mut batch = Batch { queue: self, cqes: ArrayVec::new(), delivered: 0 };
         let mut count = 0;
         loop {
-            match self.poll_entries(BATCH.min(max - count), |cqe| batch.cqes.push(*cqe)) {
+            let store = |cqe: &Cqe| batch.cqes.push(*cqe);
+            match self.poll_into(&mut Sink::new(BATCH.min(max - count), store)) {
                 Ok(()) => {}
                 Err(_) if count > 0 => return Ok(count),
                 Err(error) => return Err(error),
@@ -139,44 +145,49 @@ impl CompletionQueue {
         }
     }
 
-    /// As [`Self::poll`], but `store` runs under the device's locks. It is for librfx.so, whose
-    /// `store` is its own code. It fails only if it has stored nothing.
+    /// As [`Self::poll`], but `sink` is filled under the device's locks. It is for librfx.so, whose
+    /// `sink` is its own code. It fails only if it has stored nothing.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn poll_entries(&self, max: usize, store: impl FnMut(&Cqe)) -> Result<(), Error> {
-        let (cq, workers) = (&**self.shared(), self.device().workers());
+    pub fn poll_into(&self, sink: &mut Sink<impl FnMut(&Cqe)>) -> Result<(), Error> {
+        let Handle { device, cq, polls } = &*self.0;
+        let (cq, engine) = (&**cq, device.engine());
+        let workers = &engine.workers;
         workers.nic.refuse_if_inherited()?;
-        let mut sink = Sink::new(max, store);
+        let max = sink.room();
         // A poll that finds entries takes in no frames, so it does not relieve the other thread.
         if cq.next_completion().is_none() {
-            self.make_progress(
+            make_progress(
+                engine,
+                cq,
+                polls,
                 #[inline(always)]
                 |worker| {
                     if cq.next_completion() == Some(worker.index()) {
-                        worker.take_completions(cq, &mut sink);
+                        worker.take_completions(cq, sink);
                     }
                 },
             );
         }
-        while sink.room > 0
-            && !sink.met_overrun
+        while sink.room() > 0
+            && sink.worst != Outcome::Overrun
             && let Some(index) = cq.next_completion()
         {
-            self.0.polls.found_work();
+            polls.found_work();
             let sent = workers.with(
                 index,
                 #[inline(always)]
-                |worker| worker.take_completions(cq, &mut sink),
+                |worker| worker.take_completions(cq, sink),
             );
             // Another thread may have queued their ACKs, and not yet made the system call.
             if sent > 0 || !workers.nic.acks_may_wait() {
                 workers.flush(index);
             }
         }
-        if sink.has_failure || sink.met_overrun {
+        if sink.worst != Outcome::Success {
             cold_path();
             workers.nic.recorder.settle();
-            if sink.met_overrun && sink.room == max {
+            if sink.worst == Outcome::Overrun && sink.room() == max {
                 return Err(Error::Overrun);
             }
         }
@@ -212,7 +223,7 @@ impl CompletionQueue {
         assert!(!workers.nic.is_inherited(), "{}", Error::Inherited);
         let mut polled = None;
         if cq.next_arrival().is_none() {
-            self.make_progress(|worker| {
+            make_progress(self.device().engine(), cq, &self.0.polls, |worker| {
                 if polled.is_none() && cq.next_arrival() == Some(worker.index()) {
                     polled = worker.take_arrival(cq, is_owned);
                 }
@@ -222,15 +233,6 @@ impl CompletionQueue {
             polled = workers.with(cq.next_arrival()?, |worker| worker.take_arrival(cq, is_owned));
         }
         Some(Arrival::new(self.device().clone(), polled?, is_owned))
-    }
-
-    #[inline(always)]
-    fn make_progress(&self, mut harvest: impl FnMut(&mut Worker)) {
-        let engine = self.device().engine();
-        engine
-            .nic()
-            .recorder
-            .watch(|| engine.poll(&self.0.polls, self.shared().owner(), &mut harvest));
     }
 
     /// Has `waker` woken once, by the next completion or arrival. Entries that are here already

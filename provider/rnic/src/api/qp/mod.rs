@@ -11,7 +11,7 @@ mod options;
 mod reflection;
 mod transfer;
 
-use rfx_transport::{QueuePair as Transport, ReceiveRequest, Time};
+use rfx_transport::{PostError, QueuePair as Transport, ReceiveRequest, Time};
 use rfx_wire::Qpn;
 
 pub use self::batch::{SendBatch, SendQueue};
@@ -177,16 +177,31 @@ impl QueuePair {
     ) -> Result<(), Error> {
         self.device.nic().refuse_if_inherited()?;
         let request = ReceiveRequest { id, buffers: Slice::list(buffers) };
-        let is_awaited = self.inspect(|qp| {
-            if qp.data.srq.is_some() || matches!(self.kind, QpType::XrcSend | QpType::XrcReceive) {
-                return Err(Error::invalid("the queue pair has no receive queue of its own"));
-            }
-            qp.transport.queue_receive(request).map_err(Error::post)
-        })?;
-        if is_awaited {
-            self.act(|qp, now, env| qp.use_receives(now, env));
+        let queued = self.inspect(
+            #[inline(always)]
+            |qp| {
+                if qp.data.srq.is_some()
+                    || matches!(self.kind, QpType::XrcSend | QpType::XrcReceive)
+                {
+                    return Err(PostError::Invalid(
+                        "the queue pair has no receive queue of its own",
+                    ));
+                }
+                qp.transport.queue_receive(request)
+            },
+        );
+        match queued {
+            Ok(false) => {}
+            Ok(true) => self.use_receives(),
+            Err(error) => return Err(Error::post(error)),
         }
         Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn use_receives(&self) {
+        self.act(|qp, now, env| qp.use_receives(now, env));
     }
 
     /// Commits nothing more, and sends the answers that are owed.
@@ -203,7 +218,6 @@ impl QueuePair {
         self.device.workers().inspect(self.qp, look).expect(EXISTS)
     }
 
-    #[inline(never)]
     fn act<T>(&self, step: impl FnOnce(&mut Transport, Time, &mut QpEnv) -> T) -> T {
         self.device.workers().act(self.qp, step).expect(EXISTS)
     }
