@@ -1,7 +1,9 @@
 //! Checking a frame where it lies, so that its receiver reads only the fields that it needs.
 
-use core::net::{IpAddr, Ipv6Addr};
+use core::hint::cold_path;
+use core::net::Ipv6Addr;
 
+use rfx_crc::Mask;
 use smoltcp::wire::{
     IPV4_HEADER_LEN, IPV6_HEADER_LEN, IpProtocol, Ipv4Packet, Ipv6Packet, UDP_HEADER_LEN, UdpPacket,
 };
@@ -14,6 +16,16 @@ use crate::{Bth, Envelope, Error, Frame, Ip, Opcode, Packet, UDP_PORT, icrc};
 /// Version 4, and no options.
 const PLAIN_V4: u8 = 0x45;
 const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;
+const SHORTEST_FRAME: usize = 14 + IPV4_HEADER_LEN + UDP_HEADER_LEN + Bth::LEN + icrc::LEN;
+
+macro_rules! require {
+    ($condition:expr) => {
+        if !$condition {
+            cold_path();
+            return None;
+        }
+    };
+}
 
 /// A frame whose envelope is sound and whose ICRC matches.
 #[derive(Debug, Clone, Copy)]
@@ -35,55 +47,80 @@ enum NetworkHeaders<'a> {
 
 use NetworkHeaders::{Grh, V4, V6};
 
+/// A frame whose envelope is sound, and what its ICRC is checked by.
+struct Unchecked<'a> {
+    view: FrameView<'a>,
+    covered: &'a [u8],
+    variant: &'static Mask,
+    icrc: &'a [u8; icrc::LEN],
+}
+
+impl<'a> Unchecked<'a> {
+    /// The datagram is the first `len` of `bytes`, and its packet comes after `N`.
+    #[inline(always)]
+    fn new<const N: usize>(
+        frame: &'a [u8],
+        bytes: &'a [u8],
+        len: usize,
+        form: fn(&'a [u8; N]) -> NetworkHeaders<'a>,
+        variant: &'static Mask,
+    ) -> Option<Self> {
+        require!(len >= N + Bth::LEN + icrc::LEN);
+        require!(len <= bytes.len());
+        let (covered, icrc) = bytes[..len].split_last_chunk()?;
+        let (headers, packet) = covered.split_first_chunk()?;
+        let view = FrameView { ethernet: frame.first_chunk()?, headers: form(headers), packet };
+        Some(Self { view, covered, variant, icrc })
+    }
+}
+
 impl<'a> FrameView<'a> {
     /// Bytes after the IP datagram are ignored.
     #[inline(always)]
     pub fn check(frame: &'a [u8]) -> Result<Self, Error> {
-        let Some((view, datagram, trailer)) = Self::split(frame) else {
+        let Some(Unchecked { view, covered, variant, icrc }) = Self::split(frame) else {
             return Err(diagnose(frame));
         };
-        let variant = match view.headers {
-            V4(_) => &icrc::V4,
-            V6(_) => &icrc::V6,
-            Grh(_) => &icrc::GRH,
-        };
-        if icrc::compute(datagram, variant) == *trailer { Ok(view) } else { Err(Error::Icrc) }
+        if icrc::compute(covered, variant) != *icrc {
+            cold_path();
+            return Err(Error::Icrc);
+        }
+        Ok(view)
     }
 
-    /// Also returns what the ICRC covers, and the ICRC.
+    /// Returns `None` unless the envelope is sound.
     #[inline(always)]
-    fn split(frame: &'a [u8]) -> Option<(Self, &'a [u8], &'a [u8; icrc::LEN])> {
+    fn split(frame: &'a [u8]) -> Option<Unchecked<'a>> {
+        require!(frame.len() >= SHORTEST_FRAME);
         let (ethertype, bytes) = ethernet_payload(frame)?;
-        let (headers, datagram, packet_offset) = if ethertype == ethertype::IPV4 {
-            let headers = bytes.first_chunk()?;
-            let (ip, udp) = (headers as &[u8; _]).split_first_chunk()?;
+        if ethertype == ethertype::IPV4 {
+            let (ip, udp) = bytes.split_first_chunk()?;
             let len = usize::from(get::<u16, 2>(ip, 2));
-            let is_sound = ip[0] == PLAIN_V4
-                && get::<u16, 2>(ip, 6) & MORE_FRAGMENTS_AND_OFFSET == 0
-                && ip[9] == u8::from(IpProtocol::Udp)
-                && checksum_holds(ip)
-                && carries_roce(udp, len.wrapping_sub(ip.len()));
-            is_sound.then_some((V4(headers), bytes.get(..len)?, headers.len()))?
-        } else {
-            let ip = bytes.first_chunk().filter(|ip: &&[u8; _]| ip[0] >> 4 == 6)?;
-            let datagram = bytes.get(..ip.len() + usize::from(get::<u16, 2>(ip, 4)))?;
-            let carried = &datagram[ip.len()..];
-            match (ethertype, IpProtocol::from(ip[6])) {
-                (ethertype::IPV6, IpProtocol::Udp) => {
-                    let headers = datagram.first_chunk()?;
-                    carries_roce(carried, carried.len()).then_some((
-                        V6(headers),
-                        datagram,
-                        headers.len(),
-                    ))?
-                }
-                (ethertype::ROCE_V1, NEXT_IS_BTH) => (Grh(ip), datagram, ip.len()),
-                _ => return None,
+            require!(ip[0] == PLAIN_V4 && ip[9] == u8::from(IpProtocol::Udp));
+            require!(get::<u16, 2>(ip, 6) & MORE_FRAGMENTS_AND_OFFSET == 0);
+            require!(checksum_holds(ip));
+            require!(carries_roce(udp, len.wrapping_sub(ip.len())));
+            return Unchecked::new(frame, bytes, len, V4, &icrc::V4);
+        }
+        let (ip, udp) = bytes.split_first_chunk::<IPV6_HEADER_LEN>()?;
+        let carried = usize::from(get::<u16, 2>(ip, 4));
+        require!(ip[0] >> 4 == 6);
+        match (ethertype, IpProtocol::from(ip[6])) {
+            (ethertype::IPV6, IpProtocol::Udp) => {
+                require!(udp.len() >= UDP_HEADER_LEN && carries_roce(udp, carried));
+                Unchecked::new(frame, bytes, ip.len() + carried, V6, &icrc::V6)
             }
-        };
-        let (datagram, trailer) = datagram.split_last_chunk()?;
-        let packet = datagram.get(packet_offset..).filter(|packet| packet.len() >= Bth::LEN)?;
-        Some((Self { ethernet: frame.first_chunk()?, headers, packet }, datagram, trailer))
+            (ethertype::ROCE_V1, NEXT_IS_BTH) => {
+                Unchecked::new(frame, bytes, ip.len() + carried, Grh, &icrc::GRH)
+            }
+            _ => None,
+        }
+    }
+
+    /// A copy to hand to a function that is not inlined, so that this one can stay in registers.
+    #[inline(always)]
+    pub fn spill(&self) -> Self {
+        Self { ethernet: self.ethernet, headers: self.headers, packet: self.packet }
     }
 
     /// The opcode as it is on the wire, where one with [marks](crate::Marks) is a vendor's.
@@ -121,15 +158,6 @@ impl<'a> FrameView<'a> {
         }
     }
 
-    #[inline]
-    pub fn is_multicast(&self) -> bool {
-        match self.headers {
-            V4(headers) => Ipv4Packet::new_unchecked(headers).dst_addr().is_multicast(),
-            V6(headers) => read_v6(headers).1.is_multicast(),
-            Grh(header) => IpAddr::is_multicast(&read_v6(header).1.to_canonical()),
-        }
-    }
-
     /// As [`Ip::answers`].
     #[inline(always)]
     pub fn answers(&self, other: &Ip) -> bool {
@@ -140,7 +168,7 @@ impl<'a> FrameView<'a> {
             (V6(headers), Ip::V6 { source, destination, .. }) => {
                 headers[8..24] == destination.octets() && headers[24..40] == source.octets()
             }
-            _ => self.answers_by_gid(other),
+            _ => self.spill().answers_by_gid(other),
         }
     }
 
@@ -151,11 +179,12 @@ impl<'a> FrameView<'a> {
 
     #[inline]
     pub(crate) fn traffic_class(&self) -> u8 {
-        match self.headers {
-            V4(headers) => headers[1],
-            V6(headers) => Ipv6Packet::new_unchecked(headers).traffic_class(),
-            Grh(header) => Ipv6Packet::new_unchecked(header).traffic_class(),
-        }
+        let first = match self.headers {
+            V4(headers) => get::<u16, 2>(headers, 0),
+            V6(headers) => get::<u16, 2>(headers, 0) >> 4,
+            Grh(header) => get::<u16, 2>(header, 0) >> 4,
+        };
+        first as u8
     }
 
     #[inline(always)]
@@ -226,20 +255,20 @@ fn diagnose(frame: &[u8]) -> Error {
 }
 
 fn check_headers(frame: &[u8]) -> Result<(), Error> {
-    let require = |holds: bool, error| if holds { Ok(()) } else { Err(error) };
+    let expect = |holds: bool, error| if holds { Ok(()) } else { Err(error) };
     let (ethertype, bytes) = ethernet_payload(frame).ok_or(Error::Truncated)?;
     let carried = match ethertype {
         ethertype::IPV4 => {
             let ip = Ipv4Packet::new_checked(bytes)?;
-            require(ip.version() == 4 && ip.next_header() == IpProtocol::Udp, Error::NotRoce)?;
+            expect(ip.version() == 4 && ip.next_header() == IpProtocol::Udp, Error::NotRoce)?;
             let is_whole = !ip.more_frags() && ip.frag_offset() == 0;
-            require(is_whole && bytes[0] == PLAIN_V4 && ip.verify_checksum(), Error::Malformed)?;
+            expect(is_whole && bytes[0] == PLAIN_V4 && ip.verify_checksum(), Error::Malformed)?;
             ip.payload()
         }
         ethertype::IPV6 | ethertype::ROCE_V1 => {
             let ip = Ipv6Packet::new_checked(bytes)?;
             let next = if ethertype == ethertype::IPV6 { IpProtocol::Udp } else { NEXT_IS_BTH };
-            require(ip.version() == 6 && ip.next_header() == next, Error::NotRoce)?;
+            expect(ip.version() == 6 && ip.next_header() == next, Error::NotRoce)?;
             if next == NEXT_IS_BTH {
                 return Ok(());
             }
@@ -248,13 +277,13 @@ fn check_headers(frame: &[u8]) -> Result<(), Error> {
         _ => return Err(Error::NotRoce),
     };
     let udp = UdpPacket::new_checked(carried)?;
-    require(udp.dst_port() == UDP_PORT, Error::NotRoce)?;
-    require(usize::from(udp.len()) == carried.len(), Error::Malformed)
+    expect(udp.dst_port() == UDP_PORT, Error::NotRoce)?;
+    expect(usize::from(udp.len()) == carried.len(), Error::Malformed)
 }
 
 #[cfg(test)]
 mod tests {
-    use core::net::Ipv4Addr;
+    use core::net::{IpAddr, Ipv4Addr};
 
     use super::*;
     use crate::{Psn, Qpn};
@@ -326,7 +355,7 @@ mod tests {
     #[test]
     fn a_view_says_what_its_envelope_does() {
         each_changed_frame(|frame| {
-            let Some((view, ..)) = FrameView::split(frame) else { return };
+            let Some(Unchecked { view, .. }) = FrameView::split(frame) else { return };
             let envelope @ Envelope { ip, .. } = view.envelope();
             let last_byte = match ip.source() {
                 IpAddr::V4(source) => source.octets()[3],
@@ -334,7 +363,6 @@ mod tests {
             };
             assert_eq!(view.source_hint(), last_byte);
             assert_eq!(view.is_marked(), envelope.is_marked());
-            assert_eq!(view.is_multicast(), ip.destination().is_multicast());
             for other in ips().into_iter().flat_map(|ip| [ip, reversed(ip)]) {
                 assert_eq!(view.answers(&other), ip.answers(&other));
             }

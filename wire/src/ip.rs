@@ -83,8 +83,10 @@ impl Ip {
 /// The ones' complement sum of an IPv4 header. At a fixed length, it is a few instructions.
 #[inline]
 pub(crate) fn sum_v4(header: &[u8; IPV4_HEADER_LEN]) -> u16 {
-    let fold = |sum: u64| (sum & 0xffff) + (sum >> 16);
-    u16::from_be(fold(fold(fold(sum_words(header)))) as u16)
+    // The top half of a word plus its rotation is the sum of both halves, with the carry brought round.
+    let sum = sum_words(header);
+    let sum = (sum.wrapping_add(sum.rotate_left(32)) >> 32) as u32;
+    u16::from_be((sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16)
 }
 
 /// Whether [`sum_v4`] is all ones, for a header that is not all zeros.
@@ -93,10 +95,13 @@ pub(crate) fn checksum_holds(header: &[u8; IPV4_HEADER_LEN]) -> bool {
     sum_words(header).is_multiple_of(0xffff)
 }
 
-/// A ones' complement sum comes out the same in either byte order.
+/// A ones' complement sum comes out the same in either byte order, and in words of any width.
 #[inline]
 fn sum_words(header: &[u8; IPV4_HEADER_LEN]) -> u64 {
-    header.as_chunks().0.iter().map(|&word| u64::from(u32::from_ne_bytes(word))).sum()
+    let (wide, narrow) = (header.as_chunks().0, header.as_chunks().0);
+    let (sum, carry) = u64::from_ne_bytes(wide[0]).overflowing_add(u64::from_ne_bytes(wide[1]));
+    let (sum, carry) = sum.carrying_add(u32::from_ne_bytes(narrow[4]).into(), carry);
+    sum + u64::from(carry)
 }
 
 #[cfg(test)]

@@ -7,8 +7,9 @@
 use std::arch::is_x86_feature_detected;
 use std::arch::x86_64::{
     __m128i, _mm_clmulepi64_si128, _mm_cvtsi32_si128, _mm_extract_epi32, _mm_loadu_si128,
-    _mm_or_si128, _mm_set_epi64x, _mm_shuffle_epi8, _mm_srli_si128, _mm_xor_si128,
+    _mm_or_si128, _mm_shuffle_epi8, _mm_srli_si128, _mm_xor_si128,
 };
+use std::hint::cold_path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::{Mask, masked_in_a_copy, plain};
@@ -16,12 +17,23 @@ use crate::{Mask, masked_in_a_copy, plain};
 const BLOCK: usize = 16;
 /// What crc32fast's widest vectors take in one step. It is slow over a remainder.
 const STRIDE: usize = 256;
+const LONG: usize = Mask::LEN + 2 * STRIDE;
 
 /// With its term for x³², and not reflected.
 const GENERATOR: u64 = 0x1_04c1_1db7;
-const OVER_ONE_BLOCK: [u64; 2] = factors(BLOCK);
-const OVER_FOUR_BLOCKS: [u64; 2] = factors(4 * BLOCK);
-const BARRETT: [u64; 2] = [divide(95).0.reverse_bits(), GENERATOR.reverse_bits() >> 31];
+
+static CONSTANTS: Constants = Constants {
+    over_one_block: factors(BLOCK),
+    over_four_blocks: factors(4 * BLOCK),
+    barrett: pair(divide(95).0.reverse_bits(), GENERATOR.reverse_bits() >> 31),
+};
+
+struct Constants {
+    over_one_block: __m128i,
+    over_four_blocks: __m128i,
+    /// The quotient of x⁹⁵ and the generator, and the generator.
+    barrett: __m128i,
+}
 
 /// The 16 bytes from index `n` on are the shuffle that moves a block's first `n` bytes to its end.
 static SHIFTS: [u8; 2 * BLOCK] = [
@@ -36,7 +48,13 @@ static CAN_FOLD: AtomicBool = AtomicBool::new(false);
 pub fn masked(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
     if CAN_FOLD.load(Relaxed) {
         // SAFETY: the processor has the instructions.
-        unsafe { fold_or_hand_over(crc, bytes, mask) }
+        unsafe {
+            if bytes.len() < LONG {
+                fold_all(crc, bytes, mask)
+            } else {
+                fold_long(crc, bytes, mask)
+            }
+        }
     } else {
         detect(crc, bytes, mask)
     }
@@ -48,15 +66,6 @@ fn detect(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
         CAN_FOLD.store(true, Relaxed);
     }
     masked_in_a_copy(crc, bytes, mask)
-}
-
-#[target_feature(enable = "avx,pclmulqdq")]
-fn fold_or_hand_over(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
-    if bytes.len() < Mask::LEN + 2 * STRIDE {
-        fold_all(crc, bytes, mask)
-    } else {
-        fold_long(crc, bytes, mask)
-    }
 }
 
 /// Leaves the bulk to crc32fast, where that has wider vectors.
@@ -73,59 +82,69 @@ fn fold_long(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
 #[target_feature(enable = "avx,pclmulqdq")]
 fn fold_all(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
     // The last block ends with the message, so the first may be short. It must hold all of `crc`.
-    let Some(first) = bytes.first_chunk().filter(|_| bytes.len().is_multiple_of(4)) else {
+    if bytes.len() < BLOCK || !bytes.len().is_multiple_of(4) {
+        cold_path();
         return masked_in_a_copy(crc, bytes, mask);
-    };
+    }
     let first_len = (bytes.len() - 1) % BLOCK + 1;
-    let first = _mm_or_si128(load(first), load_at(&mask.0, 0));
+    let first = _mm_or_si128(load_at(bytes, 0), load_at(&mask.0, 0));
     let first = _mm_xor_si128(first, _mm_cvtsi32_si128((!crc).cast_signed()));
     // Zeros in front do not change a polynomial.
     let mut sum = _mm_shuffle_epi8(first, load_at(&SHIFTS, first_len));
 
-    let (blocks, _) = bytes[first_len..].as_chunks();
-    let masked =
-        |index| _mm_or_si128(load(&blocks[index]), load_at(&mask.0, first_len + index * BLOCK));
-    let (quads, rest) = blocks.as_chunks::<4>();
-    if let [_, quads @ ..] = quads {
+    let over_one = whole(&CONSTANTS.over_one_block);
+    let masked = |blocks: &[_], index| {
+        _mm_or_si128(load(&blocks[index]), load_at(&mask.0, first_len + index * BLOCK))
+    };
+    if let Some((quad, mut rest)) = bytes[first_len..].split_first_chunk::<{ 4 * BLOCK }>() {
         // Four sums, so that no multiplication waits for the one before.
-        let mut sums = [fold(sum, OVER_ONE_BLOCK, masked(0)), masked(1), masked(2), masked(3)];
-        for quad in quads {
-            for (sum, block) in sums.iter_mut().zip(quad) {
-                *sum = fold(*sum, OVER_FOUR_BLOCKS, load(block));
+        let masked = |index| masked(quad.as_chunks().0, index);
+        let mut sums = [fold(sum, over_one, masked(0)), masked(1), masked(2), masked(3)];
+        let over_four = whole(&CONSTANTS.over_four_blocks);
+        while let Some((quad, later)) = rest.split_first_chunk::<{ 4 * BLOCK }>() {
+            for (sum, block) in sums.iter_mut().zip(quad.as_chunks().0) {
+                *sum = fold(*sum, over_four, load(block));
             }
+            rest = later;
         }
         sum = sums[0];
-        sums[1..].iter().for_each(|&next| sum = fold(sum, OVER_ONE_BLOCK, next));
-        rest.iter().for_each(|block| sum = fold(sum, OVER_ONE_BLOCK, load(block)));
+        sums[1..].iter().for_each(|&next| sum = fold(sum, over_one, next));
+        // At most three are left. Told so, the compiler writes no loop.
+        for block in rest.as_chunks().0.iter().take(3) {
+            sum = fold(sum, over_one, load(block));
+        }
     } else {
-        (0..rest.len()).for_each(|index| sum = fold(sum, OVER_ONE_BLOCK, masked(index)));
+        let (blocks, _) = bytes[first_len..].as_chunks();
+        (0..blocks.len()).for_each(|index| sum = fold(sum, over_one, masked(blocks, index)));
     }
-    !reduce(sum)
+    !reduce(sum, over_one)
 }
 
 #[inline]
 #[target_feature(enable = "avx,pclmulqdq")]
-fn fold(block: __m128i, factors: [u64; 2], onto: __m128i) -> __m128i {
-    let low = _mm_clmulepi64_si128(block, pair(factors), 0x00);
-    let high = _mm_clmulepi64_si128(block, pair(factors), 0x11);
+fn fold(block: __m128i, factors: __m128i, onto: __m128i) -> __m128i {
+    let low = _mm_clmulepi64_si128(block, factors, 0x00);
+    let high = _mm_clmulepi64_si128(block, factors, 0x11);
     _mm_xor_si128(_mm_xor_si128(low, onto), high)
 }
 
 /// The remainder of `block` times x³².
 #[inline]
 #[target_feature(enable = "avx,pclmulqdq")]
-fn reduce(block: __m128i) -> u32 {
-    let folded = _mm_clmulepi64_si128(block, pair(OVER_ONE_BLOCK), 0x10);
+fn reduce(block: __m128i, over_one: __m128i) -> u32 {
+    let barrett = whole(&CONSTANTS.barrett);
+    let folded = _mm_clmulepi64_si128(block, over_one, 0x10);
     let dividend = _mm_xor_si128(folded, _mm_srli_si128(block, 8));
-    let quotient = _mm_clmulepi64_si128(dividend, pair(BARRETT), 0x00);
-    let product = _mm_clmulepi64_si128(quotient, pair(BARRETT), 0x10);
+    let quotient = _mm_clmulepi64_si128(dividend, barrett, 0x00);
+    let product = _mm_clmulepi64_si128(quotient, barrett, 0x10);
     _mm_extract_epi32(_mm_xor_si128(dividend, product), 2).cast_unsigned()
 }
 
+/// One load. If the compiler saw the value, it would build each half apart.
 #[inline]
-#[target_feature(enable = "avx")]
-fn pair([low, high]: [u64; 2]) -> __m128i {
-    _mm_set_epi64x(high.cast_signed(), low.cast_signed())
+fn whole(constant: &__m128i) -> __m128i {
+    // SAFETY: it is a reference.
+    unsafe { std::ptr::read_volatile(constant) }
 }
 
 #[inline]
@@ -139,10 +158,15 @@ fn load_at(bytes: &[u8], at: usize) -> __m128i {
     load(&bytes[at..].as_chunks().0[0])
 }
 
+const fn pair(low: u64, high: u64) -> __m128i {
+    // SAFETY: any bits make a vector.
+    unsafe { std::mem::transmute([low, high]) }
+}
+
 /// What each half of a block is multiplied by, to fold it over `distance` bytes.
-const fn factors(distance: usize) -> [u64; 2] {
+const fn factors(distance: usize) -> __m128i {
     let (low, high) = (divide(8 * distance + 32).1, divide(8 * distance - 32).1);
-    [low.reverse_bits() >> 31, high.reverse_bits() >> 31]
+    pair(low.reverse_bits() >> 31, high.reverse_bits() >> 31)
 }
 
 /// Divides x to this power by the generator. Returns the quotient's low 64 terms, and the remainder.

@@ -150,7 +150,7 @@ impl Link {
 
     #[inline]
     pub fn rx(&self) -> &dyn RxQueue {
-        self.parts.own().map_or(&Closed, |parts| &*parts.rx)
+        self.parts.own().map_or_else(|| closed(), |parts| &*parts.rx)
     }
 
     /// The queue of the sender with this index. Two senders share a lock only if the link has too few
@@ -202,6 +202,13 @@ impl fmt::Debug for Link {
 
 /// Has no frames, and no room for any.
 pub(crate) struct Closed;
+
+/// It is a call, so that the compiler branches to it and does not select it.
+#[cold]
+#[inline(never)]
+fn closed() -> &'static dyn RxQueue {
+    std::hint::black_box(&Closed)
+}
 
 impl RxQueue for Closed {
     fn has_frames(&self) -> bool {

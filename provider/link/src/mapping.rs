@@ -92,7 +92,7 @@ impl Mapping {
 
     #[inline]
     pub fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset.checked_add(len).is_some_and(|end| end <= self.len));
+        assert!(len <= self.len.checked_sub(offset).expect("it starts within the mapping"));
         self.start().wrapping_add(offset)
     }
 }

@@ -169,10 +169,16 @@ pub fn locked_memory_limit() -> Option<usize> {
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub fn prefetch(frame: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    for line in 0..if len > 128 { 4 } else { 2 } {
+    {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: a prefetch is only a hint, and every x86-64 processor has the instruction.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(frame.wrapping_add(64 * line).cast()) };
+        let fetch = |line: usize| unsafe {
+            _mm_prefetch::<_MM_HINT_T0>(frame.wrapping_add(64 * line).cast())
+        };
+        (0..2).for_each(fetch);
+        if len > 128 {
+            (2..4).for_each(fetch);
+        }
     }
 }
 

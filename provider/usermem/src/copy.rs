@@ -12,17 +12,14 @@ impl Lent {
     /// As many bytes at `from` as `into` holds are lent.
     #[inline(always)]
     pub unsafe fn read(&self, from: *const u8, into: &mut [u8]) -> Result<(), Unreachable> {
-        #[cfg(target_arch = "x86_64")]
-        if into.len() <= crate::arch::SHORT {
-            let (to, len) = (into.as_mut_ptr(), into.len());
-            // SAFETY: `into` is a reference, so it is not lent.
-            let copy = || unsafe { crate::arch::copy_short(to, from, len, 0) };
-            if let Some(result) = self.access_directly(from, len, copy) {
+        // SAFETY: the caller's promise. `into` is a reference, so it is not lent.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            if let Some(result) = self.copy_short(from, (into.as_mut_ptr(), from), into.len(), 0) {
                 return result;
             }
+            self.read_with_checkpoint(from, into)
         }
-        // SAFETY: the caller's promise.
-        unsafe { self.read_with_checkpoint(from, into) }
     }
 
     /// Programs poll on a message's last byte or word. So its [`last_unit`] is stored whole, and
@@ -33,20 +30,16 @@ impl Lent {
     /// As many bytes at `to` as `bytes` holds are lent, and may be written.
     #[inline(always)]
     pub unsafe fn write(&self, to: *mut u8, bytes: &[u8]) -> Result<(), Unreachable> {
-        #[cfg(target_arch = "x86_64")]
-        if bytes.len() <= crate::arch::SHORT {
-            let (from, len) = (bytes.as_ptr(), bytes.len());
-            let copy = || {
-                let unit = last_unit(to, len);
-                // SAFETY: `bytes` is a reference, so it is not lent.
-                unsafe { crate::arch::copy_short(to, from, len - unit, unit) }
-            };
-            if let Some(result) = self.access_directly(to, len, copy) {
+        // SAFETY: the caller's promise. `bytes` is a reference, so it is not lent.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            if let Some(result) =
+                self.copy_short(to, (to, bytes.as_ptr()), bytes.len(), last_unit(to, bytes.len()))
+            {
                 return result;
             }
+            self.write_with_checkpoint(to, bytes)
         }
-        // SAFETY: the caller's promise.
-        unsafe { self.write_with_checkpoint(to, bytes) }
     }
 
     #[inline(never)]
@@ -79,8 +72,11 @@ impl Lent {
 pub fn last_unit(at: *const u8, len: usize) -> usize {
     let end = at.addr().wrapping_add(len) | 8;
     let aligned = end & end.wrapping_neg();
-    // Each of these is a power of two, or 0.
-    if aligned <= len { aligned } else { [0, 1, 2, 2, 4, 4, 4, 4][len % 8] }
+    if aligned > len {
+        std::hint::cold_path();
+        return len.checked_ilog2().map_or(0, |bits| 1 << bits);
+    }
+    aligned
 }
 
 /// Stores a unit at once, after everything that this thread has stored before.

@@ -10,8 +10,8 @@ use crate::{HookError, faults, hook_memory_calls, threads};
 pub struct Unreachable;
 
 /// Addresses that the program has lent to a device.
-#[derive(Debug)]
-pub struct Lent(Option<Registration>);
+#[derive(Debug, Clone)]
+pub struct Lent(Registration);
 
 impl Lent {
     /// The pages that are mapped at `addresses` now. One that is replaced is lost for good.
@@ -19,14 +19,14 @@ impl Lent {
     /// Fails where the C library cannot be hooked, since a later mapping would then go unnoticed.
     pub fn pages(addresses: Range<usize>) -> Result<Self, &'static HookError> {
         hook_memory_calls()?;
-        Ok(Self((!addresses.is_empty()).then(|| Registration::new(addresses))))
+        Ok(Self(Registration::new(addresses)))
     }
 
     /// Whatever is mapped at the time of each access, as with on-demand paging.
     pub fn on_demand() -> Self {
         // This needs only the fault handlers, which are installed even if the hooks fail.
         let _ = hook_memory_calls();
-        Self(None)
+        Self(Registration::new(0..0))
     }
 
     /// Runs `touch`, unless a page of the `len` bytes at `at` is lost. Until it returns, no other
@@ -51,7 +51,7 @@ impl Lent {
         if !thread.takes_faults() {
             faults::unblock(thread);
         }
-        let lost = self.0.as_ref().is_some_and(|pages| pages.any_lost(addresses));
+        let lost = self.0.any_lost(addresses);
         // SAFETY: the caller's promise.
         let result = if lost { None } else { unsafe { thread.run(touch) } };
         thread.end();
@@ -61,36 +61,45 @@ impl Lent {
         result.ok_or(Unreachable)
     }
 
-    /// As [`Self::access`], for a `copy` that returns false after a fault, and so needs no checkpoint.
+    /// As [`Self::access`], for a short copy to or from `at`. That needs no checkpoint.
     ///
     /// Returns `None` if this thread or these pages need more care. Call `access` then.
+    ///
+    /// # Safety
+    ///
+    /// `at` is `to` or `from`, and lent. The other is valid. `unit` is at most `len`.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    pub(crate) fn access_directly(
+    pub(crate) unsafe fn copy_short(
         &self,
         at: *const u8,
+        (to, from): (*mut u8, *const u8),
         len: usize,
-        copy: impl FnOnce() -> bool,
+        unit: usize,
     ) -> Option<Result<(), Unreachable>> {
         /// The result passes through it, so that the caller has nothing to save around the call.
         #[cold]
         #[inline(never)]
-        fn return_signals(thread: &threads::Thread, is_done: bool) -> Result<(), Unreachable> {
+        fn return_signals(thread: &threads::Thread, has_failed: bool) -> Result<(), Unreachable> {
             faults::return_signals(thread);
-            std::hint::black_box(is_done).then_some(()).ok_or(Unreachable)
+            if std::hint::black_box(has_failed) { Err(Unreachable) } else { Ok(()) }
         }
 
+        if len > crate::arch::SHORT {
+            return None;
+        }
         let thread = threads::claimed()?;
         thread.begin(at.addr()..at.addr().wrapping_add(len));
-        if !thread.takes_faults() || self.0.as_ref().is_some_and(Registration::is_suspect) {
+        if !thread.takes_faults() || self.0.is_suspect() {
             std::hint::cold_path();
             return None;
         }
-        let is_done = copy();
+        // SAFETY: the caller's promise, and the access has been announced to the fault handler.
+        let has_failed = unsafe { crate::arch::copy_short(to, from, len - unit, unit) };
         thread.end();
         if !thread.takes_faults() {
-            return Some(return_signals(thread, is_done));
+            return Some(return_signals(thread, has_failed));
         }
-        Some(is_done.then_some(()).ok_or(Unreachable))
+        Some(if has_failed { Err(Unreachable) } else { Ok(()) })
     }
 }

@@ -17,8 +17,14 @@ use crate::threads;
 /// Where [`root`] lies, once [`hide_from_children`] has moved it.
 static HIDDEN_ROOT: AtomicPtr<AtomicPtr<Registry>> = AtomicPtr::new(null_mut());
 
-/// A range's place in the registry, which it leaves when dropped.
+/// A range's place in the registry, which it leaves when the last clone is dropped.
+#[derive(Clone)]
 pub struct Registration {
+    entry: Arc<Entry>,
+    _place: Option<Arc<Place>>,
+}
+
+struct Place {
     entry: Arc<Entry>,
     registry: &'static Registry,
 }
@@ -116,21 +122,24 @@ fn pages_of(addresses: &Range<usize>) -> Range<usize> {
 }
 
 impl Registration {
-    /// `addresses` is not empty.
+    /// An empty range takes no place, and loses nothing.
     pub fn new(addresses: Range<usize>) -> Self {
         let pages = pages_of(&addresses);
         let entry = Arc::new(Entry {
             // Where one thread cannot fence the others, each access has to fence itself.
-            suspect: AtomicBool::new(!sys::can_fence_all_threads()),
+            suspect: AtomicBool::new(!pages.is_empty() && !sys::can_fence_all_threads()),
             lost: (0..pages.len().div_ceil(64)).map(|_| AtomicU64::new(0)).collect(),
             pages,
             link: RBTreeAtomicLink::new(),
         });
-        let registry = Registry::get();
-        registry.locked(|tree| {
-            tree.insert(entry.clone());
+        let _place = (!addresses.is_empty()).then(|| {
+            let registry = Registry::get();
+            registry.locked(|tree| {
+                tree.insert(entry.clone());
+            });
+            Arc::new(Place { entry: entry.clone(), registry })
         });
-        Self { entry, registry }
+        Self { entry, _place }
     }
 
     /// If not, no page is lost.
@@ -145,10 +154,10 @@ impl Registration {
     }
 }
 
-impl Drop for Registration {
+impl Drop for Place {
     fn drop(&mut self) {
         if Registry::existing().is_some_and(|registry| std::ptr::eq(registry, self.registry)) {
-            // SAFETY: `new` put the entry into this tree, and nothing else takes it out.
+            // SAFETY: `Registration::new` put the entry into this tree, and nothing else takes it out.
             self.registry.locked(|tree| unsafe {
                 tree.cursor_mut_from_ptr(Arc::as_ptr(&self.entry)).remove()
             });

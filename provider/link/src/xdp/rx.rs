@@ -101,6 +101,15 @@ impl Receiver {
         Some(&state.joined)
     }
 
+    /// Starts loading the rest of the batch that begins at `first`.
+    #[inline(never)]
+    fn prefetch_after(&self, first: u32, produced: u32) {
+        for index in indices(first, produced).take(BATCH as usize).skip(1) {
+            let Span { start, len } = self.ring.entry(index).span();
+            sys::prefetch(self.socket.memory.start().wrapping_add(start), len);
+        }
+    }
+
     /// Gives the spent chunks to `refill`. `waiting` is how many were filled as the last batch began.
     #[inline(never)]
     fn recycle(&self, state: &mut State, waiting: u32) {
@@ -147,32 +156,33 @@ impl RxQueue for Receiver {
             return Ok(0);
         }
         let state = &mut *self.state.try_lock().ok_or(Busy)?;
-        let (first, produced, memory) = (state.next, self.ring.produced(), &self.socket.memory);
-        let waiting = produced.wrapping_sub(first);
-        let batch = waiting.min(BATCH);
-        for step in 0..batch {
-            let Span { start, len } = self.ring.entry(first.wrapping_add(step)).span();
-            sys::prefetch(memory.start().wrapping_add(start), len);
-        }
-
-        let mut frames = 0;
-        while state.next.wrapping_sub(first) < batch {
-            let descriptor = self.ring.entry(state.next);
+        let (first, produced) = (state.next, self.ring.produced());
+        let (mut next, mut frames) = (first, 0);
+        while next != produced && next.wrapping_sub(first) < BATCH {
+            let descriptor = self.ring.entry(next);
+            let Span { start, len } = descriptor.span();
+            if frames == 0 {
+                sys::prefetch(self.socket.memory.start().wrapping_add(start), len);
+                if next.wrapping_add(1) != produced {
+                    self.prefetch_after(first, produced);
+                }
+            }
             if descriptor.continues() {
                 let Some(frame) = self.take_parts(state, produced) else { break };
                 deliver(frame);
+                next = state.next;
             } else {
-                let Span { start, len } = descriptor.span();
-                state.next = state.next.wrapping_add(1);
+                next = next.wrapping_add(1);
+                state.next = next;
                 // SAFETY: the chunk came off the RX ring, and goes back only after this call.
-                deliver(unsafe { memory.bytes(start, len) });
+                deliver(unsafe { self.socket.memory.bytes(start, len) });
             }
             frames += 1;
         }
 
-        self.ring.set_consumed(state.next);
-        if state.refill.end_batch(state.next.wrapping_sub(state.recycled) as usize) {
-            self.recycle(state, waiting);
+        self.ring.set_consumed(next);
+        if state.refill.end_batch(next.wrapping_sub(state.recycled) as usize) {
+            self.recycle(state, produced.wrapping_sub(first));
         }
         self.wake_driver();
         Ok(frames)

@@ -12,11 +12,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
+use rustix_futex_sync::Mutex;
 
 use super::plan::{CHUNK, tx_offset};
 use super::ring::{Descriptor, Ring, Span, indices};
 use super::socket::{Socket, TxHalf};
-use crate::sync::Mutex;
 use crate::{Backlog, Build, ETHERNET_HEADER, TxQueue, sys};
 
 /// Completions are read once this many buffers are in use, rather than before every frame.
@@ -26,6 +26,8 @@ const RECLAIM_BATCH: usize = 8;
 #[repr(align(128))]
 pub struct Transmitter {
     /// Whoever holds this may produce on `ring` and consume `completions`.
+    ///
+    /// It keeps no track of poisoning. A forked child cannot wait for it, since its links are closed.
     buffers: Mutex<Buffers>,
     ring: Ring<Descriptor>,
     completions: Ring<AtomicU64>,
@@ -84,8 +86,19 @@ impl Transmitter {
 
     /// Queues a frame, with a descriptor for each chunk that it touches, and returns how many. The ring
     /// has room for every chunk.
-    #[inline]
-    fn submit(&self, Span { mut start, mut len }: Span) -> u8 {
+    #[inline(always)]
+    fn submit(&self, frame: Span) -> u8 {
+        if self.offset + frame.len > CHUNK {
+            return self.submit_parts(frame);
+        }
+        let index = self.ring.produced();
+        self.ring.entry(index).set(frame, false);
+        self.ring.set_produced(index.wrapping_add(1));
+        1
+    }
+
+    #[inline(never)]
+    fn submit_parts(&self, Span { mut start, mut len }: Span) -> u8 {
         let first = self.ring.produced();
         let (mut index, mut room) = (first, CHUNK - self.offset);
         while len > room {
@@ -191,6 +204,7 @@ impl TxQueue for Transmitter {
         let mut queued = 0;
         while queued < limit {
             let Some(&buffer) = buffers.free.last() else {
+                std::hint::cold_path();
                 self.reclaim(buffers);
                 if buffers.free.is_empty() {
                     return queued + self.when_full(limit - queued, build);

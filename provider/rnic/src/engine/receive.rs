@@ -1,5 +1,6 @@
 //! Taking in a batch of frames: checking each, and finding who it is for.
 
+use std::any::Any;
 use std::hint::cold_path;
 use std::mem::replace;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,7 +13,7 @@ use super::{Caller, Engine};
 use crate::counters::Stat;
 use crate::network::{CountedLink, Source};
 use crate::nic::MAX_WORKERS;
-use crate::sys::without_cancellation;
+use crate::sys::{contain, without_cancellation};
 use crate::worker::{Callbacks, QpType, Worker, WorkerGuard};
 
 /// The frames that one call takes from one link. It has one worker locked at a time, and keeps that
@@ -57,9 +58,18 @@ impl<'a> Batch<'a> {
                 },
             );
             if let Err(panic) = catch_unwind(dispatch) {
-                self.callbacks.record(panic);
+                self.recover(panic);
             }
         })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn recover(&mut self, panic: Box<dyn Any + Send>) {
+        self.callbacks.record(panic);
+        if let Some(worker) = &mut self.locked {
+            contain(|| worker.recover_paths(self.now));
+        }
     }
 
     #[inline(always)]
@@ -102,21 +112,36 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// Has each worker answer its frames, starting with the one that is locked. Returns how many
-    /// frames that took.
+    /// Has each worker but one answer its frames, starting with the one that is locked. Returns how
+    /// many frames that took, and the last worker, if any has been given frames.
+    #[cold]
+    fn answer_all_but_last(&mut self) -> (usize, Option<WorkerGuard<'a>>) {
+        let (mut left, mut sent) = (self.touched, 0);
+        while left != 0 {
+            let lock = || self.engine.workers.lock(left.trailing_zeros() as u8);
+            let mut worker = self.locked.take().unwrap_or_else(lock);
+            left &= !(1 << worker.index());
+            if left == 0 {
+                return (sent, Some(worker));
+            }
+            sent += worker.answer(self.now);
+            worker.unlock(&mut self.callbacks);
+        }
+        (sent, None)
+    }
+
+    /// Has each worker answer its frames, and returns how many frames that took.
     #[inline(always)]
     fn answer(&mut self, harvest: &mut impl FnMut(&mut Worker)) -> usize {
-        let (mut left, mut sent) = (self.touched, 0);
-        let mut locked = self.locked.take();
-        while left != 0 {
-            let mut worker = locked.take().unwrap_or_else(|| {
-                cold_path();
-                self.engine.workers.lock(left.trailing_zeros() as u8)
-            });
-            left &= !(1 << worker.index());
+        let (mut sent, last) = if self.locked.is_some() && self.touched.is_power_of_two() {
+            (0, self.locked.take())
+        } else {
+            self.answer_all_but_last()
+        };
+        if let Some(mut worker) = last {
             sent += worker.answer(self.now);
             // A handler may poll or exit, so it must not run between a harvest and its delivery.
-            if left == 0 && self.callbacks.is_empty() && !worker.has_callbacks() {
+            if self.callbacks.is_empty() && !worker.has_callbacks() {
                 harvest(&mut worker);
             }
             worker.unlock(&mut self.callbacks);
@@ -141,16 +166,16 @@ impl Engine {
         }
         batch.count(link.received, count);
         let sent = batch.answer(harvest);
+        let Batch { now, touched: mut unflushed, .. } = batch;
         if caller == Caller::Program {
-            self.nic().activity.moved(batch.now, count.max(sent));
+            self.nic().activity.moved(now, count.max(sent));
         }
         batch.callbacks.run(&self.workers);
-        let mut unflushed = batch.touched;
         while unflushed != 0 {
             self.workers.flush(unflushed.trailing_zeros() as u8);
             unflushed &= unflushed - 1;
         }
-        Ok(Some((count, batch.now)))
+        Ok(Some((count, now)))
     }
 
     #[inline(always)]
@@ -160,8 +185,8 @@ impl Engine {
             Err(error) => return self.dispatch_other(error, bytes, batch),
         };
         self.nic().network.screen_source(batch.link, &frame)?;
-        if !delivery::is_frame(frame.opcode()) || frame.is_multicast() {
-            return self.dispatch_packet(&frame, bytes, batch);
+        if !delivery::is_frame(frame.opcode()) {
+            return self.dispatch_packet(&frame.spill(), bytes, batch);
         }
         let (now, packet) = (batch.now, frame.bare_packet().or(Err(Stat::Malformed))?);
         batch.owner(packet.headers.bth.dest_qp)?.receive_on_path(now, &frame, &packet)
@@ -192,7 +217,10 @@ impl Engine {
         let dispatch = |frame: &Frame| {
             let bth = &frame.packet.headers.bth;
             let is_datagram = bth.opcode.service() == Some(Service::Ud);
-            if is_datagram || bth.dest_qp == rfx_wire::cm::QPN || view.is_multicast() {
+            if is_datagram
+                || bth.dest_qp == rfx_wire::cm::QPN
+                || frame.envelope.ip.destination().is_multicast()
+            {
                 return self.dispatch_datagram(frame, bytes, batch);
             }
             batch.deliver(bth.dest_qp, frame)

@@ -3,6 +3,7 @@
 //! The program can touch it at any moment, as it can under a hardware NIC, so no reference to it
 //! is ever made: bytes are copied in and out through raw pointers.
 
+use std::hint::cold_path;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::{io, ptr};
@@ -12,7 +13,7 @@ use rfx_usermem::{Lent, last_unit, page_size};
 
 use crate::{Access, Error};
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Foreign {
     base: *mut u8,
     len: usize,
@@ -52,15 +53,23 @@ impl Foreign {
         Ok(Self { base, len, lent: Lent::on_demand(), on_demand: true })
     }
 
+    #[inline(always)]
+    pub fn is_on_demand(&self) -> bool {
+        self.on_demand
+    }
+
     pub fn prefetch(&self, offset: usize, len: usize, access: Access) -> Result<(), Fault> {
         populate(self.at(offset, len)?, len, access.contains(Access::LOCAL_WRITE)).or(Err(Fault))
     }
 
     /// The address of `len` bytes at `offset`, if they lie inside.
-    #[inline]
+    #[inline(always)]
     pub fn at(&self, offset: usize, len: usize) -> Result<*mut u8, Fault> {
-        let inside = offset.checked_add(len).is_some_and(|end| end <= self.len);
-        if inside { Ok(self.base.wrapping_add(offset)) } else { Err(Fault) }
+        if self.len.checked_sub(offset).is_none_or(|room| room < len) {
+            cold_path();
+            return Err(Fault);
+        }
+        Ok(self.base.wrapping_add(offset))
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "corruption")]
 mod corruption;
+mod direct;
 #[allow(unsafe_code)]
 mod foreign;
 mod region;

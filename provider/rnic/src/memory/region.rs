@@ -36,32 +36,14 @@ impl Region {
         offset.filter(|offset| inside(offset) && self.access.contains(access)).ok_or(Fault)
     }
 
-    #[inline(always)]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
-        match (&self.bytes, self.stage.get()) {
-            (Bytes::Foreign(foreign), None) => foreign.read(offset, into),
-            _ => self.read_locked(offset, into),
-        }
-    }
-
-    #[inline(never)]
-    fn read_locked(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
         match self.stage.get() {
             None => self.copy_out(offset, into),
             Some(stage) => stage.look(|| self.copy_out(offset, into)),
         }
     }
 
-    #[inline(always)]
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<(), Fault> {
-        match (&self.bytes, self.stage.get()) {
-            (Bytes::Foreign(foreign), None) if self.is_writable() => foreign.write(offset, from),
-            _ => self.write_locked(offset, from),
-        }
-    }
-
-    #[inline(never)]
-    fn write_locked(&self, offset: usize, from: &[u8]) -> Result<(), Fault> {
         let Some(stage) = self.stage.get() else { return self.copy_in(offset, from) };
         stage.change(self, offset..offset + from.len(), || {
             self.check_writable(offset, from.len())?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rfx_transport::{Atomic, Binding, Fault, Sge};
 use rfx_wire::Qpn;
 
+use super::direct::{Direct, DirectRegions};
 use super::region::{Bytes, Region};
 use super::spares::Spares;
 use crate::id_table::IdTable;
@@ -69,6 +70,7 @@ impl Bound {
 #[derive(Debug, Default)]
 pub(crate) struct Regions {
     entries: IdTable<Keyed>,
+    direct: DirectRegions,
     /// Until a region is staged, no request needs a second look at its key.
     pub any_staged: bool,
     pub spares: Spares,
@@ -78,7 +80,9 @@ pub(crate) struct Regions {
 
 impl Regions {
     pub fn insert_region(&mut self, region: Arc<Region>) -> Result<u32, Error> {
-        self.insert(|key| Keyed::Region { key, region })
+        let key = self.insert(|key| Keyed::Region { key, region: region.clone() })?;
+        self.direct.insert(key, &region);
+        Ok(key)
     }
 
     pub fn insert_window(&mut self, domain: u64, kind: WindowType) -> Result<u32, Error> {
@@ -101,11 +105,14 @@ impl Regions {
     }
 
     pub fn replace_region(&mut self, key: u32, region: Arc<Region>) {
+        self.direct.remove(key);
+        self.direct.insert(key, &region);
         self.entries.remove(key >> 8);
         self.entries.insert(key >> 8, Keyed::Region { key, region });
     }
 
     pub fn remove(&mut self, key: u32) {
+        self.direct.remove(key);
         let removed = self.entries.remove(key >> 8);
         // Or the spares would outlive their last use. Other staged regions soon make new ones.
         if matches!(removed, Some(Keyed::Region { region, .. }) if region.stage.get().is_some()) {
@@ -139,32 +146,20 @@ impl Regions {
         access: Access,
         work: impl FnOnce(&Region, usize) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        match self.region(user.domain, range.key) {
-            Ok(region) => work(region, region.offset(range.addr, range.len as usize, access)?),
+        let _window;
+        let (region, offset) = match self.region(user.domain, range.key) {
+            Ok(region) => (region, region.offset(range.addr, range.len as usize, access)?),
             Err(Fault) => {
-                self.reach_through_window(user, range.key, range.addr, range.len, access, work)
+                let found;
+                (_window, found) = self.look_through_window(user, range, access)?;
+                found
             }
-        }
-    }
-
-    /// It takes the range in parts, since a struct would be put together before the branch.
-    #[cold]
-    #[inline(never)]
-    fn reach_through_window<T>(
-        &self,
-        user: User,
-        key: u32,
-        addr: u64,
-        len: u32,
-        access: Access,
-        work: impl FnOnce(&Region, usize) -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
-        let (_window, (region, offset)) =
-            self.look_through_window(user, Sge { addr, len, key }, access)?;
+        };
         work(region, offset)
     }
 
     /// The region and offset that a window shows, for as long as the window stays locked.
+    #[inline(never)]
     fn look_through_window(
         &self,
         user: User,
@@ -189,12 +184,16 @@ impl Regions {
         Ok((window, (region, offset)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, user: User, range: Sge, access: Access) -> Result<(), Fault> {
-        self.reach(user, range, access, |_, _| Ok(()))
+        let Sge { addr, len, key } = range;
+        match self.direct.get(user.domain, key, access) {
+            Some(direct) => direct.memory.at(direct.offset(addr), len as usize).map(drop),
+            None => self.check_indirectly(user, Place { key, addr }, len, access),
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(
         &self,
         user: User,
@@ -202,24 +201,63 @@ impl Regions {
         into: &mut [u8],
         access: Access,
     ) -> Result<(), Fault> {
-        self.reach(
-            user,
-            at.range(into.len())?,
-            access,
-            #[inline(always)]
-            move |region, offset| region.read(offset, into),
-        )
+        match self.unstaged(user, at.key, access) {
+            Some(direct) => direct.memory.read(direct.offset(at.addr), into),
+            None => self.read_indirectly(user, at, into, access),
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, user: User, at: Place, bytes: &[u8], access: Access) -> Result<(), Fault> {
-        self.reach(
-            user,
-            at.range(bytes.len())?,
-            access,
-            #[inline(always)]
-            move |region, offset| region.write(offset, bytes),
-        )
+        // Without that right, the program's memory may be a read-only mapping.
+        match self.unstaged(user, at.key, access | Access::LOCAL_WRITE) {
+            Some(direct) => direct.memory.write(direct.offset(at.addr), bytes),
+            None => self.write_indirectly(user, at, bytes, access),
+        }
+    }
+
+    #[inline(always)]
+    fn unstaged(&self, user: User, key: u32, access: Access) -> Option<&Direct> {
+        let get = || self.direct.get(user.domain, key, access);
+        if self.any_staged && get()?.region.stage.get().is_some() { None } else { get() }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn check_indirectly(
+        &self,
+        user: User,
+        at: Place,
+        len: u32,
+        access: Access,
+    ) -> Result<(), Fault> {
+        self.reach(user, at.range(len as usize)?, access, |_, _| Ok(()))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn read_indirectly(
+        &self,
+        user: User,
+        at: Place,
+        into: &mut [u8],
+        access: Access,
+    ) -> Result<(), Fault> {
+        self.reach(user, at.range(into.len())?, access, |region, offset| region.read(offset, into))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn write_indirectly(
+        &self,
+        user: User,
+        at: Place,
+        bytes: &[u8],
+        access: Access,
+    ) -> Result<(), Fault> {
+        self.reach(user, at.range(bytes.len())?, access, |region, offset| {
+            region.write(offset, bytes)
+        })
     }
 
     pub fn atomic(&self, user: User, at: Place, op: Atomic) -> Result<u64, Fault> {
@@ -309,5 +347,75 @@ impl Place {
     #[inline]
     pub(super) fn range(self, len: usize) -> Result<Sge, Fault> {
         Ok(Sge { addr: self.addr, len: len.try_into().or(Err(Fault))?, key: self.key })
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::super::{Foreign, Stage};
+    use super::*;
+
+    const LEN: usize = 64;
+
+    #[allow(unsafe_code)]
+    fn region(rng: &mut fastrand::Rng) -> Arc<Region> {
+        let access = Access::from_bits_truncate(rng.u32(..));
+        let base = Box::leak(Box::new([rng.u8(..); LEN])).as_mut_ptr();
+        // SAFETY: the memory is never freed, and nothing else uses it.
+        let bytes = Bytes::Foreign(unsafe { Foreign::pages(base, LEN, access) }.unwrap());
+        let iova = rng.choice([0, 4096, u64::MAX - LEN as u64]).unwrap();
+        let (domain, windows, stage) = (rng.u64(..2), Arc::default(), Default::default());
+        Arc::new(Region { domain, windows, stage, bytes, iova, len: LEN, access })
+    }
+
+    #[test]
+    fn a_direct_access_ends_as_an_indirect_one_does() {
+        let (mut rng, mut regions) = (fastrand::Rng::with_seed(1), Regions::default());
+        let (mut known, mut allowed) = (Vec::new(), 0);
+        for _ in 0..300 {
+            let new = region(&mut rng);
+            known.push((regions.insert_region(new.clone()).unwrap(), new));
+        }
+        for (key, old) in &mut known[..100] {
+            *old = region(&mut rng);
+            regions.replace_region(*key, old.clone());
+        }
+        known[50..150].iter().for_each(|&(key, _)| regions.remove(key));
+
+        for _ in 0..100_000 {
+            let (key, region) = rng.choice(&known).unwrap();
+            let key = key ^ rng.choice([0, 0, 0, 1, 1 << 31]).unwrap();
+            let addr = region.iova.wrapping_add_signed(rng.i64(-8..LEN as i64 + 8));
+            let (at, len) = (Place { key, addr }, rng.usize(..16));
+            let user = User { domain: rng.u64(..2), qpn: Qpn::new(2) };
+            let access =
+                rng.choice([Access::empty(), Access::REMOTE_READ, Access::REMOTE_WRITE]).unwrap();
+
+            let checked = regions.check(user, at.range(len).unwrap(), access);
+            assert_eq!(checked, regions.check_indirectly(user, at, len as u32, access));
+            let bytes = &rng.u128(..).to_ne_bytes()[..len];
+            let written = regions.write(user, at, bytes, access);
+            let (mut read, mut expected) = (vec![0; len], vec![0; len]);
+            assert_eq!(regions.read(user, at, &mut read, access), checked);
+            assert_eq!(regions.read_indirectly(user, at, &mut expected, access), checked);
+            assert!(read == expected && (written.is_err() || read == bytes));
+            assert_eq!(written, regions.write_indirectly(user, at, bytes, access));
+            allowed += usize::from(written.is_ok());
+        }
+        assert!(allowed > 1000, "{allowed}");
+    }
+
+    #[test]
+    fn a_region_that_is_staged_later_is_no_longer_reached_directly() {
+        let (mut rng, mut regions) = (fastrand::Rng::with_seed(1), Regions::default());
+        let both = [region(&mut rng), region(&mut rng)];
+        let keys = both.clone().map(|region| regions.insert_region(region).unwrap());
+        regions.any_staged = true;
+        both[0].stage.get_or_init(|| Box::new(Stage::new()));
+        let is_direct = [0, 1].map(|index| {
+            let user = User { domain: both[index].domain, qpn: Qpn::new(2) };
+            regions.unstaged(user, keys[index], Access::empty()).is_some()
+        });
+        assert_eq!(is_direct, [false, true]);
     }
 }

@@ -9,6 +9,7 @@ mod pause;
 mod prefix;
 mod strangers;
 
+use std::hint::cold_path;
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -129,7 +130,8 @@ impl Network {
     #[inline(always)]
     pub fn screen_source(&self, link: &CountedLink, frame: &FrameView) -> Result<(), Stat> {
         if self.doubtful[usize::from(frame.source_hint())].load(Relaxed) {
-            self.screen_doubtful_source(link, frame)
+            cold_path();
+            self.screen_doubtful_source(link, &frame.spill())
         } else {
             Ok(())
         }

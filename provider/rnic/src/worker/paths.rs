@@ -2,15 +2,15 @@
 
 use std::any::Any;
 use std::hint::cold_path;
-use std::mem::{replace, take};
+use std::mem::{forget, replace, take};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use rfx_transport::{Counter, Path, PathHost, PathId, QueuePair as Transport, Time};
 use rfx_wire::delivery::{Chunk, DATA, Header};
-use rfx_wire::{FrameView, Packet, Qpn};
+use rfx_wire::{FrameView, Opcode, Packet, Qpn};
 use slotmap::SlotMap;
 
-use super::routes::{Due, Framing, Route, Routes};
+use super::routes::{Due, Framing, NEVER, Panics, Route, Routes};
 use super::scheduler::Task;
 use super::{QpEnv, QpGuard, QpKey, QpState, Resources, Worker};
 use crate::counters::Stat;
@@ -30,7 +30,7 @@ struct PathEnv<'a, const RECEIVING: bool> {
     worker: &'a mut Resources,
     nic: &'a Nic,
     regions: &'a Regions,
-    panicked: &'a mut Vec<QpKey>,
+    panics: &'a mut Panics,
     now: Time,
 }
 
@@ -39,6 +39,37 @@ impl<const RECEIVING: bool> PathHost for PathEnv<'_, RECEIVING> {
 
     #[inline(always)]
     fn visit<T>(
+        &mut self,
+        qpn: Qpn,
+        work: impl FnOnce(&mut Transport, &mut QpEnv) -> T,
+    ) -> Option<T> {
+        if RECEIVING { self.serve_apart(qpn, work) } else { self.serve(qpn, work) }
+    }
+
+    #[inline]
+    fn credit(&mut self) -> u16 {
+        self.worker.credits.share()
+    }
+
+    fn count(&mut self, counter: Counter) {
+        self.worker.counts.add(counter.into(), 1);
+    }
+}
+
+impl<const RECEIVING: bool> PathEnv<'_, RECEIVING> {
+    /// Where `catch_unwind` is inlined into the loop over a frame's chunks, the compiler looks up the
+    /// thread's panic count ahead of the loop, whether or not anything panics.
+    #[inline(never)]
+    fn serve_apart<T>(
+        &mut self,
+        qpn: Qpn,
+        work: impl FnOnce(&mut Transport, &mut QpEnv) -> T,
+    ) -> Option<T> {
+        self.serve(qpn, work)
+    }
+
+    #[inline(always)]
+    fn serve<T>(
         &mut self,
         qpn: Qpn,
         work: impl FnOnce(&mut Transport, &mut QpEnv) -> T,
@@ -69,28 +100,17 @@ impl<const RECEIVING: bool> PathHost for PathEnv<'_, RECEIVING> {
         result
             .map_err(|panic| {
                 cold_path();
-                self.panicked.push(key);
+                self.panics.qps.push(key);
                 self.worker.callbacks.record(panic);
             })
             .ok()
     }
 
-    #[inline]
-    fn credit(&mut self) -> u16 {
-        self.worker.credits.share()
-    }
-
-    fn count(&mut self, counter: Counter) {
-        self.worker.counts.add(counter.into(), 1);
-    }
-}
-
-impl<const RECEIVING: bool> PathEnv<'_, RECEIVING> {
     #[inline(always)]
     fn has_panicked(&self, key: QpKey) -> bool {
-        !self.panicked.is_empty() && {
+        !self.panics.qps.is_empty() && {
             cold_path();
-            self.panicked.contains(&key)
+            self.panics.qps.contains(&key)
         }
     }
 }
@@ -105,16 +125,18 @@ impl PathEnv<'_, false> {
         self.worker.credits.note_use(nic, now, &mut route.recount_at);
         let is_paused = nic.network.pauses.is_paused(framing.priority, now);
         let mut turn = Turn { env: self, path, av, framing, has_more: true, panic: None };
-        let sent = if is_paused { 0 } else { turn.transmit(turn.framing.turn) };
-        if turn.has_more {
-            let (sent, link_was_full) = turn.finish(sent);
-            route.link_was_full = link_was_full;
-            if turn.has_more && !replace(&mut route.is_ready, true) {
-                turn.env.worker.scheduler.send_later(Task::Path(id), now);
-            }
+        // Most turns are one frame, and the link need not find a buffer for a second.
+        let sent = if is_paused { 0 } else { turn.transmit(1) };
+        route.link_was_full = false;
+        if !turn.has_more {
+            // It is `None`, which the compiler cannot see.
+            forget(turn.panic);
             return sent;
         }
-        route.link_was_full = false;
+        let sent = turn.go_on(sent, &mut route.link_was_full);
+        if turn.has_more && !replace(&mut route.is_ready, true) {
+            turn.env.worker.scheduler.send_later(Task::Path(id), now);
+        }
         sent
     }
 }
@@ -125,6 +147,7 @@ struct Turn<'a, 'env> {
     path: &'a mut Path,
     av: &'a AddressVector,
     framing: &'a mut Framing,
+    /// It stays true after a panic.
     has_more: bool,
     /// It waits until the link has taken back the room that it had set aside for the frame.
     panic: Option<Panic>,
@@ -136,48 +159,61 @@ impl Turn<'_, '_> {
     fn transmit(&mut self, limit: usize) -> usize {
         let link = &self.env.nic.links().wire;
         let (queue, peer) = (link.link.tx(self.env.worker.index), self.path.peer());
-        let sent = queue.transmit(peer.get(), self.framing.max_len, limit, &mut |frame| {
-            if self.has_more { self.build(frame) } else { None }
-        });
-        if let Some(panic) = self.panic.take() {
-            resume_unwind(panic);
-        }
+        let sent =
+            queue.transmit(peer.get(), self.framing.max_len, limit, &mut |frame| self.build(frame));
         self.env.worker.counts.add(link.sent, sent);
         sent
     }
 
     #[inline(never)]
     fn build(&mut self, frame: &mut [u8]) -> Option<usize> {
-        self.has_more = false;
+        if !self.has_more {
+            return None;
+        }
         let build = AssertUnwindSafe(
             #[inline(always)]
             || {
                 let packet = self.framing.packet(frame);
-                let len = self.path.transmit(self.env.now, self.env, packet)?;
+                let Some(len) = self.path.transmit(self.env.now, self.env, packet) else {
+                    self.has_more = false;
+                    return None;
+                };
                 #[cfg(feature = "corruption")]
                 self.env.regions.corrupter.sending(&mut packet[..len]);
+                let len = self.framing.seal(self.av, self.path, frame, len);
                 self.has_more = self.path.has_frames();
-                Some(self.framing.seal(self.av, self.path, frame, len))
+                Some(len)
             },
         );
         catch_unwind(build).map_err(|panic| self.panic = Some(panic)).ok()?
     }
 
-    /// Goes on after `sent` frames with any answers: the program may exit once it has seen a message,
-    /// so its ACK waits for no later turn. Returns the new count, and whether the link is full.
+    /// Sends the rest of a turn that has had `sent` frames, and returns how many that makes.
     #[inline(never)]
-    fn finish(&mut self, mut sent: usize) -> (usize, bool) {
-        let mut is_full = sent < self.framing.turn;
-        while self.has_more && !is_full && self.path.has_answers() {
-            let frames = self.transmit(1);
-            (sent, is_full) = (sent + frames, self.has_more && frames == 0);
+    fn go_on(&mut self, mut sent: usize, link_was_full: &mut bool) -> usize {
+        let mut allowed = 1;
+        loop {
+            if let Some(panic) = self.panic.take() {
+                resume_unwind(panic);
+            }
+            *link_was_full = self.has_more && sent < allowed;
+            // The program may exit once it has seen a message, so its ACK waits for no later turn.
+            let is_spent = sent >= self.framing.turn && !self.path.has_answers();
+            if !self.has_more || *link_was_full || is_spent {
+                return sent;
+            }
+            allowed = self.framing.turn.max(sent + 1);
+            sent += self.transmit(allowed - sent);
         }
-        (sent, is_full)
     }
 }
 
+fn chunks(opcode: Opcode, body: &[u8]) -> impl Iterator<Item = Chunk<'_>> {
+    Chunk::all(if opcode == DATA { body } else { &[] }).flatten()
+}
+
 impl Worker {
-    /// Runs `work` on a path that still exists. A panic of the path's own fails its queue pairs.
+    /// Runs `work` on a path that still exists. If it panics, call [`Self::recover_paths`].
     #[inline(always)]
     fn with_path<T, const RECEIVING: bool>(
         &mut self,
@@ -185,39 +221,50 @@ impl Worker {
         now: Time,
         work: impl FnOnce(&mut Path, &mut Route, &mut Due, &mut PathEnv<RECEIVING>) -> T,
     ) -> Option<T> {
-        let Routes { paths, routes, due, panicked, .. } = &mut self.routes;
+        let Routes { paths, routes, due, panics, .. } = &mut self.routes;
         let (path, route) = (paths.get_mut(id)?, routes.get_mut(id.index())?.as_mut()?);
+        panics.path = Some(id);
         let mut env = PathEnv {
             qps: &mut self.qps,
             by_number: &self.by_number,
             worker: &mut self.resources,
             nic: &self.nic,
             regions: &self.regions,
-            panicked,
+            panics,
             now,
         };
-        match catch_unwind(AssertUnwindSafe(
-            #[inline(always)]
-            || work(path, route, due, &mut env),
-        )) {
-            Ok(result) => {
-                if !self.routes.panicked.is_empty() {
-                    self.recover_path(None, now);
-                }
-                Some(result)
-            }
-            Err(panic) => {
-                self.resources.callbacks.record(panic);
-                self.recover_path(Some(id), now);
-                None
-            }
+        let result = work(path, route, due, &mut env);
+        self.routes.panics.path = None;
+        if !self.routes.panics.qps.is_empty() {
+            self.recover_paths(now);
         }
+        Some(result)
     }
 
-    /// Fails the queue pairs that have panicked, and all those of a `broken` path, which goes.
+    /// As [`Self::with_path`], for `work` that may send. It sees to a panic itself.
+    #[inline(always)]
+    fn serve_path<T>(
+        &mut self,
+        id: PathId,
+        now: Time,
+        work: impl FnOnce(&mut Path, &mut Route, &mut Due, &mut PathEnv<false>) -> T,
+    ) -> Option<T> {
+        catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || self.with_path(id, now, work),
+        ))
+        .unwrap_or_else(|panic| {
+            self.resources.callbacks.record(panic);
+            self.recover_paths(now);
+            None
+        })
+    }
+
+    /// Fails the queue pairs that have panicked under a path. A path that has panicked itself goes,
+    /// and all its queue pairs fail.
     #[cold]
-    fn recover_path(&mut self, broken: Option<PathId>, now: Time) {
-        let mut panicked = take(&mut self.routes.panicked);
+    pub fn recover_paths(&mut self, now: Time) {
+        let Panics { qps: mut panicked, path: broken } = take(&mut self.routes.panics);
         for (key, qp) in &mut self.qps {
             if broken.is_some() && qp.transport.path() == broken {
                 self.routes.remove(&mut qp.transport);
@@ -227,7 +274,8 @@ impl Worker {
         panicked.into_iter().for_each(|key| _ = self.serve(key, now, |qp| qp.recover()));
     }
 
-    /// Gives a frame to its path, or says why it is dropped. Call [`Self::answer`] after the batch.
+    /// Gives a frame to its path, or says why it is dropped. Call [`Self::answer`] after the batch,
+    /// and [`Self::recover_paths`] at once if this panics.
     #[inline(always)]
     pub fn receive_on_path(
         &mut self,
@@ -240,40 +288,42 @@ impl Worker {
         #[cfg(feature = "corruption")]
         let packet = &Packet { payload, ..*packet };
         let (header, body) = Header::parse(packet).map_err(|_| Stat::from(Counter::Malformed))?;
-        let bth = &packet.headers.bth;
-        let chunks = if bth.opcode == DATA { body } else { &[] };
+        let bth = packet.headers.bth;
         let id = self.routes.paths.find(&header).filter(|_| bth.dest_qp == self.routes.qpn);
-        let Some((id, route)) = id.and_then(|id| Some((id, self.routes.get(id)?))) else {
-            self.refuse_chunks(now, frame, chunks);
+        let Some(id) = id else {
+            self.refuse_chunks(now, &frame.spill(), bth.opcode, body);
             return Err(Stat::UnknownQp);
         };
-        if !frame.answers(&route.av.envelope.ip) {
-            return Err(Stat::ForeignSource);
+        if frame.is_marked() && bth.in_default_partition() {
+            self.answer_marked_frame(now, id, &frame.spill(), bth.opcode, body);
         }
-        if !bth.in_default_partition() {
-            return Err(Stat::BadPkey);
-        }
-        if frame.is_marked() {
-            self.answer_marked_frame(now, frame, chunks);
-        }
-        self.with_path::<_, true>(
+        let taken = self.with_path::<_, true>(
             id,
             now,
             #[inline(always)]
             |path, route, due, env| {
+                if !frame.answers(&route.av.envelope.ip) {
+                    cold_path();
+                    return Err(Stat::ForeignSource);
+                }
+                if !bth.in_default_partition() {
+                    cold_path();
+                    return Err(Stat::BadPkey);
+                }
                 path.receive(now, env, bth.opcode, (&header, body));
                 if !route.is_due && (path.has_frames() || route.sooner_deadline(path).is_some()) {
                     due.add(id, route);
                 }
+                Ok(())
             },
         );
-        Ok(())
+        taken.unwrap_or(Err(Stat::UnknownQp))
     }
 
     /// The sender of a frame that is for no path may have missed the hellos after a reset.
     #[cold]
-    fn refuse_chunks(&mut self, now: Time, frame: &FrameView, chunks: &[u8]) {
-        for chunk in Chunk::all(chunks).flatten() {
+    fn refuse_chunks(&mut self, now: Time, frame: &FrameView, opcode: Opcode, body: &[u8]) {
+        for chunk in chunks(opcode, body) {
             self.serve_peer_of(chunk.qpn, now, frame, |qp| {
                 qp.transport.renegotiate(now);
                 qp.answer_later();
@@ -283,8 +333,18 @@ impl Worker {
 
     /// The mark is laid to the queue pair that has most of the frame.
     #[cold]
-    fn answer_marked_frame(&mut self, now: Time, frame: &FrameView, chunks: &[u8]) {
-        match Chunk::all(chunks).flatten().max_by_key(|chunk| chunk.bytes.len()) {
+    fn answer_marked_frame(
+        &mut self,
+        now: Time,
+        id: PathId,
+        frame: &FrameView,
+        opcode: Opcode,
+        body: &[u8],
+    ) {
+        if !self.routes.get(id).is_some_and(|route| frame.answers(&route.av.envelope.ip)) {
+            return;
+        }
+        match chunks(opcode, body).max_by_key(|chunk| chunk.bytes.len()) {
             Some(chunk) => self.serve_peer_of(chunk.qpn, now, frame, |qp| {
                 _ = frame.parse_with(|frame| qp.answer_mark(frame))
             }),
@@ -321,15 +381,15 @@ impl Worker {
 
     #[inline(never)]
     fn send_on_path(&mut self, id: PathId, now: Time) -> usize {
-        let turn = self.with_path(
+        let turn = self.serve_path(
             id,
             now,
             #[inline(always)]
-            |path, route, _, env: &mut PathEnv<false>| {
+            |path, route, _, env| {
                 route.is_due = false;
                 let sent = if path.has_frames() { env.take_turn(id, path, route) } else { 0 };
                 if let Some(at) = route.sooner_deadline(path) {
-                    let set = route.timer.replace(at);
+                    let set = Some(replace(&mut route.timer, at)).filter(|&set| set != NEVER);
                     env.worker.scheduler.move_timer(Task::Path(id), now, set, Some(at));
                 }
                 sent
@@ -347,9 +407,11 @@ impl Worker {
     }
 
     pub(super) fn on_path_timer(&mut self, id: PathId, now: Time) {
-        self.with_path::<_, false>(id, now, |path, route, _, env| {
+        self.serve_path(id, now, |path, route, _, env| {
             // A timer that is still ahead was set after the one that is calling, and stays.
-            route.timer.take_if(|at| *at <= now);
+            if route.timer <= now {
+                route.timer = NEVER;
+            }
             path.on_timeout(now, env);
         });
         self.routes.mark_due(id);
@@ -358,8 +420,13 @@ impl Worker {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use rfx_wire::{Frame, Ip};
+
+    use crate::memory::Corrupter;
     use crate::rig::Side;
-    use crate::{Attributes, Features, State};
+    use crate::{Attributes, Features, Site, State, Work};
 
     /// How many queue pairs each of the worker's paths has.
     fn paths(side: &Side) -> Vec<usize> {
@@ -401,6 +468,61 @@ mod tests {
         assert_eq!((paths(&a), paths(&b)), (vec![1], vec![3]));
         a.write_to(&b);
         assert_eq!((b.completed(), a.completed()), (0, 1));
+    }
+
+    #[test]
+    fn a_panic_while_a_frame_is_built_fails_the_paths_queue_pairs() {
+        let (a, b) = Side::pair(Features::default(), 2);
+        let corrupter = Corrupter::new(Site::Sending, Box::new(|_| panic!("on purpose")));
+        a.engine().workers.change_regions(|regions| regions.corrupter = corrupter);
+        a.qps[0].post(Work::write(b"x", b.memory.remote(0))).unwrap();
+        assert!(a.qps.iter().all(|qp| qp.state() == State::Error));
+    }
+
+    #[test]
+    fn a_panic_while_a_frame_is_taken_in_fails_the_paths_queue_pairs() {
+        let (a, _b) = Side::pair(Features::default(), 2);
+        let now = a.engine().nic().now();
+        a.engine().workers.with(a.qp(0).worker, |worker| {
+            let id = worker.routes.paths.ids().next().unwrap();
+            let receive =
+                || worker.with_path::<(), true>(id, now, |_, _, _, _| panic!("on purpose"));
+            assert!(catch_unwind(AssertUnwindSafe(receive)).is_err());
+            worker.recover_paths(now);
+        });
+        assert!(a.qps.iter().all(|qp| qp.state() == State::Error));
+    }
+
+    #[test]
+    fn frames_follow_a_change_of_their_route() {
+        let (a, b) = Side::pair(Features::default(), 1);
+        for mac in [[2; 6], [4; 6]] {
+            for route in a.engine().workers.lock(a.qp(0).worker).routes.iter_mut() {
+                route.av.envelope.destination_mac = mac;
+            }
+            a.write_to(&b);
+            let mut macs = Vec::new();
+            let note = &mut |frame: &[u8]| {
+                macs.push(Frame::parse(frame).unwrap().envelope.destination_mac)
+            };
+            b.engine().nic().links().wire.link.rx().receive(note).unwrap();
+            assert_eq!(macs, [mac]);
+        }
+    }
+
+    #[test]
+    fn a_frame_from_another_host_is_dropped_before_its_path_sees_it() {
+        let (a, b) = Side::pair(Features::default(), 1);
+        for route in a.engine().workers.lock(a.qp(0).worker).routes.iter_mut() {
+            match &mut route.av.envelope.ip {
+                Ip::V4 { source, .. } => *source = [198, 51, 100, 7].into(),
+                ip => panic!("{ip:?}"),
+            }
+        }
+        a.write_to(&b);
+        b.take_in();
+        assert_eq!(b.engine().nic().counters().get("dropped_foreign_source"), Some(1));
+        assert_eq!(b.memory.to_vec(..1).unwrap(), [0]);
     }
 
     #[test]

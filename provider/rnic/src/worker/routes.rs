@@ -18,6 +18,8 @@ use crate::sys;
 /// The UDP source ports of RoCEv2 have these bits set.
 const SOURCE_PORTS: u16 = 0xc000;
 
+pub(super) const NEVER: Time = Time(u64::MAX);
+
 /// What a worker keeps beside a path.
 #[derive(Clone)]
 pub(crate) struct Route {
@@ -28,8 +30,8 @@ pub(crate) struct Route {
     pub(super) framing: Option<Framing>,
     /// The last turn ended because the link had no room.
     pub link_was_full: bool,
-    /// When the scheduler calls. It may be early.
-    pub(super) timer: Option<Time>,
+    /// When the scheduler calls, or [`NEVER`]. It may be early.
+    pub(super) timer: Time,
     /// Whether it is among the [`Routes::due`], and on the scheduler's ready list.
     pub(super) is_due: bool,
     pub(super) is_ready: bool,
@@ -39,9 +41,9 @@ pub(crate) struct Route {
 
 impl Route {
     /// Whether the path's timer has to be moved forward, and to when.
-    #[inline]
+    #[inline(always)]
     pub(super) fn sooner_deadline(&self, path: &Path) -> Option<Time> {
-        path.deadline().filter(|&at| self.timer.is_none_or(|set| at < set))
+        path.deadline().filter(|&at| at < self.timer)
     }
 }
 
@@ -95,7 +97,7 @@ impl Framing {
 pub(super) struct Due(Vec<PathId>);
 
 impl Due {
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, id: PathId, route: &mut Route) {
         if !replace(&mut route.is_due, true) {
             self.0.push(id);
@@ -108,14 +110,21 @@ impl Due {
     }
 }
 
+/// What has to fail once the path that is at work is done. Failing sends packets, so it has to wait.
+#[derive(Default)]
+pub(super) struct Panics {
+    /// The queue pairs that have panicked under the path.
+    pub qps: Vec<QpKey>,
+    /// The path that is at work, which stays here if it panics itself.
+    pub path: Option<PathId>,
+}
+
 pub(crate) struct Routes {
     pub paths: Paths,
     /// By the index of a path. One that has been freed leaves `None`.
     pub(super) routes: Vec<Option<Route>>,
     pub(super) due: Due,
-    /// The queue pairs that have panicked under the path that is at work. They fail once it is
-    /// done, since that sends packets.
-    pub(super) panicked: Vec<QpKey>,
+    pub(super) panics: Panics,
     /// The number to which peers address their frames.
     pub(super) qpn: Qpn,
     /// It makes this worker's ends differ from those of any other, and of an earlier process.
@@ -124,8 +133,8 @@ pub(crate) struct Routes {
 
 impl Routes {
     pub fn new(qpn: Qpn) -> Self {
-        let (paths, routes, due, panicked) = Default::default();
-        Self { paths, routes, due, panicked, qpn, incarnation: [sys::random(), sys::random()] }
+        let (paths, routes, due, panics) = Default::default();
+        Self { paths, routes, due, panics, qpn, incarnation: [sys::random(), sys::random()] }
     }
 
     /// Our end for a queue pair with this address. Those that must not share frames get different
@@ -177,7 +186,7 @@ impl Routes {
                     next_hop,
                     framing: None,
                     link_was_full: false,
-                    timer: None,
+                    timer: NEVER,
                     is_due: false,
                     is_ready: false,
                     recount_at: Time(0),
@@ -203,12 +212,14 @@ impl Routes {
     }
 
     /// Queues a queue pair on its path for what it has to send there. Returns whether it has any.
-    #[inline]
+    #[inline(always)]
     pub(super) fn schedule(&mut self, now: Time, transport: &mut Transport) -> bool {
-        self.paths.schedule(now, transport).map(|id| self.mark_due(id)).is_some()
+        let Some(id) = self.paths.schedule(now, transport) else { return false };
+        self.mark_due(id);
+        true
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn mark_due(&mut self, id: PathId) {
         if let Some(Some(route)) = self.routes.get_mut(id.index()) {
             self.due.add(id, route);

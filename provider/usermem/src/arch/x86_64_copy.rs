@@ -8,7 +8,7 @@ pub const SHORT: usize = 128;
 /// The code is padded to this length, so that the fault handler knows where it ends.
 const CODE_LEN: usize = 320;
 
-/// Copies `len` bytes, and then a `unit` of 0, 1, 2, 4 or 8 more with one store. Returns false if
+/// Copies `len` bytes, and then a `unit` of 0, 1, 2, 4 or 8 more with one store. Returns true if
 /// it has been [abandoned](abandon_short_copy).
 ///
 /// # Safety
@@ -17,17 +17,17 @@ const CODE_LEN: usize = 320;
 /// takes care of it.
 #[inline(always)]
 pub unsafe fn copy_short(to: *mut u8, from: *const u8, len: usize, unit: usize) -> bool {
-    let is_done: u32;
+    let has_failed: u8;
     // SAFETY: the caller's promise, and `code` changes only the registers that are named.
     unsafe {
         asm!(
             "call {code}",
             code = sym code,
             in("rdi") to, in("rsi") from, in("rdx") len, in("rcx") unit,
-            out("eax") is_done, out("xmm0") _, out("xmm1") _,
+            out("al") has_failed, out("xmm0") _, out("xmm1") _,
         );
     }
-    is_done != 0
+    has_failed & 1 != 0
 }
 
 /// If a signal has interrupted a short copy, makes that fail once the handler returns.
@@ -42,7 +42,7 @@ pub fn abandon_short_copy(context: &mut libc::ucontext_t) -> bool {
 
 #[unsafe(naked)]
 unsafe extern "C" fn fail() {
-    naked_asm!("xor eax, eax", "ret")
+    naked_asm!("mov eax, 1", "ret")
 }
 
 /// Each class of lengths is copied from both ends, in pieces that may overlap.
@@ -60,7 +60,7 @@ unsafe extern "C" fn code() {
         "cmp ecx, 8",
         "jne 7f",
         "mov rax, [rsi + rdx]; mov [rdi + rdx], rax",
-        "24: mov eax, 1",
+        "24: xor eax, eax",
         "ret",
         // From 33 bytes up
         "3: cmp edx, 64",
