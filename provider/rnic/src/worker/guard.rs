@@ -57,9 +57,28 @@ impl<'a> QpGuard<'a> {
     #[inline(always)]
     pub(super) fn settled<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let result = work(self);
+        self.settle();
+        result
+    }
+
+    #[inline(always)]
+    fn settle(&mut self) {
         self.set_timer();
         if self.env.qp.awaits_claim {
             self.settle_claim();
+        }
+    }
+
+    /// As [`Self::settled`], for a caller that goes on to [`Worker::end_call`](super::Worker::end_call).
+    ///
+    /// A turn on the path sets the timer anyway, so a stream's is set only if no turn follows.
+    #[inline(always)]
+    pub(super) fn call<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let result = work(self);
+        if self.transport.is_streaming() && !self.env.qp.awaits_claim {
+            self.env.worker.owes_timer = Some(self.env.qp.id.key);
+        } else {
+            self.settle();
         }
         result
     }
@@ -278,5 +297,31 @@ impl<'a> QpGuard<'a> {
         let QpEnv { qp, worker, now, .. } = &mut self.env;
         worker.scheduler.move_timer(Task::Qp(qp.id.key), *now, qp.take_timer(), Some(to));
         qp.timer = to;
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::time::Duration;
+
+    use crate::rig::Side;
+    use crate::{CommitMode, Features};
+
+    #[test]
+    fn a_call_that_leads_to_no_turn_on_the_path_still_sets_the_timer() {
+        let (a, b) = Side::pair(Features::default(), 1);
+        b.qps[0].set_commit_mode(CommitMode::Explicit).unwrap();
+        a.write_to(&b);
+        b.take_in();
+        let timer = || {
+            let timer = b.engine().workers.inspect(b.qp(0), |qp| {
+                assert!(qp.transport.is_streaming());
+                qp.data.timer
+            });
+            timer.unwrap()
+        };
+        let before = timer();
+        b.qps[0].change_commit_settings(|it| it.hold_limit = Duration::from_millis(1)).unwrap();
+        assert!(timer() < before);
     }
 }

@@ -73,6 +73,8 @@ struct Resources {
     index: u8,
     cqs: OwnCqs,
     scheduler: Scheduler,
+    /// The queue pair that the present call has worked on, until its timer has been set.
+    owes_timer: Option<QpKey>,
     callbacks: Callbacks,
     counts: Arc<Counts>,
     credits: Arc<PeerCredits>,
@@ -192,6 +194,23 @@ impl Worker {
     #[inline(never)]
     fn answer_one(&mut self, key: QpKey, now: Time) -> usize {
         self.give_turn(key, now, |qp| qp.answer())
+    }
+
+    /// Sends what a [call](QpGuard::call) has left to the paths.
+    #[inline(always)]
+    fn end_call(&mut self, now: Time) -> usize {
+        let sent = self.send_on_paths(now);
+        if self.resources.owes_timer.is_some() {
+            self.set_owed_timer(now);
+        }
+        sent
+    }
+
+    #[inline(never)]
+    fn set_owed_timer(&mut self, now: Time) {
+        if let Some(key) = self.resources.owes_timer.take() {
+            self.serve(key, now, |qp| qp.set_timer());
+        }
     }
 
     /// Gives a batch of the queue pairs that are waiting to send one turn each.

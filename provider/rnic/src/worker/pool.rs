@@ -108,6 +108,7 @@ impl Workers {
                 index,
                 cqs: Default::default(),
                 scheduler: Scheduler::new(hints.clone()),
+                owes_timer: None,
                 callbacks: Callbacks::default(),
                 counts: Arc::clone(counts),
                 credits: credits.clone(),
@@ -197,11 +198,11 @@ impl Workers {
     ) -> Option<(T, U)> {
         let now = self.nic.now();
         let mut worker = self.lock(qp.worker);
-        let result = match worker.attempt(qp.key, now, |qp| qp.settled(work))? {
+        let result = match worker.attempt(qp.key, now, |qp| qp.call(work))? {
             Ok(result) => result,
             Err(panic) => self.pass_on(worker, now, panic),
         };
-        self.nic.activity.moved(now, worker.send_on_paths(now));
+        self.nic.activity.moved(now, worker.end_call(now));
         let seen = then(&worker);
         self.release(worker);
         Some((result, seen))
@@ -212,7 +213,7 @@ impl Workers {
     #[inline(never)]
     fn pass_on(&self, mut worker: WorkerGuard, now: Time, panic: Box<dyn Any + Send>) -> ! {
         let index = worker.index();
-        worker.send_on_paths(now);
+        worker.end_call(now);
         self.release(worker);
         self.flush(index);
         self.nic.recorder.panicked(&*panic);

@@ -158,9 +158,12 @@ impl QpGuard<'_> {
 
     /// Its path has given it a turn. If that has ended its stream, the rest has to wait for a turn
     /// of its own.
-    #[inline]
+    #[inline(always)]
     pub(super) fn end_turn_on_path(&mut self) {
         self.set_timer();
+        if self.env.worker.owes_timer == Some(self.env.qp.id.key) {
+            self.env.worker.owes_timer = None;
+        }
         if !self.transport.is_streaming() || self.env.qp.awaits_claim {
             self.come_back();
         }

@@ -138,13 +138,19 @@ pub unsafe extern "C" fn post_recv(
     // SAFETY: the queue pair is ours, and the rest is the program's promise.
     unsafe {
         let qp = Qp::at(qp);
-        post_receives(list, bad, qp.shape.cap.max_recv_sge, |id, elements| {
-            match elements {
-                // The same call, with a length that the compiler knows.
-                [only] => Ok(qp.pair.post_receive(id, [registered(only)])?),
-                _ => post_any_receive(qp, id, elements),
-            }
-        })
+        post_receives(
+            list,
+            bad,
+            qp.shape.cap.max_recv_sge,
+            #[inline(always)]
+            |id, elements| {
+                match elements {
+                    // The same call, with a length that the compiler knows.
+                    [only] => Ok(qp.pair.post_receive(id, [registered(only)])?),
+                    _ => post_any_receive(qp, id, elements),
+                }
+            },
+        )
     }
 }
 
