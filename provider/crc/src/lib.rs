@@ -15,22 +15,24 @@ mod x86_64;
 
 /// The bits that count as ones, among the first [`Self::LEN`] bytes.
 #[derive(Debug)]
-pub struct Mask(
+pub struct Mask {
     /// Zeros follow, so that a vector can be loaded from anywhere in the mask.
-    [u8; Self::LEN + 16],
-);
+    bits: [u8; Self::LEN + 16],
+    /// No byte from here on has any.
+    end: usize,
+}
 
 impl Mask {
     pub const LEN: usize = 64;
 
-    /// Takes the offset and the bits of each byte that has any.
+    /// Takes the offset and the bits of each byte that has any, in order.
     pub const fn new(mut bytes: &[(usize, u8)]) -> Self {
-        let mut mask = [0; _];
-        while let [(at, bits), rest @ ..] = bytes {
-            assert!(*at < Self::LEN);
-            (mask[*at], bytes) = (*bits, rest);
+        let mut mask = Self { bits: [0; _], end: 0 };
+        while let &[(at, bits), ref rest @ ..] = bytes {
+            assert!(mask.end <= at && at < Self::LEN);
+            (mask.bits[at], mask.end, bytes) = (bits, at + 1, rest);
         }
-        Self(mask)
+        mask
     }
 }
 
@@ -44,8 +46,8 @@ pub fn masked(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
 }
 
 fn masked_in_a_copy(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
-    let (head, rest) = bytes.split_at(bytes.len().min(Mask::LEN));
-    let mut copy = mask.0;
+    let (head, rest) = bytes.split_at(bytes.len().min(mask.end));
+    let mut copy = mask.bits;
     copy.iter_mut().zip(head).for_each(|(bits, byte)| *bits |= byte);
     plain(plain(crc, &copy[..head.len()]), rest)
 }
@@ -68,7 +70,7 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig {
-            cases: 16,
+            cases: 64,
             rng_seed: RngSeed::Fixed(4791),
             failure_persistence: None,
             ..ProptestConfig::default()
@@ -78,7 +80,7 @@ mod tests {
         fn every_length_gives_what_crc32fast_does_for_a_masked_copy(
             crc: u32,
             bytes in prop::collection::vec(any::<u8>(), 2400),
-            bits in prop::collection::vec(any::<u8>(), Mask::LEN),
+            bits in prop::collection::vec(any::<u8>(), 0..=Mask::LEN),
         ) {
             let mut copy = bytes.clone();
             copy.iter_mut().zip(&bits).for_each(|(byte, bits)| *byte |= bits);

@@ -17,7 +17,7 @@ use crate::{Mask, masked_in_a_copy, plain};
 const BLOCK: usize = 16;
 /// What crc32fast's widest vectors take in one step. It is slow over a remainder.
 const STRIDE: usize = 256;
-const LONG: usize = Mask::LEN + 2 * STRIDE;
+const LONG: usize = 2 * STRIDE;
 
 /// With its term for x³², and not reflected.
 const GENERATOR: u64 = 0x1_04c1_1db7;
@@ -75,7 +75,7 @@ fn fold_long(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
     if !is_x86_feature_detected!("vpclmulqdq") {
         return fold_all(crc, bytes, mask);
     }
-    let (head, bulk) = bytes.split_at(Mask::LEN + (bytes.len() - Mask::LEN) % STRIDE);
+    let (head, bulk) = bytes.split_at(mask.end + (bytes.len() - mask.end) % STRIDE);
     plain(fold_all(crc, head, mask), bulk)
 }
 
@@ -87,14 +87,14 @@ fn fold_all(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
         return masked_in_a_copy(crc, bytes, mask);
     }
     let first_len = (bytes.len() - 1) % BLOCK + 1;
-    let first = _mm_or_si128(load_at(bytes, 0), load_at(&mask.0, 0));
+    let first = _mm_or_si128(load_at(bytes, 0), load_at(&mask.bits, 0));
     let first = _mm_xor_si128(first, _mm_cvtsi32_si128((!crc).cast_signed()));
     // Zeros in front do not change a polynomial.
     let mut sum = _mm_shuffle_epi8(first, load_at(&SHIFTS, first_len));
 
     let over_one = whole(&CONSTANTS.over_one_block);
     let masked = |blocks: &[_], index| {
-        _mm_or_si128(load(&blocks[index]), load_at(&mask.0, first_len + index * BLOCK))
+        _mm_or_si128(load(&blocks[index]), load_at(&mask.bits, first_len + index * BLOCK))
     };
     if let Some((quad, mut rest)) = bytes[first_len..].split_first_chunk::<{ 4 * BLOCK }>() {
         // Four sums, so that no multiplication waits for the one before.
