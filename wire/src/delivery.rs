@@ -182,7 +182,7 @@ pub mod record {
     #[inline]
     pub fn prefix(packet_len: usize) -> [u8; PREFIX_LEN] {
         let len = packet_len as u16;
-        (u32::from(len) << 16 | u32::from(!len)).to_be_bytes()
+        ((u32::from(len) * 0x1_0001) ^ 0xffff).to_be_bytes()
     }
 
     /// `None` if this is no prefix.
@@ -190,8 +190,9 @@ pub mod record {
     pub fn packet_len(bytes: [u8; PREFIX_LEN]) -> Option<usize> {
         let word = u32::from_be_bytes(bytes);
         let len = word as usize >> 16;
-        let possible = (Bth::LEN..=MAX_PACKET).contains(&len) && len.is_multiple_of(4);
-        (possible && word as u16 == !len as u16).then_some(len)
+        // The rotation makes a length that is no multiple of four look too long.
+        let words = len.wrapping_sub(Bth::LEN).rotate_right(2);
+        (words <= (MAX_PACKET - Bth::LEN) / 4 && word as u16 == !len as u16).then_some(len)
     }
 
     /// Takes the packet of a whole record from the front of `bytes`, if one is there.

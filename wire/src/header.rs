@@ -115,16 +115,12 @@ impl Field<12> for Bth {
     fn encode(self) -> [u8; 12] {
         let (opcode, reserved) = self.marks.wrap(self.opcode);
         let bit = |set: bool, index: u32| u32::from(set) << index;
-        let byte = |byte: u8| u32::from(byte) << 24;
-        let words = [
-            byte(opcode) | bit(self.solicited, 23) | bit(self.mig_req, 22) | u32::from(self.pkey),
-            bit(self.fecn, 31) | bit(self.becn, 30) | self.dest_qp.get(),
-            bit(self.ack_req, 31) | byte(reserved) | self.psn.get(),
-        ];
         let mut bytes = [0; 12];
-        put(&mut bytes, 0, words[0]);
-        put(&mut bytes, 4, words[1]);
-        put(&mut bytes, 8, words[2]);
+        bytes[0] = opcode;
+        bytes[Self::FLAGS] = (bit(self.solicited, 7) | bit(self.mig_req, 6)) as u8;
+        put(&mut bytes, 2, self.pkey);
+        put(&mut bytes, 4, bit(self.fecn, 31) | bit(self.becn, 30) | self.dest_qp.get());
+        put(&mut bytes, 8, bit(self.ack_req, 31) | u32::from(reserved) << 24 | self.psn.get());
         bytes
     }
 }
@@ -256,10 +252,13 @@ pub enum Nak {
 }
 
 impl From<u8> for Syndrome {
-    #[inline]
+    #[inline(always)]
     fn from(byte: u8) -> Self {
+        if byte < 0x20 {
+            return Self::Ack { credits: byte };
+        }
+        core::hint::cold_path();
         match byte {
-            0x00..=0x1f => Self::Ack { credits: byte },
             0x20..=0x3f => Self::Rnr(RnrTimer::new(byte)),
             0x60 => Self::Nak(Nak::Sequence),
             0x61 => Self::Nak(Nak::InvalidRequest),

@@ -270,6 +270,8 @@ pub(crate) struct Meaning {
     pub is_send: bool,
     pub is_write: bool,
     pub is_response: bool,
+    /// It is a SEND, WRITE or ACK of RC, with no digest and no key to invalidate.
+    pub is_plain: bool,
     /// How far behind the BTH each [`Extension`] starts, and where the last ends.
     pub offsets: [u8; Extension::ALL.len()],
     pub extensions_len: u8,
@@ -312,6 +314,7 @@ impl Meaning {
             is_send: false,
             is_write: false,
             is_response: false,
+            is_plain: false,
             offsets: [Self::ABSENT; _],
             extensions_len: 0,
         };
@@ -341,6 +344,7 @@ impl Meaning {
             is_send: operation.is_send(),
             is_write: operation.is_write(),
             is_response: operation.is_response(),
+            is_plain: self.opcode.0 <= WriteOnlyImm as u8 || self.opcode.0 == Ack as u8,
             ..self
         }
     }

@@ -154,6 +154,12 @@ impl PacketView<'_> {
         self.meaning.is_response
     }
 
+    /// Whether it is a SEND, WRITE or ACK of RC, with no marks, no digest and no key to invalidate.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.meaning.is_plain && self.marks.is_empty()
+    }
+
     #[inline(always)]
     pub fn has(&self, extension: Extension) -> bool {
         self.meaning.offsets[extension as usize] != Meaning::ABSENT

@@ -287,14 +287,47 @@ pub(crate) struct Context<'a, H> {
     pub negotiation: &'a Negotiation,
     pub digest: DigestMode,
     pub host: &'a mut H,
+    /// The half that takes this step had no rare condition, and has met none since.
+    pub is_usual: bool,
 }
 
-impl<H> Context<'_, H> {
-    /// For a call that is rare and not inlined. Were it given `self`, that would have to be built in
-    /// memory for every packet.
+impl<'a, H> Context<'a, H> {
+    #[inline(always)]
+    pub fn usual(
+        now: Time,
+        params: &'a Params,
+        negotiation: &'a Negotiation,
+        host: &'a mut H,
+    ) -> Self {
+        let (service, digest) = (Service::Rc, DigestMode::Off);
+        Self { now, service, params, negotiation, digest, host, is_usual: true }
+    }
+
+    /// `condition`, which never holds for a usual half. The test is then compiled out.
+    #[inline(always)]
+    pub fn rarely(&self, condition: bool) -> bool {
+        debug_assert!(!(self.is_usual && condition));
+        !self.is_usual && condition
+    }
+
+    /// As [`Self::rarely`], for something that a usual half never has.
+    #[inline(always)]
+    pub fn rare<T>(&self, thing: Option<T>) -> Option<T> {
+        thing.filter(|_| self.rarely(true))
+    }
+
+    /// For a call that may bring about a rare condition.
     #[inline(always)]
     pub fn spill(&mut self) -> Context<'_, H> {
-        Context { host: self.host, ..*self }
+        self.is_usual = false;
+        self.lend()
+    }
+
+    /// For a call that is not inlined. Were it given `self`, that would have to be built in memory
+    /// for every packet.
+    #[inline(always)]
+    pub fn lend(&mut self) -> Context<'_, H> {
+        Context { host: self.host, is_usual: false, ..*self }
     }
 
     /// Whether packets are acknowledged.

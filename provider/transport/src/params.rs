@@ -108,7 +108,14 @@ impl Params {
     /// software peer can lose its core for longer than the shortest settings.
     #[inline]
     pub(crate) fn ack_timeout(&self) -> Option<u64> {
-        (self.timeout != 0).then(|| (4096 << self.timeout.min(31)).max(16 * MILLISECOND))
+        match self.timeout {
+            code @ 12..=31 => Some(4096 << code),
+            0 => None,
+            code => {
+                std::hint::cold_path();
+                Some((4096 << code.min(31)).max(16 * MILLISECOND))
+            }
+        }
     }
 }
 

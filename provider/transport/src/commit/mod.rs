@@ -14,6 +14,7 @@
 mod outcomes;
 
 use std::collections::VecDeque;
+use std::hint::cold_path;
 
 use rfx_wire::{Extension, Marks, Msn, Nak, PacketView, Psn, Report};
 
@@ -112,13 +113,13 @@ impl Default for Gate {
 /// What may be acknowledged.
 impl Gate {
     /// The first packet that no response may acknowledge.
-    #[inline]
+    #[inline(always)]
     fn limit(&self) -> Seq {
-        match (self.closed, self.held.front()) {
-            (Some((_, limit)), _) => limit,
-            (None, Some(held)) => held.last,
-            (None, None) => self.next,
+        if let Some((_, limit)) = self.closed {
+            cold_path();
+            return limit;
         }
+        self.held.front().map_or(self.next, |held| held.last)
     }
 
     /// Leave for a response at `seq` that acknowledges all before `end`, and lists so many of the
@@ -152,12 +153,15 @@ impl Gate {
     }
 
     /// The newest packet that an ACK should name, and the MSN that goes with it.
-    #[inline]
+    #[inline(always)]
     pub fn frontier(&self) -> (Seq, Msn) {
-        match (self.closed, self.held.front()) {
-            (Some((closed, _)), _) => (closed.from.previous(), closed.msn),
-            (None, Some(held)) => (held.last.previous(), held.msn_before),
-            (None, None) => (self.next.previous(), self.msn),
+        if let Some((closed, _)) = &self.closed {
+            cold_path();
+            return (closed.from.previous(), closed.msn);
+        }
+        match self.held.front() {
+            Some(held) => (held.last.previous(), held.msn_before),
+            None => (self.next.previous(), self.msn),
         }
     }
 }

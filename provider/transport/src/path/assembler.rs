@@ -35,28 +35,53 @@ pub(crate) struct Assembler {
     /// The start of a record that the next chunk goes on with, and how much it lacks.
     partial: Vec<u8>,
     lacking: usize,
+    state: State,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+enum State {
+    /// It keeps nothing.
+    #[default]
+    Clear,
+    /// A chunk is being read where it lies.
+    Direct,
+    Keeping,
 }
 
 impl Assembler {
+    /// Whether the records at `offset` can be read where they lie. If so, [`Self::end_direct`] follows.
+    #[inline(always)]
+    pub fn begin_direct(&mut self, offset: u32) -> bool {
+        let is_direct = self.state == State::Clear && offset == self.next as u32;
+        if is_direct {
+            self.state = State::Direct;
+        }
+        is_direct
+    }
+
+    /// A chunk of `len` bytes has been read, but for the `rest`.
+    #[inline(always)]
+    pub fn end_direct(
+        &mut self,
+        len: usize,
+        rest: &[u8],
+        shared: &mut Reassembly,
+    ) -> Result<(), Refusal> {
+        (self.next, self.state) = (self.next + len as u64, State::Clear);
+        if rest.is_empty() { Ok(()) } else { self.begin_record(rest, &mut shared.spare) }
+    }
+
+    /// Whether a panic has cut the reading of a chunk short, so that the framing is lost.
+    pub fn was_interrupted(&self) -> bool {
+        self.state == State::Direct
+    }
+
     /// Takes the bytes at `offset`, and hands on the records that they complete.
     ///
     /// `deliver` is given bytes that start with a record, and takes whole ones from their front.
     /// `share` is the cost of what this stream keeps, and [`Reassembly::kept`] that of the others.
-    #[inline(always)]
+    #[inline]
     pub fn take(
-        &mut self,
-        (offset, bytes): (u32, &[u8]),
-        (shared, share): (&mut Reassembly, &mut usize),
-        mut deliver: impl FnMut(&[u8]) -> &[u8],
-    ) -> Result<(), Refusal> {
-        if offset != self.next as u32 || !self.early.is_empty() {
-            return self.take_out_of_order((offset, bytes), (shared, share), deliver);
-        }
-        self.advance(bytes, &mut shared.spare, &mut deliver)
-    }
-
-    #[cold]
-    fn take_out_of_order(
         &mut self,
         (offset, bytes): (u32, &[u8]),
         (shared, share): (&mut Reassembly, &mut usize),
@@ -64,6 +89,7 @@ impl Assembler {
     ) -> Result<(), Refusal> {
         let ahead = offset.wrapping_sub(self.next as u32).cast_signed();
         if ahead > 0 {
+            self.state = State::Keeping;
             *share += self.keep(ahead as usize, bytes, 2 * MAX_SPAN - shared.kept - *share)?;
             return Ok(());
         }
@@ -76,6 +102,9 @@ impl Assembler {
             if self.early.is_empty() {
                 self.early = VecDeque::new();
             }
+        }
+        if self.lacking == 0 && self.early.is_empty() {
+            self.state = State::Clear;
         }
         Ok(())
     }
@@ -137,7 +166,7 @@ impl Assembler {
         self.partial.clear();
         self.partial.reserve_exact(len);
         self.partial.extend_from_slice(bytes);
-        self.lacking = len - bytes.len();
+        (self.lacking, self.state) = (len - bytes.len(), State::Keeping);
         Ok(())
     }
 }

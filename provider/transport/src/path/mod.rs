@@ -156,8 +156,6 @@ pub struct Path {
 
     scheduler: Scheduler,
     buffer: SendBuffer,
-    /// The first byte of the buffer that has never been sent. Any from there on are one member's.
-    unsent: Cursor,
     /// The places in the buffer that are to be sent again.
     lost: RangeSet,
     sent: SentFrames,
@@ -195,7 +193,6 @@ impl Path {
             timers: Timers::default(),
             scheduler: Scheduler::default(),
             buffer: SendBuffer::default(),
-            unsent: Cursor::default(),
             lost: RangeSet::default(),
             sent: SentFrames::default(),
             number,
@@ -269,7 +266,7 @@ impl Path {
     /// Whether part of an ACK or NAK that it has taken has yet to leave.
     #[inline]
     pub fn owes_answer(&self) -> bool {
-        self.unsent.place < self.buffer.urgent()
+        self.buffer.unsent.place < self.buffer.urgent()
     }
 
     /// When [`Self::on_timeout`] is next needed. It may be early.

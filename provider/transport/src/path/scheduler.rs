@@ -28,6 +28,10 @@ pub(crate) struct Demand {
 
 #[derive(Debug, Default)]
 pub(super) struct Scheduler {
+    /// The only member that is queued, and what for. Most paths have one, which needs no queue.
+    lone: Option<(Member, Demand)>,
+    /// Whether any of these three has an entry. There is no lone member then.
+    has_queues: bool,
     answers: Ring<Member>,
     short: Ring<Member>,
     long: Ring<Member>,
@@ -45,28 +49,56 @@ pub(super) struct Scheduler {
 impl Scheduler {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.answers.len() | self.short.len() | self.long.len() == 0
+        self.lone.is_none() && !self.has_queues
     }
 
     #[inline(always)]
     pub fn has_answers(&self) -> bool {
-        !self.answers.is_empty()
+        self.lone.map_or(!self.answers.is_empty(), |(_, wants)| wants.answers)
     }
 
     #[inline(always)]
     pub fn has_data(&self) -> bool {
-        !self.short.is_empty() || !self.long.is_empty()
+        self.lone.map_or(!self.short.is_empty() || !self.long.is_empty(), |(_, wants)| wants.data)
     }
 
-    /// Queues `member` for what it `wants`, unless it is `queued` for that.
+    /// Queues `member` for what it `wants`, which is something, unless it is `queued` for that.
     #[inline(always)]
     pub fn enqueue(&mut self, member: Member, wants: Demand, queued: &mut Demand) {
+        if self.is_empty() {
+            (self.lone, *queued) = (Some((member, wants)), wants);
+        } else {
+            self.enqueue_among_others(member, wants, queued);
+        }
+    }
+
+    #[inline(never)]
+    fn enqueue_among_others(&mut self, member: Member, wants: Demand, queued: &mut Demand) {
+        if let Some((_, had)) = self.lone.as_mut().filter(|(lone, _)| *lone == member) {
+            *had = Demand { answers: had.answers | wants.answers, data: had.data | wants.data };
+            *queued = *had;
+        } else {
+            self.queue_lone();
+            self.push(member, wants, queued);
+        }
+    }
+
+    /// Moves the lone member, if there is one, into the queues.
+    fn queue_lone(&mut self) {
+        if let Some((member, wants)) = self.lone.take() {
+            self.push(member, wants, &mut Demand::default());
+        }
+    }
+
+    #[inline]
+    fn push(&mut self, member: Member, wants: Demand, queued: &mut Demand) {
         if wants.answers && !std::mem::replace(&mut queued.answers, true) {
             self.answers.push_back(member);
         }
         if wants.data && !std::mem::replace(&mut queued.data, true) {
             self.short.push_back(member);
         }
+        self.has_queues = self.answers.len() + self.short.len() + self.long.len() > 0;
     }
 
     #[inline(always)]
@@ -74,13 +106,24 @@ impl Scheduler {
         self.long_goes_first = !self.long_goes_first;
         if self.short_in_round + self.long_in_round == 0 {
             self.round = self.round.wrapping_add(1);
-            (self.short_in_round, self.long_in_round) = (self.short.len(), self.long.len());
+            let lone = self.lone.is_some_and(|(_, wants)| wants.data);
+            self.short_in_round = self.short.len() + usize::from(lone);
+            self.long_in_round = self.long.len();
         }
     }
 
     /// Whose turn it is. Unless the window `is_open`, only answers have one.
     #[inline(always)]
     pub fn next(&self, is_open: bool) -> Option<(Member, Turn)> {
+        match self.lone {
+            Some((member, wants)) if wants.data && is_open => Some((member, Turn::Short)),
+            Some((member, wants)) => wants.answers.then_some((member, Turn::Answer)),
+            None => self.next_in_queues(is_open),
+        }
+    }
+
+    #[inline(never)]
+    fn next_in_queues(&self, is_open: bool) -> Option<(Member, Turn)> {
         let data = if !is_open {
             None
         } else if !self.long.is_empty() && (self.long_goes_first || self.short.is_empty()) {
@@ -106,6 +149,25 @@ impl Scheduler {
         wants: Demand,
         queued: &mut Demand,
     ) {
+        let is_served = |&(lone, had): &(Member, Demand)| {
+            lone == member && wants == Demand::default() && (turn == Turn::Short || !had.data)
+        };
+        if self.lone.as_ref().is_some_and(is_served) {
+            (self.lone, self.short_in_round, *queued) = (None, 0, wants);
+        } else {
+            self.end_turn_in_queues((member, turn), bytes, wants, queued);
+        }
+    }
+
+    #[inline(never)]
+    fn end_turn_in_queues(
+        &mut self,
+        (member, turn): (Member, Turn),
+        bytes: usize,
+        wants: Demand,
+        queued: &mut Demand,
+    ) {
+        self.queue_lone();
         if !wants.answers && self.answers.pop_front_if(|first| *first == member).is_some() {
             queued.answers = false;
         }
@@ -131,12 +193,13 @@ impl Scheduler {
                 self.long.push_back(member);
             }
         }
-        self.enqueue(member, wants, queued);
+        self.push(member, wants, queued);
     }
 
     /// A queued member has left, and `remaining` stay. Its turns would clear it out, but a path
     /// whose peer is silent gives none.
     pub fn forget(&mut self, member: Member, remaining: usize) {
+        self.lone.take_if(|(lone, _)| *lone == member).inspect(|_| self.short_in_round = 0);
         self.departed.push(member.serial());
         if self.departed.len() > remaining {
             let mut departed = std::mem::take(&mut self.departed);
@@ -144,6 +207,7 @@ impl Scheduler {
             for queue in [&mut self.answers, &mut self.short, &mut self.long] {
                 queue.retain(|member| departed.binary_search(&member.serial()).is_err());
             }
+            self.has_queues = self.answers.len() + self.short.len() + self.long.len() > 0;
             self.short_in_round = self.short_in_round.min(self.short.len());
             self.long_in_round = self.long_in_round.min(self.long.len());
         }

@@ -48,7 +48,7 @@ impl Path {
     #[inline(always)]
     fn is_drained(&self) -> bool {
         self.scheduler.is_empty()
-            && self.unsent.place == self.buffer.end()
+            && !self.buffer.has_unsent()
             && self.lost.is_empty()
             && !(self.report_due | self.probe_due)
     }
@@ -71,7 +71,7 @@ impl Path {
     #[inline(always)]
     fn has_data(&self) -> bool {
         self.scheduler.has_data() && self.buffer.has_room()
-            || self.unsent.place < self.buffer.end() && !self.timers.is_set(Timer::Remainder)
+            || self.buffer.has_unsent() && !self.timers.is_set(Timer::Remainder)
     }
 
     #[inline(always)]
@@ -96,21 +96,23 @@ impl Path {
         }
         let limit = self.mtu.limit().min(buffer.len() & !3);
         let is_open = self.is_open();
-        if (!self.lost.is_empty() || self.unsent.place < self.buffer.end())
+        if (!self.lost.is_empty() || self.buffer.has_unsent())
             && is_open
             && let Some(len) = self.repeat_or_try(now, host, limit, buffer)
         {
             return Some(len);
         }
         if is_open && self.has_data() || self.has_answers() {
-            let (start, mut draft) = (self.unsent.place, Draft::new(&mut buffer[..limit]));
+            let (start, mut draft) = (self.buffer.unsent.place, Draft::new(&mut buffer[..limit]));
             if start == self.buffer.delivered() {
                 self.liveness.on_progress(now);
             }
             self.fill(now, host, is_open, &mut draft);
             let is_last = draft.room() >= LEAST_CHUNK;
             let ask = self.liveness.expects_loss(now) && is_last;
-            if let Some(len) = self.emit_data(now, host, start..self.unsent.place, ask, draft) {
+            if let Some(len) =
+                self.emit_data(now, host, start..self.buffer.unsent.place, (ask, is_open), draft)
+            {
                 return Some(len);
             }
         }
@@ -131,7 +133,7 @@ impl Path {
                 return Some(len);
             }
         }
-        (self.unsent.place < self.buffer.end()).then_some(())?;
+        (self.buffer.has_unsent()).then_some(())?;
         let len = self.mtu.trial(now, self.number, buffer.len() & !3)?;
         buffer[OVERHEAD..len].fill(0);
         self.emit_header(now, host, PADDED, Header { ack_req: true, ..Header::default() }, buffer);
@@ -155,7 +157,7 @@ impl Path {
             let room = draft.room().min(Chunk::HEADER_LEN + (lost.end - cursor.place) as usize);
             let written = host.visit(member.qpn(), |qp, host| {
                 let into = &mut draft.bytes[draft.len..][..room];
-                let len = qp.write_chunk(host, member, &self.buffer, &mut cursor, into)?;
+                let len = qp.repeat_chunk(host, member, &self.buffer, &mut cursor, into)?;
                 qp.pay_for_chunk(now, len);
                 draft.is_ecn_capable &= qp.is_ecn_capable();
                 Some(len)
@@ -166,7 +168,7 @@ impl Path {
             }
         }
         self.lost.remove_below(cursor.place);
-        let len = self.emit_data(now, host, lost.start..cursor.place, true, draft);
+        let len = self.emit_data(now, host, lost.start..cursor.place, (true, true), draft);
         len.inspect(|_| host.count(Counter::FrameRepeated))
     }
 
@@ -184,8 +186,7 @@ impl Path {
             if served.flatten().is_none() {
                 self.pass_over((member, turn));
             }
-            if self.scheduler.is_empty() && self.unsent.place == self.buffer.end()
-                || draft.room() < LEAST_CHUNK
+            if self.scheduler.is_empty() && !self.buffer.has_unsent() || draft.room() < LEAST_CHUNK
             {
                 break;
             }
@@ -196,7 +197,7 @@ impl Path {
     fn next_turn(&mut self, is_open: bool) -> Option<(Member, Turn)> {
         let next = self.scheduler.next(is_open).filter(|_| self.buffer.has_room());
         // What did not fit the last frame goes first.
-        match (self.buffer.owner(&mut self.unsent), next) {
+        match (self.buffer.next_owner(), next) {
             (Some(owner), Some((member, _))) if owner != member => Some((owner, Turn::Answer)),
             (Some(owner), None) => Some((owner, if is_open { Turn::Short } else { Turn::Answer })),
             _ => next,
@@ -206,7 +207,7 @@ impl Path {
     /// The member whose turn it is sends no stream any more.
     #[cold]
     fn pass_over(&mut self, (member, turn): (Member, Turn)) {
-        self.buffer.skip(member, &mut self.unsent, u64::MAX);
+        self.buffer.skip_unsent(member);
         self.scheduler.end_turn((member, turn), 0, Demand::default(), &mut Demand::default());
     }
 
@@ -220,26 +221,21 @@ impl Path {
         (member, turn): (Member, Turn),
         draft: &mut Draft,
     ) -> Option<()> {
-        qp.is_streaming_as(member).then_some(())?;
-        let (before, goal) =
-            (self.buffer.end(), self.unsent.place + (draft.room() - Chunk::HEADER_LEN) as u64);
+        let (before, had_unsent) = (self.buffer.end(), self.buffer.has_unsent());
         let window = (turn != Turn::Answer).then(|| self.window_bytes());
-        let mut wants = qp.supply(now, host, &mut self.buffer, goal, window);
-
-        if self.unsent.place < self.buffer.end() {
-            let is_answer =
-                self.unsent.place == before && self.buffer.urgent() == self.buffer.end();
-            let into = &mut draft.bytes[draft.len..];
-            let len = qp.write_chunk(host, member, &self.buffer, &mut self.unsent, into)?;
-            draft.len += len;
-            draft.is_ecn_capable &= qp.is_ecn_capable();
-            // Answers are free, or a stream of them could keep the pacer closed to data.
-            if !is_answer && let Some(until) = qp.pay_for_chunk(now, len) {
-                cold_path();
-                wants.data = false;
-                if self.unsent.place < self.buffer.end() {
-                    self.timers.set(Timer::Remainder, until);
-                }
+        let into = &mut draft.bytes[draft.len..];
+        let (len, mut wants) = qp.take_turn(now, host, (member, window), &mut self.buffer, into)?;
+        draft.len += len;
+        draft.is_ecn_capable &= qp.is_ecn_capable() || len == 0;
+        // Answers are free, or a stream of them could keep the pacer closed to data.
+        if qp.is_paced()
+            && len > 0
+            && (had_unsent || self.buffer.urgent() != self.buffer.end())
+            && let Some(until) = qp.pay_for_chunk(now, len)
+        {
+            wants.data = false;
+            if self.buffer.has_unsent() {
+                self.timers.set(Timer::Remainder, until);
             }
         }
         let bytes = (self.buffer.end() - before) as usize;
@@ -264,7 +260,7 @@ impl Path {
         now: Time,
         host: &mut impl PathHost,
         places: Range<u64>,
-        ask: bool,
+        (ask, is_open): (bool, bool),
         draft: Draft,
     ) -> Option<usize> {
         let Range { start, end } = places;
@@ -277,7 +273,7 @@ impl Path {
             }
             return None;
         }
-        let is_exempt = !self.is_open();
+        let is_exempt = !is_open;
         self.sent.push(SentFrame {
             number: self.number,
             time: now,

@@ -58,24 +58,38 @@ impl Run<'_> {
         self.at < self.limit
     }
 
-    /// Where to write the next packet, and where to say that its payload is to follow from memory.
+    /// Adds the packet that `write` makes, if it makes one. Call it only if there is room.
+    ///
+    /// `write` returns the length that it wrote, and may say that a payload is to follow from memory.
     #[inline(always)]
-    pub fn next(&mut self) -> (&mut [u8], &mut Option<Extent>) {
-        (&mut self.block[self.at..][record::PREFIX_LEN..MAX_RECORD], &mut self.extent)
-    }
-
-    /// So many bytes of the next packet have been written.
-    #[inline(always)]
-    pub fn add(&mut self, written: usize, is_answer: bool) {
+    pub fn push(
+        &mut self,
+        is_answer: bool,
+        write: impl FnOnce(&mut [u8], &mut Option<Extent>) -> Option<usize>,
+    ) -> bool {
+        let Some(record) = self.block.get_mut(self.at..self.at + MAX_RECORD) else { return false };
+        let (prefix, packet) = record.split_at_mut(record::PREFIX_LEN);
+        let Some(written) = write(packet, &mut self.extent) else { return false };
         let mut len = written;
-        if let Some(extent) = &self.extent {
+        if !is_answer && let Some(extent) = &self.extent {
             (len, self.limit) = (written + extent.sge.len as usize, 0);
         }
-        self.block[self.at..][..record::PREFIX_LEN].copy_from_slice(&record::prefix(len));
+        prefix.copy_from_slice(&record::prefix(len));
         self.at += record::PREFIX_LEN + written;
         if is_answer {
             self.answers_end = self.at;
         }
+        true
+    }
+
+    /// For a call that is rare and not inlined, so that only then is the run built in memory.
+    #[inline(always)]
+    pub fn lend<T>(&mut self, work: impl FnOnce(&mut Run) -> T) -> T {
+        let mut lent = Run { block: self.block, ..*self };
+        let result = work(&mut lent);
+        (self.at, self.limit, self.answers_end) = (lent.at, lent.limit, lent.answers_end);
+        self.extent = lent.extent;
+        result
     }
 
     #[inline(always)]
@@ -101,8 +115,12 @@ pub(crate) struct SendBuffer {
     first_block: u64,
     /// The block that was freed last is filled next, while it is still in the cache.
     spares: Vec<Box<[u8; BLOCK]>>,
+    /// The first byte that has never been sent. Any from there on are one member's.
+    pub unsent: Cursor,
     /// Where the next record may start in the newest block.
     at: usize,
+    /// None may start here or beyond. It is 0 while there is no block.
+    block_limit: usize,
     /// The end of the last answer. The buffer is sent up to here whatever the window.
     urgent: u64,
     /// All before this place has arrived, and so have the ranges beyond it.
@@ -122,6 +140,11 @@ impl SendBuffer {
         self.end
     }
 
+    #[inline(always)]
+    pub fn has_unsent(&self) -> bool {
+        self.unsent.place < self.end
+    }
+
     #[inline]
     pub fn urgent(&self) -> u64 {
         self.urgent
@@ -129,53 +152,63 @@ impl SendBuffer {
 
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.end < self.limit()
+        self.end - self.delivered <= (MAX_SPAN - BLOCK - MAX_RECORD) as u64
     }
 
-    /// No record may start here or beyond.
-    #[inline]
-    fn limit(&self) -> u64 {
-        self.delivered + (MAX_SPAN - MAX_RECORD) as u64
-    }
-
-    /// Room for records that start before `goal`, if there is any. [`Self::append`] keeps them.
+    /// Room for records that start within the next so many bytes, if there is any. [`Self::append`] keeps them.
     #[inline(always)]
-    pub fn open(&mut self, goal: u64) -> Option<Run<'_>> {
-        let wanted = goal.min(self.limit()).checked_sub(self.end).filter(|&wanted| wanted > 0)?;
-        if self.blocks.is_empty() || self.at >= BLOCK - MAX_RECORD {
+    pub fn open(&mut self, wanted: usize) -> Option<Run<'_>> {
+        if wanted == 0 || !self.has_room() {
+            return None;
+        }
+        if self.at >= self.block_limit {
             self.add_block();
         }
         let (block, at) = (self.blocks.back_mut()?, self.at);
-        let limit = (at + wanted as usize).min(BLOCK - MAX_RECORD);
+        let limit = (at + wanted).min(BLOCK - MAX_RECORD);
         Some(Run { block, at, limit, start: at, answers_end: at, extent: None })
     }
 
-    /// Adds what the last run was given, at `offset` of a member's stream.
+    /// Adds what the last run was given, at `offset` of a member's stream, when all before it has
+    /// been sent. Sends as much of it as `into` takes, and returns how much that is.
+    ///
+    /// `read` copies from the start of an extent.
     #[inline(always)]
-    pub fn append(&mut self, member: Member, offset: &mut u32, written: Written) {
-        let Written { kept, urgent, extent } = written;
-        let len = kept as u32 + extent.map_or(0, |extent| extent.sge.len);
-        let places = self.end..self.end + u64::from(len);
+    pub fn append(
+        &mut self,
+        (member, offset): (Member, &mut u32),
+        Written { kept, urgent, extent }: Written,
+        into: &mut [u8],
+        read: impl FnOnce(&Extent, &mut [u8]) -> Result<(), Fault>,
+    ) -> Result<usize, Fault> {
+        let len = kept + extent.map_or(0, |extent| extent.sge.len as usize);
+        let (start, end, at) = (self.end, self.end + len as u64, self.at);
         if urgent > 0 {
-            self.urgent = self.end + urgent as u64;
+            self.urgent = start + urgent as u64;
         }
-        let (block, at) = (self.first_block + self.blocks.len() as u64 - 1, self.at as u16);
-        (self.at, self.end) = (self.at + kept, places.end);
-        self.pieces.push_with(|| Piece {
-            member,
-            places,
-            offset: *offset,
-            block,
-            at,
-            kept: kept as u16,
-            extent,
+        let block = self.first_block + self.blocks.len() as u64 - 1;
+        self.pieces.push_with(|| {
+            let (at, kept) = (at as u16, kept as u16);
+            Piece { member, places: start..end, offset: *offset, block, at, kept, extent }
         });
-        *offset = offset.wrapping_add(len);
+        (self.at, self.end, *offset) = (at + kept, end, offset.wrapping_add(len as u32));
+
+        let mut sent = kept.min(into.len());
+        into[..sent].copy_from_slice(&self.blocks.back_mut().ok_or(Fault)?[at..at + sent]);
+        if let Some(extent) = extent.filter(|_| sent < into.len()) {
+            sent = len.min(into.len());
+            read(&extent, &mut into[kept..sent])?;
+        }
+        self.unsent.place = start + sent as u64;
+        if sent < len {
+            self.unsent.piece = self.first_piece + self.pieces.len() as u64 - 1;
+        }
+        Ok(sent)
     }
 
     #[cold]
     fn add_block(&mut self) {
-        self.at = 0;
+        (self.at, self.block_limit) = (0, BLOCK - MAX_RECORD);
         let new = || vec![0; BLOCK].try_into().expect("it has the length of a block");
         self.blocks.push_back(self.spares.pop().unwrap_or_else(new));
     }
@@ -243,6 +276,19 @@ impl SendBuffer {
         Ok((offset, done))
     }
 
+    /// The owner of the first byte that has never been sent.
+    #[inline(always)]
+    pub fn next_owner(&self) -> Option<Member> {
+        if self.has_unsent() { self.owner(&mut { self.unsent }) } else { None }
+    }
+
+    /// Passes over what `member` has not sent.
+    pub fn skip_unsent(&mut self, member: Member) {
+        let mut cursor = self.unsent;
+        self.skip(member, &mut cursor, u64::MAX);
+        self.unsent = cursor;
+    }
+
     /// Moves `cursor` past the bytes that `member` has there, but not beyond `end`.
     pub fn skip(&self, member: Member, cursor: &mut Cursor, end: u64) {
         while cursor.place < end
@@ -305,6 +351,7 @@ impl SendBuffer {
     pub fn trim(&mut self) {
         if self.pieces.is_empty() {
             (self.pieces, self.blocks, self.spares, self.delivered_beyond) = Default::default();
+            self.block_limit = 0;
         }
     }
 }
@@ -329,13 +376,12 @@ mod tests {
             offset: &mut u32,
             write: impl FnOnce(&mut [u8]) -> Option<(usize, Option<Extent>)>,
         ) -> bool {
-            let mut run = self.open(u64::MAX).unwrap();
-            let (bytes, extent) = run.next();
-            if let Some((len, referred)) = write(bytes) {
-                *extent = referred;
-                run.add(len, false);
-            }
-            run.close().map(|written| self.append(member, offset, written)).is_some()
+            let mut run = self.open(1).unwrap();
+            run.push(false, |bytes, extent| {
+                write(bytes).map(|(len, referred)| (len, *extent = referred).0)
+            });
+            let Some(written) = run.close() else { return false };
+            self.append((member, offset), written, &mut [], |_, _| Err(Fault)) == Ok(0)
         }
     }
 

@@ -114,24 +114,34 @@ impl SentFrames {
             self.find_latecomers(now, report.clone()).iter().for_each(&mut arrived);
         }
         self.reported = self.reported.max(report.run.end);
-        while !self.unreported.is_empty()
-            && let Some(frame) = self.unreported.pop_front_if(|it| it.number < report.run.end)
-        {
-            if report.contains(frame.number) {
-                self.land(&frame);
-                arrived(&frame);
-            } else {
-                cold_path();
-                self.overtaken.push_back(frame);
+        while !self.unreported.is_empty() {
+            let Self { unreported, overtaken, .. } = self;
+            let has_arrived = unreported.consume_front(
+                #[inline(always)]
+                |frame| {
+                    (frame.number < report.run.end).then_some(())?;
+                    if !report.contains(frame.number) {
+                        cold_path();
+                        overtaken.push_back(*frame);
+                        return Some(None);
+                    }
+                    arrived(frame);
+                    Some(Some(frame.is_exempt))
+                },
+            );
+            match has_arrived {
+                Some(Some(is_exempt)) => self.land(is_exempt),
+                Some(None) => {}
+                None => break,
             }
         }
     }
 
-    /// `frame` is no longer in flight.
+    /// A frame is no longer in flight.
     #[inline(always)]
-    fn land(&mut self, frame: &SentFrame) {
+    fn land(&mut self, is_exempt: bool) {
         self.in_flight -= 1;
-        self.in_window -= u32::from(!frame.is_exempt);
+        self.in_window -= u32::from(!is_exempt);
     }
 
     /// Takes out the frames that were overtaken or given up on, and have come after all.
@@ -146,7 +156,7 @@ impl SentFrames {
             });
             latecomers.len()
         });
-        latecomers[given_up..].iter().for_each(|frame| self.land(frame));
+        latecomers[given_up..].iter().for_each(|frame| self.land(frame.is_exempt));
         for frame in &latecomers {
             let late = now.since(frame.time).clamp(MAX_DISORDER / 128, MAX_DISORDER);
             self.disorder = self.disorder.max(late);
@@ -172,7 +182,7 @@ impl SentFrames {
             if self.lost.len() == REMEMBERED {
                 self.lost.pop_front();
             }
-            self.land(&frame);
+            self.land(frame.is_exempt);
             self.lost.push_back(frame);
         }
         if self.overtaken.len() < before {

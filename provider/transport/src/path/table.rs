@@ -143,7 +143,7 @@ impl Paths {
         if let Some(path) = qp.path().and_then(|id| self.get_mut(id)) {
             let delivered = path.buffer.delivered();
             // Frames whose bytes were all passed over can still keep the window closed.
-            let is_waiting = delivered < path.unsent.place || path.sent.in_flight() > 0;
+            let is_waiting = delivered < path.buffer.unsent.place || path.sent.in_flight() > 0;
             let progress = PathProgress {
                 delivered,
                 stuck_since: is_waiting.then_some(path.liveness.stuck_since),

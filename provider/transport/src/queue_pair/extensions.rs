@@ -90,6 +90,7 @@ impl QueuePair {
     #[cold]
     pub(super) fn receive_hello(&mut self, now: Time, packet: &Packet) {
         let Some(hello) = Hello::from_packet(packet).filter(|_| self.connected) else { return };
+        self.expect_anything();
         let before = self.negotiation.tags;
         let (expected, sent) = (self.responder.expected(), self.requester.sent_psns());
         if self.negotiation.receive(now, self.params.dest_qp, hello, expected, sent) {

@@ -1,8 +1,6 @@
 //! Packets in and out of a queue pair, and its timers.
 
-use std::hint::cold_path;
-
-use rfx_wire::{Extension, Features, Opcode, Packet, PacketView, Service};
+use rfx_wire::{Aeth, Features, Opcode, Packet, PacketView, Service, Syndrome};
 
 use super::{QueuePair, State};
 use crate::requester::Extent;
@@ -37,56 +35,65 @@ impl QueuePair {
     /// Takes a request or a response, which came bare or in the peer's stream.
     #[inline(always)]
     pub(super) fn receive_packet(&mut self, now: Time, host: &mut impl Host, packet: &PacketView) {
-        let is_plain = self.service == Service::Rc
-            && packet.service() == Some(Service::Rc)
-            && packet.marks.is_empty()
-            && !packet.has(Extension::Digest)
-            && self.state != State::Rtr;
-        if !is_plain && !self.screen(now, host, &packet.spill()) {
+        if packet.is_plain() {
+            if !packet.is_response() {
+                if self.responder.is_usual()
+                    && packet.psn() == self.responder.expected().psn()
+                    && !host.shares_claims()
+                {
+                    self.respond_as_usual(
+                        now,
+                        host,
+                        #[inline(always)]
+                        |responder, cx| responder.on_request(cx, packet),
+                    );
+                    return;
+                }
+            } else if self.requester.is_usual()
+                && let Some(Aeth { syndrome: Syndrome::Ack { .. }, .. }) = packet.aeth()
+            {
+                return self.request_as_usual(
+                    now,
+                    host,
+                    #[inline(always)]
+                    |requester, cx| requester.on_answer(cx, packet.psn(), Syndrome::ACK, 0),
+                );
+            }
+        }
+        self.receive_any(now, host, &packet.spill());
+    }
+
+    /// As [`Self::receive_packet`], whatever the packet and the state.
+    #[inline(never)]
+    fn receive_any(&mut self, now: Time, host: &mut impl Host, packet: &PacketView) {
+        if packet.service() != Some(self.service) || self.service == Service::Ud {
+            return self.receive_reflection(now, host, packet);
+        }
+        if !packet.marks.is_empty() && !self.offered().contains(Features::REFLECTION)
+            || packet.opcode().has_digest() && !self.offered().contains(Features::DIGEST)
+        {
             return;
         }
-        if !packet.is_response() {
-            if self.respond(
-                now,
-                host,
-                #[inline(always)]
-                |responder, cx| responder.on_request(cx, packet),
-            ) {
+        if self.state == State::Rtr && !std::mem::replace(&mut self.established, true) {
+            host.raise(Event::Established);
+        }
+        if self.service == Service::Uc {
+            if self.state != State::Error {
+                self.respond(now, host, |responder, cx| responder.on_unreliable(cx, packet));
+            }
+        } else if !packet.is_response() {
+            if self.respond(now, host, |responder, cx| responder.on_request(cx, packet)) {
                 self.on_duplicate(now, packet.opcode());
             }
         } else if self.distrusts(packet) {
             // The peer may have reset since, and its hello been lost.
             self.renegotiate(now);
         } else {
-            self.request(
-                now,
-                host,
-                #[inline(always)]
-                |requester, cx| requester.on_response(cx, packet),
-            );
+            self.request(now, host, |requester, cx| requester.on_response(cx, packet));
         }
-    }
-
-    /// Deals with what sets a packet apart from one of plain RC. Returns whether it is still a
-    /// request or a response of a reliable connection.
-    #[inline(never)]
-    fn screen(&mut self, now: Time, host: &mut impl Host, packet: &PacketView) -> bool {
-        if packet.service() != Some(self.service) || self.service == Service::Ud {
-            self.receive_reflection(now, host, packet);
-            return false;
+        if packet.is_plain() {
+            self.review();
         }
-        if !packet.marks.is_empty() && !self.offered().contains(Features::REFLECTION)
-            || packet.opcode().has_digest() && !self.offered().contains(Features::DIGEST)
-        {
-            return false;
-        }
-        if self.state == State::Rtr && !std::mem::replace(&mut self.established, true) {
-            host.raise(Event::Established);
-        }
-        if self.service == Service::Uc && self.state != State::Error {
-            self.respond(now, host, |responder, cx| responder.on_unreliable(cx, packet));
-        }
-        self.service != Service::Uc
     }
 
     /// Takes a UD packet, whose receive is to start with `grh`.
@@ -106,8 +113,28 @@ impl QueuePair {
     }
 
     /// What it has to send, be it bare or through its path.
-    #[inline]
+    #[inline(always)]
     pub fn pending(&self) -> Pending {
+        if !self.is_calm() || self.negotiation.is_due() {
+            self.pending_in_any_state()
+        } else if self.requester.can_transmit_as_usual(&self.params, &self.negotiation) {
+            Pending::Packets
+        } else if self.responder.owes_ack() {
+            Pending::Ack
+        } else {
+            Pending::Nothing
+        }
+    }
+
+    /// Whether both halves are usual, and no pacer holds them.
+    #[inline(always)]
+    pub(super) fn is_calm(&self) -> bool {
+        debug_assert!(self.marks_hold());
+        self.requester.is_usual() && self.responder.is_usual() && !self.congestion.is_paced()
+    }
+
+    #[inline(never)]
+    fn pending_in_any_state(&self) -> Pending {
         if self.negotiation.is_due() {
             Pending::Packets
         } else if self.is_held_by_pacer() {
@@ -201,13 +228,27 @@ impl QueuePair {
             return Some(len);
         }
         if self.requester.has_unsent()
-            && let Some(sent) =
-                self.request(now, host, |half, cx| half.transmit(cx, buffer, extent))
+            && let Some(sent) = self.transmit_request(now, host, buffer, extent)
         {
             self.responders_turn = self.responder.has_results();
             return Some(sent);
         }
         self.transmit_response(now, host, buffer)
+    }
+
+    #[inline(always)]
+    fn transmit_request(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        buffer: &mut [u8],
+        extent: &mut Option<Extent>,
+    ) -> Option<usize> {
+        if self.requester.is_usual() {
+            self.request_as_usual(now, host, |half, cx| half.transmit(cx, buffer, extent))
+        } else {
+            self.request(now, host, |half, cx| half.transmit(cx, buffer, extent))
+        }
     }
 
     #[inline]
@@ -220,7 +261,11 @@ impl QueuePair {
         if self.responder.pending() == Pending::Nothing {
             return None;
         }
-        self.respond(now, host, |responder, cx| responder.transmit(cx, buffer))
+        if self.responder.is_usual() {
+            self.respond_as_usual(now, host, |responder, cx| responder.transmit_answer(cx, buffer))
+        } else {
+            self.respond(now, host, |responder, cx| responder.transmit(cx, buffer))
+        }
     }
 
     /// As [`Self::transmit_packet`], but only an ACK or a NAK.
@@ -241,16 +286,18 @@ impl QueuePair {
     /// When [`Self::on_timeout`] is next needed.
     #[inline(always)]
     pub fn deadline(&self) -> Option<Time> {
-        let mut deadline = self.requester.deadline();
-        for other in
-            [self.responder.deadline(), self.negotiation.deadline(), self.congestion.closed_until()]
-        {
-            if other.is_some() {
-                cold_path();
-                deadline = sooner(deadline, other);
-            }
+        if self.is_calm() && self.negotiation.deadline().is_none() {
+            self.requester.timer()
+        } else {
+            self.deadline_in_any_state()
         }
-        deadline
+    }
+
+    #[inline(never)]
+    fn deadline_in_any_state(&self) -> Option<Time> {
+        let halves = sooner(self.requester.deadline(), self.responder.deadline());
+        let rest = sooner(self.negotiation.deadline(), self.congestion.closed_until());
+        sooner(halves, rest)
     }
 
     /// Whether [`Self::on_timeout`] would find the peer's answer to a request or a hello overdue.

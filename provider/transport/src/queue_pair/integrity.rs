@@ -21,6 +21,7 @@ impl QueuePair {
     }
 
     pub(super) fn keep_digest_floor(&mut self) {
+        self.expect_anything();
         if self.floor.digest {
             self.digest = DigestMode::Required;
         }

@@ -10,6 +10,7 @@ mod pacing;
 mod post;
 mod stream;
 mod transit;
+mod usual;
 
 use rfx_wire::{Psn, Service};
 
@@ -17,6 +18,7 @@ pub use self::flow::Pending;
 pub use self::post::PostError;
 use self::stream::Stream;
 pub(crate) use self::transit::PathProgress;
+use self::usual::Watched;
 use crate::congestion::Congestion;
 use crate::host::Context;
 use crate::negotiation::Negotiation;
@@ -50,8 +52,8 @@ pub struct QueuePair {
     /// change after RTR.
     pub params: Params,
     capacity: Capacity,
-    requester: Requester,
-    responder: Responder,
+    requester: Watched<Requester>,
+    responder: Watched<Responder>,
     negotiation: Negotiation,
     congestion: Congestion,
     digest: DigestMode,
@@ -83,8 +85,8 @@ impl QueuePair {
             state: State::Reset,
             params: Params::default(),
             capacity,
-            requester: Requester::new(Psn::default()),
-            responder: Responder::new(Default::default()),
+            requester: Watched::new(Requester::new(Psn::default())),
+            responder: Watched::new(Responder::new(Default::default())),
             negotiation: Negotiation::default(),
             congestion: Congestion::default(),
             digest: DigestMode::Off,
@@ -128,13 +130,14 @@ impl QueuePair {
     ///
     /// Before a reset, call [`Self::hang_up`] and send what is left.
     pub fn enter(&mut self, host: &mut impl Host, state: State) {
+        self.expect_anything();
         match (self.state, state) {
             (_, State::Reset) => {
                 self.responder.reset(host);
                 self.negotiation.reset();
                 self.congestion = Congestion::new(*self.congestion.settings());
                 self.end_streams();
-                self.requester = Requester::new(Psn::default());
+                *self.requester = Requester::new(Psn::default());
                 self.params = Params::default();
                 (self.connected, self.established, self.draining) = (false, false, false);
             }
@@ -145,7 +148,7 @@ impl QueuePair {
                 self.negotiation.connect(self.params.dest_qp, self.responder.expected());
             }
             (State::Rtr, State::Rts) => {
-                self.requester = Requester::new(self.params.sq_psn);
+                *self.requester = Requester::new(self.params.sq_psn);
                 self.choose_recovery();
                 self.check_peers_start();
             }
@@ -226,6 +229,7 @@ impl QueuePair {
                 negotiation: &self.negotiation,
                 digest: self.digest,
                 host,
+                is_usual: false,
             },
         );
         if result.is_err() {
@@ -251,6 +255,7 @@ impl QueuePair {
                 negotiation: &self.negotiation,
                 digest: self.digest,
                 host,
+                is_usual: false,
             },
         );
         self.settle(host);
@@ -259,6 +264,7 @@ impl QueuePair {
 
     #[cold]
     fn flush(&mut self, host: &mut impl Host) {
+        self.expect_anything();
         let newly = std::mem::replace(&mut self.state, State::Error) != State::Error;
         self.draining = false;
         self.negotiation.stop_asking();

@@ -62,7 +62,7 @@ impl QueuePair {
             cold_path();
             return Err(PostError::Full);
         }
-        self.requester.post(&self.params, request, target, len);
+        self.requester.as_usual().post(&self.params, request, target, len);
         if !self.marks().is_empty() {
             self.mark_newest(host);
         }
@@ -170,7 +170,8 @@ impl QueuePair {
             cold_path();
             return Err(PostError::Full);
         }
-        self.responder.receives.push_back(request);
-        Ok(self.responder.has_backlog() || self.responder.is_closed())
+        self.responder.as_usual().receives.push_back(request);
+        Ok(!self.responder.is_usual()
+            && (self.responder.has_backlog() || self.responder.is_closed()))
     }
 }

@@ -4,6 +4,8 @@
 //! its own once the agreement is confirmed, since the peer has joined by then. From there on the
 //! path recovers what is lost, in place of go-back-N.
 
+use std::hint::cold_path;
+
 use rfx_wire::delivery::{Chunk, End, OVERHEAD, record};
 use rfx_wire::{Features, PacketView, Qpn};
 
@@ -11,7 +13,7 @@ use super::transit::Transit;
 use super::{QueuePair, State};
 use crate::limits::stream_window;
 use crate::path::{Assembler, Cursor, Demand, Ends, Member, Reassembly, Refusal, Run, SendBuffer};
-use crate::requester::Recovery;
+use crate::requester::{Extent, Recovery};
 use crate::{Access, Counter, Event, Host, PathId, Time};
 
 /// A queue pair with this many requests on their way gathers up to so many more.
@@ -47,7 +49,7 @@ pub(crate) struct Stream {
     end: u64,
     pub(super) transit: Transit,
     /// `None` once the peer's stream is broken, by bad framing or by a panic.
-    assembler: Option<Box<Assembler>>,
+    assembler: Option<Assembler>,
     /// The last answer is to be repeated outside the stream, unless it has arrived.
     wants_to_part: bool,
 }
@@ -87,7 +89,8 @@ impl QueuePair {
     /// and a system call. Behind so many others, they lose little by it.
     #[inline]
     pub fn would_gather(&self) -> bool {
-        self.streaming
+        self.requester.outstanding() > BUSY
+            && self.streaming
             && !self.responder.owes_answer()
             && self
                 .requester
@@ -180,7 +183,7 @@ impl QueuePair {
             offset: 0,
             end: 0,
             transit: Transit::default(),
-            assembler: Some(Box::default()),
+            assembler: Some(Assembler::default()),
             wants_to_part: false,
         }));
         self.responder.expect_stream(Some(stream_window(usize::MAX, self.params.mtu) as usize));
@@ -225,13 +228,34 @@ impl QueuePair {
             self.renegotiate(now);
             return true;
         };
-        let Some(mut assembler) = stream.assembler.take() else { return true };
+        if stream.assembler.as_mut().is_some_and(|it| it.begin_direct(chunk.offset)) {
+            let rest = self.receive_records(now, host, chunk.bytes);
+            let assembler = self.stream.as_mut().and_then(|it| it.assembler.as_mut());
+            if assembler.is_some_and(|it| it.end_direct(chunk.bytes.len(), rest, shared).is_err()) {
+                self.on_framing_error(now, host);
+            }
+            return true;
+        }
+        self.assemble(now, host, (chunk.offset, chunk.bytes), shared)
+    }
+
+    /// As [`Self::receive_chunk`], for bytes that have to be joined with others.
+    #[inline(never)]
+    fn assemble(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        bytes: (u32, &[u8]),
+        shared: &mut Reassembly,
+    ) -> bool {
+        let Some(stream) = &mut self.stream else { return true };
+        let assembler = stream.assembler.take().filter(|assembler| !assembler.was_interrupted());
+        let Some(mut assembler) = assembler else { return true };
         // What it keeps is counted afresh below. After a panic, it keeps nothing.
         let mut kept = std::mem::take(&mut stream.kept);
         shared.kept -= kept;
-        let result = assembler.take((chunk.offset, chunk.bytes), (shared, &mut kept), |bytes| {
-            self.receive_records(now, host, bytes)
-        });
+        let result = assembler
+            .take(bytes, (shared, &mut kept), |bytes| self.receive_records(now, host, bytes));
         if result == Err(Refusal::Framing) {
             self.on_framing_error(now, host);
         } else if let Some(stream) = &mut self.stream {
@@ -249,7 +273,9 @@ impl QueuePair {
         host: &mut impl Host,
         mut bytes: &'a [u8],
     ) -> &'a [u8] {
-        while let Some(record) = record::take(&mut bytes) {
+        while !bytes.is_empty()
+            && let Some(record) = record::take(&mut bytes)
+        {
             match PacketView::parse(record) {
                 Ok(packet) => {
                     host.carried(false, record);
@@ -264,6 +290,7 @@ impl QueuePair {
 
     #[cold]
     fn on_framing_error(&mut self, now: Time, host: &mut impl Host) {
+        self.stream.iter_mut().for_each(|stream| stream.assembler = None);
         if !self.responder.is_closed() {
             host.count(Counter::Malformed);
             host.raise(Event::InvalidRequest);
@@ -282,46 +309,82 @@ impl QueuePair {
         if !self.streaming || self.parting {
             return Demand::default();
         }
+        if !self.is_calm() {
+            return self.demand_in_any_state();
+        }
+        let data = self.requester.can_transmit_as_usual(&self.params, &self.negotiation);
+        Demand { answers: self.responder.owes_ack(), data }
+    }
+
+    #[inline(never)]
+    fn demand_in_any_state(&self) -> Demand {
         let data = self.has_request() || self.responder.has_results();
         Demand { answers: self.responder.answer_is_next(), data: data && !self.is_held_by_pacer() }
     }
 
-    /// Adds packets to `buffer` until that reaches `goal`, and returns what is left.
+    /// Takes a turn: writes a chunk of what it has left unsent in `buffer`, and then of new packets,
+    /// which it adds to that. Returns the chunk's length, which may be 0, and what it still has.
     ///
     /// Without a `window`, the bytes that the path asks a requester to allow, it adds only answers.
+    /// Returns `None` if it sends no stream any more.
     #[inline(always)]
-    pub(crate) fn supply(
+    pub(crate) fn take_turn(
         &mut self,
         now: Time,
         host: &mut impl Host,
+        (member, window): (Member, Option<usize>),
         buffer: &mut SendBuffer,
-        goal: u64,
-        window: Option<usize>,
-    ) -> Demand {
-        if self.parting {
-            return Demand::default();
+        into: &mut [u8],
+    ) -> Option<(usize, Demand)> {
+        let stream = self.stream.as_deref().filter(|it| self.streaming && it.member == member)?;
+        let (header, body) = into.split_first_chunk_mut()?;
+        let (mut offset, mut len) = (stream.offset, 0);
+        if buffer.has_unsent() {
+            let mut cursor = buffer.unsent;
+            (offset, len) = self.copy_kept(host, member, buffer, &mut cursor, body)?;
+            buffer.unsent = cursor;
         }
-        self.advance_pacer(now);
-        let window = window.filter(|_| !self.is_held_by_pacer());
-        if let Some(bytes) = window {
-            self.requester.set_stream_window(stream_window(bytes, self.params.mtu));
-        }
-        while let Some(mut run) = buffer.open(goal) {
+        let may_be_data = self.admit_data(now, window);
+        let mut is_drained = self.parting;
+        while !is_drained && let Some(mut run) = buffer.open(body.len() - len) {
             let next = self.requester.next();
-            let is_drained = self.write_run(now, host, &mut run, window.is_some());
-            let (Some(written), Some(stream)) = (run.close(), &mut self.stream) else {
-                return if is_drained { Demand::default() } else { self.demand_left() };
+            is_drained = self.write_run(now, host, &mut run, may_be_data);
+            let stream = self.stream.as_deref_mut()?;
+            if !self.streaming {
+                cold_path();
+                stream.end = UNDELIVERED;
+                return None;
+            }
+            let Some(written) = run.close() else { break };
+            let read = |extent: &Extent, into: &mut [u8]| {
+                host.read(extent.sge.key, extent.sge.addr, into, Access::empty())
             };
-            buffer.append(stream.member, &mut stream.offset, written);
-            stream.end = if self.streaming { buffer.end() } else { UNDELIVERED };
+            let sent = buffer.append((member, &mut stream.offset), written, &mut body[len..], read);
+            stream.end = buffer.end();
             if self.requester.next() != next {
                 stream.transit.requests_end = buffer.end();
             }
-            if is_drained {
-                return Demand::default();
+            let Ok(sent) = sent else { return self.on_unreadable_payload() };
+            len += sent;
+        }
+        let wants = if is_drained { Demand::default() } else { self.demand_left() };
+        *header = Chunk::header(self.params.dest_qp, self.negotiation.tags.peers?, offset, len);
+        Some((if len > 0 { Chunk::HEADER_LEN + len } else { 0 }, wants))
+    }
+
+    /// Whether a turn with this `window` may add more than answers.
+    #[inline(always)]
+    fn admit_data(&mut self, now: Time, window: Option<usize>) -> bool {
+        if self.congestion.is_paced() {
+            cold_path();
+            self.congestion.advance(now);
+            if self.is_held_by_pacer() {
+                return false;
             }
         }
-        self.demand_left()
+        let Some(bytes) = window else { return false };
+        self.requester.as_usual().set_stream_window(stream_window(bytes, self.params.mtu));
+        true
     }
 
     #[inline(never)]
@@ -339,56 +402,83 @@ impl QueuePair {
         run: &mut Run,
         may_be_data: bool,
     ) -> bool {
+        if self.responder.is_usual() && self.responder.owes_ack() {
+            run.push(
+                true,
+                #[inline(always)]
+                |bytes, _| {
+                    let written = self.respond_as_usual(
+                        now,
+                        host,
+                        #[inline(always)]
+                        |responder, cx| responder.transmit_answer(cx, bytes),
+                    );
+                    written.inspect(|&len| host.carried(true, &bytes[..len]))
+                },
+            );
+        }
+        if !(self.responder.is_usual() && self.requester.is_usual()) {
+            return run.lend(|run| self.write_run_in_any_state(now, host, run, may_be_data));
+        }
+        if !may_be_data {
+            return !self.requester.has_unsent_work();
+        }
+        // Sending a request gives the responder nothing to do, so it need not be asked again.
+        while self.requester.has_unsent_work() {
+            if !run.has_room() || !self.requester.is_usual() {
+                return false;
+            }
+            let is_written = run.push(
+                false,
+                #[inline(always)]
+                |bytes, extent| {
+                    let written = self.request_as_usual(
+                        now,
+                        host,
+                        #[inline(always)]
+                        |requester, cx| requester.transmit(cx, bytes, extent),
+                    );
+                    written.inspect(|&len| host.carried(true, &bytes[..len]))
+                },
+            );
+            if !is_written {
+                break;
+            }
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn write_run_in_any_state(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        run: &mut Run,
+        may_be_data: bool,
+    ) -> bool {
         while run.has_room() && self.streaming {
             let is_answer = self.responder.answer_is_next();
             if !is_answer && !may_be_data {
                 break;
             }
-            if !is_answer && !self.responder.has_results() {
-                // Sending a request gives the responder nothing to do, so it need not be asked again.
-                return !self.write_requests(now, host, run);
+            let is_written = run.push(is_answer, |bytes, extent| {
+                let written = match is_answer {
+                    true => self.transmit_answer(now, host, bytes),
+                    false => self.transmit_packet(now, host, bytes, extent),
+                };
+                written.inspect(|&len| host.carried(true, &bytes[..len]))
+            });
+            if !is_written {
+                return true;
             }
-            let (bytes, extent) = run.next();
-            let written = match is_answer {
-                true => self.respond(
-                    now,
-                    host,
-                    #[inline(always)]
-                    |responder, cx| responder.transmit_answer(cx, bytes),
-                ),
-                false => self.transmit_packet(now, host, bytes, extent),
-            };
-            let Some(len) = written else { return true };
-            host.carried(true, &bytes[..len]);
-            run.add(len, is_answer);
         }
         false
-    }
-
-    /// Returns whether there may be more.
-    #[inline(always)]
-    fn write_requests(&mut self, now: Time, host: &mut impl Host, run: &mut Run) -> bool {
-        self.request(
-            now,
-            host,
-            #[inline(always)]
-            |requester, cx| loop {
-                let (bytes, extent) = run.next();
-                let Some(len) = requester.transmit(cx, bytes, extent)? else { return Ok(false) };
-                cx.host.carried(true, &bytes[..len]);
-                run.add(len, false);
-                if !requester.has_unsent() || !run.has_room() {
-                    return Ok(requester.has_unsent());
-                }
-            },
-        )
     }
 
     /// Writes a chunk of the bytes that it has at `cursor`, and returns the length with the header.
     ///
     /// Returns `None` if those bytes must not or cannot be sent any more.
-    #[inline(always)]
-    pub(crate) fn write_chunk(
+    pub(crate) fn repeat_chunk(
         &mut self,
         host: &mut impl Host,
         member: Member,
@@ -398,7 +488,22 @@ impl QueuePair {
     ) -> Option<usize> {
         let tag = self.negotiation.tags.peers.filter(|_| self.is_streaming_as(member))?;
         let (header, body) = into.split_first_chunk_mut()?;
-        let copied = buffer.copy(member, cursor, body, |extent, skip, into| {
+        let (offset, len) = self.copy_kept(host, member, buffer, cursor, body)?;
+        *header = Chunk::header(self.params.dest_qp, tag, offset, len);
+        Some(Chunk::HEADER_LEN + len)
+    }
+
+    /// As [`SendBuffer::copy`].
+    #[inline(never)]
+    fn copy_kept(
+        &mut self,
+        host: &mut impl Host,
+        member: Member,
+        buffer: &SendBuffer,
+        cursor: &mut Cursor,
+        into: &mut [u8],
+    ) -> Option<(u32, usize)> {
+        let copied = buffer.copy(member, cursor, into, |extent, skip, into| {
             if self.requester.is_acknowledged(extent.seq) {
                 // The memory is the program's again, and the peer will not execute the packet twice.
                 into.fill(0);
@@ -406,26 +511,26 @@ impl QueuePair {
             }
             host.read(extent.sge.key, extent.sge.addr + u64::from(skip), into, Access::empty())
         });
-        let Ok((offset, len)) = copied else { return self.on_unreadable_payload() };
-        *header = Chunk::header(self.params.dest_qp, tag, offset, len);
-        Some(Chunk::HEADER_LEN + len)
+        copied.ok().or_else(|| self.on_unreadable_payload())
     }
 
     /// Go-back-N meets the same fault, and reports it once the work before it has completed.
     #[cold]
-    fn on_unreadable_payload(&mut self) -> Option<usize> {
+    fn on_unreadable_payload<T>(&mut self) -> Option<T> {
         self.abandon_stream();
         self.requester.start_over();
         self.stream.as_mut()?.end = UNDELIVERED;
         None
     }
 
+    #[inline(always)]
+    pub(crate) fn is_paced(&self) -> bool {
+        self.congestion.is_paced()
+    }
+
     /// Charges a chunk to the queue pair's pacer. Returns until when that is now closed, if it is.
-    #[inline]
+    #[cold]
     pub(crate) fn pay_for_chunk(&mut self, now: Time, len: usize) -> Option<Time> {
-        if !self.congestion.is_paced() {
-            return None;
-        }
         self.congestion.charge(now, OVERHEAD + len);
         self.congestion.closed_until()
     }

@@ -38,11 +38,11 @@ pub(super) struct Transit {
 
 impl QueuePair {
     /// Returns what it has for its path. A request that never got a turn must still time out.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn await_turn(&mut self, now: Time) -> Demand {
         let demand = self.demand();
-        if demand.data && self.requester.has_unsent() {
-            self.requester.await_turn(now, &self.params);
+        if demand.data {
+            self.requester.as_usual().await_turn(now, &self.params);
         }
         demand
     }

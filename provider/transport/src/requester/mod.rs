@@ -10,8 +10,6 @@ mod stopwatch;
 mod transit;
 mod wqe;
 
-use std::hint::cold_path;
-
 use rfx_wire::{Features, Psn};
 
 pub(crate) use self::losses::Recovery;
@@ -27,8 +25,8 @@ use crate::ring::Ring;
 use crate::seq::Seq;
 use crate::time::sooner;
 use crate::{
-    Completion, Counter, DigestMode, Event, Host, Params, Progress, SendRequest, Status, Target,
-    Time,
+    Completion, Counter, DigestMode, Event, Fault, Host, Params, Progress, SendRequest, Status,
+    Target, Time,
 };
 
 /// Half of the PSN space: with more in flight, a new packet would look like a duplicate.
@@ -177,10 +175,15 @@ impl Requester {
         self.probe.is_some()
     }
 
+    #[inline(always)]
+    pub fn has_unsent_work(&self) -> bool {
+        self.cursor < self.queue.len()
+    }
+
     /// Whether it has any packet left to send, allowed or not.
     #[inline]
     pub fn has_unsent(&self) -> bool {
-        self.cursor < self.queue.len() || self.owes_probe()
+        self.has_unsent_work() || self.owes_probe()
     }
 
     #[inline(always)]
@@ -190,10 +193,33 @@ impl Requester {
             && (wqe.is_ordinary() && !self.draining || !self.must_wait(wqe, params, negotiation))
     }
 
+    /// As [`Self::can_transmit`], for a requester that is usual.
+    #[inline(always)]
+    pub fn can_transmit_as_usual(&self, params: &Params, negotiation: &Negotiation) -> bool {
+        let Some(wqe) = self.queue.get(self.cursor) else { return false };
+        self.is_in_window() && (wqe.is_ordinary() || !self.must_wait(wqe, params, negotiation))
+    }
+
+    /// Whether none of the conditions holds that its code asks of [`Context::rarely`].
+    pub fn has_nothing_rare(&self) -> bool {
+        self.next == self.sent
+            && self.probe.is_none()
+            && self.backoff.is_none()
+            && self.stopwatch.is_none()
+            && self.recovery != Recovery::SilentStream
+            && !matches!(self.timer, Some(Timer::Rnr(_)))
+            && !(self.distrusts_peer() || self.draining || self.has_fault)
+    }
+
+    #[inline(always)]
+    fn is_in_window(&self) -> bool {
+        self.next < self.unacked + self.window
+    }
+
     /// Whether the connection lets any request go.
     #[inline(always)]
     fn is_open(&self, negotiation: &Negotiation) -> bool {
-        self.next < self.unacked + self.window
+        self.is_in_window()
             && !matches!(self.timer, Some(Timer::Rnr(_)))
             && self.unacked >= self.doubtful_until
             && !negotiation.holds_requests()
@@ -223,45 +249,56 @@ impl Requester {
         buffer: &mut [u8],
         extent: &mut Option<Extent>,
     ) -> Result<Option<usize>, Failed> {
-        if self.probe.is_some() {
+        if cx.rarely(self.probe.is_some()) {
             return Ok(Some(self.transmit_probe(&cx.spill(), buffer)));
         }
         let Some(mut wqe) = self.queue.get(self.cursor) else { return Ok(None) };
-        if !self.is_open(cx.negotiation) {
+        if !self.is_in_window() || cx.rarely(!self.is_open(cx.negotiation)) {
             return Ok(None);
         }
-        if !wqe.is_ordinary() || self.draining || cx.digest != DigestMode::Off {
-            if !self.prepare(&mut cx.spill())? {
+        let (seq, extent) = (self.next, (self.recovery != Recovery::GoBackN).then_some(extent));
+        if cx.is_usual && wqe.is_simple() {
+            let written = wqe.emit_as::<true>(cx, seq, buffer, extent);
+            return self.on_written(cx, written, (seq + 1, true), buffer);
+        }
+        if !wqe.is_ordinary() || cx.rarely(self.draining || cx.digest != DigestMode::Off) {
+            // Local work may run, which leaves no rare condition unless it fails.
+            if !self.prepare(&mut cx.lend())? {
                 return Ok(None);
             }
             wqe = &self.queue[self.cursor];
         }
-        let seq = self.next;
-        let extent = (self.recovery != Recovery::GoBackN).then_some(extent);
-        let Ok(len) = wqe.emit(cx, seq, buffer, extent) else {
-            return self.on_fault(&mut cx.spill()).map(|()| None);
-        };
-        if wqe.fetches() {
-            (self.next, self.fetches) = (wqe.end, self.fetches + 1);
-        } else {
-            self.next = seq + 1;
-        }
-        self.cursor += usize::from(self.next == wqe.end);
-        if seq < self.sent {
-            cold_path();
+        let written = wqe.emit(&mut cx.lend(), seq, buffer, extent);
+        let next = if wqe.fetches() { wqe.end } else { seq + 1 };
+        self.fetches += u8::from(wqe.fetches() && written.is_ok());
+        self.on_written(cx, written, (next, next == wqe.end), buffer)
+    }
+
+    /// Goes on to packet `next` once the one before is `written`, which may have ended its work.
+    #[inline(always)]
+    fn on_written(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        written: Result<usize, Fault>,
+        (next, has_ended): (Seq, bool),
+        packet: &mut [u8],
+    ) -> Result<Option<usize>, Failed> {
+        let Ok(len) = written else { return self.on_fault(&mut cx.spill()).map(|()| None) };
+        if cx.rarely(self.next < self.sent) {
             cx.host.count(Counter::Retransmit);
-            self.sent = self.sent.max(self.next);
+            self.sent = self.sent.max(next);
         } else {
-            self.sent = self.next;
+            self.sent = next;
         }
-        if !matches!(self.timer, Some(Timer::Ack(_))) {
-            if cx.is_reliable() {
-                self.restart_timer(cx);
-            } else {
-                self.advance(&mut cx.spill(), self.next)?;
-            }
+        (self.next, self.cursor) = (next, self.cursor + usize::from(has_ended));
+        if !cx.is_reliable() {
+            self.advance(&mut cx.spill(), next)?;
+        } else if !matches!(self.timer, Some(Timer::Ack(_))) {
+            self.start_timer(cx);
         }
-        self.note_sent(cx.now, buffer);
+        if cx.rarely(self.recovery == Recovery::SilentStream || self.backoff.is_some()) {
+            self.note_sent(cx.now, packet);
+        }
         Ok(Some(len))
     }
 
@@ -300,10 +337,15 @@ impl Requester {
         Ok(true)
     }
 
+    /// Its deadline, if it is usual.
+    #[inline(always)]
+    pub fn timer(&self) -> Option<Time> {
+        self.timer.map(|(Timer::Ack(at) | Timer::Rnr(at) | Timer::Turn(at))| at)
+    }
+
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
-        let timer = self.timer.map(|(Timer::Ack(at) | Timer::Rnr(at) | Timer::Turn(at))| at);
-        sooner(timer, self.backoff.as_ref().and_then(|backoff| backoff.deadline()))
+        sooner(self.timer(), self.backoff.as_ref().and_then(|backoff| backoff.deadline()))
     }
 
     pub fn on_timeout(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
@@ -339,14 +381,18 @@ impl Requester {
 
     #[inline(always)]
     fn restart_timer(&mut self, cx: &Context<impl Host>) {
-        let Some(timeout) = (self.unacked < self.sent).then(|| cx.params.ack_timeout()).flatten()
-        else {
+        if self.unacked < self.sent { self.start_timer(cx) } else { self.timer = None }
+    }
+
+    #[inline(always)]
+    fn start_timer(&mut self, cx: &Context<impl Host>) {
+        let Some(timeout) = cx.params.ack_timeout() else {
             self.timer = None;
             return;
         };
         let may_probe = cx.negotiation.has(Features::REFLECTION) || cx.negotiation.is_asking();
         self.probes_left = if may_probe { 2 } else { 0 };
-        self.timer = Some(Timer::Ack(cx.now.after(if may_probe { timeout / 2 } else { timeout })));
+        self.timer = Some(Timer::Ack(cx.now.after(timeout >> u8::from(may_probe))));
     }
 
     /// Goes back to the oldest unacknowledged packet, at the cost of a retry.
@@ -404,19 +450,22 @@ impl Requester {
     #[inline(always)]
     fn note_progress(&mut self, cx: &Context<impl Host>, end: Seq) {
         let packets = (end - std::mem::replace(&mut self.unacked, end)) as u32;
-        self.next = self.next.max(end);
+        if cx.rarely(self.next < end) {
+            self.next = end;
+        }
         (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
         self.kept_waiting = false;
         self.restart_timer(cx);
-        self.on_sign_of_life();
-        let now = cx.now;
-        self.tell_backoff(now, move |backoff| backoff.on_acknowledged(now, packets));
+        if cx.rarely(self.recovery == Recovery::SilentStream || self.backoff.is_some()) {
+            self.on_sign_of_life();
+            self.tell_backoff(cx.now, |backoff| backoff.on_acknowledged(cx.now, packets));
+        }
     }
 
     /// Reports a local fault once its request is the oldest.
     #[inline(always)]
     fn check_front(&mut self, cx: &mut Context<impl Host>) -> Result<(), Failed> {
-        if self.has_fault && self.queue.front().is_some_and(Wqe::is_faulted) {
+        if cx.rarely(self.has_fault) && self.queue.front().is_some_and(Wqe::is_faulted) {
             return Err(self.fail(&mut cx.spill(), Status::LocalProtection));
         }
         Ok(())

@@ -16,19 +16,16 @@ impl Requester {
         cx: &mut Context<impl Host>,
         packet: &PacketView,
     ) -> Result<(), Failed> {
-        let syndrome = packet.aeth().map_or(Syndrome::ACK, |aeth| aeth.syndrome);
-        match (packet.operation(), syndrome) {
-            (Some(Operation::Ack), _) => self.on_answer(cx, packet.psn(), syndrome, 0),
-            (Some(operation), Syndrome::Ack { .. }) => {
-                self.on_result(&mut cx.spill(), operation, &packet.spill())
-            }
+        match (packet.operation(), packet.aeth().map_or(Syndrome::ACK, |aeth| aeth.syndrome)) {
+            (Some(Operation::Ack), syndrome) => self.on_answer(cx, packet.psn(), syndrome, 0),
+            (Some(operation), Syndrome::Ack { .. }) => self.on_result(cx, operation, packet),
             _ => Ok(()),
         }
     }
 
     /// An ACK or a NAK. `reason` is what a report adds to a fatal NAK.
     #[inline(always)]
-    pub(super) fn on_answer(
+    pub fn on_answer(
         &mut self,
         cx: &mut Context<impl Host>,
         psn: Psn,
@@ -124,23 +121,29 @@ impl Requester {
     ) -> Result<bool, Failed> {
         let mut reached = self.unacked;
         while reached < end {
-            let completed = self.queue.consume_front(|wqe| {
-                if wqe.fetches() {
-                    return None;
-                }
-                if end < wqe.end {
-                    reached = end;
-                    return None;
-                }
-                reached = wqe.end;
-                self.done += Progress { bytes: wqe.len.into(), messages: 1 };
-                Some(
-                    !wqe.is_signaled() || cx.host.complete(wqe.completion(Status::Success)).is_ok(),
-                )
-            });
+            let completed = self.queue.consume_front(
+                #[inline(always)]
+                |wqe| {
+                    if wqe.fetches() {
+                        return None;
+                    }
+                    if end < wqe.end {
+                        reached = end;
+                        return None;
+                    }
+                    reached = wqe.end;
+                    self.done += Progress { bytes: wqe.len.into(), messages: 1 };
+                    Some(
+                        !wqe.is_signaled()
+                            || cx.host.complete(wqe.completion(Status::Success)).is_ok(),
+                    )
+                },
+            );
             let Some(had_room) = completed else { break };
-            self.cursor = self.cursor.saturating_sub(1);
-            self.stop_watch(cx.host, reached);
+            self.cursor -= usize::from(!cx.rarely(self.cursor == 0));
+            if cx.rarely(self.stopwatch.is_some()) {
+                self.stop_watch(cx.host, reached);
+            }
             if !had_room {
                 return Err(overrun(cx.host));
             }

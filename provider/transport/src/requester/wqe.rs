@@ -11,7 +11,7 @@ use crate::digest::Sum;
 use crate::host::Context;
 use crate::seq::Seq;
 use crate::{
-    Access, Atomic, Completion, Data, DigestState, Fault, Host, Remote, SendFlags, SendOp,
+    Access, Atomic, Completion, Data, DigestState, Fault, Host, Kind, Remote, SendFlags, SendOp,
     SendRequest, Sge, Status, Target,
 };
 
@@ -39,6 +39,7 @@ pub(super) struct Wqe {
     /// Its packets. For a READ, those of the response.
     pub first: Seq,
     pub end: Seq,
+    kind: Kind,
     traits: Traits,
     marks: Marks,
 }
@@ -53,25 +54,51 @@ bitflags::bitflags! {
         const MARKED = 8;
         /// Its local memory could not be reached.
         const FAULTED = 16;
+        /// It has several packets, or more headers than a BTH and a RETH, or solicits an event.
+        const INVOLVED = 32;
     }
 }
 
 impl Wqe {
     #[inline(always)]
     pub fn new(request: SendRequest, target: Target, len: u32, first: Seq, mtu: Mtu) -> Self {
-        let (mut traits, packets) = match request.op {
-            SendOp::Send { .. } | SendOp::Write { .. } => (Traits::empty(), mtu.packets(len)),
-            ref op if op.is_local() => (Traits::LOCAL, 0),
-            ref op if op.fetches() => (Traits::FETCHES, mtu.packets(len)),
-            _ => (Traits::empty(), mtu.packets(len)),
-        };
-        traits.set(Traits::FENCED, request.flags.contains(SendFlags::FENCE));
-        Self { request, target, len, first, end: first + packets, traits, marks: Marks::empty() }
+        let is_simple = matches!(
+            request.op,
+            SendOp::Send { immediate: None } | SendOp::Write { immediate: None, .. }
+        ) && matches!(target, Target::Peer)
+            && !matches!(request.data, Data::Chunks(_))
+            && !request.flags.intersects(SendFlags::FENCE | SendFlags::SOLICITED)
+            && len <= mtu.bytes();
+        let (mut traits, mut packets) = (Traits::empty(), 1);
+        if !is_simple {
+            traits = Traits::INVOLVED;
+            traits.set(Traits::FENCED, request.flags.contains(SendFlags::FENCE));
+            traits.set(Traits::FETCHES, request.op.fetches());
+            traits.set(Traits::LOCAL, request.op.is_local());
+            packets = if request.op.is_local() { 0 } else { mtu.packets(len) };
+        }
+        let kind = request.op.kind();
+        Self {
+            request,
+            target,
+            len,
+            first,
+            end: first + packets,
+            kind,
+            traits,
+            marks: Marks::empty(),
+        }
     }
 
     /// Whether it is a SEND or WRITE that only the window can hold back.
     #[inline]
     pub fn is_ordinary(&self) -> bool {
+        Traits::INVOLVED.contains(self.traits)
+    }
+
+    /// Whether it is also one packet, with no more headers than its operation needs.
+    #[inline(always)]
+    pub fn is_simple(&self) -> bool {
         self.traits.is_empty()
     }
 
@@ -142,10 +169,10 @@ impl Wqe {
         self.request.flags.contains(SendFlags::SIGNALED)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn completion(&self, status: Status) -> Completion {
         let len = if status == Status::Success { self.len } else { 0 };
-        Completion::new(self.request.id, self.request.op.kind(), status, len)
+        Completion::new(self.request.id, self.kind, status, len)
     }
 
     /// The offset and length of the bytes that packet `seq` carries.
@@ -168,7 +195,7 @@ impl Wqe {
     /// `seq` on.
     ///
     /// Given an `extent`, it may write only the headers, and say there where the payload is.
-    #[inline(always)]
+    #[inline(never)]
     pub fn emit(
         &self,
         cx: &mut Context<impl Host>,
@@ -176,34 +203,51 @@ impl Wqe {
         buffer: &mut [u8],
         extent: Option<&mut Option<Extent>>,
     ) -> Result<usize, Fault> {
-        let (offset, len) = self.span(seq, cx.params.mtu);
-        let position = Position::new(offset == 0, seq + 1 == self.end);
+        self.emit_as::<false>(cx, seq, buffer, extent)
+    }
+
+    /// As [`Self::emit`]. If it is known to be `SIMPLE`, what that rules out is compiled out.
+    #[inline(always)]
+    pub fn emit_as<const SIMPLE: bool>(
+        &self,
+        cx: &mut Context<impl Host>,
+        seq: Seq,
+        buffer: &mut [u8],
+        extent: Option<&mut Option<Extent>>,
+    ) -> Result<usize, Fault> {
+        let (offset, len) = if SIMPLE { (0, self.len) } else { self.span(seq, cx.params.mtu) };
+        let position = Position::new(offset == 0, SIMPLE || seq + 1 == self.end);
         let mut writer = PacketWriter::new(&mut buffer[..MAX_HEADERS]);
-        let dest_qp = self.write_target(cx, &mut writer);
+        let dest_qp = if SIMPLE { cx.params.dest_qp } else { self.write_target(cx, &mut writer) };
         let is_last = position.is_last();
         let (operation, fills_receive) = match self.request.op {
             SendOp::Send { immediate } => {
+                let immediate = immediate.filter(|_| !SIMPLE);
                 writer.put(immediate.filter(|_| is_last));
                 (Operation::send(position, immediate.is_some()), true)
             }
             SendOp::Write { to, immediate } => {
+                let immediate = immediate.filter(|_| !SIMPLE);
                 writer.put(range(to, self.len).filter(|_| position.is_first()));
                 writer.put(immediate.filter(|_| is_last));
                 (Operation::write(position, immediate.is_some()), immediate.is_some())
             }
+            _ if SIMPLE => return Err(Fault),
             SendOp::SendInvalidate { key } => {
                 writer.put(is_last.then_some(key));
                 (Operation::send_invalidate(position), true)
             }
-            _ => return self.emit_fetch(&mut cx.spill(), seq, buffer),
+            _ => return self.emit_fetch(cx, seq, buffer),
         };
-        let solicited =
-            self.request.flags.contains(SendFlags::SOLICITED) && is_last && fills_receive;
+        let solicited = !SIMPLE
+            && self.request.flags.contains(SendFlags::SOLICITED)
+            && is_last
+            && fills_receive;
         let asks = is_last || (seq + 1 - self.first).is_multiple_of(ACK_REQUEST_INTERVAL.into());
         let ack_req = asks && cx.is_reliable();
         let bth = Bth { dest_qp, solicited, ack_req, ..cx.request_bth(operation, seq) };
         let headers_len = writer.finish(bth);
-        if !self.marks.is_empty() && cx.negotiation.has(Features::REFLECTION) {
+        if !SIMPLE && !self.marks.is_empty() && cx.negotiation.has(Features::REFLECTION) {
             Bth::set_marks(buffer, self.marks);
         }
 
@@ -212,8 +256,8 @@ impl Wqe {
             (Data::Registered(list), _) if position == Position::First => {
                 list.check(cx.host, Access::empty())?;
             }
-            (Data::Chunks(chunks), SendOp::Write { to, .. }) => {
-                return chunks.emit(&mut cx.spill(), to, seq, (offset, len), buffer);
+            (Data::Chunks(chunks), SendOp::Write { to, .. }) if !SIMPLE => {
+                return chunks.emit(cx, to, seq, (offset, len), buffer);
             }
             _ => {}
         }

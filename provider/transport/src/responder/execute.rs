@@ -1,6 +1,8 @@
 //! Executing one request packet. One that has to wait changes no state, so it can be tried again
 //! later. One that fails may have placed bytes, and is not.
 
+use std::hint::cold_path;
+
 use rfx_wire::{Extension, Nak, Operation, PacketView, Reth, feth};
 
 use super::Responder;
@@ -68,18 +70,17 @@ impl Responder {
         packet: &PacketView,
     ) -> Result<(), Refusal> {
         // Not even a WRITE overtakes a READ, so a READ sees nothing that was posted after it.
-        if self.read_atomic.is_busy(packet.operation() == Some(Operation::ReadRequest))
-            || self.gate.is_full()
-        {
+        let is_read = packet.operation() == Some(Operation::ReadRequest);
+        if cx.rarely(self.read_atomic.is_busy(is_read) || self.gate.is_full()) {
             return Err(packet.operation().map_or(INVALID, |_| Refusal::Wait));
         }
         let is_checked = cx.digest.checks(packet);
-        if is_checked || packet.has(Extension::Xrceth) || packet.has(Extension::Ieth) {
+        if cx.rarely(is_checked || packet.has(Extension::Xrceth) || packet.has(Extension::Ieth)) {
             self.admit(&mut cx.spill(), &packet.spill())?;
         }
         if packet.is_write() {
             self.execute_write(cx, packet)
-        } else if packet.is_send() {
+        } else if !cx.rarely(!packet.is_send()) {
             self.execute_send(cx, packet)
         } else {
             self.execute_fetch(&mut cx.spill(), &packet.spill())
@@ -162,15 +163,15 @@ impl Responder {
             _ => return Err(INVALID),
         };
         let end = end_of(cx, packet, offset)?;
-        if self.claims_places(cx.host) && (packet.is_first() || packet.is_last()) {
+        if self.claims_places(cx) && (packet.is_first() || packet.is_last()) {
             // Only the last packet tells how much of the receive the message takes.
             self.claim_buffers(cx.host, if packet.is_last() { end } else { u32::MAX })?;
         }
         self.place_send(cx, offset, packet.payload)?;
-        if cx.digest.checks(packet) {
+        if cx.rarely(cx.digest.checks(packet)) {
             self.read_back(&mut cx.spill(), (None, offset), &packet.spill())?;
         }
-        if let Some(key) = packet.ieth() {
+        if let Some(key) = cx.rare(packet.ieth()) {
             cx.host.invalidate(key).map_err(|_| DENIED)?;
         }
         self.go_on(cx, (None, false), end, packet)
@@ -206,18 +207,19 @@ impl Responder {
                 check_range(cx, reth, Access::REMOTE_WRITE)?;
             }
         }
-        if staged || packet.has(Extension::Immediate) || self.claims_places(cx.host) {
-            self.make_room(&mut cx.spill(), (reth, staged), offset, &packet.spill())?;
+        let claims = self.claims_places(cx);
+        if staged || claims || packet.has(Extension::Immediate) {
+            self.make_room(&mut cx.lend(), (reth, staged), (offset, claims), &packet.spill())?;
         }
         if let (true, Some(shadows)) = (staged, &mut self.shadows) {
-            shadows.append(&mut cx.spill(), &packet.spill()).map_err(Refusal::unsound)?;
+            shadows.append(&mut cx.lend(), &packet.spill()).map_err(Refusal::unsound)?;
         } else {
             if !packet.payload.is_empty() {
                 let addr = reth.addr.wrapping_add(offset.into());
                 let placed = cx.host.write(reth.rkey, addr, packet.payload, Access::REMOTE_WRITE);
                 placed.map_err(|_| DENIED)?;
             }
-            if cx.digest.checks(packet) {
+            if cx.rarely(cx.digest.checks(packet)) {
                 self.read_back(&mut cx.spill(), (Some(reth), offset), &packet.spill())?;
             }
         }
@@ -230,7 +232,7 @@ impl Responder {
         &mut self,
         cx: &mut Context<impl Host>,
         (reth, staged): (Reth, bool),
-        offset: u32,
+        (offset, claims): (u32, bool),
         packet: &PacketView,
     ) -> Result<(), Refusal> {
         if packet.is_first() && packet.is_last() {
@@ -243,7 +245,7 @@ impl Responder {
             return Ok(());
         }
         // The last packet claims too, in case the mode has changed since the first.
-        if (packet.is_first() || packet.is_last()) && self.claims_places(cx.host) {
+        if claims && (packet.is_first() || packet.is_last()) {
             let range = [Sge { addr: reth.addr, len: reth.len, key: reth.rkey }];
             let in_shadow = staged && self.is_explicit();
             self.reservations.claim(cx.host, range.into_iter(), Access::REMOTE_WRITE, in_shadow)?;
@@ -271,7 +273,7 @@ impl Responder {
         message.stall_guard.on_packet(packet);
         let packets = self.gate.next() + 1 - message.first;
         if packet.ack_req() || packets.is_multiple_of(UNASKED_ACK_INTERVAL) {
-            self.ack_placed();
+            self.ack_placed(cx);
         }
         Ok(())
     }
@@ -283,8 +285,9 @@ impl Responder {
 
     /// Whether a message could meet an undecided one where it is placed.
     #[inline(always)]
-    pub(super) fn claims_places(&self, host: &impl Host) -> bool {
-        self.is_explicit() || host.shares_claims()
+    pub(super) fn claims_places(&self, cx: &Context<impl Host>) -> bool {
+        // Another worker may start to share claims at any time, which counts from the next packet.
+        !cx.is_usual && (self.is_explicit() || cx.host.shares_claims())
     }
 
     /// Claims the first `len` bytes of the receive that the message fills.
@@ -342,33 +345,38 @@ impl Responder {
         len: u32,
         packet: &PacketView,
     ) -> Result<(), Refusal> {
-        let held = self.gate.number_for(packet);
+        let held = cx.rare(self.gate.number_for(packet));
         let arrival = held.filter(|_| self.is_explicit());
         if let (true, Some(to), Some(shadows)) = (staged, write, &mut self.shadows) {
             match arrival {
                 Some(seq) => shadows.hold(seq, to),
-                None => shadows.publish_now(&mut cx.spill(), to)?,
+                None => shadows.publish_now(&mut cx.lend(), to)?,
             }
         }
         let mut receive = None;
         if write.is_none() || packet.has(Extension::Immediate) {
             let kind = if write.is_some() { Kind::ReceiveWrite } else { Kind::Receive };
-            receive = self.receives.consume_front(|&ReceiveRequest { id, .. }| {
-                let completed = cx.host.complete(Completion {
-                    immediate: packet.immediate(),
-                    solicited: packet.solicited(),
-                    invalidated: packet.ieth(),
-                    held,
-                    ..Completion::new(id, kind, Status::Success, len)
-                });
-                completed.ok().map(|()| id)
-            });
+            receive = self.receives.consume_front(
+                #[inline(always)]
+                |&ReceiveRequest { id, .. }| {
+                    let completed = cx.host.complete(Completion {
+                        immediate: packet.immediate(),
+                        solicited: packet.solicited(),
+                        invalidated: cx.rare(packet.ieth()),
+                        held,
+                        ..Completion::new(id, kind, Status::Success, len)
+                    });
+                    completed.ok().map(|()| id)
+                },
+            );
             receive.ok_or(Refusal::OVERRUN)?;
         }
         if held.is_none() {
-            self.ack_placed();
+            self.ack_placed(cx);
         }
-        self.reservations.end_message(cx.host, arrival);
+        if cx.rarely(!self.reservations.is_idle()) {
+            self.reservations.end_message(cx.host, arrival);
+        }
         if let Some(seq) = arrival {
             let written = write.map(|reth| Remote { addr: reth.addr, key: reth.rkey });
             let (immediate, solicited) = (packet.immediate(), packet.solicited());
@@ -380,8 +388,10 @@ impl Responder {
 
     /// Behind a held message, the ACK would only repeat itself: the commit will cover this one.
     #[inline(always)]
-    fn ack_placed(&mut self) {
-        if self.gate.is_open() {
+    fn ack_placed(&mut self, cx: &Context<impl Host>) {
+        if cx.is_usual {
+            self.owed.ack_as_usual();
+        } else if self.gate.is_open() {
             self.owed.ack(false);
         }
     }
@@ -391,8 +401,12 @@ impl Responder {
 #[inline(always)]
 fn end_of<H>(cx: &Context<H>, packet: &PacketView, offset: u32) -> Result<u32, Refusal> {
     let (len, mtu) = (packet.payload.len(), cx.params.mtu.bytes() as usize);
-    let fits = len == mtu || len < mtu && packet.is_last() && (len > 0 || offset == 0);
-    if fits && offset + len as u32 <= MAX_MESSAGE { Ok(offset + len as u32) } else { Err(INVALID) }
+    let fits = if packet.is_last() { len <= mtu } else { len == mtu };
+    if !fits || offset > 0 && (len == 0 || offset + len as u32 > MAX_MESSAGE) {
+        cold_path();
+        return Err(INVALID);
+    }
+    Ok(offset + len as u32)
 }
 
 /// Checks a READ, or carries out any other request that has a response of its own.

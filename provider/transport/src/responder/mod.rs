@@ -158,10 +158,25 @@ impl Responder {
         !self.backlog.is_empty()
     }
 
+    /// Whether none of the conditions holds that its code asks of [`Context::rarely`].
+    pub fn has_nothing_rare(&self) -> bool {
+        self.gate.settings().mode == CommitMode::Off
+            && self.gate.is_open()
+            && !(self.is_closed() || self.has_rejections() || self.has_backlog())
+            && !(self.has_results() || self.is_waiting())
+            && self.failure.is_none()
+            && self.gap == Gap::None
+            && self.hold.pending_nak.is_none()
+            && self.owed.is_one_ack_at_most()
+            && self.reservations.is_idle()
+            && self.reflection.is_idle()
+    }
+
     /// Returns whether the packet lies before the one that was expected.
     #[inline(always)]
     pub fn on_request(&mut self, cx: &mut Context<impl Host>, packet: &PacketView) -> bool {
-        if packet.psn() != self.expected.psn() || self.is_closed() || self.has_backlog() {
+        if packet.psn() != self.expected.psn() || cx.rarely(self.is_closed() || self.has_backlog())
+        {
             return self.on_request_out_of_turn(&mut cx.spill(), &packet.spill());
         }
         let seq = self.expected;
@@ -196,8 +211,10 @@ impl Responder {
     /// `packet` is the one that was expected.
     #[inline(always)]
     fn expect_next(&mut self, cx: &Context<impl Host>, packet: &PacketView) {
-        (self.gap, self.owed.rnr) = (Gap::None, false);
-        self.expected += psns(packet, cx.params.mtu);
+        if cx.rarely(self.gap != Gap::None || self.owed.rnr) {
+            (self.gap, self.owed.rnr) = (Gap::None, false);
+        }
+        self.expected += psns_in(cx, packet);
     }
 
     #[inline(never)]
@@ -226,8 +243,9 @@ impl Responder {
     /// Deals with the next packet, or returns false if it has to wait.
     #[inline(always)]
     fn take_turn(&mut self, cx: &mut Context<impl Host>, packet: &PacketView) -> bool {
-        let is_plain = packet.marks.is_empty() && !self.has_rejections() && self.failure.is_none();
-        let outcome = if is_plain {
+        let is_unusual =
+            !packet.marks.is_empty() || self.has_rejections() || self.failure.is_some();
+        let outcome = if !cx.rarely(is_unusual) {
             self.execute(cx, packet)
         } else if let Some(failure) = self.failure.take() {
             Err(failure)
@@ -238,7 +256,9 @@ impl Responder {
             return self.on_refusal(&mut cx.spill(), refusal);
         }
         let seq = self.gate.next();
-        self.blocked_since = None;
+        if cx.rarely(self.blocked_since.is_some()) {
+            self.blocked_since = None;
+        }
         self.pass(cx, packet);
         if !matches!(self.history, History::Off) {
             self.history.record(seq, Shape::of(packet), self.gate.msn());
@@ -289,16 +309,18 @@ impl Responder {
     #[inline(always)]
     fn pass(&mut self, cx: &Context<impl Host>, packet: &PacketView) {
         let (now, host) = (cx.now, &*cx.host);
-        if self.gate.pass(now, packet, psns(packet, cx.params.mtu), move || host.clock()) {
+        if self.gate.pass(now, packet, psns_in(cx, packet), move || host.clock()) {
             self.hold = HoldState::new(now, self.gate.settings(), cx.params);
         }
-        self.watch_for_stall(cx);
+        if cx.rarely(!self.reservations.is_idle()) {
+            self.watch_for_stall(cx);
+        }
         self.count(packet);
     }
 
     #[inline(always)]
     fn count(&mut self, packet: &PacketView) {
-        let messages = self.message.is_none().into();
+        let messages = packet.is_last().into();
         self.taken += Progress { bytes: packet.payload.len() as u64, messages };
     }
 
@@ -385,4 +407,9 @@ pub(crate) fn psns(packet: &PacketView, mtu: Mtu) -> u32 {
         Some(Operation::ReadRequest) => packet.reth().map_or(1, |reth| mtu.packets(reth.len)),
         _ => 1,
     }
+}
+
+#[inline(always)]
+fn psns_in<H>(cx: &Context<H>, packet: &PacketView) -> u32 {
+    if cx.rarely(!packet.is_plain()) { psns(packet, cx.params.mtu) } else { 1 }
 }

@@ -37,6 +37,11 @@ pub(super) struct Reflection {
 }
 
 impl Reflection {
+    /// Whether it has nothing to add to the next answer.
+    pub fn is_idle(&self) -> bool {
+        !self.probed && self.reason == 0 && self.outgoing.is_empty()
+    }
+
     #[inline]
     pub fn is_agreed(&self, cx: &Context<impl Host>) -> bool {
         self.understood || cx.negotiation.peer_understands(Features::REFLECTION)

@@ -42,6 +42,17 @@ impl PendingAcks {
         self.only = only;
     }
 
+    pub fn is_one_ack_at_most(&self) -> bool {
+        let has_nak = self.rnr || self.fatal || self.nak_waits_until.is_some();
+        self.acks <= 1 && self.only.is_none() && !has_nak
+    }
+
+    /// As [`Self::ack`], if [no more than one](Self::is_one_ack_at_most) is owed.
+    #[inline(always)]
+    pub fn ack_as_usual(&mut self) {
+        self.acks = 1;
+    }
+
     pub fn cancel_ack(&mut self) {
         self.acks = 0;
     }
@@ -94,6 +105,12 @@ impl Responder {
         self.read_atomic.is_streaming()
     }
 
+    /// Whether an ACK has yet to be sent. A usual responder owes nothing else.
+    #[inline(always)]
+    pub fn owes_ack(&self) -> bool {
+        self.owed.acks > 0
+    }
+
     /// Whether an ACK or a fatal NAK has yet to be sent.
     pub fn owes_answer(&self) -> bool {
         self.owed.acks > 0 || self.owed.fatal || self.result_has_ack()
@@ -135,7 +152,7 @@ impl Responder {
         cx: &mut Context<impl Host>,
         buffer: &mut [u8],
     ) -> Option<usize> {
-        let is_plain = !self.has_results() && self.reflection.outgoing.is_empty();
+        let is_plain = !cx.rarely(self.has_results() || !self.reflection.outgoing.is_empty());
         if is_plain
             && self.owed.acks > 0
             && let Some(len) = self.transmit_ack(cx, buffer)
@@ -170,9 +187,9 @@ impl Responder {
         buffer: &mut [u8],
     ) -> Option<Option<usize>> {
         self.owed.acks -= 1;
-        let (seq, msn) = self.owed.only.unwrap_or_else(|| self.ack_target());
+        let (seq, msn) = cx.rare(self.owed.only).unwrap_or_else(|| self.ack_target());
         let aeth = Aeth { syndrome: Syndrome::ACK, msn };
-        if self.must_report(cx) {
+        if cx.rarely(self.must_report(cx)) {
             Some(self.emit(&cx.spill(), seq, aeth, buffer))
         } else if self.read_atomic.repeat_instead_of_ack(seq, cx.params.mtu) {
             None

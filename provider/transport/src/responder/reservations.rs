@@ -30,6 +30,12 @@ pub(super) struct Reservations {
 }
 
 impl Reservations {
+    /// Whether no message that is being placed has a claim.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.current.is_empty() && self.stalls_at.is_none()
+    }
+
     /// Has the message that is being placed claim `ranges`, and nothing else.
     #[inline]
     pub fn claim(

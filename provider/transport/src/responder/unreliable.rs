@@ -75,7 +75,7 @@ impl Responder {
             return Err(Refusal::NotReady);
         }
         let len = (GRH_LEN + payload.len()) as u32;
-        if self.claims_places(cx.host) {
+        if self.claims_places(cx) {
             self.claim_buffers(cx.host, len)?;
         }
         self.place_send(cx, GRH_LEN as u32, payload)?;
