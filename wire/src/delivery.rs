@@ -67,7 +67,7 @@ impl Header {
     pub const DELAY_UNIT_NS: u64 = 4000;
 
     /// Writes the BTH and the header at the start of `buffer`.
-    #[inline]
+    #[inline(always)]
     pub fn emit(&self, opcode: Opcode, to: Qpn, buffer: &mut [u8]) {
         let (bth, bytes) = buffer[..OVERHEAD].split_at_mut(Bth::LEN);
         let (ack_req, solicited, psn) = (self.ack_req, self.reroute, Psn::new(self.number as u32));
@@ -83,7 +83,7 @@ impl Header {
     }
 
     /// Returns a frame's header and its body.
-    #[inline]
+    #[inline(always)]
     pub fn parse<'a>(packet: &Packet<'a>) -> Result<(Self, &'a [u8]), Error> {
         let (bytes, body) =
             packet.payload.split_first_chunk::<{ Self::LEN }>().ok_or(Error::Truncated)?;
@@ -119,7 +119,7 @@ pub struct Chunk<'a> {
 impl<'a> Chunk<'a> {
     pub const HEADER_LEN: usize = 12;
 
-    #[inline]
+    #[inline(always)]
     pub fn header(qpn: Qpn, tag: u16, offset: u32, len: usize) -> [u8; Chunk::HEADER_LEN] {
         let mut bytes = [0; Chunk::HEADER_LEN];
         put(&mut bytes, 0, qpn.get());
@@ -130,7 +130,6 @@ impl<'a> Chunk<'a> {
     }
 
     /// The chunks in the body of a [`DATA`] frame. A malformed one is the last.
-    #[inline]
     pub fn all(mut body: &'a [u8]) -> impl Iterator<Item = Result<Self, Error>> {
         core::iter::from_fn(move || {
             let bytes = Some(core::mem::take(&mut body)).filter(|bytes| !bytes.is_empty())?;
@@ -141,8 +140,9 @@ impl<'a> Chunk<'a> {
         })
     }
 
-    #[inline]
-    fn parse(bytes: &'a [u8]) -> Result<(Self, &'a [u8]), Error> {
+    /// Returns the chunk that `bytes` start with, and what follows it.
+    #[inline(always)]
+    pub fn parse(bytes: &'a [u8]) -> Result<(Self, &'a [u8]), Error> {
         let (header, rest) =
             bytes.split_first_chunk::<{ Chunk::HEADER_LEN }>().ok_or(Error::Truncated)?;
         let (len, offset): (u16, u32) = (get(header, 6), get(header, 8));
@@ -179,14 +179,14 @@ pub mod record {
     pub const MAX_HEADERS: usize = 128;
     pub const MAX_PACKET: usize = 4096 + MAX_HEADERS;
 
-    #[inline]
+    #[inline(always)]
     pub fn prefix(packet_len: usize) -> [u8; PREFIX_LEN] {
         let len = packet_len as u16;
         ((u32::from(len) * 0x1_0001) ^ 0xffff).to_be_bytes()
     }
 
     /// `None` if this is no prefix.
-    #[inline]
+    #[inline(always)]
     pub fn packet_len(bytes: [u8; PREFIX_LEN]) -> Option<usize> {
         let word = u32::from_be_bytes(bytes);
         let len = word as usize >> 16;

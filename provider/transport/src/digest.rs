@@ -50,7 +50,7 @@ impl DigestMode {
     }
 
     /// Whether the bytes of `packet` are to be checked where they are placed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn checks(self, packet: &PacketView) -> bool {
         packet.has(Extension::Digest) || self != Self::Off
     }

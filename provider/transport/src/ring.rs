@@ -77,12 +77,14 @@ impl<T> Ring<T> {
     /// As [`Self::push_back`], for an item that is too large to move about.
     #[inline(always)]
     pub fn push_with(&mut self, make: impl FnOnce() -> T) {
+        // If it had to be dropped in a panic, all that it holds would be copied to the stack first.
+        let make = mem::ManuallyDrop::new(make);
         if self.len == self.slots.len() {
             self.grow();
         }
         let slot = &mut self.slots[self.slot(self.len)];
         // The slot is vacant, so there is nothing to drop.
-        mem::forget(slot.replace(make()));
+        mem::forget(slot.replace(mem::ManuallyDrop::into_inner(make)()));
         self.len += 1;
     }
 
@@ -107,10 +109,10 @@ impl<T> Ring<T> {
     /// Shows the oldest item to `look`, and drops it if that returns `Some`.
     #[inline(always)]
     pub fn consume_front<R>(&mut self, look: impl FnOnce(&T) -> Option<R>) -> Option<R> {
-        let mask = self.slots.len().wrapping_sub(1);
+        let next = self.slot(1);
         let slot = self.slots.get_mut(self.first)?;
         let result = look(slot.as_ref()?)?;
-        (self.first, self.len) = ((self.first + 1) & mask, self.len - 1);
+        (self.first, self.len) = (next, self.len - 1);
         *slot = None;
         Some(result)
     }

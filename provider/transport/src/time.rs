@@ -8,10 +8,10 @@ use std::time::Duration;
 pub struct Time(pub u64);
 
 impl Time {
-    /// As `+`, for nanoseconds.
+    /// As `+`, for nanoseconds. No wait is long enough to overflow: the range is 584 years.
     #[inline]
     pub(crate) fn after(self, nanos: u64) -> Self {
-        Self(self.0.saturating_add(nanos))
+        Self(self.0.wrapping_add(nanos))
     }
 
     /// As `-`, in nanoseconds.

@@ -37,7 +37,10 @@ impl<const N: usize> Timers<N> {
     #[inline]
     pub fn set(&mut self, timer: impl Into<usize>, at: Time) {
         self.at[timer.into()] = at;
-        self.deadline = self.deadline.min(at);
+        if at < self.deadline {
+            std::hint::cold_path();
+            self.deadline = at;
+        }
     }
 
     /// Sets the timer, unless it is set for sooner.

@@ -67,8 +67,8 @@ impl Cubic {
     }
 
     #[inline(never)]
-    fn grow(&mut self, now: Time, acknowledged: Acknowledged) {
-        let (count, window) = (f64::from(acknowledged.count), self.window);
+    fn grow(&mut self, now: Time, count: u32, rtt: u64) {
+        let (count, window) = (f64::from(count), self.window);
         if self.is_in_slow_start() {
             return self.resize(self.threshold.min(window + count));
         }
@@ -81,7 +81,7 @@ impl Cubic {
         let grown = if curve(elapsed) < epoch.reno {
             epoch.reno.max(window)
         } else {
-            let target = curve(elapsed + acknowledged.rtt).clamp(window, 1.5 * window);
+            let target = curve(elapsed + rtt).clamp(window, 1.5 * window);
             target.min(window + (target - window) * count / window)
         };
         self.resize(grown);
@@ -102,7 +102,7 @@ impl Controller for Cubic {
             // A window that is not used has not been tested, so the curve waits.
             self.epoch = None;
         } else if acknowledged.sent >= self.shrunk {
-            self.grow(now, acknowledged);
+            self.grow(now, acknowledged.count, acknowledged.rtt);
         }
     }
 

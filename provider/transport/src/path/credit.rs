@@ -49,13 +49,13 @@ pub(super) fn is_long(rtt: &Rtt) -> bool {
 }
 
 impl Credit {
-    #[inline]
+    #[inline(always)]
     pub fn update(&mut self, frames: u16) {
         (self.frames, self.is_known) = (frames.max(1), true);
     }
 
     /// How many frames may be in flight.
-    #[inline]
+    #[inline(always)]
     pub fn limit(&self, cubic: &Cubic) -> u32 {
         match self.on_wire {
             0 => self.frames.into(),
@@ -64,12 +64,17 @@ impl Credit {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn on_arrival(&mut self, now: Time, frames: u32, rtt: &Rtt) {
         if !is_long(rtt) {
             self.on_wire = 0;
-            return;
+        } else {
+            self.sample(now, frames, rtt);
         }
+    }
+
+    #[inline(never)]
+    fn sample(&mut self, now: Time, frames: u32, rtt: &Rtt) {
         self.arrived += frames;
         let elapsed = now.since(self.sampled);
         if elapsed >= rtt.shortest {

@@ -40,20 +40,20 @@ pub(super) struct Liveness {
 }
 
 impl Liveness {
-    #[inline]
+    #[inline(always)]
     pub fn on_arrival(&mut self) {
         self.probes = 0;
     }
 
     /// Another byte has become the oldest that has not arrived.
-    #[inline]
+    #[inline(always)]
     pub fn on_progress(&mut self, now: Time) {
         (self.awaited_since, self.stuck_since) = (now, now);
     }
 
     /// A frame has come from the peer. A repeat waits for its report, and so takes a round trip more
     /// than a requester's own resend. That must not cost the requester its retries.
-    #[inline]
+    #[inline(always)]
     pub fn on_frame(&mut self, now: Time) {
         if now.since(self.awaited_since) < GRACE {
             self.stuck_since = now;
@@ -64,7 +64,7 @@ impl Liveness {
         self.lossy_until = now.after(LOSS_MEMORY);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn expects_loss(&self, now: Time) -> bool {
         now < self.lossy_until
     }
@@ -105,7 +105,7 @@ impl Path {
     }
 
     /// Has a path that has stopped probing try once more.
-    #[inline]
+    #[inline(always)]
     pub(super) fn revive(&mut self, now: Time) {
         if self.liveness.probes >= PROBES && !self.timers.is_set(Timer::Probe) {
             self.timers.set(Timer::Probe, now.max(self.liveness.probed.after(LONGEST_WAIT)));

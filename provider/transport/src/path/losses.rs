@@ -38,7 +38,7 @@ pub(super) struct LossFilter {
 }
 
 impl LossFilter {
-    #[inline]
+    #[inline(always)]
     pub fn on_round_trip(&mut self, rtt: u64, window: u32) {
         if self.counted >= window {
             (self.recent, self.counted) = ([self.recent[1], rtt], 0);
@@ -47,7 +47,7 @@ impl LossFilter {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn on_arrival(&mut self, frames: u32) {
         self.counted = self.counted.saturating_add(frames);
         self.until_drain = self.until_drain.saturating_sub(frames);

@@ -40,7 +40,7 @@ use self::received::ReceivedFrames;
 use self::rtt::Rtt;
 pub(crate) use self::scheduler::Demand;
 use self::scheduler::Scheduler;
-pub(crate) use self::send_buffer::{Cursor, Run, SendBuffer};
+pub(crate) use self::send_buffer::{Cursor, SendBuffer};
 use self::sent_frames::SentFrames;
 pub use self::table::{PathId, Paths};
 use crate::congestion::{Controller, Cubic};

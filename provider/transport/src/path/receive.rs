@@ -28,7 +28,10 @@ impl Path {
                 self.on_report(now, host, header, if opcode == STATUS { body } else { &[] });
             }
             self.update_allowance();
-            self.reroutes = self.reroutes.wrapping_add(header.reroute.into());
+            if header.reroute {
+                cold_path();
+                self.reroutes = self.reroutes.wrapping_add(1);
+            }
         } else {
             cold_path();
             if opcode == STATUS && header.ack_req {
@@ -44,7 +47,10 @@ impl Path {
         }
         if opcode == DATA {
             // A frame out of place shows a loss, of which the sender is waiting to hear.
-            self.report_due |= !self.received.is_next(header.number) || self.received.has_gaps();
+            if !self.received.is_next(header.number) || self.received.has_gaps() {
+                cold_path();
+                self.report_due = true;
+            }
             if !self.timers.is_set(Timer::Report) {
                 self.timers.set(Timer::Report, now.after(REPORT_DELAY));
             }
@@ -58,12 +64,17 @@ impl Path {
 
     /// Returns false if a chunk found no room. The frame then goes unreported, and comes again.
     #[inline(always)]
-    fn deliver(&mut self, now: Time, host: &mut impl PathHost, body: &[u8]) -> bool {
+    fn deliver(&mut self, now: Time, host: &mut impl PathHost, mut body: &[u8]) -> bool {
         let mut is_taken = true;
-        for chunk in Chunk::all(body) {
-            let Ok(chunk) = chunk else {
-                host.count(Counter::Malformed);
-                break;
+        while !body.is_empty() {
+            let chunk;
+            (chunk, body) = match Chunk::parse(body) {
+                Ok(parsed) => parsed,
+                Err(_) => {
+                    cold_path();
+                    host.count(Counter::Malformed);
+                    break;
+                }
             };
             let taken = host.visit(
                 chunk.qpn,
@@ -85,11 +96,16 @@ impl Path {
 
         let (in_flight, delivered) = (self.sent.in_flight(), self.buffer.delivered());
         let (mut count, mut newest) = (0, (0, Time(0)));
-        self.sent.on_report(now, &report, |frame| {
-            self.buffer.on_delivered(frame.start..frame.end);
-            self.mtu.on_arrival(frame);
-            (count, newest) = (count + 1, (frame.number, frame.time));
-        });
+        self.sent.on_report(
+            now,
+            &report,
+            #[inline(always)]
+            |frame| {
+                self.buffer.on_delivered(frame.start..frame.end);
+                self.mtu.on_arrival(frame);
+                (count, newest) = (count + 1, (frame.number, frame.time));
+            },
+        );
         if count > 0 {
             let (number, sent) = newest;
             if number + 1 == end && header.delay < u8::MAX {

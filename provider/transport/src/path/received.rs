@@ -1,5 +1,6 @@
 //! The numbers of the peer's frames that have arrived, and the report of them.
 
+use std::hint::cold_path;
 use std::ops::Range;
 
 use rfx_wire::delivery::{self as wire, Header, RANGE_LEN};
@@ -24,12 +25,12 @@ pub(super) struct ReceivedFrames {
 }
 
 impl ReceivedFrames {
-    #[inline]
+    #[inline(always)]
     pub fn is_newest(&self, number: u64) -> bool {
         number >= self.run.end
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_next(&self, number: u64) -> bool {
         number == self.run.end || self.run.is_empty()
     }
@@ -39,7 +40,7 @@ impl ReceivedFrames {
     }
 
     /// Whether a report needs more than a header.
-    #[inline]
+    #[inline(always)]
     pub fn has_gaps(&self) -> bool {
         !self.older.is_empty()
     }
@@ -53,18 +54,20 @@ impl ReceivedFrames {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, now: Time, header: &Header) {
         let number = header.number;
-        if !self.is_newest(number) {
-            return self.insert_late(number);
-        }
         if number != self.run.end {
+            cold_path();
+            if !self.is_newest(number) {
+                return self.insert_late(number);
+            }
             let before = std::mem::replace(&mut self.run, number..number);
             self.keep(before);
         }
         (self.run.end, self.arrived, self.old_probes) = (number + 1, now, 0);
         if self.has_gaps() {
+            cold_path();
             self.older.remove_below(number.saturating_sub(header.horizon.into()));
         }
     }
@@ -87,7 +90,7 @@ impl ReceivedFrames {
     }
 
     /// Puts the newest run into `header`.
-    #[inline]
+    #[inline(always)]
     pub fn report(&self, now: Time, header: &mut Header) {
         header.largest = self.run.end.wrapping_sub(1) as u32;
         header.run = (self.run.end - self.run.start).try_into().unwrap_or(u16::MAX);

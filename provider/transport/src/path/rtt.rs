@@ -10,7 +10,7 @@ pub(super) struct Rtt {
 }
 
 impl Rtt {
-    #[inline]
+    #[inline(always)]
     pub fn update(&mut self, sample: u64) {
         let sample = sample.max(1);
         self.latest = sample;
@@ -19,7 +19,9 @@ impl Rtt {
         } else {
             self.deviation = (3 * self.deviation + self.smoothed.abs_diff(sample)) / 4;
             self.smoothed = (7 * self.smoothed + sample) / 8;
-            self.shortest = self.shortest.min(sample);
+            if sample < self.shortest {
+                self.shortest = sample;
+            }
         }
     }
 
@@ -29,7 +31,7 @@ impl Rtt {
     }
 
     /// How long it is very unlikely to take.
-    #[inline]
+    #[inline(always)]
     pub fn generous(&self) -> u64 {
         self.smoothed + 4 * self.deviation
     }

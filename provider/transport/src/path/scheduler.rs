@@ -101,7 +101,12 @@ impl Scheduler {
         self.has_queues = self.answers.len() + self.short.len() + self.long.len() > 0;
     }
 
+    /// As [`Self::start_frame`], for a frame in which the lone member is sure to have its turn.
     #[inline(always)]
+    pub fn start_lone_frame(&mut self) {
+        self.round = self.round.wrapping_add(1);
+    }
+
     pub fn start_frame(&mut self) {
         self.long_goes_first = !self.long_goes_first;
         if self.short_in_round + self.long_in_round == 0 {
@@ -112,18 +117,20 @@ impl Scheduler {
         }
     }
 
+    /// The only member that is queued, if it has no long turn.
+    #[inline(always)]
+    pub fn lone(&self) -> Option<Member> {
+        self.lone.map(|(member, _)| member)
+    }
+
     /// Whose turn it is. Unless the window `is_open`, only answers have one.
     #[inline(always)]
     pub fn next(&self, is_open: bool) -> Option<(Member, Turn)> {
         match self.lone {
-            Some((member, wants)) if wants.data && is_open => Some((member, Turn::Short)),
-            Some((member, wants)) => wants.answers.then_some((member, Turn::Answer)),
-            None => self.next_in_queues(is_open),
+            Some((member, wants)) if wants.data && is_open => return Some((member, Turn::Short)),
+            Some((member, wants)) => return wants.answers.then_some((member, Turn::Answer)),
+            None => {}
         }
-    }
-
-    #[inline(never)]
-    fn next_in_queues(&self, is_open: bool) -> Option<(Member, Turn)> {
         let data = if !is_open {
             None
         } else if !self.long.is_empty() && (self.long_goes_first || self.short.is_empty()) {

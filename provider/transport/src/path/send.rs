@@ -41,7 +41,16 @@ impl Path {
     /// Whether [`Self::transmit`] is worth a call.
     #[inline(always)]
     pub fn has_frames(&self) -> bool {
-        !self.is_drained() && self.may_send()
+        self.usual_member().is_some() || !self.is_drained() && self.may_send()
+    }
+
+    /// The one queue pair that has something to send, if the path has nothing else on its mind.
+    #[inline(always)]
+    fn usual_member(&self) -> Option<Member> {
+        let member = self.scheduler.lone()?;
+        let is_behind = self.buffer.has_unsent() || !self.lost.is_empty();
+        (self.is_open() && self.buffer.has_room() && !is_behind && !self.received.has_gaps())
+            .then_some(member)
     }
 
     /// Whether it has nothing to send, allowed or not.
@@ -53,7 +62,7 @@ impl Path {
             && !(self.report_due | self.probe_due)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn may_send(&self) -> bool {
         self.has_answers()
             || (self.has_data() || !self.lost.is_empty()) && self.is_open()
@@ -83,8 +92,25 @@ impl Path {
     ///
     /// `buffer` is as long as the longest packet that both ends' links take, and at least as long
     /// as the least path MTU needs. In a stream, all frames but the last have the same length.
-    #[inline]
+    #[inline(always)]
     pub fn transmit(
+        &mut self,
+        now: Time,
+        host: &mut impl PathHost,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
+        let Some(member) = self.usual_member() else {
+            return self.transmit_in_any_state(now, host, buffer);
+        };
+        let (start, mut draft) = self.begin_data(now, buffer);
+        self.scheduler.start_lone_frame();
+        // It takes its turn until the frame is full, or it has no more.
+        self.give_turn(now, host, (member, Turn::Short), &mut draft);
+        self.end_data(now, host, (start, true), draft).or_else(|| self.status(now, host, buffer))
+    }
+
+    #[inline(never)]
+    fn transmit_in_any_state(
         &mut self,
         now: Time,
         host: &mut impl PathHost,
@@ -103,19 +129,43 @@ impl Path {
             return Some(len);
         }
         if is_open && self.has_data() || self.has_answers() {
-            let (start, mut draft) = (self.buffer.unsent.place, Draft::new(&mut buffer[..limit]));
-            if start == self.buffer.delivered() {
-                self.liveness.on_progress(now);
-            }
+            let (start, mut draft) = self.begin_data(now, buffer);
             self.fill(now, host, is_open, &mut draft);
-            let is_last = draft.room() >= LEAST_CHUNK;
-            let ask = self.liveness.expects_loss(now) && is_last;
-            if let Some(len) =
-                self.emit_data(now, host, start..self.buffer.unsent.place, (ask, is_open), draft)
-            {
+            if let Some(len) = self.end_data(now, host, (start, is_open), draft) {
                 return Some(len);
             }
         }
+        self.status(now, host, buffer)
+    }
+
+    /// Begins a frame of new bytes, and says where they start in the send buffer.
+    #[inline(always)]
+    fn begin_data<'a>(&mut self, now: Time, buffer: &'a mut [u8]) -> (u64, Draft<'a>) {
+        let start = self.buffer.unsent.place;
+        if start == self.buffer.delivered() {
+            self.liveness.on_progress(now);
+        }
+        self.timers.stop(Timer::Remainder);
+        let limit = self.mtu.limit().min(buffer.len() & !3);
+        (start, Draft::new(&mut buffer[..limit]))
+    }
+
+    #[inline(always)]
+    fn end_data(
+        &mut self,
+        now: Time,
+        host: &mut impl PathHost,
+        (start, is_open): (u64, bool),
+        draft: Draft,
+    ) -> Option<usize> {
+        // The last frame of a burst has no later one to show that it is lost.
+        let ask = self.liveness.expects_loss(now) && draft.room() >= LEAST_CHUNK;
+        self.emit_data(now, host, start..self.buffer.unsent.place, (ask, is_open), draft)
+    }
+
+    /// Writes a status, if one is due.
+    #[inline(never)]
+    fn status(&mut self, now: Time, host: &mut impl PathHost, buffer: &mut [u8]) -> Option<usize> {
         (self.report_due || self.probe_due).then(|| self.emit_status(now, host, buffer))
     }
 
@@ -176,20 +226,30 @@ impl Path {
     #[inline(always)]
     fn fill(&mut self, now: Time, host: &mut impl PathHost, is_open: bool, draft: &mut Draft) {
         self.scheduler.start_frame();
-        self.timers.stop(Timer::Remainder);
         while let Some((member, turn)) = self.next_turn(is_open) {
-            let served = host.visit(
-                member.qpn(),
-                #[inline(always)]
-                |qp, host| self.serve(now, qp, host, (member, turn), draft),
-            );
-            if served.flatten().is_none() {
-                self.pass_over((member, turn));
-            }
+            self.give_turn(now, host, (member, turn), draft);
             if self.scheduler.is_empty() && !self.buffer.has_unsent() || draft.room() < LEAST_CHUNK
             {
                 break;
             }
+        }
+    }
+
+    #[inline(always)]
+    fn give_turn(
+        &mut self,
+        now: Time,
+        host: &mut impl PathHost,
+        (member, turn): (Member, Turn),
+        draft: &mut Draft,
+    ) {
+        let served = host.visit(
+            member.qpn(),
+            #[inline(always)]
+            |qp, host| self.serve(now, qp, host, (member, turn), draft),
+        );
+        if served.flatten().is_none() {
+            self.pass_over((member, turn));
         }
     }
 

@@ -17,86 +17,37 @@ use crate::ring::Ring;
 const BLOCK: usize = 32 << 10;
 const MAX_RECORD: usize = record::PREFIX_LEN + record::MAX_PACKET;
 
-/// A stretch of one stream: bytes that are kept here, and then perhaps some that are not.
+/// A stretch of one stream.
 #[derive(Debug)]
 struct Piece {
     member: Member,
     places: Range<u64>,
     /// The stream offset of its first byte.
     offset: u32,
-    /// Where its kept bytes lie: the number of their block, their start in that, and their length.
-    block: u64,
-    at: u16,
-    kept: u16,
-    extent: Option<Extent>,
+    source: Source,
 }
 
-/// Room for records that follow each other in one block. Only the last can have an extent.
-#[derive(Debug)]
-pub(crate) struct Run<'a> {
-    block: &'a mut [u8; BLOCK],
+#[derive(Debug, Clone, Copy)]
+enum Source {
+    /// The bytes are kept here: in the block with this number, from `at` on.
+    Block {
+        number: u32,
+        at: u32,
+    },
+    Memory(Extent),
+}
+
+/// Records that are being written one after the other into the newest block. Only the last can
+/// leave its payload in memory.
+#[derive(Debug, Default)]
+struct Run {
+    start: usize,
     /// Where the next record starts. None starts at the limit or beyond.
     at: usize,
     limit: usize,
-    start: usize,
-    answers_end: usize,
+    /// How much of it reaches to the end of its last answer.
+    answers: usize,
     extent: Option<Extent>,
-}
-
-/// What a [`Run`] was given.
-#[derive(Debug)]
-pub(crate) struct Written {
-    kept: usize,
-    /// How much of that reaches to the end of its last answer.
-    urgent: usize,
-    extent: Option<Extent>,
-}
-
-impl Run<'_> {
-    #[inline(always)]
-    pub fn has_room(&self) -> bool {
-        self.at < self.limit
-    }
-
-    /// Adds the packet that `write` makes, if it makes one. Call it only if there is room.
-    ///
-    /// `write` returns the length that it wrote, and may say that a payload is to follow from memory.
-    #[inline(always)]
-    pub fn push(
-        &mut self,
-        is_answer: bool,
-        write: impl FnOnce(&mut [u8], &mut Option<Extent>) -> Option<usize>,
-    ) -> bool {
-        let Some(record) = self.block.get_mut(self.at..self.at + MAX_RECORD) else { return false };
-        let (prefix, packet) = record.split_at_mut(record::PREFIX_LEN);
-        let Some(written) = write(packet, &mut self.extent) else { return false };
-        let mut len = written;
-        if !is_answer && let Some(extent) = &self.extent {
-            (len, self.limit) = (written + extent.sge.len as usize, 0);
-        }
-        prefix.copy_from_slice(&record::prefix(len));
-        self.at += record::PREFIX_LEN + written;
-        if is_answer {
-            self.answers_end = self.at;
-        }
-        true
-    }
-
-    /// For a call that is rare and not inlined, so that only then is the run built in memory.
-    #[inline(always)]
-    pub fn lend<T>(&mut self, work: impl FnOnce(&mut Run) -> T) -> T {
-        let mut lent = Run { block: self.block, ..*self };
-        let result = work(&mut lent);
-        (self.at, self.limit, self.answers_end) = (lent.at, lent.limit, lent.answers_end);
-        self.extent = lent.extent;
-        result
-    }
-
-    #[inline(always)]
-    pub fn close(self) -> Option<Written> {
-        let Self { at, start, answers_end, extent, .. } = self;
-        (at > start).then_some(Written { kept: at - start, urgent: answers_end - start, extent })
-    }
 }
 
 /// A place, and the number of a piece that does not start after it.
@@ -109,18 +60,17 @@ pub(crate) struct Cursor {
 #[derive(Debug, Default)]
 pub(crate) struct SendBuffer {
     pieces: Ring<Piece>,
-    blocks: Ring<Box<[u8; BLOCK]>>,
-    /// How many pieces and blocks have been released from the front.
+    /// The block that is being filled, which is empty until one is needed, and those before it.
+    newest: Box<[u8]>,
+    older: Ring<Box<[u8]>>,
+    newest_number: u32,
+    /// How many pieces have been released from the front.
     first_piece: u64,
-    first_block: u64,
     /// The block that was freed last is filled next, while it is still in the cache.
-    spares: Vec<Box<[u8; BLOCK]>>,
+    spares: Vec<Box<[u8]>>,
+    run: Run,
     /// The first byte that has never been sent. Any from there on are one member's.
     pub unsent: Cursor,
-    /// Where the next record may start in the newest block.
-    at: usize,
-    /// None may start here or beyond. It is 0 while there is no block.
-    block_limit: usize,
     /// The end of the last answer. The buffer is sent up to here whatever the window.
     urgent: u64,
     /// All before this place has arrived, and so have the ranges beyond it.
@@ -155,62 +105,120 @@ impl SendBuffer {
         self.end - self.delivered <= (MAX_SPAN - BLOCK - MAX_RECORD) as u64
     }
 
-    /// Room for records that start within the next so many bytes, if there is any. [`Self::append`] keeps them.
+    /// Begins a run of records that start within the next `wanted` bytes. Call it only if the buffer
+    /// [has room](Self::has_room) and nothing unsent.
     #[inline(always)]
-    pub fn open(&mut self, wanted: usize) -> Option<Run<'_>> {
-        if wanted == 0 || !self.has_room() {
-            return None;
-        }
-        if self.at >= self.block_limit {
+    pub fn begin_run(&mut self, wanted: usize) {
+        if self.run.at + MAX_RECORD >= self.newest.len() {
             self.add_block();
         }
-        let (block, at) = (self.blocks.back_mut()?, self.at);
+        let at = self.run.at;
         let limit = (at + wanted).min(BLOCK - MAX_RECORD);
-        Some(Run { block, at, limit, start: at, answers_end: at, extent: None })
-    }
-
-    /// Adds what the last run was given, at `offset` of a member's stream, when all before it has
-    /// been sent. Sends as much of it as `into` takes, and returns how much that is.
-    ///
-    /// `read` copies from the start of an extent.
-    #[inline(always)]
-    pub fn append(
-        &mut self,
-        (member, offset): (Member, &mut u32),
-        Written { kept, urgent, extent }: Written,
-        into: &mut [u8],
-        read: impl FnOnce(&Extent, &mut [u8]) -> Result<(), Fault>,
-    ) -> Result<usize, Fault> {
-        let len = kept + extent.map_or(0, |extent| extent.sge.len as usize);
-        let (start, end, at) = (self.end, self.end + len as u64, self.at);
-        if urgent > 0 {
-            self.urgent = start + urgent as u64;
-        }
-        let block = self.first_block + self.blocks.len() as u64 - 1;
-        self.pieces.push_with(|| {
-            let (at, kept) = (at as u16, kept as u16);
-            Piece { member, places: start..end, offset: *offset, block, at, kept, extent }
-        });
-        (self.at, self.end, *offset) = (at + kept, end, offset.wrapping_add(len as u32));
-
-        let mut sent = kept.min(into.len());
-        into[..sent].copy_from_slice(&self.blocks.back_mut().ok_or(Fault)?[at..at + sent]);
-        if let Some(extent) = extent.filter(|_| sent < into.len()) {
-            sent = len.min(into.len());
-            read(&extent, &mut into[kept..sent])?;
-        }
-        self.unsent.place = start + sent as u64;
-        if sent < len {
-            self.unsent.piece = self.first_piece + self.pieces.len() as u64 - 1;
-        }
-        Ok(sent)
+        self.run = Run { start: at, at, limit, answers: 0, extent: None };
     }
 
     #[cold]
     fn add_block(&mut self) {
-        (self.at, self.block_limit) = (0, BLOCK - MAX_RECORD);
-        let new = || vec![0; BLOCK].try_into().expect("it has the length of a block");
-        self.blocks.push_back(self.spares.pop().unwrap_or_else(new));
+        let block = self.spares.pop().unwrap_or_else(|| vec![0; BLOCK].into());
+        let full = std::mem::replace(&mut self.newest, block);
+        if !full.is_empty() {
+            self.older.push_back(full);
+        }
+        (self.newest_number, self.run.at) = (self.newest_number.wrapping_add(1), 0);
+    }
+
+    #[inline(always)]
+    pub fn run_has_room(&self) -> bool {
+        self.run.at < self.run.limit
+    }
+
+    #[inline(always)]
+    pub fn run_is_empty(&self) -> bool {
+        self.run.at == self.run.start
+    }
+
+    /// Adds the packet that `write` makes to a run that has room, and says whether it made one.
+    ///
+    /// `write` returns the length that it wrote, and may say that a payload is to follow from memory.
+    #[inline(always)]
+    pub fn push(
+        &mut self,
+        is_answer: bool,
+        write: impl FnOnce(&mut [u8], &mut Option<Extent>) -> Option<usize>,
+    ) -> bool {
+        let Self { newest, run, .. } = self;
+        let at = run.at % BLOCK;
+        let (prefix, packet) = newest[at..at + MAX_RECORD].split_at_mut(record::PREFIX_LEN);
+        let Some(written) = write(packet, &mut run.extent) else { return false };
+        let mut len = written;
+        if !is_answer && let Some(extent) = &run.extent {
+            (len, run.limit) = (written + extent.sge.len as usize, 0);
+        }
+        prefix.copy_from_slice(&record::prefix(len));
+        run.at += record::PREFIX_LEN + written;
+        if is_answer {
+            run.answers = run.at - run.start;
+        }
+        true
+    }
+
+    /// Keeps the run, which is not empty, at `offset` of a member's stream. Sends as much of it as
+    /// `into` takes, and returns how much that is.
+    ///
+    /// `read` copies from the start of an extent.
+    #[inline(always)]
+    pub fn end_run(
+        &mut self,
+        (member, offset): (Member, &mut u32),
+        into: &mut [u8],
+        read: impl FnOnce(&Extent, &mut [u8]) -> Result<(), Fault>,
+    ) -> Result<usize, Fault> {
+        let (start, kept) = (self.end, self.run.at - self.run.start);
+        if self.run.answers > 0 {
+            self.urgent = start + self.run.answers as u64;
+        }
+        let source = Source::Block { number: self.newest_number, at: self.run.start as u32 };
+        self.append((member, offset), kept as u32, source);
+        let mut sent = kept.min(into.len());
+        into[..sent].copy_from_slice(&self.newest[self.run.start..][..sent]);
+        if self.run.extent.is_some() || sent < kept {
+            sent += self.end_long_run((member, offset), &mut into[sent..], read)?;
+        }
+        self.unsent.place = start + sent as u64;
+        Ok(sent)
+    }
+
+    /// The rest of [`Self::end_run`], for a run that has an extent or does not fit the frame.
+    #[inline(never)]
+    fn end_long_run(
+        &mut self,
+        (member, offset): (Member, &mut u32),
+        into: &mut [u8],
+        read: impl FnOnce(&Extent, &mut [u8]) -> Result<(), Fault>,
+    ) -> Result<usize, Fault> {
+        self.unsent.piece = self.first_piece + self.pieces.len() as u64 - 1;
+        let Some(extent) = self.run.extent else { return Ok(0) };
+        self.append((member, offset), extent.sge.len, Source::Memory(extent));
+        let sent = into.len().min(extent.sge.len as usize);
+        if sent > 0 {
+            read(&extent, &mut into[..sent])?;
+        }
+        Ok(sent)
+    }
+
+    #[inline(always)]
+    fn append(&mut self, (member, offset): (Member, &mut u32), len: u32, source: Source) {
+        let places = self.end..self.end + u64::from(len);
+        self.end = places.end;
+        self.pieces.push_with(|| Piece { member, places, offset: *offset, source });
+        *offset = offset.wrapping_add(len);
+    }
+
+    fn block(&self, number: u32) -> &[u8] {
+        match self.newest_number.wrapping_sub(number) as usize {
+            0 => &self.newest,
+            age => &self.older[self.older.len() - age],
+        }
     }
 
     /// A cursor at `place`, which must not have been released.
@@ -258,17 +266,13 @@ impl SendBuffer {
         {
             let skip = (cursor.place - piece.places.start) as usize;
             let len = (into.len() - done).min((piece.places.end - cursor.place) as usize);
-            let kept = len.min(usize::from(piece.kept).saturating_sub(skip));
             offset = piece.offset.wrapping_add(skip as u32).wrapping_sub(done as u32);
-            let (head, tail) = into[done..][..len].split_at_mut(kept);
-            if !head.is_empty() {
-                let block = &self.blocks[(piece.block - self.first_block) as usize];
-                head.copy_from_slice(&block[usize::from(piece.at) + skip..][..kept]);
-            }
-            if !tail.is_empty()
-                && let Some(extent) = &piece.extent
-            {
-                read(extent, skip.saturating_sub(piece.kept.into()) as u32, tail)?;
+            let into = &mut into[done..][..len];
+            match &piece.source {
+                &Source::Block { number, at } => {
+                    into.copy_from_slice(&self.block(number)[at as usize + skip..][..len]);
+                }
+                Source::Memory(extent) => read(extent, skip as u32, into)?,
             }
             cursor.place += len as u64;
             done += len;
@@ -330,28 +334,30 @@ impl SendBuffer {
         }
         if self.pieces.is_empty() {
             // Starting over keeps a trickle of packets in the same few cache lines.
-            self.at = 0;
+            self.run.at = 0;
         }
-        if self.blocks.len() > 1 {
+        if !self.older.is_empty() {
             self.release_blocks();
         }
     }
 
-    /// Frees all but the newest block, as far as they hold nothing.
+    /// Frees the older blocks, as far as they hold nothing.
     #[inline(never)]
     fn release_blocks(&mut self) {
-        let newest = self.first_block + self.blocks.len() as u64 - 1;
-        while self.first_block < self.pieces.front().map_or(newest, |piece| piece.block) {
-            self.spares.extend(self.blocks.pop_front_if(|_| true));
-            self.first_block += 1;
+        let needed = self.pieces.iter().find_map(|piece| match piece.source {
+            Source::Block { number, .. } => Some(self.newest_number.wrapping_sub(number) as usize),
+            Source::Memory(_) => None,
+        });
+        while self.older.len() > needed.unwrap_or(0) {
+            self.spares.extend(self.older.pop_front_if(|_| true));
         }
     }
 
     /// Gives back all memory, if it holds nothing.
     pub fn trim(&mut self) {
         if self.pieces.is_empty() {
-            (self.pieces, self.blocks, self.spares, self.delivered_beyond) = Default::default();
-            self.block_limit = 0;
+            (self.pieces, self.newest, self.older, self.spares) = Default::default();
+            self.delivered_beyond = RangeSet::default();
         }
     }
 }
@@ -370,18 +376,16 @@ mod tests {
 
     impl SendBuffer {
         /// A run of one packet, if `write` makes one.
-        fn push(
+        fn add(
             &mut self,
             member: Member,
             offset: &mut u32,
             write: impl FnOnce(&mut [u8]) -> Option<(usize, Option<Extent>)>,
         ) -> bool {
-            let mut run = self.open(1).unwrap();
-            run.push(false, |bytes, extent| {
+            self.begin_run(1);
+            self.push(false, |bytes, extent| {
                 write(bytes).map(|(len, referred)| (len, *extent = referred).0)
-            });
-            let Some(written) = run.close() else { return false };
-            self.append((member, offset), written, &mut [], |_, _| Err(Fault)) == Ok(0)
+            }) && self.end_run((member, offset), &mut [], |_, _| Err(Fault)) == Ok(0)
         }
     }
 
@@ -401,7 +405,7 @@ mod tests {
                 let extent =
                     (written < len).then_some(Extent { sge, seq: Seq::start(Psn::new(0)) });
                 let offset = offsets[serial as usize];
-                if buffer.push(member(serial), &mut offsets[serial as usize], |into| {
+                if buffer.add(member(serial), &mut offsets[serial as usize], |into| {
                     into[..written].copy_from_slice(&packet[..written]);
                     (random.u8(..4) > 0).then_some((written, extent))
                 }) {
@@ -439,8 +443,8 @@ mod tests {
     fn a_stream_that_has_shrunk_stays_in_a_few_blocks() {
         let mut buffer = SendBuffer::default();
         let push = |buffer: &mut SendBuffer| {
-            assert!(buffer.push(member(0), &mut 0, |_| Some((4096, None))));
-            buffer.blocks.back_mut().map(|block| block.as_ptr())
+            assert!(buffer.add(member(0), &mut 0, |_| Some((4096, None))));
+            buffer.newest.as_ptr()
         };
         (0..500).for_each(|_| _ = push(&mut buffer));
         let used = std::collections::BTreeSet::from_iter((0..500).map(|_| {

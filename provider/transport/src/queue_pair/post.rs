@@ -63,7 +63,7 @@ impl QueuePair {
             return Err(PostError::Full);
         }
         self.requester.as_usual().post(&self.params, request, target, len);
-        if !self.marks().is_empty() {
+        if !self.responder.is_usual() && !self.marks().is_empty() {
             self.mark_newest(host);
         }
         Ok(())
@@ -81,7 +81,7 @@ impl QueuePair {
 
     /// What a request that is posted now asks of the peer.
     #[inline(always)]
-    fn marks(&self) -> Marks {
+    pub(super) fn marks(&self) -> Marks {
         self.floor.raise(*self.responder.gate.settings()).marks()
     }
 

@@ -12,8 +12,8 @@ use rfx_wire::{Features, PacketView, Qpn};
 use super::transit::Transit;
 use super::{QueuePair, State};
 use crate::limits::stream_window;
-use crate::path::{Assembler, Cursor, Demand, Ends, Member, Reassembly, Refusal, Run, SendBuffer};
-use crate::requester::{Extent, Recovery};
+use crate::path::{Assembler, Cursor, Demand, Ends, Member, Reassembly, Refusal, SendBuffer};
+use crate::requester::Recovery;
 use crate::{Access, Counter, Event, Host, PathId, Time};
 
 /// A queue pair with this many requests on their way gathers up to so many more.
@@ -266,26 +266,30 @@ impl QueuePair {
     }
 
     /// Takes the whole records that `bytes` start with, and returns the rest.
-    #[inline(never)]
+    #[inline(always)]
     fn receive_records<'a>(
         &mut self,
         now: Time,
         host: &mut impl Host,
         mut bytes: &'a [u8],
     ) -> &'a [u8] {
-        while !bytes.is_empty()
-            && let Some(record) = record::take(&mut bytes)
-        {
-            match PacketView::parse(record) {
-                Ok(packet) => {
-                    host.carried(false, record);
-                    self.receive_packet(now, host, &packet);
-                }
-                // As on a link: the gap in the PSNs will have it sent again.
-                Err(_) => host.count(Counter::Malformed),
-            }
+        while let Some(record) = record::take(&mut bytes) {
+            self.receive_record(now, host, record);
         }
         bytes
+    }
+
+    /// Inlined into the loop, it would have the addresses that its rare calls need worked out ahead.
+    #[inline(never)]
+    fn receive_record(&mut self, now: Time, host: &mut impl Host, record: &[u8]) {
+        match PacketView::parse(record) {
+            Ok(packet) => {
+                host.carried(false, record);
+                self.receive_packet(now, host, &packet);
+            }
+            // As on a link: the gap in the PSNs will have it sent again.
+            Err(_) => host.count(Counter::Malformed),
+        }
     }
 
     #[cold]
@@ -344,32 +348,75 @@ impl QueuePair {
             (offset, len) = self.copy_kept(host, member, buffer, &mut cursor, body)?;
             buffer.unsent = cursor;
         }
-        let may_be_data = self.admit_data(now, window);
-        let mut is_drained = self.parting;
-        while !is_drained && let Some(mut run) = buffer.open(body.len() - len) {
-            let next = self.requester.next();
-            is_drained = self.write_run(now, host, &mut run, may_be_data);
-            let stream = self.stream.as_deref_mut()?;
-            if !self.streaming {
-                cold_path();
-                stream.end = UNDELIVERED;
-                return None;
-            }
-            let Some(written) = run.close() else { break };
-            let read = |extent: &Extent, into: &mut [u8]| {
-                host.read(extent.sge.key, extent.sge.addr, into, Access::empty())
-            };
-            let sent = buffer.append((member, &mut stream.offset), written, &mut body[len..], read);
-            stream.end = buffer.end();
-            if self.requester.next() != next {
-                stream.transit.requests_end = buffer.end();
-            }
-            let Ok(sent) = sent else { return self.on_unreadable_payload() };
-            len += sent;
+        let (may_be_data, mut is_drained) = (self.admit_data(now, window), self.parting);
+        // The first run is usually the only one, and a loop around it would cost more than it.
+        if !is_drained && len < body.len() && buffer.has_room() {
+            let added;
+            (added, is_drained) = self.add_run(now, host, may_be_data, buffer, &mut body[len..])?;
+            len += added;
         }
-        let wants = if is_drained { Demand::default() } else { self.demand_left() };
+        let mut wants = Demand::default();
+        if !is_drained {
+            let added;
+            (added, wants) = self.add_runs(now, host, may_be_data, buffer, &mut body[len..])?;
+            len += added;
+        }
         *header = Chunk::header(self.params.dest_qp, self.negotiation.tags.peers?, offset, len);
         Some((if len > 0 { Chunk::HEADER_LEN + len } else { 0 }, wants))
+    }
+
+    /// Adds runs until `into` is full. Returns how much it has put there, and what it still has.
+    #[inline(never)]
+    fn add_runs(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        may_be_data: bool,
+        buffer: &mut SendBuffer,
+        into: &mut [u8],
+    ) -> Option<(usize, Demand)> {
+        let mut len = 0;
+        while len < into.len() && buffer.has_room() {
+            match self.add_run(now, host, may_be_data, buffer, &mut into[len..])? {
+                (added, true) => return Some((len + added, Demand::default())),
+                (0, false) => break,
+                (added, false) => len += added,
+            }
+        }
+        Some((len, self.demand()))
+    }
+
+    /// Adds a run of packets to `buffer`, and puts as much of that `into` the frame as fits. Returns
+    /// how much that is, and whether it has no more packets.
+    #[inline(always)]
+    fn add_run(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        may_be_data: bool,
+        buffer: &mut SendBuffer,
+        into: &mut [u8],
+    ) -> Option<(usize, bool)> {
+        let next = self.requester.next();
+        buffer.begin_run(into.len());
+        let is_drained = self.write_run(now, host, buffer, may_be_data);
+        let stream = self.stream.as_deref_mut()?;
+        if !self.streaming {
+            cold_path();
+            stream.end = UNDELIVERED;
+            return None;
+        }
+        if buffer.run_is_empty() {
+            return Some((0, is_drained));
+        }
+        let sent = buffer.end_run((stream.member, &mut stream.offset), into, |extent, into| {
+            host.read(extent.sge.key, extent.sge.addr, into, Access::empty())
+        });
+        stream.end = buffer.end();
+        if self.requester.next() != next {
+            stream.transit.requests_end = buffer.end();
+        }
+        sent.map_or_else(|_| self.on_unreadable_payload(), |sent| Some((sent, is_drained)))
     }
 
     /// Whether a turn with this `window` may add more than answers.
@@ -387,23 +434,18 @@ impl QueuePair {
         true
     }
 
-    #[inline(never)]
-    fn demand_left(&self) -> Demand {
-        self.demand()
-    }
-
-    /// Writes packets while `run` takes them: answers, and others if there `may_be_data`. Returns
+    /// Writes packets while the run takes them: answers, and others if there `may_be_data`. Returns
     /// whether it has no more.
     #[inline(always)]
     fn write_run(
         &mut self,
         now: Time,
         host: &mut impl Host,
-        run: &mut Run,
+        buffer: &mut SendBuffer,
         may_be_data: bool,
     ) -> bool {
         if self.responder.is_usual() && self.responder.owes_ack() {
-            run.push(
+            buffer.push(
                 true,
                 #[inline(always)]
                 |bytes, _| {
@@ -418,34 +460,43 @@ impl QueuePair {
             );
         }
         if !(self.responder.is_usual() && self.requester.is_usual()) {
-            return run.lend(|run| self.write_run_in_any_state(now, host, run, may_be_data));
+            return self.write_run_in_any_state(now, host, buffer, may_be_data);
         }
-        if !may_be_data {
+        if !self.requester.has_unsent_work() || !may_be_data || !buffer.run_has_room() {
             return !self.requester.has_unsent_work();
         }
         // Sending a request gives the responder nothing to do, so it need not be asked again.
-        while self.requester.has_unsent_work() {
-            if !run.has_room() || !self.requester.is_usual() {
-                return false;
-            }
-            let is_written = run.push(
-                false,
-                #[inline(always)]
-                |bytes, extent| {
-                    let written = self.request_as_usual(
-                        now,
-                        host,
-                        #[inline(always)]
-                        |requester, cx| requester.transmit(cx, bytes, extent),
-                    );
-                    written.inspect(|&len| host.carried(true, &bytes[..len]))
-                },
-            );
-            if !is_written {
-                break;
+        !self.write_request(now, host, buffer)
+            || !self.requester.has_unsent_work()
+            || self.write_requests(now, host, buffer)
+    }
+
+    /// Goes on with a usual requester's packets. Returns whether it has no more.
+    #[inline(never)]
+    fn write_requests(&mut self, now: Time, host: &mut impl Host, buffer: &mut SendBuffer) -> bool {
+        while buffer.run_has_room() && self.requester.is_usual() {
+            if !self.write_request(now, host, buffer) {
+                return true;
             }
         }
-        true
+        self.requester.is_usual() && !self.requester.has_unsent_work()
+    }
+
+    #[inline(always)]
+    fn write_request(&mut self, now: Time, host: &mut impl Host, buffer: &mut SendBuffer) -> bool {
+        buffer.push(
+            false,
+            #[inline(always)]
+            |bytes, extent| {
+                let written = self.request_as_usual(
+                    now,
+                    host,
+                    #[inline(always)]
+                    |requester, cx| requester.transmit(cx, bytes, extent),
+                );
+                written.inspect(|&len| host.carried(true, &bytes[..len]))
+            },
+        )
     }
 
     #[inline(never)]
@@ -453,15 +504,15 @@ impl QueuePair {
         &mut self,
         now: Time,
         host: &mut impl Host,
-        run: &mut Run,
+        buffer: &mut SendBuffer,
         may_be_data: bool,
     ) -> bool {
-        while run.has_room() && self.streaming {
+        while buffer.run_has_room() && self.streaming {
             let is_answer = self.responder.answer_is_next();
             if !is_answer && !may_be_data {
                 break;
             }
-            let is_written = run.push(is_answer, |bytes, extent| {
+            let is_written = buffer.push(is_answer, |bytes, extent| {
                 let written = match is_answer {
                     true => self.transmit_answer(now, host, bytes),
                     false => self.transmit_packet(now, host, bytes, extent),

@@ -61,7 +61,7 @@ impl QueuePair {
     pub(super) fn review(&mut self) {
         if self.is_usual() {
             self.requester.is_usual = self.requester.is_usual || self.requester.has_nothing_rare();
-            self.responder.is_usual = self.responder.is_usual || self.responder.has_nothing_rare();
+            self.responder.is_usual = self.responder.is_usual || self.responder_is_usual();
         }
     }
 
@@ -73,6 +73,11 @@ impl QueuePair {
             && !self.negotiation.tags.await_reset_peer()
     }
 
+    /// Its gate has the settings that would put marks on our requests.
+    fn responder_is_usual(&self) -> bool {
+        self.responder.has_nothing_rare() && self.marks().is_empty()
+    }
+
     pub(super) fn expect_anything(&mut self) {
         (self.requester.is_usual, self.responder.is_usual) = (false, false);
     }
@@ -80,7 +85,7 @@ impl QueuePair {
     /// Whether the marks are true, for debug builds to check.
     pub(super) fn marks_hold(&self) -> bool {
         (!self.requester.is_usual || self.is_usual() && self.requester.has_nothing_rare())
-            && (!self.responder.is_usual || self.is_usual() && self.responder.has_nothing_rare())
+            && (!self.responder.is_usual || self.is_usual() && self.responder_is_usual())
     }
 
     /// As [`Self::request`], for a requester that is usual.

@@ -10,6 +10,8 @@ mod stopwatch;
 mod transit;
 mod wqe;
 
+use std::mem::ManuallyDrop;
+
 use rfx_wire::{Features, Psn};
 
 pub(crate) use self::losses::Recovery;
@@ -163,11 +165,22 @@ impl Requester {
 
     #[inline(always)]
     pub fn post(&mut self, params: &Params, request: SendRequest, target: Target, len: u32) {
-        self.queue.push_with(|| {
-            let wqe = Wqe::new(request, target, len, self.posted, params.mtu);
-            self.posted = wqe.end;
-            wqe
-        });
+        // If a panic had to drop it, it could not be built in its place in the queue.
+        let request = ManuallyDrop::new(request);
+        self.queue.push_with(
+            #[inline(always)]
+            || {
+                let wqe = Wqe::new(
+                    ManuallyDrop::into_inner(request),
+                    target,
+                    len,
+                    self.posted,
+                    params.mtu,
+                );
+                self.posted = wqe.end;
+                wqe
+            },
+        );
     }
 
     #[inline]

@@ -19,7 +19,7 @@ impl Requester {
     }
 
     /// A request is waiting for its turn.
-    #[inline]
+    #[inline(always)]
     pub fn await_turn(&mut self, now: Time, params: &Params) {
         if self.timer.is_none() && self.cursor < self.queue.len() {
             self.timer = params.ack_timeout().map(|timeout| Timer::Turn(now.after(timeout)));

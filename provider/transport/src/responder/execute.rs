@@ -71,7 +71,7 @@ impl Responder {
     ) -> Result<(), Refusal> {
         // Not even a WRITE overtakes a READ, so a READ sees nothing that was posted after it.
         let is_read = packet.operation() == Some(Operation::ReadRequest);
-        if cx.rarely(self.read_atomic.is_busy(is_read) || self.gate.is_full()) {
+        if !cx.is_usual && (self.read_atomic.is_busy(is_read) || self.gate.is_full()) {
             return Err(packet.operation().map_or(INVALID, |_| Refusal::Wait));
         }
         let is_checked = cx.digest.checks(packet);
@@ -140,13 +140,13 @@ impl Responder {
         &mut self,
         host: &mut impl Host,
     ) -> Result<&ReceiveRequest, Refusal> {
-        if self.receives.is_empty() {
+        if self.receives.front().is_none() {
             self.take_shared_receive(host);
         }
         self.receives.front().ok_or(Refusal::NotReady)
     }
 
-    #[inline(never)]
+    #[cold]
     fn take_shared_receive(&mut self, host: &mut impl Host) {
         host.take_receive().into_iter().for_each(|receive| self.receives.push_back(receive));
     }
@@ -265,10 +265,13 @@ impl Responder {
         if packet.is_last() {
             return self.finish(cx, (write, staged), placed, packet);
         }
-        let message = self.message.get_or_insert_with(|| {
-            let (first, srq) = (self.gate.next(), packet.xrceth());
-            Message { first, placed, write, srq, staged, stall_guard: StallGuard::default() }
-        });
+        let message = self.message.get_or_insert_with(
+            #[inline(always)]
+            || {
+                let (first, srq) = (self.gate.next(), packet.xrceth());
+                Message { first, placed, write, srq, staged, stall_guard: StallGuard::default() }
+            },
+        );
         message.placed = placed;
         message.stall_guard.on_packet(packet);
         let packets = self.gate.next() + 1 - message.first;

@@ -17,7 +17,7 @@ const TAG_SHIFT: u32 = MSN_BITS + LEN_BITS + u8::BITS;
 pub(super) struct Shape(u32);
 
 impl Shape {
-    #[inline]
+    #[inline(always)]
     pub fn of(packet: &PacketView) -> Self {
         let Opcode(opcode) = packet.opcode().without_digest();
         let len = packet.payload.len().min((1 << LEN_BITS) - 1) as u32;

@@ -172,10 +172,12 @@ impl Responder {
             && self.reflection.is_idle()
     }
 
+    /// A usual responder is given only a plain SEND or WRITE that it expects.
+    ///
     /// Returns whether the packet lies before the one that was expected.
     #[inline(always)]
     pub fn on_request(&mut self, cx: &mut Context<impl Host>, packet: &PacketView) -> bool {
-        if packet.psn() != self.expected.psn() || cx.rarely(self.is_closed() || self.has_backlog())
+        if cx.rarely(packet.psn() != self.expected.psn() || self.is_closed() || self.has_backlog())
         {
             return self.on_request_out_of_turn(&mut cx.spill(), &packet.spill());
         }

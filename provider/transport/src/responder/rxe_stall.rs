@@ -23,7 +23,7 @@ pub(super) struct StallGuard {
 
 impl StallGuard {
     /// Takes note of a packet that was executed and did not end its message.
-    #[inline]
+    #[inline(always)]
     pub fn on_packet(&mut self, packet: &PacketView) {
         let bth = packet.bth();
         // A requester may send nothing more until its request for an ACK is met in full. rxe does
