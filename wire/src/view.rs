@@ -25,7 +25,8 @@ impl<'a> PacketView<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
         let (bth, rest) = bytes.split_first_chunk::<{ Bth::LEN }>().ok_or(Error::Truncated)?;
         let mut view = Self::split(bth, rest)?;
-        if bth[Bth::FLAGS] & (Bth::PAD | Bth::VERSION) != 0 || !bytes.len().is_multiple_of(4) {
+        if bth[Bth::FLAGS] & (Bth::PAD | Bth::VERSION) | bytes.len() as u8 & 3 != 0 {
+            core::hint::cold_path();
             if bth[Bth::FLAGS] & Bth::VERSION != 0 || !bytes.len().is_multiple_of(4) {
                 return Err(Error::Malformed);
             }
@@ -55,7 +56,8 @@ impl<'a> PacketView<'a> {
     /// to be built in memory for every packet.
     #[inline(always)]
     pub fn spill(&self) -> Self {
-        *self
+        let Self { meaning, bth, extensions, payload, marks } = *self;
+        Self { meaning, bth, extensions, payload: &payload[..], marks }
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 //! It is a `VecDeque` whose capacity is a power of two, and whose items are written and dropped
 //! where they lie. That takes half as many instructions for each step.
 
+use std::hint::cold_path;
 use std::mem;
 use std::ops::Index;
 
@@ -38,7 +39,7 @@ impl<T> Ring<T> {
 
     #[inline(always)]
     pub fn get(&self, index: usize) -> Option<&T> {
-        if index < self.len { self.slots.get(self.slot(index))?.as_ref() } else { None }
+        (index < self.len).then(|| self.slots[self.slot(index)].as_ref().expect("it is in use"))
     }
 
     pub fn get_mut(&mut self, index: usize) -> Option<&mut T> {
@@ -47,12 +48,15 @@ impl<T> Ring<T> {
 
     #[inline(always)]
     pub fn front(&self) -> Option<&T> {
-        self.slots.get(self.first)?.as_ref()
+        let front = self.slots.get(self.first).and_then(Option::as_ref);
+        if front.is_none() {
+            cold_path();
+        }
+        front
     }
 
-    #[inline(always)]
     pub fn back_mut(&mut self) -> Option<&mut T> {
-        self.slots.get_mut(self.slot(self.len.checked_sub(1)?))?.as_mut()
+        self.get_mut(self.len.checked_sub(1)?)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {
@@ -110,7 +114,10 @@ impl<T> Ring<T> {
     #[inline(always)]
     pub fn consume_front<R>(&mut self, look: impl FnOnce(&T) -> Option<R>) -> Option<R> {
         let next = self.slot(1);
-        let slot = self.slots.get_mut(self.first)?;
+        let Some(slot @ Some(_)) = self.slots.get_mut(self.first) else {
+            cold_path();
+            return None;
+        };
         let result = look(slot.as_ref()?)?;
         (self.first, self.len) = (next, self.len - 1);
         *slot = None;

@@ -383,6 +383,8 @@ pub enum Status {
 pub struct Completion {
     pub id: u64,
     pub kind: Kind,
+    /// It follows from the kind.
+    pub is_receive: bool,
     pub status: Status,
     pub len: u32,
     pub immediate: Option<u32>,
@@ -404,6 +406,7 @@ impl Completion {
         Self {
             id,
             kind,
+            is_receive: matches!(kind, Kind::Receive | Kind::ReceiveWrite),
             status,
             len,
             immediate: None,
@@ -417,7 +420,7 @@ impl Completion {
 
     #[inline]
     pub fn is_receive(&self) -> bool {
-        matches!(self.kind, Kind::Receive | Kind::ReceiveWrite)
+        self.is_receive
     }
 
     /// What a receive becomes when its message is void.

@@ -168,6 +168,11 @@ impl Cq {
     #[inline(always)]
     pub(super) fn publish_completions(&self, state: &CqState) {
         let worker = state.completions.front().map(|cqe| cqe.qp.worker).or(state.overrun);
+        self.publish_next_completion(worker);
+    }
+
+    #[inline(always)]
+    pub(super) fn publish_next_completion(&self, worker: Option<u8>) {
         self.next_completion.store(worker.unwrap_or(NO_WORKER), Release);
     }
 

@@ -1,5 +1,6 @@
 //! What the transport sees of the device: memory, queues and counters.
 
+use std::hint::cold_path;
 use std::time::Duration;
 
 use rfx_transport::{
@@ -186,7 +187,10 @@ impl Host for QpEnv<'_> {
         let (cq, chain) = match &qp.xrc_cq {
             _ if !completion.is_receive() => (&qp.send_cq, &qp.sends),
             None => (&qp.receive_cq, &qp.receives),
-            Some(cq) => (cq, &unchained),
+            Some(cq) => {
+                cold_path();
+                (cq, &unchained)
+            }
         };
         let is_urgent = completion.solicited || completion.status != Status::Success;
         let now = self.now;

@@ -76,23 +76,27 @@ impl Worker {
             &mut self.resources.cqs,
             #[inline(always)]
             |state| {
-                let next_is_held = loop {
+                let (next, next_is_held) = loop {
                     match state.completions.front() {
+                        None if state.overrun.is_none() => break (None, false),
                         None => {
-                            if state.overrun.is_some() {
-                                cold_path();
-                                sink.worst = Outcome::Overrun;
-                            }
-                            break false;
+                            cold_path();
+                            sink.worst = Outcome::Overrun;
+                            break (state.overrun, false);
                         }
-                        Some(cqe) if sink.room == 0 || cqe.qp.worker != index => break false,
-                        Some(cqe) if cqe.held != 0 => break true,
+                        Some(cqe) if sink.room == 0 || cqe.qp.worker != index => {
+                            break (Some(cqe.qp.worker), false);
+                        }
+                        Some(cqe) if cqe.held != 0 => {
+                            cold_path();
+                            break (Some(index), true);
+                        }
                         Some(cqe) => sink.put(cqe),
                     }
                     state.completions.discard_front();
                     state.taken += 1;
                 };
-                cq.publish_completions(state);
+                cq.publish_next_completion(next);
                 next_is_held
             },
         );

@@ -119,19 +119,23 @@ impl Gate {
             cold_path();
             return limit;
         }
-        self.held.front().map_or(self.next, |held| held.last)
+        if let Some(held) = self.held.front() {
+            cold_path();
+            return held.last;
+        }
+        self.next
     }
 
     /// Leave for a response at `seq` that acknowledges all before `end`, and lists so many of the
     /// rejections.
-    #[inline]
+    #[inline(always)]
     fn allow(&self, seq: Seq, end: Seq, listed: usize) -> Option<Acked> {
         let unlisted = self.rejections.get(listed);
         (end <= self.limit() && unlisted.is_none_or(|&(last, _)| end <= last)).then_some(Acked(seq))
     }
 
     /// For an ACK, a READ response or an atomic's ACK, which acknowledge their own packet too.
-    #[inline]
+    #[inline(always)]
     pub fn allow_ack(&self, seq: Seq) -> Option<Acked> {
         self.allow(seq, seq + 1, 0)
     }
@@ -159,10 +163,11 @@ impl Gate {
             cold_path();
             return (closed.from.previous(), closed.msn);
         }
-        match self.held.front() {
-            Some(held) => (held.last.previous(), held.msn_before),
-            None => (self.next.previous(), self.msn),
+        if let Some(held) = self.held.front() {
+            cold_path();
+            return (held.last.previous(), held.msn_before);
         }
+        (self.next.previous(), self.msn)
     }
 }
 
@@ -200,7 +205,7 @@ impl Gate {
     }
 
     /// Holds the message that packet `next` ends. Returns whether it is the only one.
-    #[inline(never)]
+    #[cold]
     fn hold(&mut self, now: Time, marks: Marks, clock: impl FnOnce() -> Time) -> bool {
         let is_timed = self.settings.stage_times || marks.contains(Marks::TIMED);
         self.held.push_back(Held {

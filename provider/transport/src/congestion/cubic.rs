@@ -66,7 +66,7 @@ impl Cubic {
         self.frames = self.window as u32;
     }
 
-    #[inline(never)]
+    #[cold]
     fn grow(&mut self, now: Time, count: u32, rtt: u64) {
         let (count, window) = (f64::from(count), self.window);
         if self.is_in_slow_start() {

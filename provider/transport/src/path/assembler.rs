@@ -157,7 +157,7 @@ impl Assembler {
     }
 
     /// Keeps `bytes`, which are less than a record.
-    #[inline(never)]
+    #[cold]
     fn begin_record(&mut self, bytes: &[u8], spare: &mut Vec<u8>) -> Result<(), Refusal> {
         // Everything is a multiple of four bytes long, so no prefix is ever split.
         let packet_len = bytes.first_chunk().copied().and_then(record::packet_len);

@@ -73,7 +73,7 @@ impl Credit {
         }
     }
 
-    #[inline(never)]
+    #[cold]
     fn sample(&mut self, now: Time, frames: u32, rtt: &Rtt) {
         self.arrived += frames;
         let elapsed = now.since(self.sampled);
@@ -85,7 +85,7 @@ impl Credit {
     }
 
     /// Pays for a frame on a long path. Returns until when the next must wait, if it must.
-    #[inline(never)]
+    #[cold]
     pub fn pace(&mut self, now: Time, rtt: &Rtt, cubic: &Cubic) -> Option<Time> {
         // The rate is ahead of a window in each round trip, so that the window can grow.
         let spread =

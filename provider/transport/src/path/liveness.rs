@@ -1,6 +1,8 @@
 //! Probing a peer whose reports stay away. A probe is a status that asks for a report, which shows
 //! a lost tail or a lost report, and resends no data.
 
+use std::hint::cold_path;
+
 use super::rtt::Rtt;
 use super::{Path, REPORT_DELAY, Timer};
 use crate::Time;
@@ -85,17 +87,23 @@ impl Path {
         if self.sent.in_flight() == 0 {
             self.timers.stop(Timer::Probe);
             (self.probe_due, self.unasked) = (false, 0);
+        } else if probes == 0 && self.rtt.smoothed > 0 && !self.liveness.expects_loss(now) {
+            self.timers.set(Timer::Probe, now.after(self.patience(PATIENCE)));
         } else if probes < PROBES {
-            let least = match self.rtt.smoothed {
+            cold_path();
+            let wait = self.patience(match self.rtt.smoothed {
                 _ if self.liveness.expects_loss(now) => PATIENCE_AFTER_LOSS,
                 0 => FIRST_PATIENCE,
                 _ => PATIENCE,
-            };
-            let delay = if self.unasked > 0 { 2 * REPORT_DELAY } else { 0 };
-            let wait = self.rtt.generous().max(least) + delay;
-            let backed_off = || (wait << probes).min(wait.max(LONGEST_WAIT));
-            self.timers.set(Timer::Probe, now.after(if probes == 0 { wait } else { backed_off() }));
+            });
+            self.timers.set(Timer::Probe, now.after((wait << probes).min(wait.max(LONGEST_WAIT))));
         }
+    }
+
+    /// How long a report can take, if that is `least` or more.
+    #[inline(always)]
+    fn patience(&self, least: u64) -> u64 {
+        self.rtt.generous().max(least) + if self.unasked > 0 { 2 * REPORT_DELAY } else { 0 }
     }
 
     /// A requester has timed out on a stuck path. The path's own wait may be longer than all of the
@@ -108,6 +116,7 @@ impl Path {
     #[inline(always)]
     pub(super) fn revive(&mut self, now: Time) {
         if self.liveness.probes >= PROBES && !self.timers.is_set(Timer::Probe) {
+            cold_path();
             self.timers.set(Timer::Probe, now.max(self.liveness.probed.after(LONGEST_WAIT)));
         }
     }

@@ -25,7 +25,11 @@ impl Path {
             self.credit.update(header.credit);
             self.peer_rounds += u64::from(header.round.wrapping_sub(self.peer_rounds as u8));
             if header.run > 0 {
-                self.on_report(now, host, header, if opcode == STATUS { body } else { &[] });
+                let older = if opcode == STATUS { body } else { &[] };
+                self.on_report(now, (header.largest, header.run, header.delay), older);
+                if self.sent.has_overtaken() {
+                    self.find_losses(now, host);
+                }
             }
             self.update_allowance();
             if header.reroute {
@@ -86,12 +90,13 @@ impl Path {
         is_taken
     }
 
-    #[inline(always)]
-    fn on_report(&mut self, now: Time, host: &mut impl PathHost, header: &Header, older: &[u8]) {
+    /// Takes a report: those fields of a [`Header`], and the body of a status.
+    #[inline(never)]
+    fn on_report(&mut self, now: Time, (largest, run, delay): (u32, u16, u8), older: &[u8]) {
         // A report of frames that we have not sent is about an earlier path between these ends.
-        let behind = (self.number as u32).wrapping_sub(header.largest).wrapping_sub(1);
+        let behind = (self.number as u32).wrapping_sub(largest).wrapping_sub(1);
         let Some(end) = self.number.checked_sub(behind.into()) else { return };
-        let report = ReportedFrames { run: end.saturating_sub(header.run.into())..end, older };
+        let report = ReportedFrames { run: end.saturating_sub(run.into())..end, older };
         self.mtu.on_report(&report);
 
         let (in_flight, delivered) = (self.sent.in_flight(), self.buffer.delivered());
@@ -108,8 +113,8 @@ impl Path {
         );
         if count > 0 {
             let (number, sent) = newest;
-            if number + 1 == end && header.delay < u8::MAX {
-                let delay = u64::from(header.delay) * Header::DELAY_UNIT_NS;
+            if number + 1 == end && delay < u8::MAX {
+                let delay = u64::from(delay) * Header::DELAY_UNIT_NS;
                 let sample = now.since(sent).saturating_sub(delay);
                 self.rtt.update(sample);
                 self.losses.on_round_trip(sample, self.cubic.limit());
@@ -121,9 +126,6 @@ impl Path {
             self.liveness.on_arrival();
             self.release(now, delivered);
             self.await_report(now);
-        }
-        if self.sent.has_overtaken() {
-            self.find_losses(now, host);
         }
     }
 

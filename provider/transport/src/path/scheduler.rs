@@ -4,6 +4,8 @@
 //! and if that was not enough, long turns among the others that have much. Frames serve the two
 //! kinds in alternation, so neither a small message nor a large one waits for all of the other kind.
 
+use std::hint::cold_path;
+
 use super::Member;
 use crate::ring::Ring;
 
@@ -68,6 +70,7 @@ impl Scheduler {
         if self.is_empty() {
             (self.lone, *queued) = (Some((member, wants)), wants);
         } else {
+            cold_path();
             self.enqueue_among_others(member, wants, queued);
         }
     }
@@ -162,6 +165,7 @@ impl Scheduler {
         if self.lone.as_ref().is_some_and(is_served) {
             (self.lone, self.short_in_round, *queued) = (None, 0, wants);
         } else {
+            cold_path();
             self.end_turn_in_queues((member, turn), bytes, wants, queued);
         }
     }

@@ -41,16 +41,24 @@ impl Path {
     /// Whether [`Self::transmit`] is worth a call.
     #[inline(always)]
     pub fn has_frames(&self) -> bool {
-        self.usual_member().is_some() || !self.is_drained() && self.may_send()
+        self.scheduler.lone().is_some() && self.is_open() && self.buffer.has_room()
+            || !self.is_drained() && self.may_send()
     }
 
     /// The one queue pair that has something to send, if the path has nothing else on its mind.
     #[inline(always)]
     fn usual_member(&self) -> Option<Member> {
         let member = self.scheduler.lone()?;
-        let is_behind = self.buffer.has_unsent() || !self.lost.is_empty();
-        (self.is_open() && self.buffer.has_room() && !is_behind && !self.received.has_gaps())
-            .then_some(member)
+        if !self.is_open()
+            || self.buffer.has_unsent()
+            || !self.buffer.has_room()
+            || !self.lost.is_empty()
+            || self.received.has_gaps()
+        {
+            cold_path();
+            return None;
+        }
+        Some(member)
     }
 
     /// Whether it has nothing to send, allowed or not.
@@ -62,7 +70,7 @@ impl Path {
             && !(self.report_due | self.probe_due)
     }
 
-    #[inline(never)]
+    #[cold]
     fn may_send(&self) -> bool {
         self.has_answers()
             || (self.has_data() || !self.lost.is_empty()) && self.is_open()
@@ -100,6 +108,7 @@ impl Path {
         buffer: &mut [u8],
     ) -> Option<usize> {
         let Some(member) = self.usual_member() else {
+            cold_path();
             return self.transmit_in_any_state(now, host, buffer);
         };
         let (start, mut draft) = self.begin_data(now, buffer);
@@ -159,12 +168,15 @@ impl Path {
         draft: Draft,
     ) -> Option<usize> {
         // The last frame of a burst has no later one to show that it is lost.
-        let ask = self.liveness.expects_loss(now) && draft.room() >= LEAST_CHUNK;
+        let ask = self.liveness.expects_loss(now) && {
+            cold_path();
+            draft.room() >= LEAST_CHUNK
+        };
         self.emit_data(now, host, start..self.buffer.unsent.place, (ask, is_open), draft)
     }
 
     /// Writes a status, if one is due.
-    #[inline(never)]
+    #[cold]
     fn status(&mut self, now: Time, host: &mut impl PathHost, buffer: &mut [u8]) -> Option<usize> {
         (self.report_due || self.probe_due).then(|| self.emit_status(now, host, buffer))
     }
@@ -307,6 +319,7 @@ impl Path {
     #[inline]
     fn window_bytes(&self) -> usize {
         if credit::is_long(&self.rtt) {
+            cold_path();
             2 * self.cubic.limit() as usize * self.mtu.limit()
         } else {
             0
@@ -347,7 +360,11 @@ impl Path {
             || 3 * (self.unasked + 1) > allowance
             || self.unasked as usize * draft.bytes.len() >= REPORT_BYTES
             || self.sent.in_window() == allowance && !is_exempt;
-        self.unasked = if ack_req { 0 } else { self.unasked + 1 };
+        self.unasked += 1;
+        if ack_req {
+            cold_path();
+            self.unasked = 0;
+        }
         self.is_ecn_capable = draft.is_ecn_capable;
         self.emit_header(now, host, DATA, Header { ack_req, ..Header::default() }, draft.bytes);
         if credit::is_long(&self.rtt)

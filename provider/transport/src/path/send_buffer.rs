@@ -4,6 +4,7 @@
 //! affair: the peer sees only each stream's offsets. Long payloads of SENDs and WRITEs stay in the
 //! program's memory, and are copied from there into each frame that carries them.
 
+use std::hint::cold_path;
 use std::ops::Range;
 
 use rfx_wire::delivery::{MAX_SPAN, record};
@@ -147,11 +148,12 @@ impl SendBuffer {
         write: impl FnOnce(&mut [u8], &mut Option<Extent>) -> Option<usize>,
     ) -> bool {
         let Self { newest, run, .. } = self;
-        let at = run.at % BLOCK;
+        let at = usize::from(run.at as u16);
         let (prefix, packet) = newest[at..at + MAX_RECORD].split_at_mut(record::PREFIX_LEN);
         let Some(written) = write(packet, &mut run.extent) else { return false };
         let mut len = written;
         if !is_answer && let Some(extent) = &run.extent {
+            cold_path();
             (len, run.limit) = (written + extent.sge.len as usize, 0);
         }
         prefix.copy_from_slice(&record::prefix(len));
@@ -182,6 +184,7 @@ impl SendBuffer {
         let mut sent = kept.min(into.len());
         into[..sent].copy_from_slice(&self.newest[self.run.start..][..sent]);
         if self.run.extent.is_some() || sent < kept {
+            cold_path();
             sent += self.end_long_run((member, offset), &mut into[sent..], read)?;
         }
         self.unsent.place = start + sent as u64;
@@ -337,6 +340,7 @@ impl SendBuffer {
             self.run.at = 0;
         }
         if !self.older.is_empty() {
+            cold_path();
             self.release_blocks();
         }
     }

@@ -111,7 +111,9 @@ impl SentFrames {
         mut arrived: impl FnMut(&SentFrame),
     ) {
         if self.has_overtaken() || !self.lost.is_empty() {
-            self.find_latecomers(now, report.clone()).iter().for_each(&mut arrived);
+            for frame in self.find_latecomers(now, report.clone()) {
+                arrived(&frame);
+            }
         }
         self.reported = self.reported.max(report.run.end);
         while !self.unreported.is_empty() {

@@ -1,5 +1,7 @@
 //! Packets in and out of a queue pair, and its timers.
 
+use std::hint::cold_path;
+
 use rfx_wire::{Aeth, Features, Opcode, Packet, PacketView, Service, Syndrome};
 
 use super::{QueuePair, State};
@@ -60,6 +62,7 @@ impl QueuePair {
                 );
             }
         }
+        cold_path();
         self.receive_any(now, host, &packet.spill());
     }
 
@@ -116,6 +119,7 @@ impl QueuePair {
     #[inline(always)]
     pub fn pending(&self) -> Pending {
         if !self.is_calm() || self.negotiation.is_due() {
+            cold_path();
             self.pending_in_any_state()
         } else if self.requester.can_transmit_as_usual(&self.params, &self.negotiation) {
             Pending::Packets
@@ -289,6 +293,7 @@ impl QueuePair {
         if self.is_calm() && self.negotiation.deadline().is_none() {
             self.requester.timer()
         } else {
+            cold_path();
             self.deadline_in_any_state()
         }
     }

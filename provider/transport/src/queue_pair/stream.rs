@@ -220,10 +220,14 @@ impl QueuePair {
         chunk: &Chunk,
         shared: &mut Reassembly,
     ) -> bool {
-        let is_ours = |stream: &&mut Stream| stream.path == path && stream.phase != Phase::Outdated;
-        let stream = self.stream.as_deref_mut().filter(is_ours);
-        let Some(stream) = stream.filter(|_| chunk.tag == self.negotiation.tags.ours) else {
+        let is_ours = |stream: &&mut Stream| {
+            stream.path == path
+                && stream.phase != Phase::Outdated
+                && chunk.tag == self.negotiation.tags.ours
+        };
+        let Some(stream) = self.stream.as_deref_mut().filter(is_ours) else {
             // Its sender may be the peer, and have missed a hello.
+            cold_path();
             host.count(Counter::BadPkey);
             self.renegotiate(now);
             return true;
@@ -236,6 +240,7 @@ impl QueuePair {
             }
             return true;
         }
+        cold_path();
         self.assemble(now, host, (chunk.offset, chunk.bytes), shared)
     }
 
@@ -288,7 +293,10 @@ impl QueuePair {
                 self.receive_packet(now, host, &packet);
             }
             // As on a link: the gap in the PSNs will have it sent again.
-            Err(_) => host.count(Counter::Malformed),
+            Err(_) => {
+                cold_path();
+                host.count(Counter::Malformed);
+            }
         }
     }
 
@@ -314,6 +322,7 @@ impl QueuePair {
             return Demand::default();
         }
         if !self.is_calm() {
+            cold_path();
             return self.demand_in_any_state();
         }
         let data = self.requester.can_transmit_as_usual(&self.params, &self.negotiation);
@@ -340,10 +349,16 @@ impl QueuePair {
         buffer: &mut SendBuffer,
         into: &mut [u8],
     ) -> Option<(usize, Demand)> {
-        let stream = self.stream.as_deref().filter(|it| self.streaming && it.member == member)?;
-        let (header, body) = into.split_first_chunk_mut()?;
+        let Some(stream) =
+            self.stream.as_deref().filter(|it| self.streaming && it.member == member)
+        else {
+            cold_path();
+            return None;
+        };
+        let (header, body) = into.split_at_mut(Chunk::HEADER_LEN);
         let (mut offset, mut len) = (stream.offset, 0);
         if buffer.has_unsent() {
+            cold_path();
             let mut cursor = buffer.unsent;
             (offset, len) = self.copy_kept(host, member, buffer, &mut cursor, body)?;
             buffer.unsent = cursor;
@@ -358,10 +373,12 @@ impl QueuePair {
         let mut wants = Demand::default();
         if !is_drained {
             let added;
+            cold_path();
             (added, wants) = self.add_runs(now, host, may_be_data, buffer, &mut body[len..])?;
             len += added;
         }
-        *header = Chunk::header(self.params.dest_qp, self.negotiation.tags.peers?, offset, len);
+        let tag = self.negotiation.tags.peers.expect("a stream starts once the tags are confirmed");
+        header.copy_from_slice(&Chunk::header(self.params.dest_qp, tag, offset, len));
         Some((if len > 0 { Chunk::HEADER_LEN + len } else { 0 }, wants))
     }
 
@@ -400,13 +417,14 @@ impl QueuePair {
         let next = self.requester.next();
         buffer.begin_run(into.len());
         let is_drained = self.write_run(now, host, buffer, may_be_data);
-        let stream = self.stream.as_deref_mut()?;
+        let stream = self.stream.as_deref_mut().expect("only its path takes the stream away");
         if !self.streaming {
             cold_path();
             stream.end = UNDELIVERED;
             return None;
         }
         if buffer.run_is_empty() {
+            cold_path();
             return Some((0, is_drained));
         }
         let sent = buffer.end_run((stream.member, &mut stream.offset), into, |extent, into| {
@@ -455,20 +473,23 @@ impl QueuePair {
                         #[inline(always)]
                         |responder, cx| responder.transmit_answer(cx, bytes),
                     );
-                    written.inspect(|&len| host.carried(true, &bytes[..len]))
+                    carried(host, bytes, written)
                 },
             );
         }
         if !(self.responder.is_usual() && self.requester.is_usual()) {
+            cold_path();
             return self.write_run_in_any_state(now, host, buffer, may_be_data);
         }
         if !self.requester.has_unsent_work() || !may_be_data || !buffer.run_has_room() {
             return !self.requester.has_unsent_work();
         }
         // Sending a request gives the responder nothing to do, so it need not be asked again.
-        !self.write_request(now, host, buffer)
-            || !self.requester.has_unsent_work()
-            || self.write_requests(now, host, buffer)
+        if !self.write_request(now, host, buffer) || !self.requester.has_unsent_work() {
+            return true;
+        }
+        cold_path();
+        self.write_requests(now, host, buffer)
     }
 
     /// Goes on with a usual requester's packets. Returns whether it has no more.
@@ -494,7 +515,7 @@ impl QueuePair {
                     #[inline(always)]
                     |requester, cx| requester.transmit(cx, bytes, extent),
                 );
-                written.inspect(|&len| host.carried(true, &bytes[..len]))
+                carried(host, bytes, written)
             },
         )
     }
@@ -517,7 +538,7 @@ impl QueuePair {
                     true => self.transmit_answer(now, host, bytes),
                     false => self.transmit_packet(now, host, bytes, extent),
                 };
-                written.inspect(|&len| host.carried(true, &bytes[..len]))
+                carried(host, bytes, written)
             });
             if !is_written {
                 return true;
@@ -585,4 +606,14 @@ impl QueuePair {
         self.congestion.charge(now, OVERHEAD + len);
         self.congestion.closed_until()
     }
+}
+
+/// Tells `host` of the packet that starts `bytes`, if one has been `written`.
+#[inline(always)]
+fn carried(host: &mut impl Host, bytes: &[u8], written: Option<usize>) -> Option<usize> {
+    match written {
+        Some(len) => host.carried(true, &bytes[..len]),
+        None => cold_path(),
+    }
+    written
 }

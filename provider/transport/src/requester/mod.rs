@@ -10,7 +10,7 @@ mod stopwatch;
 mod transit;
 mod wqe;
 
-use std::mem::ManuallyDrop;
+use std::hint::cold_path;
 
 use rfx_wire::{Features, Psn};
 
@@ -165,18 +165,10 @@ impl Requester {
 
     #[inline(always)]
     pub fn post(&mut self, params: &Params, request: SendRequest, target: Target, len: u32) {
-        // If a panic had to drop it, it could not be built in its place in the queue.
-        let request = ManuallyDrop::new(request);
         self.queue.push_with(
             #[inline(always)]
             || {
-                let wqe = Wqe::new(
-                    ManuallyDrop::into_inner(request),
-                    target,
-                    len,
-                    self.posted,
-                    params.mtu,
-                );
+                let wqe = Wqe::new(request, target, len, self.posted, params.mtu);
                 self.posted = wqe.end;
                 wqe
             },
@@ -239,7 +231,7 @@ impl Requester {
     }
 
     /// Whether the work at the cursor has a reason of its own not to go on.
-    #[inline(never)]
+    #[cold]
     fn must_wait(&self, wqe: &Wqe, params: &Params, negotiation: &Negotiation) -> bool {
         let fetch_must_wait = || {
             self.fetches >= params.max_rd_atomic.max(1) || wqe.end - self.unacked > MAX_IN_FLIGHT
@@ -265,15 +257,17 @@ impl Requester {
         if cx.rarely(self.probe.is_some()) {
             return Ok(Some(self.transmit_probe(&cx.spill(), buffer)));
         }
-        let Some(mut wqe) = self.queue.get(self.cursor) else { return Ok(None) };
-        if !self.is_in_window() || cx.rarely(!self.is_open(cx.negotiation)) {
+        let is_open = self.is_in_window() && !cx.rarely(!self.is_open(cx.negotiation));
+        let Some(mut wqe) = self.queue.get(self.cursor).filter(|_| is_open) else {
+            cold_path();
             return Ok(None);
-        }
+        };
         let (seq, extent) = (self.next, (self.recovery != Recovery::GoBackN).then_some(extent));
         if cx.is_usual && wqe.is_simple() {
             let written = wqe.emit_as::<true>(cx, seq, buffer, extent);
             return self.on_written(cx, written, (seq + 1, true), buffer);
         }
+        cold_path();
         if !wqe.is_ordinary() || cx.rarely(self.draining || cx.digest != DigestMode::Off) {
             // Local work may run, which leaves no rare condition unless it fails.
             if !self.prepare(&mut cx.lend())? {
@@ -400,6 +394,7 @@ impl Requester {
     #[inline(always)]
     fn start_timer(&mut self, cx: &Context<impl Host>) {
         let Some(timeout) = cx.params.ack_timeout() else {
+            cold_path();
             self.timer = None;
             return;
         };

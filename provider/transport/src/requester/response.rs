@@ -1,5 +1,7 @@
 //! What the requester makes of ACKs, NAKs and results.
 
+use std::hint::cold_path;
+
 use rfx_wire::{Extension, Nak, Operation, PacketView, Psn, RnrTimer, Syndrome};
 
 use super::{Failed, Requester, Timer, overrun};
@@ -125,9 +127,11 @@ impl Requester {
                 #[inline(always)]
                 |wqe| {
                     if wqe.fetches() {
+                        cold_path();
                         return None;
                     }
                     if end < wqe.end {
+                        cold_path();
                         reached = end;
                         return None;
                     }

@@ -71,6 +71,7 @@ impl Wqe {
             && len <= mtu.bytes();
         let (mut traits, mut packets) = (Traits::empty(), 1);
         if !is_simple {
+            cold_path();
             traits = Traits::INVOLVED;
             traits.set(Traits::FENCED, request.flags.contains(SendFlags::FENCE));
             traits.set(Traits::FETCHES, request.op.fetches());
@@ -172,7 +173,7 @@ impl Wqe {
     #[inline(always)]
     pub fn completion(&self, status: Status) -> Completion {
         let len = if status == Status::Success { self.len } else { 0 };
-        Completion::new(self.request.id, self.kind, status, len)
+        Completion { is_receive: false, ..Completion::new(self.request.id, self.kind, status, len) }
     }
 
     /// The offset and length of the bytes that packet `seq` carries.
@@ -232,7 +233,7 @@ impl Wqe {
                 writer.put(immediate.filter(|_| is_last));
                 (Operation::write(position, immediate.is_some()), immediate.is_some())
             }
-            _ if SIMPLE => return Err(Fault),
+            _ if SIMPLE => unreachable!("simple work is a SEND or a WRITE"),
             SendOp::SendInvalidate { key } => {
                 writer.put(is_last.then_some(key));
                 (Operation::send_invalidate(position), true)
@@ -313,7 +314,10 @@ impl Wqe {
         match &self.request.data {
             Data::Registered(list) => list.gather(cx.host, offset, payload)?,
             Data::Inline(bytes) => payload.copy_from_slice(&bytes[offset as usize..][..len]),
-            Data::Chunks(_) => return Err(Fault),
+            Data::Chunks(_) => {
+                cold_path();
+                return Err(Fault);
+            }
         }
         Ok(packet_len)
     }

@@ -50,6 +50,11 @@ impl Refusal {
 const INVALID: Refusal = Refusal::Fatal(Nak::InvalidRequest, Event::InvalidRequest);
 pub(super) const DENIED: Refusal = Refusal::Fatal(Nak::RemoteAccess, Event::AccessViolation);
 
+#[cold]
+fn invalid() -> Refusal {
+    INVALID
+}
+
 /// A SEND or WRITE, as far as it has come. A SEND fills the oldest receive.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Message {
@@ -160,7 +165,7 @@ impl Responder {
         let offset = match (&self.message, packet.is_first()) {
             (None, true) => 0,
             (Some(Message { write: None, placed, .. }), false) => *placed,
-            _ => return Err(INVALID),
+            _ => return Err(invalid()),
         };
         let end = end_of(cx, packet, offset)?;
         if self.claims_places(cx) && (packet.is_first() || packet.is_last()) {
@@ -189,11 +194,11 @@ impl Responder {
             (&Some(Message { write: Some(reth), placed, staged, .. }), None) => {
                 (reth, placed, staged)
             }
-            _ => return Err(INVALID),
+            _ => return Err(invalid()),
         };
         let end = end_of(cx, packet, offset)?;
         if if packet.is_last() { end != reth.len } else { end >= reth.len } {
-            return Err(INVALID);
+            return Err(invalid());
         }
         if offset == 0 {
             check_request(cx, reth, Access::REMOTE_WRITE)?;
@@ -209,9 +214,11 @@ impl Responder {
         }
         let claims = self.claims_places(cx);
         if staged || claims || packet.has(Extension::Immediate) {
+            cold_path();
             self.make_room(&mut cx.lend(), (reth, staged), (offset, claims), &packet.spill())?;
         }
         if let (true, Some(shadows)) = (staged, &mut self.shadows) {
+            cold_path();
             shadows.append(&mut cx.lend(), &packet.spill()).map_err(Refusal::unsound)?;
         } else {
             if !packet.payload.is_empty() {
@@ -265,6 +272,7 @@ impl Responder {
         if packet.is_last() {
             return self.finish(cx, (write, staged), placed, packet);
         }
+        cold_path();
         let message = self.message.get_or_insert_with(
             #[inline(always)]
             || {
@@ -332,6 +340,7 @@ impl Responder {
     ) -> Result<(), Refusal> {
         let buffers = &self.next_receive(cx.host)?.buffers;
         if u64::from(offset) + payload.len() as u64 > buffers.bytes() {
+            cold_path();
             return Err(Refusal::BadReceive(Nak::InvalidRequest, Status::LocalLength));
         }
         buffers
@@ -404,10 +413,9 @@ impl Responder {
 #[inline(always)]
 fn end_of<H>(cx: &Context<H>, packet: &PacketView, offset: u32) -> Result<u32, Refusal> {
     let (len, mtu) = (packet.payload.len(), cx.params.mtu.bytes() as usize);
-    let fits = if packet.is_last() { len <= mtu } else { len == mtu };
+    let fits = len <= mtu && (packet.is_last() || len == mtu);
     if !fits || offset > 0 && (len == 0 || offset + len as u32 > MAX_MESSAGE) {
-        cold_path();
-        return Err(INVALID);
+        return Err(invalid());
     }
     Ok(offset + len as u32)
 }

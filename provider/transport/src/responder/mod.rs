@@ -17,6 +17,7 @@ mod unreliable;
 mod verdict;
 
 use std::collections::VecDeque;
+use std::hint::cold_path;
 
 use bytes::Bytes;
 use rfx_wire::{Headers, Mtu, Nak, Operation, Packet, PacketView, Psn};
@@ -219,7 +220,7 @@ impl Responder {
         self.expected += psns_in(cx, packet);
     }
 
-    #[inline(never)]
+    #[cold]
     fn park(&mut self, seq: Seq, packet: &PacketView) {
         let payload = Bytes::copy_from_slice(packet.payload);
         self.backlog.push_back(Parked { seq, headers: packet.packet().headers, payload });
@@ -263,6 +264,7 @@ impl Responder {
         }
         self.pass(cx, packet);
         if !matches!(self.history, History::Off) {
+            cold_path();
             self.history.record(seq, Shape::of(packet), self.gate.msn());
         }
         true

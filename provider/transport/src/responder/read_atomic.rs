@@ -94,6 +94,8 @@ pub(super) struct Vanished {
 #[derive(Debug, Default)]
 pub(super) struct ReadAtomicResources {
     recent: VecDeque<Fetch>,
+    /// One past the last packet of the newest.
+    end: Seq,
     /// Whether any has a stream.
     streaming: bool,
     /// The last packet of the newest READ, as first sent. A held WRITE may since have changed
@@ -158,7 +160,7 @@ impl ReadAtomicResources {
         if let Some(Fetch { source: source @ Source::Snapshot(_), fresh: false, .. }) = answered {
             *source = Source::Released;
         }
-        self.streaming = true;
+        (self.end, self.streaming) = (last + 1, true);
     }
 
     /// Whether the next packet to be sent is the very first of the result that starts at `first`.
@@ -204,12 +206,12 @@ impl ReadAtomicResources {
 
     /// Stands in for an ACK of `seq` if that belongs to a READ or atomic, which rxe would
     /// complete without its result. Returns whether it does.
-    #[inline]
+    #[inline(always)]
     pub fn repeat_instead_of_ack(&mut self, seq: Seq, mtu: Mtu) -> bool {
-        self.recent.back().is_some_and(|newest| seq <= newest.last) && self.repeat_at(seq, mtu)
+        seq < self.end && self.repeat_at(seq, mtu)
     }
 
-    #[inline(never)]
+    #[cold]
     fn repeat_at(&mut self, seq: Seq, mtu: Mtu) -> bool {
         let Some(fetch) = self.find(seq) else { return false };
         if seq == fetch.last {

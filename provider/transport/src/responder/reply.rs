@@ -1,5 +1,7 @@
 //! Choosing the next response. The gate has the last word on each.
 
+use std::hint::cold_path;
+
 use rfx_wire::{Aeth, Headers, Msn, Nak, Operation, Syndrome};
 
 use super::read_atomic::Vanished;
@@ -303,7 +305,11 @@ impl Responder {
         let is_ack = aeth.syndrome == Syndrome::ACK;
         let acked = if is_ack { self.gate.allow_ack(seq) } else { self.gate.allow_nak(seq) };
         debug_assert!(acked.is_some(), "the gate withheld {aeth:?} for {seq:?}");
-        let bth = cx.response_bth(Operation::Ack, acked?);
+        let Some(acked) = acked else {
+            cold_path();
+            return None;
+        };
+        let bth = cx.response_bth(Operation::Ack, acked);
         Some(Headers { aeth: Some(aeth), ..bth.into() }.emit(0, buffer).0)
     }
 }

@@ -122,6 +122,7 @@ impl Work {
         let Self { id, local: Sge { len, .. }, .. } = *self;
         let (immediate, solicited, held) = (None, false, None);
         device.sends.push_back(Completion {
+            is_receive: false,
             reason: 0,
             id,
             kind,
