@@ -12,7 +12,7 @@ use rfx_transport::{
     Overrun, Params, PathHost, Paths, QueuePair, Remote, SendFlags, SendOp, SendRequest, Sge,
     State, Status, Time,
 };
-use rfx_wire::delivery::{self, End, Header};
+use rfx_wire::delivery::{self, End};
 use rfx_wire::{Bth, Features, Hello, Packet, Qpn};
 
 use crate::Input;
@@ -238,13 +238,17 @@ impl Worker {
         if !delivery::is_frame(bth.opcode) {
             let qpn = Hello::from_packet(packet).map_or(bth.dest_qp, |hello| hello.addressee());
             self.members.visit(qpn, |qp, device| {
-                qp.receive(now, device, packet);
+                packet.with_view(|packet| qp.receive(now, device, packet));
                 self.paths.update(qp);
             });
-        } else if let Ok((header, body)) = Header::parse(packet)
-            && let Some(id) = self.paths.find(&header)
-        {
-            self.paths[id].receive(now, &mut self.members, bth.opcode, (&header, body));
+        } else {
+            packet.with_view(|packet| {
+                if let Ok(frame) = delivery::PathFrame::parse(packet)
+                    && let Some(id) = self.paths.find(&frame)
+                {
+                    self.paths[id].receive(now, &mut self.members, &frame);
+                }
+            });
         }
     }
 

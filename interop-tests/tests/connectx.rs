@@ -289,7 +289,7 @@ fn respond(flow: &Flow, mode: CommitMode) -> Vec<Answer> {
             qp.post_receive(now, &mut device, ReceiveRequest { id: 0, buffers }).unwrap();
             device.has_receive = true;
         }
-        qp.receive(now, &mut device, request);
+        request.with_view(|request| qp.receive(now, &mut device, request));
         if let Some(Arrival { seq, .. }) = device.arrival.take() {
             assert!(qp.hand_over_arrival(now, &mut device, seq));
             qp.commit(now, &mut device, seq).unwrap();

@@ -6,7 +6,7 @@
 use core::ops::Range;
 
 use crate::header::{Field, get, put};
-use crate::{Bth, Error, Opcode, Packet, Psn, Qpn};
+use crate::{Bth, Error, Opcode, Packet, PacketView, Psn, Qpn};
 
 /// Chunks of streams.
 pub const DATA: Opcode = Opcode(0xf4);
@@ -83,25 +83,104 @@ impl Header {
     }
 
     /// Returns a frame's header and its body.
-    #[inline(always)]
     pub fn parse<'a>(packet: &Packet<'a>) -> Result<(Self, &'a [u8]), Error> {
-        let (bytes, body) =
-            packet.payload.split_first_chunk::<{ Self::LEN }>().ok_or(Error::Truncated)?;
-        let bth = &packet.headers.bth;
-        let header = Self {
-            from: get(bytes, 0),
-            to: get(bytes, 4),
-            number: u64::from(get::<u32, 4>(bytes, 8)) << 24 | u64::from(bth.psn.get()),
-            ack_req: bth.ack_req,
-            reroute: bth.solicited,
-            largest: get(bytes, 12),
-            run: get(bytes, 16),
-            horizon: get(bytes, 18),
-            delay: bytes[20],
-            round: bytes[21],
-            credit: get(bytes, 22),
-        };
-        Ok((header, body))
+        let header = packet.with_view(|view| PathFrame::parse(view).map(|frame| frame.header()))?;
+        Ok((header, &packet.payload[Self::LEN..]))
+    }
+}
+
+/// A frame of a path, whose [`Header`] is decoded only as it is asked for.
+#[derive(Debug, Clone, Copy)]
+pub struct PathFrame<'a> {
+    bth: &'a [u8; Bth::LEN],
+    header: &'a [u8; Header::LEN],
+    pub body: &'a [u8],
+}
+
+macro_rules! fields {
+    ($($name:ident: $type:ty = $at:literal,)*) => {$(
+        #[inline(always)]
+        pub fn $name(&self) -> $type {
+            get(self.header, $at)
+        }
+    )*};
+}
+
+impl<'a> PathFrame<'a> {
+    #[inline(always)]
+    pub fn parse(packet: &PacketView<'a>) -> Result<Self, Error> {
+        let (header, body) = packet.payload.split_first_chunk().ok_or(Error::Truncated)?;
+        Ok(Self { bth: packet.bth, header, body })
+    }
+
+    /// As [`Self::parse`], for bytes that start with the opcode of [a frame](is_frame).
+    #[inline(always)]
+    pub fn of_packet(bytes: &'a [u8]) -> Result<Self, Error> {
+        let (bth, rest) = bytes.split_first_chunk::<{ Bth::LEN }>().ok_or(Error::Truncated)?;
+        let (header, body) = rest.split_first_chunk().ok_or(Error::Truncated)?;
+        // All that a frame holds is a multiple of four bytes long, so it has no pad.
+        let is_sound = bth[Bth::FLAGS] & (Bth::PAD | Bth::VERSION) == 0;
+        (is_sound && bytes.len().is_multiple_of(4))
+            .then_some(Self { bth, header, body })
+            .ok_or(Error::Malformed)
+    }
+
+    fields! {
+        from: u32 = 0,
+        to: u32 = 4,
+        largest: u32 = 12,
+        run: u16 = 16,
+        horizon: u16 = 18,
+        delay: u8 = 20,
+        round: u8 = 21,
+        credit: u16 = 22,
+    }
+
+    #[inline(always)]
+    pub fn opcode(&self) -> Opcode {
+        Opcode(self.bth[0])
+    }
+
+    #[inline(always)]
+    pub fn in_default_partition(&self) -> bool {
+        get::<u16, 2>(self.bth, 2) | 0x8000 == Bth::DEFAULT_PKEY
+    }
+
+    #[inline(always)]
+    pub fn dest_qp(&self) -> Qpn {
+        Qpn::new(get(self.bth, 4))
+    }
+
+    #[inline(always)]
+    pub fn number(&self) -> u64 {
+        let low = Psn::new(get(self.bth, 8));
+        u64::from(get::<u32, 4>(self.header, 8)) << 24 | u64::from(low.get())
+    }
+
+    #[inline(always)]
+    pub fn ack_req(&self) -> bool {
+        self.bth[8] & 0x80 != 0
+    }
+
+    #[inline(always)]
+    pub fn reroute(&self) -> bool {
+        self.bth[Bth::FLAGS] & 0x80 != 0
+    }
+
+    pub fn header(&self) -> Header {
+        Header {
+            from: self.from(),
+            to: self.to(),
+            number: self.number(),
+            ack_req: self.ack_req(),
+            reroute: self.reroute(),
+            largest: self.largest(),
+            run: self.run(),
+            horizon: self.horizon(),
+            delay: self.delay(),
+            round: self.round(),
+            credit: self.credit(),
+        }
     }
 }
 

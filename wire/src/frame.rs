@@ -134,7 +134,7 @@ pub struct Frame<'a> {
 impl<'a> Frame<'a> {
     /// Parses and checks an Ethernet frame. Bytes after the IP datagram are ignored.
     pub fn parse(frame: &'a [u8]) -> Result<Self, Error> {
-        FrameView::check(frame)?.parse_with(|frame| *frame)
+        FrameView::check(frame)?.frame()
     }
 
     /// Writes the frame at the start of `buffer`, and returns its length.

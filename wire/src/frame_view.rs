@@ -158,6 +158,14 @@ impl<'a> FrameView<'a> {
         }
     }
 
+    #[inline]
+    pub fn is_multicast(&self) -> bool {
+        match self.headers {
+            V4(headers) => headers[16] >> 4 == 0xe,
+            _ => self.ip().destination().is_multicast(),
+        }
+    }
+
     /// As [`Ip::answers`].
     #[inline(always)]
     pub fn answers(&self, other: &Ip) -> bool {
@@ -209,18 +217,16 @@ impl<'a> FrameView<'a> {
         }
     }
 
-    /// The packet, if its opcode has no header but the BTH. Any other is left in the payload.
+    /// The bytes between the UDP header and the ICRC.
     #[inline(always)]
-    pub fn bare_packet(&self) -> Result<Packet<'a>, Error> {
-        Packet::parse_bth(self.packet)
+    pub fn packet(&self) -> &'a [u8] {
+        self.packet
     }
 
-    /// Parses every header. `look` sees the frame where it was built, since moving one is costly.
-    #[inline(always)]
-    pub fn parse_with<T>(&self, look: impl FnOnce(&Frame<'a>) -> T) -> Result<T, Error> {
-        let mut frame = Frame { envelope: self.envelope(), packet: self.bare_packet()? };
-        frame.packet.parse_rest()?;
-        Ok(look(&frame))
+    /// Decodes every header.
+    #[inline]
+    pub fn frame(&self) -> Result<Frame<'a>, Error> {
+        Ok(Frame { envelope: self.envelope(), packet: Packet::parse(self.packet)? })
     }
 }
 

@@ -26,7 +26,7 @@ macro_rules! integer_fields {
     )*};
 }
 
-integer_fields!(u16, u32, u64);
+integer_fields!(u8, u16, u32, u64);
 
 #[inline]
 pub(crate) fn get<T: Field<N>, const N: usize>(bytes: &[u8], at: usize) -> T {

@@ -1,7 +1,7 @@
 //! A transport packet: from the BTH through the pad.
 
 use crate::header::Field;
-use crate::{Aeth, AtomicEth, Bth, Deth, Error, Extension, Reth};
+use crate::{Aeth, AtomicEth, Bth, Deth, Error, PacketView, Reth};
 
 /// A packet's transport headers, in wire order. The opcode decides which are present.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -75,59 +75,7 @@ impl<'a> Packet<'a> {
     /// All that follows the BTH of a reserved opcode is payload.
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
-        Self::parse_with(bytes, |packet| *packet)
-    }
-
-    /// As [`Self::parse`], but `look` sees the packet where it was built. Moving one costs half as
-    /// much as parsing it.
-    #[inline(always)]
-    pub fn parse_with<T>(bytes: &'a [u8], look: impl FnOnce(&Self) -> T) -> Result<T, Error> {
-        let mut packet = Self::parse_bth(bytes)?;
-        packet.parse_rest()?;
-        Ok(look(&packet))
-    }
-
-    /// Leaves any other headers in the payload, for [`Self::parse_rest`].
-    #[inline(always)]
-    pub(crate) fn parse_bth(bytes: &'a [u8]) -> Result<Self, Error> {
-        let mut reader = Reader(bytes);
-        let bth: Bth = reader.take()?;
-        let (pad, version) = (usize::from(bytes[Bth::FLAGS] >> 4 & 3), bytes[Bth::FLAGS] & 0x0f);
-        if version != 0 || !bytes.len().is_multiple_of(4) {
-            return Err(Error::Malformed);
-        }
-        let len = reader.0.len().checked_sub(pad).ok_or(Error::Truncated)?;
-        Ok(Self { headers: bth.into(), payload: &reader.0[..len] })
-    }
-
-    #[inline(always)]
-    pub(crate) fn parse_rest(&mut self) -> Result<(), Error> {
-        // Most packets of a stream have only the BTH.
-        if self.headers.bth.opcode.meaning().extensions_len == 0 {
-            Ok(())
-        } else {
-            self.take_extension_headers()
-        }
-    }
-
-    /// Moves the headers that the opcode calls for out of the payload. Inlined, this would have the
-    /// caller carry every header in its registers, present or not.
-    #[inline(never)]
-    fn take_extension_headers(&mut self) -> Result<(), Error> {
-        let (headers, mut reader) = (&mut self.headers, Reader(self.payload));
-        let offsets = headers.bth.opcode.meaning().offsets;
-        macro_rules! take {
-            ($($field:ident if $flag:ident),*) => {$(
-                if offsets[Extension::$flag as usize] != u8::MAX {
-                    headers.$field = Some(reader.take()?);
-                }
-            )*};
-        }
-        take!(rdeth if Rdeth, deth if Deth, xrceth if Xrceth, feth if Feth, reth if Reth);
-        take!(atomic if Atomic, aeth if Aeth, atomic_ack if AtomicAck, immediate if Immediate);
-        take!(ieth if Ieth, digest if Digest);
-        self.payload = reader.0;
-        Ok(())
+        PacketView::parse(bytes).map(|view| view.packet())
     }
 
     /// Writes the packet at the start of `buffer`, and returns its length.
@@ -135,17 +83,6 @@ impl<'a> Packet<'a> {
         let (len, payload) = self.headers.emit(self.payload.len(), buffer);
         payload.copy_from_slice(self.payload);
         len
-    }
-}
-
-struct Reader<'a>(&'a [u8]);
-
-impl Reader<'_> {
-    #[inline]
-    fn take<T: Field<N>, const N: usize>(&mut self) -> Result<T, Error> {
-        let (bytes, rest) = self.0.split_first_chunk().ok_or(Error::Truncated)?;
-        self.0 = rest;
-        Ok(T::decode(*bytes))
     }
 }
 

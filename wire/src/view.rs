@@ -11,7 +11,7 @@ use crate::{
 #[derive(Debug, Clone, Copy)]
 pub struct PacketView<'a> {
     meaning: &'static Meaning,
-    bth: &'a [u8; Bth::LEN],
+    pub(crate) bth: &'a [u8; Bth::LEN],
     extensions: &'a [u8],
     pub payload: &'a [u8],
     pub marks: Marks,
@@ -56,8 +56,15 @@ impl<'a> PacketView<'a> {
     /// to be built in memory for every packet.
     #[inline(always)]
     pub fn spill(&self) -> Self {
-        let Self { meaning, bth, extensions, payload, marks } = *self;
-        Self { meaning, bth, extensions, payload: &payload[..], marks }
+        core::hint::black_box(*self)
+    }
+
+    /// The same headers, with another payload.
+    pub fn with_payload<'b>(&self, payload: &'b [u8]) -> PacketView<'b>
+    where
+        'a: 'b,
+    {
+        PacketView { payload, ..*self }
     }
 
     #[inline]
@@ -208,6 +215,6 @@ impl Packet<'_> {
         self.headers.emit(0, &mut bytes);
         let (bth, rest) = bytes.split_first_chunk().expect("it starts with a BTH");
         let view = PacketView::split(bth, rest).expect("it has room for every header");
-        look(&PacketView { payload: self.payload, ..view })
+        look(&view.with_payload(self.payload))
     }
 }

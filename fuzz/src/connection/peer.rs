@@ -160,7 +160,7 @@ impl World {
             self.outbound.on_response(operation, packet, mtu);
         }
 
-        self.call(|qp, now, device| qp.receive(now, device, packet));
+        self.call(|qp, now, device| packet.with_view(|packet| qp.receive(now, device, packet)));
         let span = place::span(&packet.headers, mtu);
         if response.is_none() && psn == expected {
             if self.qp.psns().1 != expected && self.qp.psns().1 == expected + span as u32 {

@@ -147,7 +147,7 @@ impl World {
         let Some(bytes) = self.network[end].pop_front() else { return };
         let (qp, device) = &mut self.ends[end];
         if let Ok(packet) = Packet::parse(&bytes) {
-            qp.receive(self.now, device, &packet);
+            packet.with_view(|packet| qp.receive(self.now, device, packet));
         }
         self.audit();
     }

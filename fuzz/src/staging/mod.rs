@@ -254,7 +254,9 @@ impl World {
             self.settle();
             let End { qp, memory, inbox } = &mut self.ends[usize::from(to_owner)];
             let Some(bytes) = inbox.pop_front() else { return };
-            Packet::parse(&bytes).iter().for_each(|packet| qp.receive(memory.now, memory, packet));
+            Packet::parse(&bytes).iter().for_each(|packet| {
+                packet.with_view(|packet| qp.receive(memory.now, memory, packet))
+            });
         }
     }
 

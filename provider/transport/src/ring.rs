@@ -9,6 +9,7 @@ use std::ops::Index;
 
 #[derive(Debug)]
 pub(crate) struct Ring<T> {
+    /// A vacant one is `None`, or holds an item that needs no dropping.
     slots: Box<[Option<T>]>,
     /// The slot of the oldest item.
     first: usize,
@@ -48,11 +49,16 @@ impl<T> Ring<T> {
 
     #[inline(always)]
     pub fn front(&self) -> Option<&T> {
-        let front = self.slots.get(self.first).and_then(Option::as_ref);
-        if front.is_none() {
+        if self.is_empty() {
             cold_path();
+            return None;
         }
-        front
+        Some(self.slots[self.first].as_ref().expect("it is in use"))
+    }
+
+    #[inline(always)]
+    pub fn back(&self) -> Option<&T> {
+        self.get(self.len.wrapping_sub(1))
     }
 
     pub fn back_mut(&mut self) -> Option<&mut T> {
@@ -66,11 +72,12 @@ impl<T> Ring<T> {
     /// The index of the first item that `is_before` is false for. It must be so for all after that.
     pub fn partition_point(&self, mut is_before: impl FnMut(&T) -> bool) -> usize {
         let (wrapped, head) = self.slots.split_at(self.first);
+        let head = &head[..self.len.min(head.len())];
         let mut count = |slots: &[Option<T>]| {
             slots.partition_point(|it| it.as_ref().is_some_and(&mut is_before))
         };
         let index = count(head);
-        if index < head.len() { index } else { index + count(wrapped) }
+        if index < head.len() { index } else { index + count(&wrapped[..self.len - index]) }
     }
 
     #[inline(always)]
@@ -105,7 +112,11 @@ impl<T> Ring<T> {
 
     #[inline(always)]
     pub fn pop_front_if(&mut self, is_wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        let item = self.slots.get_mut(self.first)?.take_if(|item| is_wanted(item))?;
+        let item = self
+            .slots
+            .get_mut(self.first)
+            .filter(|_| self.len > 0)?
+            .take_if(|item| is_wanted(item))?;
         (self.first, self.len) = (self.slot(1), self.len - 1);
         Some(item)
     }
@@ -114,7 +125,7 @@ impl<T> Ring<T> {
     #[inline(always)]
     pub fn consume_front<R>(&mut self, look: impl FnOnce(&T) -> Option<R>) -> Option<R> {
         let next = self.slot(1);
-        let Some(slot @ Some(_)) = self.slots.get_mut(self.first) else {
+        let Some(slot @ Some(_)) = self.slots.get_mut(self.first).filter(|_| self.len > 0) else {
             cold_path();
             return None;
         };
@@ -139,6 +150,14 @@ impl<T> Ring<T> {
 
     pub fn clear(&mut self) {
         *self = Self::default();
+    }
+}
+
+impl<T: Copy> Ring<T> {
+    /// Empties it in one step, and keeps its memory.
+    #[inline(always)]
+    pub fn forget_all(&mut self) {
+        self.len = 0;
     }
 }
 

@@ -79,20 +79,27 @@ impl Engine {
     /// Sends what was left for later, then takes in a batch of frames. Returns how many.
     pub fn progress(&self, caller: Caller) -> usize {
         self.workers.indices().for_each(|index| self.give_turns(index, caller));
-        let receive = |link| self.receive(link, caller, &mut |_| {}).ok().flatten();
+        let receive = |link| self.receive(link, caller, &mut |_| 0).ok().flatten();
         self.nic().links().all().filter_map(receive).map(|(frames, _)| frames).sum()
     }
 
     /// Makes progress for a poll that has found its queue empty. `own` is the queue's worker.
     ///
     /// `harvest` may be shown a worker that has taken frames, which spares the poll a second lock.
+    /// It returns how many frames it has sent.
     #[inline]
-    pub fn poll(&self, polls: &Polls, own: Option<u8>, harvest: &mut impl FnMut(&mut Worker)) {
+    pub fn poll(
+        &self,
+        polls: &Polls,
+        own: Option<u8>,
+        harvest: &mut impl FnMut(&mut Worker) -> usize,
+    ) {
         let nic = self.nic();
         match own {
             Some(index) => self.give_turns(index, Caller::Program),
             None => self.workers.indices().for_each(|it| self.give_turns(it, Caller::Program)),
         }
+        let is_thorough = polls.count();
         for link in nic.links().all().filter(|it| it.link.rx().has_frames()) {
             if nic.links().is_beside_wire(link) {
                 self.catch_up_with_wire();
@@ -101,6 +108,10 @@ impl Engine {
                 Ok(Some((_, now))) => {
                     polls.found_work();
                     own.inspect(|&index| _ = self.run_if_due(index, now, Duration::ZERO));
+                    // The program is not kept from what has come. The next poll sees to other links.
+                    if !is_thorough {
+                        break;
+                    }
                 }
                 Ok(None) => {}
                 // The thread that has the ring may have lost its core.
@@ -108,7 +119,7 @@ impl Engine {
             }
         }
         nic.activity.polled();
-        if polls.count() {
+        if is_thorough {
             self.look_around(polls, own);
         }
     }
@@ -117,7 +128,7 @@ impl Engine {
     /// comes by another link, overtakes the frames there.
     #[cold]
     fn catch_up_with_wire(&self) {
-        let _ = self.receive(&self.nic().links().wire, Caller::Program, &mut |_| {});
+        let _ = self.receive(&self.nic().links().wire, Caller::Program, &mut |_| 0);
     }
 
     /// Gives each queue pair that is waiting to send one turn.

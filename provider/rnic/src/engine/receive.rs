@@ -7,7 +7,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rfx_link::Busy;
 use rfx_transport::Time;
-use rfx_wire::{Error, Frame, FrameView, Hello, Qpn, Service, delivery};
+use rfx_wire::delivery::PathFrame;
+use rfx_wire::{Error, Frame, FrameView, Hello, PacketView, Qpn, Service, delivery};
 
 use super::{Caller, Engine};
 use crate::counters::Stat;
@@ -27,6 +28,8 @@ struct Batch<'a> {
     locked: Option<WorkerGuard<'a>>,
     /// A bit for each worker that has been given frames.
     touched: u8,
+    /// Frames may have been queued that no worker's answer counts.
+    must_flush: bool,
     /// They wait until the link's RX ring is unlocked.
     callbacks: Callbacks,
 }
@@ -37,7 +40,8 @@ impl<'a> Batch<'a> {
     #[inline(always)]
     fn new(engine: &'a Engine, link: &'a CountedLink) -> Self {
         let (locked, callbacks) = Default::default();
-        Self { engine, link, has_begun: false, now: Time(0), locked, touched: 0, callbacks }
+        let (has_begun, must_flush) = (false, false);
+        Self { engine, link, has_begun, now: Time(0), locked, touched: 0, must_flush, callbacks }
     }
 
     /// Returns how many frames the link had.
@@ -66,6 +70,7 @@ impl<'a> Batch<'a> {
     #[cold]
     #[inline(never)]
     fn recover(&mut self, panic: Box<dyn Any + Send>) {
+        self.must_flush = true;
         self.callbacks.record(panic);
         if let Some(worker) = &mut self.locked {
             contain(|| worker.recover_paths(self.now));
@@ -99,7 +104,7 @@ impl<'a> Batch<'a> {
     }
 
     #[inline]
-    fn deliver(&mut self, qpn: Qpn, frame: &Frame) -> Result<(), Stat> {
+    fn deliver(&mut self, qpn: Qpn, frame: &FrameView) -> Result<(), Stat> {
         let (now, worker) = (self.now, self.owner(qpn)?);
         worker.receive(worker.find(qpn).ok_or(Stat::UnknownQp)?, now, frame)
     }
@@ -132,7 +137,7 @@ impl<'a> Batch<'a> {
 
     /// Has each worker answer its frames, and returns how many frames that took.
     #[inline(always)]
-    fn answer(&mut self, harvest: &mut impl FnMut(&mut Worker)) -> usize {
+    fn answer(&mut self, harvest: &mut impl FnMut(&mut Worker) -> usize) -> usize {
         let (mut sent, last) = if self.locked.is_some() && self.touched.is_power_of_two() {
             (0, self.locked.take())
         } else {
@@ -142,7 +147,7 @@ impl<'a> Batch<'a> {
             sent += worker.answer(self.now);
             // A handler may poll or exit, so it must not run between a harvest and its delivery.
             if self.callbacks.is_empty() && !worker.has_callbacks() {
-                harvest(&mut worker);
+                sent += harvest(&mut worker);
             }
             worker.unlock(&mut self.callbacks);
         }
@@ -157,7 +162,7 @@ impl Engine {
         &self,
         link: &CountedLink,
         caller: Caller,
-        harvest: &mut impl FnMut(&mut Worker),
+        harvest: &mut impl FnMut(&mut Worker) -> usize,
     ) -> Result<Option<(usize, Time)>, Busy> {
         let mut batch = Batch::new(self, link);
         let count = batch.take_in()?;
@@ -166,16 +171,25 @@ impl Engine {
         }
         batch.count(link.received, count);
         let sent = batch.answer(harvest);
-        let Batch { now, touched: mut unflushed, .. } = batch;
+        let now = batch.now;
         if caller == Caller::Program {
             self.nic().activity.moved(now, count.max(sent));
         }
         batch.callbacks.run(&self.workers);
-        while unflushed != 0 {
-            self.workers.flush(unflushed.trailing_zeros() as u8);
-            unflushed &= unflushed - 1;
+        // Where no ACK may wait, another thread may have queued one and not yet made the system call.
+        if sent > 0 || batch.must_flush || !self.nic().acks_may_wait() {
+            self.flush_workers(batch.touched);
         }
         Ok(Some((count, now)))
+    }
+
+    /// `workers` has a bit for each.
+    #[inline(never)]
+    fn flush_workers(&self, mut workers: u8) {
+        while workers != 0 {
+            self.workers.flush(workers.trailing_zeros() as u8);
+            workers &= workers - 1;
+        }
     }
 
     #[inline(always)]
@@ -188,8 +202,16 @@ impl Engine {
         if !delivery::is_frame(frame.opcode()) {
             return self.dispatch_packet(&frame.spill(), bytes, batch);
         }
-        let (now, packet) = (batch.now, frame.bare_packet().or(Err(Stat::Malformed))?);
-        batch.owner(packet.headers.bth.dest_qp)?.receive_on_path(now, &frame, &packet)
+        let Ok(on_path) = PathFrame::of_packet(frame.packet()) else {
+            cold_path();
+            return Err(Stat::Malformed);
+        };
+        let now = batch.now;
+        if frame.is_marked() {
+            cold_path();
+            batch.must_flush = true;
+        }
+        batch.owner(on_path.dest_qp())?.receive_on_path(now, &frame, &on_path)
     }
 
     /// Takes what is no sound RoCE frame.
@@ -214,28 +236,25 @@ impl Engine {
         bytes: &[u8],
         batch: &mut Batch,
     ) -> Result<(), Stat> {
-        let dispatch = |frame: &Frame| {
-            let bth = &frame.packet.headers.bth;
-            let is_datagram = bth.opcode.service() == Some(Service::Ud);
-            if is_datagram
-                || bth.dest_qp == rfx_wire::cm::QPN
-                || frame.envelope.ip.destination().is_multicast()
-            {
-                return self.dispatch_datagram(frame, bytes, batch);
-            }
-            batch.deliver(bth.dest_qp, frame)
-        };
-        view.parse_with(dispatch).unwrap_or(Err(Stat::Malformed))
+        // Its answers may be queued at once, and by others than its worker.
+        batch.must_flush = true;
+        let packet = PacketView::parse(view.packet()).or(Err(Stat::Malformed))?;
+        let is_datagram = packet.service() == Some(Service::Ud);
+        if is_datagram || packet.dest_qp() == rfx_wire::cm::QPN || view.is_multicast() {
+            return self.dispatch_datagram(view, bytes, batch);
+        }
+        batch.deliver(packet.dest_qp(), view)
     }
 
     /// QP1 and UD queue pairs, which alone hear from any host, ignore all opcodes but UD's.
     #[inline(never)]
     fn dispatch_datagram(
         &self,
-        frame: &Frame,
+        view: &FrameView,
         bytes: &[u8],
         batch: &mut Batch,
     ) -> Result<(), Stat> {
+        let frame = &view.frame().or(Err(Stat::Malformed))?;
         let (network, link) = (&self.nic().network, batch.link);
         let (ip, bth) = (&frame.envelope.ip, &frame.packet.headers.bth);
         if bth.opcode.service() != Some(Service::Ud) {
@@ -261,15 +280,15 @@ impl Engine {
         if ip.destination().is_multicast() {
             let members = self.groups.members(ip.destination()).ok_or(Stat::UnknownQp)?;
             // One that has just been destroyed must not keep the frame from the rest.
-            members.into_iter().for_each(|qpn| _ = batch.deliver(qpn, frame));
+            members.into_iter().for_each(|qpn| _ = batch.deliver(qpn, view));
             Ok(())
         } else if let Some(hello) = hello {
-            self.deliver_hello(frame, &hello, batch);
+            self.deliver_hello(view, &hello, batch);
             Ok(())
         } else if bth.dest_qp == rfx_wire::cm::QPN {
             without_cancellation(|| self.qp1.receive(&self.workers, frame, &mut batch.callbacks))
         } else {
-            batch.deliver(bth.dest_qp, frame)
+            batch.deliver(bth.dest_qp, view)
         }
     }
 
@@ -288,7 +307,7 @@ impl Engine {
     /// A hello comes to QP1, but is for one RC queue pair. The peer may be the first to connect, so
     /// one that finds no connection is not counted as dropped.
     #[cold]
-    fn deliver_hello(&self, frame: &Frame, hello: &Hello, batch: &mut Batch) {
+    fn deliver_hello(&self, frame: &FrameView, hello: &Hello, batch: &mut Batch) {
         let Some(index) = self.workers.owner(hello.addressee()) else { return };
         let now = batch.now;
         let worker = batch.worker(index);

@@ -34,22 +34,25 @@ impl Corrupter {
         bytes
     }
 
-    pub fn received<'a>(&self, packet: &Packet<'a>) -> Cow<'a, [u8]> {
-        self.payload(Site::Received, packet)
-    }
-
-    fn payload<'a>(&self, site: Site, packet: &Packet<'a>) -> Cow<'a, [u8]> {
-        match packet.headers.bth.dest_qp {
-            cm::QPN => Cow::Borrowed(packet.payload),
-            _ => self.copy(site, packet.payload),
-        }
-    }
-
     /// `bytes` run from the BTH through the pad.
+    pub fn received<'a>(&self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
+        let mut bytes = Cow::Borrowed(bytes);
+        if self.0.as_ref().is_some_and(|(site, _)| *site == Site::Received) {
+            self.damage_payload(Site::Received, bytes.to_mut());
+        }
+        bytes
+    }
+
     pub fn sending(&self, bytes: &mut [u8]) {
-        let Ok(packet) = Packet::parse(bytes) else { return };
-        if let Cow::Owned(payload) = self.payload(Site::Sending, &packet) {
-            Packet { headers: packet.headers, payload: &payload }.emit(bytes);
+        self.damage_payload(Site::Sending, bytes);
+    }
+
+    fn damage_payload(&self, site: Site, bytes: &mut [u8]) {
+        let packet = Packet::parse(bytes).ok().filter(|it| it.headers.bth.dest_qp != cm::QPN);
+        if let Some(Packet { headers, payload }) = packet
+            && let Cow::Owned(payload) = self.copy(site, payload)
+        {
+            Packet { headers, payload: &payload }.emit(bytes);
         }
     }
 }

@@ -61,12 +61,6 @@ impl AddressVector {
     pub fn priority(&self) -> u8 {
         self.envelope.vlan.map_or(self.envelope.traffic_class >> 5, |tag| (tag >> 13) as u8)
     }
-
-    /// Whether a frame came from the peer, and for the address that this end uses.
-    #[inline]
-    pub fn is_answered_by(&self, envelope: &Envelope) -> bool {
-        envelope.ip.answers(&self.envelope.ip)
-    }
 }
 
 impl Network {

@@ -1,7 +1,7 @@
 //! The last packets of a queue pair. Of each, only what cannot be a key, an address or payload.
 
 use rfx_transport::Time;
-use rfx_wire::{Bth, Nak, Opcode, Operation, Packet, Syndrome};
+use rfx_wire::{Bth, Nak, Opcode, Operation, Syndrome};
 use serde::Serialize;
 
 const LENGTH: usize = 16;
@@ -36,14 +36,6 @@ pub(crate) struct Header {
 }
 
 impl PacketTrace {
-    #[inline]
-    pub fn received(&mut self, at: Time, packet: &Packet) {
-        let Bth { opcode, psn, .. } = packet.headers.bth;
-        let next_byte = packet.headers.aeth.map_or(0, |aeth| aeth.syndrome.into());
-        let psn_and_next = (psn.get() << 8 | u32::from(next_byte)).to_be_bytes();
-        self.push(Step { at, psn_and_next, opcode, sent: false });
-    }
-
     /// `packet` starts with its BTH.
     #[inline(always)]
     pub fn note(&mut self, at: Time, sent: bool, packet: &[u8]) {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use rfx_transport::{QueuePair as Transport, State, Time};
-use rfx_wire::{Bth, Frame, Ip, Operation, Psn};
+use rfx_wire::{Bth, Envelope, Extension, FrameView, Ip, Operation, PacketView, Psn};
 
 use super::{Attributes, Grh, QpEnv, QpState, QpType, Resources, Routes, Task};
 use crate::counters::Stat;
@@ -113,43 +113,39 @@ impl<'a> QpGuard<'a> {
 
     /// Takes a frame, or says why it is dropped.
     #[inline]
-    pub(super) fn receive(&mut self, frame: &Frame) -> Result<(), Stat> {
+    pub(super) fn receive(&mut self, frame: &FrameView) -> Result<(), Stat> {
+        let bytes = frame.packet();
+        #[cfg(feature = "corruption")]
+        let bytes = &*self.env.regions.corrupter.received(bytes);
+        let packet = &PacketView::parse(bytes).or(Err(Stat::Malformed))?;
         self.answer_later();
         if self.env.qp.kind == QpType::Ud {
-            self.receive_datagram(frame);
+            self.env.qp.events.trace.note(self.env.now, false, bytes);
+            self.receive_datagram(&frame.envelope(), packet);
             return Ok(());
         }
-        if !self.env.qp.av.as_ref().ok_or(Stat::UnknownQp)?.is_answered_by(&frame.envelope) {
+        if !frame.answers(&self.env.qp.av.as_ref().ok_or(Stat::UnknownQp)?.envelope.ip) {
             return Err(Stat::ForeignSource);
         }
-        self.env.qp.events.trace.received(self.env.now, &frame.packet);
+        self.env.qp.events.trace.note(self.env.now, false, bytes);
         self.env.qp.local_peer.on_frame();
-        if frame.envelope.is_marked() {
-            self.answer_mark(frame);
+        if frame.is_marked() {
+            self.answer_mark(packet.opcode());
         }
-        let packet = &frame.packet;
-        #[cfg(feature = "corruption")]
-        let payload = &*self.env.regions.corrupter.received(packet);
-        #[cfg(feature = "corruption")]
-        let packet = &rfx_wire::Packet { payload, ..*packet };
         self.step(|qp, now, env| qp.receive(now, env, packet));
         // A frame of the path that a hello has opened may come in the same batch.
         self.follow_path();
         // Requests behind a READ wait for its response, so that is not left to the batch's end.
-        let headers = &frame.packet.headers;
-        if headers.atomic.is_some()
-            || headers.bth.opcode.operation() == Some(Operation::ReadRequest)
-        {
+        if packet.has(Extension::Atomic) || packet.operation() == Some(Operation::ReadRequest) {
             self.transmit();
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn receive_datagram(&mut self, Frame { envelope, packet }: &Frame) {
-        let headers_len = Bth::LEN + if packet.headers.immediate.is_some() { 12 } else { 8 };
+    fn receive_datagram(&mut self, envelope: &Envelope, packet: &PacketView) {
+        let headers_len = Bth::LEN + if packet.has(Extension::Immediate) { 12 } else { 8 };
         let grh = envelope.grh(headers_len + packet.payload.len().next_multiple_of(4));
-        self.env.qp.events.trace.received(self.env.now, packet);
         self.env.qp.grh = Some(if let Ip::V4 { .. } = envelope.ip { Grh::Ipv4 } else { Grh::Ipv6 });
         self.step(|qp, now, env| qp.receive_datagram(now, env, packet, &grh));
     }

@@ -30,7 +30,7 @@ use std::sync::Arc;
 use std::thread;
 
 use rfx_transport::{Gauges, Time};
-use rfx_wire::{Frame, Qpn};
+use rfx_wire::{FrameView, Qpn};
 use slotmap::SlotMap;
 
 pub use self::attributes::{Attributes, QpType};
@@ -171,7 +171,7 @@ impl Worker {
 impl Worker {
     /// Gives `qp` a frame, or says why that is dropped. Call [`Self::answer`] after the batch.
     #[inline]
-    pub fn receive(&mut self, qp: QpRef, now: Time, frame: &Frame) -> Result<(), Stat> {
+    pub fn receive(&mut self, qp: QpRef, now: Time, frame: &FrameView) -> Result<(), Stat> {
         self.serve(qp.key, now, |qp| qp.receive(frame)).unwrap_or(Ok(()))
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rfx_link::TxQueue;
 use rfx_transport::{Pending, Time};
-use rfx_wire::{Envelope, Frame, Mtu, Qpn};
+use rfx_wire::{Envelope, Frame, Mtu, Opcode, Qpn, Template};
 
 use super::delayed_ack::DelayedAck;
 use super::{QpEnv, QpGuard, QpType, Task};
@@ -269,7 +269,7 @@ impl QpGuard<'_> {
         let (envelope, mtu) = (av.envelope.ecn_capable(qp.is_ecn_capable()), qp.params.mtu);
         let max_len = frame_len(mtu);
         let limit = limit.min(TURN_BYTES / max_len);
-        let mut end = None;
+        let (template, mut end) = (Template::new(&envelope), None);
         let mut build = |frame: &mut [u8]| {
             if end.is_some() {
                 return None;
@@ -285,7 +285,7 @@ impl QpGuard<'_> {
             #[cfg(feature = "corruption")]
             env.regions.corrupter.sending(&mut frame[offset..][..len]);
             env.qp.events.trace.note(now, true, &frame[offset..]);
-            Some(envelope.seal(frame, len))
+            Some(template.seal(frame, len))
         };
         let sent = build_frames(queue, av.remote, max_len, limit, &mut build);
         env.worker.counts.add(link.sent, sent);
@@ -294,8 +294,8 @@ impl QpGuard<'_> {
 
     /// Sends the CNP that a marked frame calls for. One that finds the link full is dropped.
     #[cold]
-    pub(super) fn answer_mark(&mut self, frame: &Frame) {
-        let cnp = self.step(|qp, now, env| qp.on_mark(now, env, &frame.packet));
+    pub(super) fn answer_mark(&mut self, opcode: Opcode) {
+        let cnp = self.step(|qp, now, env| qp.on_mark(now, env, opcode));
         let QpEnv { qp, worker, nic, .. } = &self.env;
         let (Some(packet), Some(av)) = (cnp, &qp.av) else { return };
         let traffic_class = (self.transport.congestion_settings().cnp_dscp as u8) << 2;

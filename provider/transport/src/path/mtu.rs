@@ -82,6 +82,12 @@ impl MtuDiscovery {
         Some(self.last_tried)
     }
 
+    /// Whether no report can tell it anything.
+    #[inline(always)]
+    pub fn is_settled(&self) -> bool {
+        self.trials.is_empty() && self.strikes == 0
+    }
+
     #[inline(always)]
     pub fn on_report(&mut self, report: &ReportedFrames) {
         if !self.trials.is_empty() {

@@ -3,7 +3,7 @@
 use std::hint::cold_path;
 use std::ops::Range;
 
-use rfx_wire::delivery::{self as wire, Header, RANGE_LEN};
+use rfx_wire::delivery::{self as wire, Header, PathFrame, RANGE_LEN};
 
 use super::range_set::RangeSet;
 use crate::Time;
@@ -32,7 +32,10 @@ impl ReceivedFrames {
 
     #[inline(always)]
     pub fn is_next(&self, number: u64) -> bool {
-        number == self.run.end || self.run.is_empty()
+        number == self.run.end || {
+            cold_path();
+            self.run.is_empty()
+        }
     }
 
     pub fn is_stale(&self, number: u64) -> bool {
@@ -55,8 +58,8 @@ impl ReceivedFrames {
     }
 
     #[inline(always)]
-    pub fn insert(&mut self, now: Time, header: &Header) {
-        let number = header.number;
+    pub fn insert(&mut self, now: Time, frame: &PathFrame) {
+        let number = frame.number();
         if number != self.run.end {
             cold_path();
             if !self.is_newest(number) {
@@ -68,7 +71,7 @@ impl ReceivedFrames {
         (self.run.end, self.arrived, self.old_probes) = (number + 1, now, 0);
         if self.has_gaps() {
             cold_path();
-            self.older.remove_below(number.saturating_sub(header.horizon.into()));
+            self.older.remove_below(number.saturating_sub(frame.horizon().into()));
         }
     }
 

@@ -19,10 +19,12 @@ const BLOCK: usize = 32 << 10;
 const MAX_RECORD: usize = record::PREFIX_LEN + record::MAX_PACKET;
 
 /// A stretch of one stream.
-#[derive(Debug)]
+#[derive(Debug, Clone, Copy)]
 struct Piece {
     member: Member,
-    places: Range<u64>,
+    /// Its places.
+    start: u64,
+    end: u64,
     /// The stream offset of its first byte.
     offset: u32,
     source: Source,
@@ -211,9 +213,9 @@ impl SendBuffer {
 
     #[inline(always)]
     fn append(&mut self, (member, offset): (Member, &mut u32), len: u32, source: Source) {
-        let places = self.end..self.end + u64::from(len);
-        self.end = places.end;
-        self.pieces.push_with(|| Piece { member, places, offset: *offset, source });
+        let (start, end) = (self.end, self.end + u64::from(len));
+        self.end = end;
+        self.pieces.push_with(|| Piece { member, start, end, offset: *offset, source });
         *offset = offset.wrapping_add(len);
     }
 
@@ -226,7 +228,7 @@ impl SendBuffer {
 
     /// A cursor at `place`, which must not have been released.
     pub fn seek(&self, place: u64) -> Cursor {
-        let index = self.pieces.partition_point(|piece| piece.places.end <= place);
+        let index = self.pieces.partition_point(|piece| piece.end <= place);
         Cursor { place, piece: self.first_piece + index as u64 }
     }
 
@@ -238,7 +240,7 @@ impl SendBuffer {
         cursor.piece = cursor.piece.max(self.first_piece);
         loop {
             let piece = self.pieces.get((cursor.piece - self.first_piece) as usize)?;
-            if cursor.place < piece.places.end {
+            if cursor.place < piece.end {
                 return Some(piece);
             }
             cursor.piece += 1;
@@ -267,8 +269,8 @@ impl SendBuffer {
         while done < into.len()
             && let Some(piece) = self.piece_at(cursor).filter(|piece| piece.member == member)
         {
-            let skip = (cursor.place - piece.places.start) as usize;
-            let len = (into.len() - done).min((piece.places.end - cursor.place) as usize);
+            let skip = (cursor.place - piece.start) as usize;
+            let len = (into.len() - done).min((piece.end - cursor.place) as usize);
             offset = piece.offset.wrapping_add(skip as u32).wrapping_sub(done as u32);
             let into = &mut into[done..][..len];
             match &piece.source {
@@ -301,7 +303,7 @@ impl SendBuffer {
         while cursor.place < end
             && let Some(piece) = self.piece_at(cursor).filter(|piece| piece.member == member)
         {
-            cursor.place = piece.places.end.min(end);
+            cursor.place = piece.end.min(end);
         }
     }
 
@@ -331,7 +333,7 @@ impl SendBuffer {
     /// Frees what has been delivered.
     #[inline(always)]
     pub fn release(&mut self) {
-        let is_delivered = |piece: &Piece| (piece.places.end <= self.delivered).then_some(());
+        let is_delivered = |piece: &Piece| (piece.end <= self.delivered).then_some(());
         while !self.pieces.is_empty() && self.pieces.consume_front(is_delivered).is_some() {
             self.first_piece += 1;
         }
@@ -341,6 +343,19 @@ impl SendBuffer {
         }
         if !self.older.is_empty() {
             cold_path();
+            self.release_blocks();
+        }
+    }
+
+    /// The peer has every byte.
+    #[inline(always)]
+    pub fn release_all(&mut self) {
+        self.first_piece += self.pieces.len() as u64;
+        self.pieces.forget_all();
+        (self.delivered, self.run.at) = (self.end, 0);
+        if !self.older.is_empty() || !self.delivered_beyond.is_empty() {
+            cold_path();
+            self.delivered_beyond = RangeSet::default();
             self.release_blocks();
         }
     }

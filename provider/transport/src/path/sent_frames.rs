@@ -54,6 +54,17 @@ impl ReportedFrames<'_> {
     }
 }
 
+/// The frames that one report is the first to tell of.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Arrivals {
+    pub count: u32,
+    /// How many were in flight, these among them.
+    pub in_flight: u32,
+    /// The number of the last, and when that left.
+    pub newest: u64,
+    pub sent: Time,
+}
+
 /// Each queue is in the order of sending.
 #[derive(Debug, Default)]
 pub(super) struct SentFrames {
@@ -100,6 +111,25 @@ impl SentFrames {
         self.in_flight += 1;
         self.in_window += u32::from(!frame.is_exempt);
         self.unreported.push_back(frame);
+    }
+
+    /// If frames are in flight, all of them lie in `run`, and no other is missing, they have arrived.
+    #[inline(always)]
+    pub fn take_all(&mut self, run: &Range<u64>) -> Option<Arrivals> {
+        let (oldest, newest) = (self.unreported.front()?, self.unreported.back()?);
+        if oldest.number < run.start
+            || newest.number >= run.end
+            || self.has_overtaken()
+            || !self.lost.is_empty()
+        {
+            return None;
+        }
+        let count = self.in_flight;
+        let arrivals =
+            Arrivals { count, in_flight: count, newest: newest.number, sent: newest.time };
+        self.unreported.forget_all();
+        (self.in_flight, self.in_window, self.reported) = (0, 0, run.end);
+        Some(arrivals)
     }
 
     /// Tells `arrived` of each frame that is reported for the first time.

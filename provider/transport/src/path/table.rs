@@ -1,8 +1,9 @@
 //! A worker's paths, and which queue pairs are on them.
 
+use std::hint::cold_path;
 use std::ops::{Index, IndexMut};
 
-use rfx_wire::delivery::Header;
+use rfx_wire::delivery::PathFrame;
 use rustc_hash::FxHashMap;
 
 use super::received::STALE;
@@ -57,10 +58,11 @@ impl Paths {
 
     /// The path that a frame is for. If there is none, its sender may have missed the hellos after a
     /// reset, so have the queue pairs of its chunks [renegotiate](QueuePair::renegotiate).
-    #[inline]
-    pub fn find(&mut self, header: &Header) -> Option<PathId> {
-        let ends = (header.to, header.from);
+    #[inline(always)]
+    pub fn find(&mut self, frame: &PathFrame) -> Option<PathId> {
+        let ends = (frame.to(), frame.from());
         if self.last_found.is_none_or(|(last, _)| last != ends) {
+            cold_path();
             self.last_found = Some((ends, *self.by_ends.get(&ends)?));
         }
         self.last_found.map(|(_, id)| id)

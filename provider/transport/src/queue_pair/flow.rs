@@ -2,7 +2,7 @@
 
 use std::hint::cold_path;
 
-use rfx_wire::{Aeth, Features, Opcode, Packet, PacketView, Service, Syndrome};
+use rfx_wire::{Aeth, Features, Opcode, PacketView, Service, Syndrome};
 
 use super::{QueuePair, State};
 use crate::requester::Extent;
@@ -20,11 +20,7 @@ pub enum Pending {
 
 impl QueuePair {
     /// Takes a packet whose ICRC and source address have been checked.
-    pub fn receive(&mut self, now: Time, host: &mut impl Host, packet: &Packet) {
-        packet.with_view(|packet| self.receive_view(now, host, packet));
-    }
-
-    pub fn receive_view(&mut self, now: Time, host: &mut impl Host, packet: &PacketView) {
+    pub fn receive(&mut self, now: Time, host: &mut impl Host, packet: &PacketView) {
         match packet.opcode() {
             _ if !self.connected => {}
             _ if !self.admits_pkey(now, host, packet) => {}
@@ -104,14 +100,12 @@ impl QueuePair {
         &mut self,
         now: Time,
         host: &mut impl Host,
-        packet: &Packet,
+        packet: &PacketView,
         grh: &[u8; GRH_LEN],
     ) {
         let listening = self.service == Service::Ud && self.connected && self.state != State::Error;
-        if listening && packet.headers.bth.opcode.service() == Some(Service::Ud) {
-            packet.with_view(|packet| {
-                self.respond(now, host, |responder, cx| responder.on_datagram(cx, packet, grh))
-            });
+        if listening && packet.service() == Some(Service::Ud) {
+            self.respond(now, host, |responder, cx| responder.on_datagram(cx, packet, grh));
         }
     }
 

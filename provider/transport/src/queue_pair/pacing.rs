@@ -40,16 +40,16 @@ impl QueuePair {
         self.congestion.closed_until().is_some() && self.state != State::Error
     }
 
-    /// `packet` came in a frame marked "congestion experienced". Returns the CNP to send for it,
+    /// A packet with this opcode came in a frame marked "congestion experienced". Returns the CNP to send for it,
     /// if one is due.
     pub fn on_mark(
         &mut self,
         now: Time,
         host: &mut impl Host,
-        packet: &Packet,
+        opcode: Opcode,
     ) -> Option<Packet<'static>> {
         host.count(Counter::Marked);
-        let answerable = self.connected && packet.headers.bth.opcode != Opcode::CNP;
+        let answerable = self.connected && opcode != Opcode::CNP;
         (answerable && self.congestion.on_mark(now)).then(|| {
             host.count(Counter::CnpSent);
             Packet::cnp(self.params.dest_qp)

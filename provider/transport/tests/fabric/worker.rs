@@ -8,7 +8,7 @@ use rfx_transport::{
     Overrun, Params, PathHost, PathId, Paths, Pending, QueuePair, Remote, SendFlags, SendOp,
     SendRequest, Sge, State, Status, Time,
 };
-use rfx_wire::delivery::{self as wire, Chunk, End, Header};
+use rfx_wire::delivery::{self as wire, Chunk, End, PathFrame};
 use rfx_wire::{Envelope, Features, Headers, Hello, Packet, Qpn};
 
 use crate::net::Frame;
@@ -211,20 +211,22 @@ impl Worker {
             Hello::from_packet(&packet).map_or(packet.headers.bth.dest_qp, |it| it.addressee()),
         );
         if wire::is_frame(opcode) {
-            let (header, body) = Header::parse(&packet).unwrap();
-            let chunks = Chunk::all(body).flatten().filter(|_| opcode == wire::DATA);
+            let frame = PathFrame::of_packet(&frame.packet).unwrap();
+            let chunks = Chunk::all(frame.body).flatten().filter(|_| opcode == wire::DATA);
             qpn = chunks.max_by_key(|chunk| chunk.bytes.len()).map(|chunk| chunk.qpn);
-            let id = self.paths.find(&header).expect("a stream starts once the peer has joined");
-            self.paths[id].receive(now, &mut self.qps, opcode, (&header, body));
+            let id = self.paths.find(&frame).expect("a stream starts once the peer has joined");
+            self.paths[id].receive(now, &mut self.qps, &frame);
         } else if let Some(qpn) = qpn {
             self.qps.visit(qpn, |qp, memory| {
-                qp.receive(now, memory, &packet);
+                packet.with_view(|packet| qp.receive(now, memory, packet));
                 self.paths.update(qp);
                 self.path = qp.path().or(self.path);
             });
         }
         if let Some(qpn) = qpn.filter(|_| frame.marked) {
-            let cnp = self.qps.visit(qpn, |qp, memory| qp.on_mark(now, memory, &packet));
+            let cnp = self
+                .qps
+                .visit(qpn, |qp, memory| qp.on_mark(now, memory, packet.headers.bth.opcode));
             self.cnp = cnp.flatten().or(self.cnp);
         }
     }

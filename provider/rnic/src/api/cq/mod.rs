@@ -76,7 +76,12 @@ impl Drop for Batch<'_> {
 }
 
 #[inline(always)]
-fn make_progress(engine: &Engine, cq: &Cq, polls: &Polls, mut harvest: impl FnMut(&mut Worker)) {
+fn make_progress(
+    engine: &Engine,
+    cq: &Cq,
+    polls: &Polls,
+    mut harvest: impl FnMut(&mut Worker) -> usize,
+) {
     engine.nic().recorder.watch(|| engine.poll(polls, cq.owner(), &mut harvest));
 }
 
@@ -163,9 +168,8 @@ impl CompletionQueue {
                 polls,
                 #[inline(always)]
                 |worker| {
-                    if cq.next_completion() == Some(worker.index()) {
-                        worker.take_completions(cq, sink);
-                    }
+                    let has_next = cq.next_completion() == Some(worker.index());
+                    if has_next { worker.take_completions(cq, sink) } else { 0 }
                 },
             );
         }
@@ -227,6 +231,7 @@ impl CompletionQueue {
                 if polled.is_none() && cq.next_arrival() == Some(worker.index()) {
                     polled = worker.take_arrival(cq, is_owned);
                 }
+                0
             });
         }
         while polled.is_none() {

@@ -34,7 +34,7 @@ impl<const RECEIVING: bool> PathHost for PathEnv<'_, RECEIVING> {
         qpn: Qpn,
         work: impl FnOnce(&mut Transport, &mut QpEnv) -> T,
     ) -> Option<T> {
-        if RECEIVING { self.serve_apart(qpn, work) } else { self.serve(qpn, work) }
+        self.serve(qpn, work)
     }
 
     #[inline]
@@ -48,17 +48,6 @@ impl<const RECEIVING: bool> PathHost for PathEnv<'_, RECEIVING> {
 }
 
 impl<const RECEIVING: bool> PathEnv<'_, RECEIVING> {
-    /// Where `catch_unwind` is inlined into the loop over a frame's chunks, the compiler looks up the
-    /// thread's panic count ahead of the loop, whether or not anything panics.
-    #[inline(never)]
-    fn serve_apart<T>(
-        &mut self,
-        qpn: Qpn,
-        work: impl FnOnce(&mut Transport, &mut QpEnv) -> T,
-    ) -> Option<T> {
-        self.serve(qpn, work)
-    }
-
     #[inline(always)]
     fn serve<T>(
         &mut self,
@@ -71,7 +60,7 @@ impl<const RECEIVING: bool> PathEnv<'_, RECEIVING> {
             self.worker.counts.add(Stat::UnknownQp, RECEIVING.into());
             return None;
         };
-        let state = self.qps.get_mut(key)?;
+        let state = &mut self.qps[key];
         let mut qp = QpGuard::new(state, self.worker, None, self.nic, self.regions, self.now);
         let result = catch_unwind(AssertUnwindSafe(
             #[inline(always)]

@@ -8,8 +8,8 @@ use std::mem::{replace, take};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rfx_transport::{Counter, Path, PathId, Time};
-use rfx_wire::delivery::{Chunk, DATA, Header};
-use rfx_wire::{FrameView, Opcode, Packet, Qpn};
+use rfx_wire::delivery::{Chunk, DATA, PathFrame};
+use rfx_wire::{FrameView, Opcode, Qpn};
 
 use self::env::PathEnv;
 use super::routes::{Due, NEVER, Panics, Route, Routes};
@@ -31,7 +31,11 @@ impl Worker {
         work: impl FnOnce(&mut Path, &mut Route, &mut Due, &mut PathEnv<RECEIVING>) -> T,
     ) -> Option<T> {
         let Routes { paths, routes, due, panics, .. } = &mut self.routes;
-        let (path, route) = (paths.get_mut(id)?, routes.get_mut(id.index())?.as_mut()?);
+        let (Some(path), Some(Some(route))) = (paths.get_mut(id), routes.get_mut(id.index()))
+        else {
+            cold_path();
+            return None;
+        };
         panics.path = Some(id);
         let mut env = PathEnv {
             qps: &mut self.qps,
@@ -90,21 +94,19 @@ impl Worker {
         &mut self,
         now: Time,
         frame: &FrameView,
-        packet: &Packet,
+        on_path: &PathFrame,
     ) -> Result<(), Stat> {
         #[cfg(feature = "corruption")]
-        let payload = &*self.regions.corrupter.received(packet);
+        let damaged = self.regions.corrupter.received(frame.packet());
         #[cfg(feature = "corruption")]
-        let packet = &Packet { payload, ..*packet };
-        let (header, body) = Header::parse(packet).map_err(|_| Stat::from(Counter::Malformed))?;
-        let bth = packet.headers.bth;
-        let id = self.routes.paths.find(&header).filter(|_| bth.dest_qp == self.routes.qpn);
+        let on_path = &PathFrame::of_packet(&damaged).unwrap_or(*on_path);
+        let id = self.routes.paths.find(on_path).filter(|_| on_path.dest_qp() == self.routes.qpn);
         let Some(id) = id else {
-            self.refuse_chunks(now, &frame.spill(), bth.opcode, body);
+            self.refuse_chunks(now, &frame.spill(), on_path.opcode(), on_path.body);
             return Err(Stat::UnknownQp);
         };
-        if frame.is_marked() && bth.in_default_partition() {
-            self.answer_marked_frame(now, id, &frame.spill(), bth.opcode, body);
+        if frame.is_marked() && on_path.in_default_partition() {
+            self.answer_marked_frame(now, id, &frame.spill(), on_path.opcode(), on_path.body);
         }
         let taken = self.with_path::<_, true>(
             id,
@@ -115,11 +117,11 @@ impl Worker {
                     cold_path();
                     return Err(Stat::ForeignSource);
                 }
-                if !bth.in_default_partition() {
+                if !on_path.in_default_partition() {
                     cold_path();
                     return Err(Stat::BadPkey);
                 }
-                path.receive(now, env, bth.opcode, (&header, body));
+                path.receive(now, env, on_path);
                 if !route.is_due && (path.has_frames() || route.sooner_deadline(path).is_some()) {
                     due.add(id, route);
                 }
@@ -154,9 +156,9 @@ impl Worker {
             return;
         }
         match chunks(opcode, body).max_by_key(|chunk| chunk.bytes.len()) {
-            Some(chunk) => self.serve_peer_of(chunk.qpn, now, frame, |qp| {
-                _ = frame.parse_with(|frame| qp.answer_mark(frame))
-            }),
+            Some(chunk) => {
+                self.serve_peer_of(chunk.qpn, now, frame, |qp| qp.answer_mark(frame.opcode()))
+            }
             None => self.counts().add(Counter::Marked.into(), 1),
         }
     }

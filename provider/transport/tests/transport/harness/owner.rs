@@ -4,7 +4,7 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use rfx_transport::{Counter, Path, PathHost, PathState, Paths, Pending, QueuePair, Time};
-use rfx_wire::delivery::{self as wire, Header};
+use rfx_wire::delivery::{self as wire, PathFrame};
 use rfx_wire::{Envelope, Packet, Qpn};
 
 use super::{Device, Endpoint};
@@ -64,12 +64,15 @@ impl Endpoint {
         let (now, opcode) = (self.now, packet.headers.bth.opcode);
         self.paths.update(&mut self.qp);
         if !wire::is_frame(opcode) {
-            self.qp.receive(now, &mut self.device, packet);
-        } else if let Ok((header, body)) = Header::parse(packet) {
-            self.with_paths(|paths, owner| match paths.find(&header) {
-                Some(id) => paths[id].receive(now, owner, opcode, (&header, body)),
-                None if opcode == wire::DATA => owner.qp.renegotiate(now),
-                None => {}
+            packet.with_view(|packet| self.qp.receive(now, &mut self.device, packet));
+        } else {
+            packet.with_view(|packet| {
+                let Ok(frame) = PathFrame::parse(packet) else { return };
+                self.with_paths(|paths, owner| match paths.find(&frame) {
+                    Some(id) => paths[id].receive(now, owner, &frame),
+                    None if opcode == wire::DATA => owner.qp.renegotiate(now),
+                    None => {}
+                });
             });
         }
         self.paths.update(&mut self.qp);

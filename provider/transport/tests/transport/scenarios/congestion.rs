@@ -21,7 +21,9 @@ fn marks_are_answered_at_intervals_and_never_on_a_cnp() {
     let Pair { mut b, .. } = Pair::new();
     let (ack, cnp) = (ack_packet(Syndrome::ACK, 0), Packet::cnp(Qpn::default()));
     let marks = [(0, cnp), (0, ack.packet()), (49, ack.packet()), (50, ack.packet())];
-    let answers = marks.map(|(us, packet)| b.qp.on_mark(Time(us * 1000), &mut b.device, &packet));
+    let answers = marks.map(|(us, packet)| {
+        b.qp.on_mark(Time(us * 1000), &mut b.device, packet.headers.bth.opcode)
+    });
     assert_eq!(answers, [None, Some(cnp), None, Some(cnp)]);
 }
 

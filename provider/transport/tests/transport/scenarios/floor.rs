@@ -101,7 +101,9 @@ fn unreliable_services_receive_nothing_where_digests_are_required() {
             let mut buffer = [0; 512];
             let packet = a.transmit(&mut buffer).unwrap();
             b.receive(&packet);
-            b.qp.receive_datagram(b.now, &mut b.device, &packet, &[0; GRH_LEN]);
+            packet.with_view(|packet| {
+                b.qp.receive_datagram(b.now, &mut b.device, packet, &[0; GRH_LEN])
+            });
             assert_eq!(b.received(), received);
         }
     }

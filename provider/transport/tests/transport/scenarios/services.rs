@@ -100,7 +100,9 @@ fn no_packet_makes_an_unreliable_queue_pair_answer_or_fail() {
             let bytes = arbitrary_packet(&mut rng, service, side.qp.psns().1);
             let packet = Packet::parse(&bytes).unwrap();
             side.receive(&packet);
-            side.qp.receive_datagram(side.now, &mut side.device, &packet, &[0; GRH_LEN]);
+            packet.with_view(|packet| {
+                side.qp.receive_datagram(side.now, &mut side.device, packet, &[0; GRH_LEN])
+            });
             assert_eq!((side.qp.pending(), side.qp.state()), (Pending::Nothing, State::Rts));
             statuses.extend(side.received());
         }
