@@ -6,6 +6,7 @@ use crate::frame::VLAN_TAG_LEN;
 use crate::header::{get, put};
 use crate::{Envelope, Ip, UDP_PORT, icrc};
 
+const PLAIN_IP_OFFSET: usize = 14;
 const V4_LEN: usize = IPV4_HEADER_LEN + UDP_HEADER_LEN;
 const V6_LEN: usize = IPV6_HEADER_LEN + UDP_HEADER_LEN;
 
@@ -60,13 +61,35 @@ impl Template {
     /// As [`Envelope::seal`].
     #[inline(always)]
     pub fn seal(&self, frame: &mut [u8], packet_len: usize) -> usize {
-        let end = self.packet_offset() + packet_len;
+        // Only untagged IPv4 has this offset. With all of them known, few bounds are left to check.
+        if self.packet_offset() == PLAIN_IP_OFFSET + V4_LEN {
+            self.seal_as(Form::V4, (PLAIN_IP_OFFSET, PLAIN_IP_OFFSET + V4_LEN), frame, packet_len)
+        } else {
+            self.seal_in_any_form(frame, packet_len)
+        }
+    }
+
+    #[inline(never)]
+    fn seal_in_any_form(&self, frame: &mut [u8], packet_len: usize) -> usize {
+        self.seal_as(self.form, (self.ip_offset.into(), self.packet_offset()), frame, packet_len)
+    }
+
+    #[inline(always)]
+    fn seal_as(
+        &self,
+        form: Form,
+        (ip_offset, packet_offset): (usize, usize),
+        frame: &mut [u8],
+        packet_len: usize,
+    ) -> usize {
+        let packet_len = usize::from(packet_len as u16);
+        let end = packet_offset + packet_len;
         let (frame, trailer) = frame.split_at_mut(end);
         // Where there is no tag, the network header overwrites the last four bytes.
         frame[..self.ethernet.len()].copy_from_slice(&self.ethernet);
-        let datagram = &mut frame[self.ip_offset.into()..];
+        let datagram = &mut frame[ip_offset..];
         let carried = |udp_len| (udp_len + packet_len + icrc::LEN) as u16;
-        let variant = if self.form == Form::V4 {
+        let variant = if form == Form::V4 {
             let headers = &mut datagram[..V4_LEN];
             headers.copy_from_slice(&self.headers[..V4_LEN]);
             put(headers, 2, carried(V4_LEN));
@@ -76,7 +99,7 @@ impl Template {
             put(headers, 10, !(sum + u16::from(carry)));
             put(headers, IPV4_HEADER_LEN + 4, carried(UDP_HEADER_LEN));
             &icrc::V4
-        } else if self.form == Form::V6 {
+        } else if form == Form::V6 {
             let headers = &mut datagram[..V6_LEN];
             headers.copy_from_slice(&self.headers);
             put(headers, 4, carried(UDP_HEADER_LEN));

@@ -56,7 +56,8 @@ impl<'a> PacketView<'a> {
     /// to be built in memory for every packet.
     #[inline(always)]
     pub fn spill(&self) -> Self {
-        core::hint::black_box(*self)
+        // The compiler would take a plain copy for the original.
+        Self { marks: core::hint::black_box(self.marks), ..*self }
     }
 
     /// The same headers, with another payload.

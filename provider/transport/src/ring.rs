@@ -40,7 +40,10 @@ impl<T> Ring<T> {
 
     #[inline(always)]
     pub fn get(&self, index: usize) -> Option<&T> {
-        (index < self.len).then(|| self.slots[self.slot(index)].as_ref().expect("it is in use"))
+        if index >= self.len {
+            return None;
+        }
+        Some(self.slots[self.slot(index)].as_ref().expect("it is in use"))
     }
 
     pub fn get_mut(&mut self, index: usize) -> Option<&mut T> {

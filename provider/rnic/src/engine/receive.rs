@@ -207,10 +207,6 @@ impl Engine {
             return Err(Stat::Malformed);
         };
         let now = batch.now;
-        if frame.is_marked() {
-            cold_path();
-            batch.must_flush = true;
-        }
         batch.owner(on_path.dest_qp())?.receive_on_path(now, &frame, &on_path)
     }
 

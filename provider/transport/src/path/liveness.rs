@@ -87,7 +87,7 @@ impl Path {
         if self.sent.in_flight() == 0 {
             self.timers.stop(Timer::Probe);
             (self.probe_due, self.unasked) = (false, 0);
-        } else if probes == 0 && self.rtt.smoothed > 0 && !self.liveness.expects_loss(now) {
+        } else if self.is_steady(now) {
             self.timers.set(Timer::Probe, now.after(self.patience(PATIENCE)));
         } else if probes < PROBES {
             cold_path();
@@ -98,6 +98,16 @@ impl Path {
             });
             self.timers.set(Timer::Probe, now.after((wait << probes).min(wait.max(LONGEST_WAIT))));
         }
+    }
+
+    /// Whether it knows the round trip, and has had neither loss nor silence lately.
+    #[inline(always)]
+    fn is_steady(&self, now: Time) -> bool {
+        if self.liveness.probes > 0 || self.rtt.smoothed == 0 {
+            cold_path();
+            return false;
+        }
+        !self.liveness.expects_loss(now)
     }
 
     /// How long a report can take, if that is `least` or more.

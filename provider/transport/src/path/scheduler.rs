@@ -150,28 +150,15 @@ impl Scheduler {
         }
     }
 
-    /// `member` has added `bytes` in its turn, and still `wants` this much.
+    /// The lone member has sent all that it had.
     #[inline(always)]
-    pub fn end_turn(
-        &mut self,
-        (member, turn): (Member, Turn),
-        bytes: usize,
-        wants: Demand,
-        queued: &mut Demand,
-    ) {
-        let is_served = |&(lone, had): &(Member, Demand)| {
-            lone == member && wants == Demand::default() && (turn == Turn::Short || !had.data)
-        };
-        if self.lone.as_ref().is_some_and(is_served) {
-            (self.lone, self.short_in_round, *queued) = (None, 0, wants);
-        } else {
-            cold_path();
-            self.end_turn_in_queues((member, turn), bytes, wants, queued);
-        }
+    pub fn end_lone_turn(&mut self, queued: &mut Demand) {
+        (self.lone, self.short_in_round, *queued) = (None, 0, Demand::default());
     }
 
-    #[inline(never)]
-    fn end_turn_in_queues(
+    /// `member` has added `bytes` in its turn, and still `wants` this much.
+    #[inline]
+    pub fn end_turn(
         &mut self,
         (member, turn): (Member, Turn),
         bytes: usize,

@@ -49,12 +49,8 @@ impl Path {
     #[inline(always)]
     fn usual_member(&self) -> Option<Member> {
         let member = self.scheduler.lone()?;
-        if !self.is_open()
-            || self.buffer.has_unsent()
-            || !self.buffer.has_room()
-            || !self.lost.is_empty()
-            || self.received.has_gaps()
-        {
+        let is_behind = self.buffer.has_unsent() || !self.lost.is_empty();
+        if is_behind || !self.is_open() || !self.buffer.has_room() || self.received.has_gaps() {
             cold_path();
             return None;
         }
@@ -93,7 +89,11 @@ impl Path {
 
     #[inline(always)]
     fn is_open(&self) -> bool {
-        self.sent.in_window() < self.allowance && !self.timers.is_set(Timer::Pacer)
+        if self.timers.is_set(Timer::Pacer) {
+            cold_path();
+            return false;
+        }
+        self.sent.in_window() < self.allowance
     }
 
     /// Writes the next frame, from its BTH on, and returns its length.
@@ -114,7 +114,7 @@ impl Path {
         let (start, mut draft) = self.begin_data(now, buffer);
         self.scheduler.start_lone_frame();
         // It takes its turn until the frame is full, or it has no more.
-        self.give_turn(now, host, (member, Turn::Short), &mut draft);
+        self.give_turn::<true>(now, host, (member, Turn::Short), &mut draft);
         self.end_data(now, host, (start, true), draft).or_else(|| self.status(now, host, buffer))
     }
 
@@ -198,7 +198,13 @@ impl Path {
         (self.buffer.has_unsent()).then_some(())?;
         let len = self.mtu.trial(now, self.number, buffer.len() & !3)?;
         buffer[OVERHEAD..len].fill(0);
-        self.emit_header(now, host, PADDED, Header { ack_req: true, ..Header::default() }, buffer);
+        self.emit_header(
+            now,
+            host,
+            PADDED,
+            Header { ack_req: true, horizon: self.horizon(), ..Header::default() },
+            buffer,
+        );
         Some(len)
     }
 
@@ -239,7 +245,7 @@ impl Path {
     fn fill(&mut self, now: Time, host: &mut impl PathHost, is_open: bool, draft: &mut Draft) {
         self.scheduler.start_frame();
         while let Some((member, turn)) = self.next_turn(is_open) {
-            self.give_turn(now, host, (member, turn), draft);
+            self.give_turn::<false>(now, host, (member, turn), draft);
             if self.scheduler.is_empty() && !self.buffer.has_unsent() || draft.room() < LEAST_CHUNK
             {
                 break;
@@ -247,8 +253,9 @@ impl Path {
         }
     }
 
+    /// If the path is known to be [`USUAL`](Self::usual_member), what that rules out is compiled out.
     #[inline(always)]
-    fn give_turn(
+    fn give_turn<const USUAL: bool>(
         &mut self,
         now: Time,
         host: &mut impl PathHost,
@@ -258,7 +265,7 @@ impl Path {
         let served = host.visit(
             member.qpn(),
             #[inline(always)]
-            |qp, host| self.serve(now, qp, host, (member, turn), draft),
+            |qp, host| self.serve::<USUAL>(now, qp, host, (member, turn), draft),
         );
         if served.flatten().is_none() {
             self.pass_over((member, turn));
@@ -285,7 +292,7 @@ impl Path {
 
     /// One turn. Returns `None` if `member` sends no stream any more.
     #[inline(always)]
-    fn serve(
+    fn serve<const USUAL: bool>(
         &mut self,
         now: Time,
         qp: &mut QueuePair,
@@ -293,12 +300,15 @@ impl Path {
         (member, turn): (Member, Turn),
         draft: &mut Draft,
     ) -> Option<()> {
-        let (before, had_unsent) = (self.buffer.end(), self.buffer.has_unsent());
+        let (before, had_unsent) = (self.buffer.end(), !USUAL && self.buffer.has_unsent());
         let window = (turn != Turn::Answer).then(|| self.window_bytes());
         let into = &mut draft.bytes[draft.len..];
-        let (len, mut wants) = qp.take_turn(now, host, (member, window), &mut self.buffer, into)?;
+        let (len, mut wants) =
+            qp.take_turn::<USUAL>(now, host, (member, window), &mut self.buffer, into)?;
         draft.len += len;
-        draft.is_ecn_capable &= qp.is_ecn_capable() || len == 0;
+        if USUAL || len > 0 {
+            draft.is_ecn_capable &= qp.is_ecn_capable();
+        }
         // Answers are free, or a stream of them could keep the pacer closed to data.
         if qp.is_paced()
             && len > 0
@@ -311,7 +321,13 @@ impl Path {
             }
         }
         let bytes = (self.buffer.end() - before) as usize;
-        self.scheduler.end_turn((member, turn), bytes, wants, &mut qp.stream_mut()?.queued);
+        let queued = &mut qp.stream_mut()?.queued;
+        if USUAL && wants == Demand::default() {
+            self.scheduler.end_lone_turn(queued);
+        } else {
+            cold_path();
+            self.scheduler.end_turn((member, turn), bytes, wants, queued);
+        }
         Some(())
     }
 
@@ -347,6 +363,7 @@ impl Path {
             return None;
         }
         let is_exempt = !is_open;
+        let horizon = self.horizon();
         self.sent.push(SentFrame {
             number: self.number,
             time: now,
@@ -366,7 +383,13 @@ impl Path {
             self.unasked = 0;
         }
         self.is_ecn_capable = draft.is_ecn_capable;
-        self.emit_header(now, host, DATA, Header { ack_req, ..Header::default() }, draft.bytes);
+        self.emit_header(
+            now,
+            host,
+            DATA,
+            Header { ack_req, horizon, ..Header::default() },
+            draft.bytes,
+        );
         if credit::is_long(&self.rtt)
             && !is_exempt
             && let Some(until) = self.credit.pace(now, &self.rtt, &self.cubic)
@@ -379,7 +402,7 @@ impl Path {
 
     #[inline(never)]
     fn emit_status(&mut self, now: Time, host: &mut impl PathHost, buffer: &mut [u8]) -> usize {
-        let mut header = Header::default();
+        let mut header = Header { horizon: self.horizon(), ..Header::default() };
         if std::mem::take(&mut self.probe_due) {
             host.count(Counter::Probe);
             (header.ack_req, header.reroute) = (true, self.liveness.on_probe(now, &self.rtt));
@@ -391,7 +414,16 @@ impl Path {
         OVERHEAD + self.received.list_older(&mut buffer[OVERHEAD..])
     }
 
-    /// Completes `header`, which has only its flags, and writes it.
+    /// How far the oldest frame in flight lies behind the next.
+    #[inline(always)]
+    fn horizon(&self) -> u16 {
+        if self.sent.in_flight() == 0 {
+            return 0;
+        }
+        self.sent.oldest().map_or(0, |oldest| (self.number - oldest).try_into().unwrap_or(u16::MAX))
+    }
+
+    /// Completes `header`, which has only its flags and its horizon, and writes it.
     #[inline(always)]
     fn emit_header(
         &mut self,
@@ -406,12 +438,10 @@ impl Path {
             self.report_due = false;
             self.timers.stop(Timer::Report);
         }
-        let horizon = self.sent.oldest().map_or(0, |oldest| self.number - oldest);
         let header = Header {
             from: self.ends.ours.id,
             to: self.ends.peers.id,
             number: self.number,
-            horizon: horizon.try_into().unwrap_or(u16::MAX),
             round: self.scheduler.round,
             credit: host.credit(),
             ..header

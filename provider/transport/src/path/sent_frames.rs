@@ -113,11 +113,11 @@ impl SentFrames {
         self.unreported.push_back(frame);
     }
 
-    /// If frames are in flight, all of them lie in `run`, and no other is missing, they have arrived.
+    /// Takes every frame in flight, if `run` has them all and none was missing before.
     #[inline(always)]
     pub fn take_all(&mut self, run: &Range<u64>) -> Option<Arrivals> {
-        let (oldest, newest) = (self.unreported.front()?, self.unreported.back()?);
-        if oldest.number < run.start
+        let newest = self.unreported.back()?;
+        if self.reported < run.start
             || newest.number >= run.end
             || self.has_overtaken()
             || !self.lost.is_empty()

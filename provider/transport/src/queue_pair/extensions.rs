@@ -39,6 +39,7 @@ impl QueuePair {
     #[cold]
     pub fn renegotiate(&mut self, now: Time) {
         if self.connected && self.state != State::Error {
+            self.expect_anything();
             self.negotiation.ask(now);
         }
     }

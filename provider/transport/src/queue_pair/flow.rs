@@ -112,7 +112,7 @@ impl QueuePair {
     /// What it has to send, be it bare or through its path.
     #[inline(always)]
     pub fn pending(&self) -> Pending {
-        if !self.is_calm() || self.negotiation.is_due() {
+        if !self.is_calm() {
             cold_path();
             self.pending_in_any_state()
         } else if self.requester.can_transmit_as_usual(&self.params, &self.negotiation) {
@@ -124,11 +124,11 @@ impl QueuePair {
         }
     }
 
-    /// Whether both halves are usual, and no pacer holds them.
+    /// Whether both halves are usual.
     #[inline(always)]
     pub(super) fn is_calm(&self) -> bool {
         debug_assert!(self.marks_hold());
-        self.requester.is_usual() && self.responder.is_usual() && !self.congestion.is_paced()
+        self.requester.is_usual() & self.responder.is_usual()
     }
 
     #[inline(never)]
@@ -284,7 +284,7 @@ impl QueuePair {
     /// When [`Self::on_timeout`] is next needed.
     #[inline(always)]
     pub fn deadline(&self) -> Option<Time> {
-        if self.is_calm() && self.negotiation.deadline().is_none() {
+        if self.is_calm() {
             self.requester.timer()
         } else {
             cold_path();

@@ -40,6 +40,7 @@ impl QueuePair {
             responder.gate.configure(settings).map(|()| responder.resume(cx))
         })?;
         if changes_mode && self.state != State::Error {
+            self.expect_anything();
             self.negotiation.announce();
         }
         Ok(())

@@ -17,6 +17,7 @@ impl QueuePair {
     /// They take effect at once, and outlast a reset. The error says which is out of range.
     pub fn set_congestion_settings(&mut self, settings: CongestionSettings) -> Result<(), String> {
         settings.check()?;
+        self.expect_anything();
         self.congestion.configure(settings);
         Ok(())
     }
@@ -60,6 +61,7 @@ impl QueuePair {
     pub(super) fn on_cnp(&mut self, now: Time, host: &mut impl Host) {
         if self.connected && self.service != Service::Ud {
             host.count(Counter::CnpReceived);
+            self.expect_anything();
             self.congestion.on_cnp(now);
         }
     }
@@ -72,6 +74,7 @@ impl QueuePair {
             && self.undecided() == 0
             && !self.streaming
         {
+            self.expect_anything();
             self.congestion.on_loss(now);
         }
     }

@@ -74,6 +74,7 @@ impl QueuePair {
         let marks = self.marks();
         // The peer may have connected long after our last ask.
         if marks.contains(Marks::REQUIRE_COMMIT) && !self.negotiation.tags.are_confirmed() {
+            self.expect_anything();
             self.negotiation.start();
         }
         self.requester.mark_newest(host, marks);

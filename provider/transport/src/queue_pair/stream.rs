@@ -339,9 +339,10 @@ impl QueuePair {
     /// which it adds to that. Returns the chunk's length, which may be 0, and what it still has.
     ///
     /// Without a `window`, the bytes that the path asks a requester to allow, it adds only answers.
-    /// Returns `None` if it sends no stream any more.
+    /// On a `USUAL` path, `buffer` has room and nothing unsent. Returns `None` if it sends no stream
+    /// any more.
     #[inline(always)]
-    pub(crate) fn take_turn(
+    pub(crate) fn take_turn<const USUAL: bool>(
         &mut self,
         now: Time,
         host: &mut impl Host,
@@ -357,15 +358,14 @@ impl QueuePair {
         };
         let (header, body) = into.split_at_mut(Chunk::HEADER_LEN);
         let (mut offset, mut len) = (stream.offset, 0);
-        if buffer.has_unsent() {
-            cold_path();
+        if !USUAL && buffer.has_unsent() {
             let mut cursor = buffer.unsent;
             (offset, len) = self.copy_kept(host, member, buffer, &mut cursor, body)?;
             buffer.unsent = cursor;
         }
         let (may_be_data, mut is_drained) = (self.admit_data(now, window), self.parting);
         // The first run is usually the only one, and a loop around it would cost more than it.
-        if !is_drained && len < body.len() && buffer.has_room() {
+        if !is_drained && (USUAL || len < body.len() && buffer.has_room()) {
             let added;
             (added, is_drained) = self.add_run(now, host, may_be_data, buffer, &mut body[len..])?;
             len += added;
@@ -481,8 +481,12 @@ impl QueuePair {
             cold_path();
             return self.write_run_in_any_state(now, host, buffer, may_be_data);
         }
-        if !self.requester.has_unsent_work() || !may_be_data || !buffer.run_has_room() {
-            return !self.requester.has_unsent_work();
+        if !self.requester.has_unsent_work() {
+            return true;
+        }
+        if !may_be_data || !buffer.run_has_room() {
+            cold_path();
+            return false;
         }
         // Sending a request gives the responder nothing to do, so it need not be asked again.
         if !self.write_request(now, host, buffer) || !self.requester.has_unsent_work() {

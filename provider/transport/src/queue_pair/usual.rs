@@ -69,6 +69,8 @@ impl QueuePair {
     fn is_usual(&self) -> bool {
         (self.service, self.state, self.digest) == (Service::Rc, State::Rts, DigestMode::Off)
             && !self.draining
+            && !self.congestion.is_paced()
+            && !(self.negotiation.is_due() || self.negotiation.is_asking())
             && !self.negotiation.holds_requests()
             && !self.negotiation.tags.await_reset_peer()
     }

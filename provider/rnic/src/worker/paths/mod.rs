@@ -161,6 +161,10 @@ impl Worker {
             }
             None => self.counts().add(Counter::Marked.into(), 1),
         }
+        // No answer counts the CNP, so the batch may end without a flush.
+        if !self.nic.links().wire.link.tx(self.index()).flush() {
+            self.resources.scheduler.await_thread(now);
+        }
     }
 
     /// Runs `work` on queue pair `qpn`, if `frame` came from its peer's host.
