@@ -56,8 +56,7 @@ impl<'a> PacketView<'a> {
     /// to be built in memory for every packet.
     #[inline(always)]
     pub fn spill(&self) -> Self {
-        // The compiler would take a plain copy for the original.
-        Self { marks: core::hint::black_box(self.marks), ..*self }
+        *self
     }
 
     /// The same headers, with another payload.

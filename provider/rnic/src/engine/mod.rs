@@ -4,6 +4,7 @@ pub(crate) mod background;
 mod pollers;
 mod receive;
 
+use std::hint::cold_path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::thread;
@@ -13,6 +14,7 @@ use rfx_link::Busy;
 use rfx_transport::Time;
 
 use crate::control::{Groups, Qp1};
+use crate::network::{CountedLink, Source};
 use crate::nic::Nic;
 use crate::worker::{Worker, Workers};
 
@@ -87,7 +89,7 @@ impl Engine {
     ///
     /// `harvest` may be shown a worker that has taken frames, which spares the poll a second lock.
     /// It returns how many frames it has sent.
-    #[inline]
+    #[inline(always)]
     pub fn poll(
         &self,
         polls: &Polls,
@@ -99,29 +101,55 @@ impl Engine {
             Some(index) => self.give_turns(index, Caller::Program),
             None => self.workers.indices().for_each(|it| self.give_turns(it, Caller::Program)),
         }
-        let is_thorough = polls.count();
-        for link in nic.links().all().filter(|it| it.link.rx().has_frames()) {
-            if nic.links().is_beside_wire(link) {
-                self.catch_up_with_wire();
-            }
-            match self.receive(link, Caller::Program, harvest) {
-                Ok(Some((_, now))) => {
-                    polls.found_work();
-                    own.inspect(|&index| _ = self.run_if_due(index, now, Duration::ZERO));
-                    // The program is not kept from what has come. The next poll sees to other links.
-                    if !is_thorough {
-                        break;
-                    }
-                }
-                Ok(None) => {}
-                // The thread that has the ring may have lost its core.
-                Err(Busy) => thread::yield_now(),
+        let (is_thorough, wire) = (polls.count(), &nic.links().wire);
+        let has_frames = wire.link.rx().has_frames() && self.poll_link(wire, polls, own, harvest);
+        // The program is not kept from what has come. Its next poll sees to the other links.
+        if !has_frames || is_thorough {
+            for link in nic.links().others().filter(|it| it.link.rx().has_frames()) {
+                self.poll_other_link(link, polls, own, harvest);
             }
         }
         nic.activity.polled();
         if is_thorough {
             self.look_around(polls, own);
         }
+    }
+
+    /// Returns whether it has taken frames in.
+    #[inline(always)]
+    fn poll_link(
+        &self,
+        link: &CountedLink,
+        polls: &Polls,
+        own: Option<u8>,
+        harvest: &mut impl FnMut(&mut Worker) -> usize,
+    ) -> bool {
+        match self.receive(link, Caller::Program, harvest) {
+            Ok(Some((_, now))) => {
+                polls.found_work();
+                own.inspect(|&index| _ = self.run_if_due(index, now, Duration::ZERO));
+                return true;
+            }
+            Ok(None) => {}
+            // The thread that has the ring may have lost its core.
+            Err(Busy) => thread::yield_now(),
+        }
+        cold_path();
+        false
+    }
+
+    #[inline(never)]
+    fn poll_other_link(
+        &self,
+        link: &CountedLink,
+        polls: &Polls,
+        own: Option<u8>,
+        harvest: &mut impl FnMut(&mut Worker) -> usize,
+    ) {
+        if link.source != Source::ThisHost {
+            self.catch_up_with_wire();
+        }
+        self.poll_link(link, polls, own, harvest);
     }
 
     /// A peek can overlook a quiet queue of the NIC. This makes it unlikely that a disconnect, which

@@ -157,7 +157,7 @@ impl<'a> Batch<'a> {
 
 impl Engine {
     /// Takes in a batch from `link`. Returns how many frames that was, and when.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive(
         &self,
         link: &CountedLink,

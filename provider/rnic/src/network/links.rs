@@ -124,10 +124,10 @@ impl LinkSet {
         self.receiving.iter()
     }
 
-    /// Whether `link`, which is one of [`all`](Self::all), brings other hosts' frames beside `wire`.
+    /// [All](Self::all) but `wire`.
     #[inline]
-    pub fn is_beside_wire(&self, link: &CountedLink) -> bool {
-        !std::ptr::eq(link, &self.receiving[0]) && link.source != Source::ThisHost
+    pub fn others(&self) -> impl Iterator<Item = &CountedLink> {
+        self.receiving.iter().skip(1)
     }
 
     #[inline]

@@ -80,19 +80,25 @@ impl<T: Copy> ChainedQueue<T> {
         self.slots[self.index(self.head)].entry.as_ref()
     }
 
-    /// Returns false if the limit is reached. `entry` is called once there is room, so that its
-    /// result is written straight into the ring.
+    /// Whether an entry can be [appended](Self::append) as it is.
     #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.tail - self.head < self.roomy_below
+    }
+
+    /// Returns false if the limit is reached.
     pub fn push(&mut self, chain: &Chain, entry: impl FnOnce() -> T) -> bool {
-        if self.tail - self.head >= self.roomy_below && !self.make_room() {
-            return false;
-        }
+        self.make_room().then(|| self.append(chain, entry)).is_some()
+    }
+
+    /// There must be room. The result of `entry` is written straight into the ring.
+    #[inline(always)]
+    pub fn append(&mut self, chain: &Chain, entry: impl FnOnce() -> T) {
         let (position, number) = (self.tail, self.tail + 1);
         let slot = self.slot(position);
         slot.entry = Some(entry());
         (slot.number, slot.previous) = (number, chain.0.replace(number));
         self.tail = number;
-        true
     }
 
     /// Returns an entry that was popped. It is no longer in its owner's chain.
@@ -145,9 +151,9 @@ impl<T: Copy> ChainedQueue<T> {
         None
     }
 
-    #[cold]
-    #[inline(never)]
-    fn make_room(&mut self) -> bool {
+    /// Returns false if the limit is reached.
+    #[inline]
+    pub fn make_room(&mut self) -> bool {
         let fits = self.len() < self.limit;
         if fits {
             self.grow_if_full();

@@ -205,22 +205,45 @@ impl Cq {
         is_urgent: bool,
         cqe: impl FnOnce() -> Cqe,
     ) -> Result<(), Overrun> {
+        // With room in the worker's own ring and nobody waiting, nothing else is needed.
+        if let Some(state) = worker.cqs.states.get_mut(self.place.load(Relaxed))
+            && state.completions.has_room()
+            && state.wakers.is_empty()
+        {
+            self.append(state, worker.index, chain, cqe);
+            return Ok(());
+        }
+        cold_path();
+        self.push_and_notify(nic, worker, chain, is_urgent, &cqe())
+    }
+
+    #[inline(never)]
+    fn push_and_notify(
+        &self,
+        nic: &Nic,
+        worker: &mut Resources,
+        chain: &Chain,
+        is_urgent: bool,
+        cqe: &Cqe,
+    ) -> Result<(), Overrun> {
         let Resources { index, cqs, callbacks, .. } = worker;
-        self.change(
-            cqs,
-            #[inline(always)]
-            |state| {
-                let was_empty = state.completions.is_empty();
-                if !state.completions.push(chain, cqe) {
-                    return Err(self.overrun(state, *index, nic, callbacks));
-                }
-                if was_empty {
-                    self.next_completion.store(*index, Release);
-                }
-                state.notify(is_urgent, &nic.activity, callbacks);
-                Ok(())
-            },
-        )
+        self.change(cqs, |state| {
+            if !state.completions.make_room() {
+                return Err(self.overrun(state, *index, nic, callbacks));
+            }
+            self.append(state, *index, chain, || *cqe);
+            state.notify(is_urgent, &nic.activity, callbacks);
+            Ok(())
+        })
+    }
+
+    #[inline(always)]
+    fn append(&self, state: &mut CqState, worker: u8, chain: &Chain, cqe: impl FnOnce() -> Cqe) {
+        let was_empty = state.completions.is_empty();
+        state.completions.append(chain, cqe);
+        if was_empty {
+            self.next_completion.store(worker, Release);
+        }
     }
 
     #[cold]

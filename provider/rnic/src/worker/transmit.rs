@@ -1,5 +1,6 @@
 //! When a queue pair sends, and how much at a time.
 
+use std::hint::cold_path;
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
@@ -79,7 +80,7 @@ impl QpGuard<'_> {
     }
 
     /// Answers a batch of frames.
-    #[inline]
+    #[inline(always)]
     pub(super) fn answer(&mut self) -> usize {
         self.env.qp.turns.unanswered = false;
         let pending = self.pending();
@@ -106,7 +107,7 @@ impl QpGuard<'_> {
 
     /// Sends what the program has just posted, or in a stream of small requests leaves it for the
     /// next post or poll.
-    #[inline]
+    #[inline(always)]
     pub fn transmit_posted(&mut self) {
         let turns = &mut self.env.qp.turns;
         turns.delayed_ack.on_post();
@@ -122,17 +123,20 @@ impl QpGuard<'_> {
 
     /// Queues one turn of packets on the link, and leaves any more to the scheduler. Those of a
     /// stream it leaves to [its path](super::Worker::send_on_paths).
-    #[inline]
+    #[inline(always)]
     pub fn transmit(&mut self) -> usize {
         self.follow_path();
         if !self.transport.sends_bare() {
             self.schedule_on_path();
-            0
-        } else if self.transport.pending() == Pending::Nothing {
-            0
-        } else {
-            self.take_turn()
+            return 0;
         }
+        cold_path();
+        self.transmit_bare()
+    }
+
+    #[inline(never)]
+    fn transmit_bare(&mut self) -> usize {
+        if self.transport.pending() == Pending::Nothing { 0 } else { self.take_turn() }
     }
 
     /// As [`Self::transmit`], but a lone ACK goes on waiting for its reply.
@@ -169,7 +173,7 @@ impl QpGuard<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_or_defer(&mut self, pending: Pending) -> usize {
         match pending {
             Pending::Nothing => 0,
@@ -178,7 +182,7 @@ impl QpGuard<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn delay_ack(&mut self) -> bool {
         let (scheduler, turns) = (&mut self.env.worker.scheduler, &mut self.env.qp.turns);
         let Some(until) = turns.delayed_ack.patience(self.env.now) else { return false };
@@ -206,7 +210,7 @@ impl QpGuard<'_> {
         sent
     }
 
-    #[inline]
+    #[inline(always)]
     fn schedule_on_path(&mut self) {
         if self.routes.as_mut().is_some_and(|routes| routes.schedule(self.env.now, self.transport))
         {

@@ -57,7 +57,7 @@ impl Liveness {
     /// than a requester's own resend. That must not cost the requester its retries.
     #[inline(always)]
     pub fn on_frame(&mut self, now: Time) {
-        if now.since(self.awaited_since) < GRACE {
+        if now < self.awaited_since.after(GRACE) {
             self.stuck_since = now;
         }
     }

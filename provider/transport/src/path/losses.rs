@@ -3,6 +3,8 @@
 //! A loss counts as congestion if it comes with a queue, if it is one of a run, which is what a
 //! shallow buffer does to a burst, or if there is more loss than a cable explains.
 
+use std::hint::cold_path;
+
 use super::rtt::Rtt;
 use super::sent_frames::SentFrame;
 use crate::Time;
@@ -25,23 +27,25 @@ const LAST_DRAIN_INTERVAL: u32 = 128;
 pub(super) struct LossFilter {
     /// When the last signal was given. Frames from before then say nothing about the new window.
     signalled: Time,
-    /// The least round trips of the last window's worth of frames, and of the `counted` since. A
-    /// host's hiccup delays one window, and only a queue delays the next as well.
+    /// How many frames have arrived.
+    arrived: u64,
+    /// The least round trips of the last window's worth of frames, and of those since `arrived` was
+    /// `counted`. A host's hiccup delays one window, and only a queue delays the next as well.
     recent: [u64; 2],
-    counted: u32,
+    counted: u64,
     share: f32,
     /// The number of the last frame that was lost, and how many in a row were.
     run: (u64, u32),
-    /// The frames that have to arrive before the next drain, and the round trips after that one.
-    until_drain: u32,
+    /// What `arrived` has to reach before the next drain, and the round trips after that one.
+    drain_at: u64,
     drain_interval: u32,
 }
 
 impl LossFilter {
     #[inline(always)]
     pub fn on_round_trip(&mut self, rtt: u64, window: u32) {
-        if self.counted >= window {
-            (self.recent, self.counted) = ([self.recent[1], rtt], 0);
+        if self.arrived - self.counted >= window.into() {
+            (self.recent, self.counted) = ([self.recent[1], rtt], self.arrived);
         } else {
             self.recent[1] = self.recent[1].min(rtt);
         }
@@ -49,9 +53,9 @@ impl LossFilter {
 
     #[inline(always)]
     pub fn on_arrival(&mut self, frames: u32) {
-        self.counted = self.counted.saturating_add(frames);
-        self.until_drain = self.until_drain.saturating_sub(frames);
+        self.arrived += u64::from(frames);
         if self.share > 0.0 {
+            cold_path();
             let share = self.share * (1.0 - frames as f32 / MEMORY);
             // Ever smaller numbers would end up as slow subnormals.
             self.share = if share < f32::EPSILON { 0.0 } else { share };
@@ -75,10 +79,10 @@ impl LossFilter {
         let is_queued = self.recent[0].min(self.recent[1]).saturating_sub(rtt.shortest) > QUEUE;
         let signal = if is_queued || run >= RUN || self.share > BAD_CABLE {
             Signal::Loss
-        } else if self.until_drain == 0 {
+        } else if self.arrived >= self.drain_at {
             self.drain_interval =
                 (2 * self.drain_interval).clamp(FIRST_DRAIN_INTERVAL, LAST_DRAIN_INTERVAL);
-            self.until_drain = window * self.drain_interval;
+            self.drain_at = self.arrived + u64::from(window * self.drain_interval);
             Signal::Drain
         } else {
             return None;

@@ -18,7 +18,7 @@ impl Requester {
         sent.any(|wqe| wqe.fetches()).then_some(self.unacked)
     }
 
-    /// A request is waiting for its turn.
+    /// The queue pair is waiting for its turn, perhaps with a request.
     #[inline(always)]
     pub fn await_turn(&mut self, now: Time, params: &Params) {
         if self.timer.is_none() && self.cursor < self.queue.len() {

@@ -273,13 +273,9 @@ impl Responder {
             return self.finish(cx, (write, staged), placed, packet);
         }
         cold_path();
-        let message = self.message.get_or_insert_with(
-            #[inline(always)]
-            || {
-                let (first, srq) = (self.gate.next(), packet.xrceth());
-                Message { first, placed, write, srq, staged, stall_guard: StallGuard::default() }
-            },
-        );
+        let (first, srq, stall_guard) = (self.gate.next(), packet.xrceth(), StallGuard::default());
+        let message =
+            self.message.get_or_insert(Message { first, placed, write, srq, staged, stall_guard });
         message.placed = placed;
         message.stall_guard.on_packet(packet);
         let packets = self.gate.next() + 1 - message.first;
