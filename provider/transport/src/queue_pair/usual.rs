@@ -70,7 +70,8 @@ impl QueuePair {
         (self.service, self.state, self.digest) == (Service::Rc, State::Rts, DigestMode::Off)
             && !self.draining
             && !self.congestion.is_paced()
-            && !(self.negotiation.is_due() || self.negotiation.is_asking())
+            && !self.negotiation.is_due()
+            && !self.negotiation.is_asking()
             && !self.negotiation.holds_requests()
             && !self.negotiation.tags.await_reset_peer()
     }

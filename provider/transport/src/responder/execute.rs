@@ -3,57 +3,21 @@
 
 use std::hint::cold_path;
 
-use rfx_wire::{Extension, Nak, Operation, PacketView, Reth, feth};
+use rfx_wire::{Extension, Nak, Operation, PacketView, Reth};
 
 use super::Responder;
-use super::read_atomic::Request;
+use super::refusal::{DENIED, INVALID, Refusal, invalid};
 use super::rxe_stall::StallGuard;
 use crate::digest::Sum;
 use crate::host::Context;
 use crate::limits::MAX_MESSAGE;
 use crate::seq::Seq;
 use crate::{
-    Access, Arrival, Atomic, CommitMode, Completion, Event, Fault, Host, Kind, Reason,
-    ReceiveRequest, Remote, Sge, Status,
+    Access, Arrival, CommitMode, Completion, Fault, Host, Kind, ReceiveRequest, Remote, Sge, Status,
 };
 
 /// Hardware may ask for no ACK within a message, so one is sent unasked this often.
 const UNASKED_ACK_INTERVAL: u64 = 64;
-
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Refusal {
-    /// Something before it has to finish first.
-    Wait,
-    /// Its place holds an undecided message.
-    Occupied,
-    /// No receive is posted.
-    NotReady,
-    Fatal(Nak, Event),
-    /// Fatal, and an rfx requester learns why its message was not committed.
-    Reject(Reason, Event),
-    /// Fatal, and told to the program by the completion of the receive that it was for.
-    BadReceive(Nak, Status),
-}
-
-impl Refusal {
-    pub const OVERRUN: Self = Self::Fatal(Nak::RemoteOperation, Event::Fatal);
-
-    /// The packet's digest is wrong or missing.
-    fn unsound(event: Event) -> Self {
-        match event {
-            Event::DigestMismatch => Self::Reject(Reason::DigestMismatch, event),
-            _ => Self::Fatal(Nak::RemoteOperation, event),
-        }
-    }
-}
-
-const INVALID: Refusal = Refusal::Fatal(Nak::InvalidRequest, Event::InvalidRequest);
-pub(super) const DENIED: Refusal = Refusal::Fatal(Nak::RemoteAccess, Event::AccessViolation);
-
-#[cold]
-fn invalid() -> Refusal {
-    INVALID
-}
 
 /// A SEND or WRITE, as far as it has come. A SEND fills the oldest receive.
 #[derive(Debug, Clone, Copy)]
@@ -118,34 +82,13 @@ impl Responder {
         Ok(())
     }
 
-    /// Executes a request that has a response of its own.
-    #[inline(never)]
-    fn execute_fetch(
-        &mut self,
-        cx: &mut Context<impl Host>,
-        packet: &PacketView,
-    ) -> Result<(), Refusal> {
-        let operation = packet.operation().ok_or(INVALID)?;
-        if packet.is_first() == self.message.is_some() {
-            return Err(INVALID);
-        }
-        if !self.gate.is_open() {
-            return Err(Refusal::Wait);
-        }
-        let request = fetch(cx, operation, packet)?;
-        let (first, msn) = (self.gate.next(), self.gate.msn().next());
-        self.read_atomic.push(cx, request, first, msn, packet.has(Extension::Digest));
-        self.leave_ack_to_result();
-        Ok(())
-    }
-
     /// The receive that the next message fills, taken from the shared queue if need be.
     #[inline(always)]
     pub(super) fn next_receive(
         &mut self,
         host: &mut impl Host,
     ) -> Result<&ReceiveRequest, Refusal> {
-        if self.receives.front().is_none() {
+        if self.receives.is_empty() {
             self.take_shared_receive(host);
         }
         self.receives.front().ok_or(Refusal::NotReady)
@@ -416,59 +359,13 @@ fn end_of<H>(cx: &Context<H>, packet: &PacketView, offset: u32) -> Result<u32, R
     Ok(offset + len as u32)
 }
 
-/// Checks a READ, or carries out any other request that has a response of its own.
-#[inline]
-fn fetch(
-    cx: &mut Context<impl Host>,
-    operation: Operation,
-    packet: &PacketView,
-) -> Result<Request, Refusal> {
-    let payload_len = if operation == Operation::AtomicWrite { 8 } else { 0 };
-    if cx.params.max_dest_rd_atomic == 0 || packet.payload.len() != payload_len {
-        return Err(INVALID);
-    }
-    match (operation, packet.reth(), packet.atomic()) {
-        (Operation::ReadRequest, Some(reth), _) => check_range(cx, reth, Access::REMOTE_READ)
-            .map(|()| Request::Read(reth, packet.xrceth())),
-        (Operation::AtomicWrite, Some(reth), _) if reth.len == 8 && reth.addr.is_multiple_of(8) => {
-            check_range(cx, reth, Access::REMOTE_WRITE)?;
-            let written =
-                cx.host.store(reth.rkey, reth.addr, packet.payload.try_into().or(Err(INVALID))?);
-            written.map(|()| Request::Done(operation, reth)).map_err(|_| DENIED)
-        }
-        // Requests take effect in order, so all before it are visible already. Nothing here can
-        // make them persistent.
-        (Operation::Flush, Some(reth), _) => {
-            if !cx.params.access.contains(Access::REMOTE_FLUSH) {
-                return Err(INVALID);
-            }
-            let checked = match packet.feth().ok_or(INVALID)? {
-                bits if bits & !feth::WHOLE_REGION != feth::GLOBAL => return Err(DENIED),
-                feth::GLOBAL if reth.len > 0 => {
-                    cx.host.check(reth.rkey, reth.addr, reth.len, Access::REMOTE_FLUSH)
-                }
-                _ => cx.host.check_key(reth.rkey, Access::REMOTE_FLUSH),
-            };
-            checked.map(|()| Request::Done(operation, reth)).map_err(|_| DENIED)
-        }
-        (_, _, Some(request))
-            if cx.params.access.contains(Access::REMOTE_ATOMIC)
-                && request.addr.is_multiple_of(8) =>
-        {
-            let op = match operation {
-                Operation::FetchAdd => Atomic::FetchAdd(request.swap_or_add),
-                _ => Atomic::CompareSwap { compare: request.compare, swap: request.swap_or_add },
-            };
-            let original = cx.host.atomic(request.rkey, request.addr, op).map_err(|_| DENIED)?;
-            Ok(Request::Atomic { operation, request, original })
-        }
-        _ => Err(INVALID),
-    }
-}
-
 /// Checks a WRITE's or READ's range. An empty one has no key or address to check.
 #[inline(always)]
-fn check_range(cx: &mut Context<impl Host>, reth: Reth, access: Access) -> Result<(), Refusal> {
+pub(super) fn check_range(
+    cx: &mut Context<impl Host>,
+    reth: Reth,
+    access: Access,
+) -> Result<(), Refusal> {
     check_request(cx, reth, access)?;
     if reth.len == 0 {
         return Ok(());

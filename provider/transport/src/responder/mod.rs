@@ -4,10 +4,12 @@
 //! acknowledge a held message by implication, waits in the backlog with all that follows it.
 
 mod execute;
+mod fetch;
 mod history;
 mod keep_alive;
 mod read_atomic;
 mod reflection;
+mod refusal;
 mod reply;
 mod reservations;
 mod rxe_stall;
@@ -22,11 +24,12 @@ use std::hint::cold_path;
 use bytes::Bytes;
 use rfx_wire::{Headers, Mtu, Nak, Operation, Packet, PacketView, Psn};
 
-use self::execute::{Message, Refusal};
+use self::execute::Message;
 use self::history::{History, Shape};
 use self::keep_alive::HoldState;
 use self::read_atomic::{ReadAtomicResources, Replay};
 use self::reflection::Reflection;
+use self::refusal::Refusal;
 use self::reply::PendingAcks;
 use self::reservations::Reservations;
 pub use self::shadow::Shadow;

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
 use super::Responder;
-use super::execute::Refusal;
+use super::refusal::Refusal;
 use crate::host::Context;
 use crate::{Access, Claim, Counter, Event, Host, Sge, Time};
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rfx_wire::{Nak, PacketView, Reth};
 
 use super::Responder;
-use super::execute::{DENIED, Refusal};
+use super::refusal::{DENIED, Refusal};
 use crate::digest::{Sum, mismatch};
 use crate::host::Context;
 use crate::{Counter, Event, Host};

@@ -4,7 +4,7 @@
 use rfx_wire::PacketView;
 
 use super::Responder;
-use super::execute::Refusal;
+use super::refusal::Refusal;
 use crate::host::Context;
 use crate::{Access, Completion, Counter, DigestMode, Event, Host, Kind, Status};
 

@@ -1,0 +1,41 @@
+//! Why a request packet is not executed.
+
+use rfx_wire::Nak;
+
+use crate::{Event, Reason, Status};
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Refusal {
+    /// Something before it has to finish first.
+    Wait,
+    /// Its place holds an undecided message.
+    Occupied,
+    /// No receive is posted.
+    NotReady,
+    Fatal(Nak, Event),
+    /// Fatal, and an rfx requester learns why its message was not committed.
+    Reject(Reason, Event),
+    /// Fatal, and told to the program by the completion of the receive that it was for.
+    BadReceive(Nak, Status),
+}
+
+impl Refusal {
+    pub const OVERRUN: Self = Self::Fatal(Nak::RemoteOperation, Event::Fatal);
+
+    /// The packet's digest is wrong or missing.
+    pub fn unsound(event: Event) -> Self {
+        match event {
+            Event::DigestMismatch => Self::Reject(Reason::DigestMismatch, event),
+            _ => Self::Fatal(Nak::RemoteOperation, event),
+        }
+    }
+}
+
+pub(super) const INVALID: Refusal = Refusal::Fatal(Nak::InvalidRequest, Event::InvalidRequest);
+pub(super) const DENIED: Refusal = Refusal::Fatal(Nak::RemoteAccess, Event::AccessViolation);
+
+/// Returns [`INVALID`], and tells the compiler that this is rare.
+#[cold]
+pub(super) fn invalid() -> Refusal {
+    INVALID
+}
