@@ -61,7 +61,7 @@ impl<T> Ring<T> {
 
     #[inline(always)]
     pub fn back(&self) -> Option<&T> {
-        self.get(self.len.wrapping_sub(1))
+        self.slots.get(self.slot(self.len.checked_sub(1)?))?.as_ref()
     }
 
     pub fn back_mut(&mut self) -> Option<&mut T> {

@@ -26,7 +26,12 @@ impl<const N: usize> Timers<N> {
     /// When [`Self::expire`] is next needed. It may be early.
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
-        (self.deadline != NEVER).then_some(self.deadline)
+        self.deadline_before(NEVER)
+    }
+
+    #[inline]
+    pub fn deadline_before(&self, limit: Time) -> Option<Time> {
+        (self.deadline < limit).then_some(self.deadline)
     }
 
     #[inline]

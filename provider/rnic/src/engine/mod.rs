@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
-use rfx_link::Busy;
+use rfx_link::{Busy, RxQueue};
 use rfx_transport::Time;
 
 use crate::control::{Groups, Qp1};
@@ -81,7 +81,8 @@ impl Engine {
     /// Sends what was left for later, then takes in a batch of frames. Returns how many.
     pub fn progress(&self, caller: Caller) -> usize {
         self.workers.indices().for_each(|index| self.give_turns(index, caller));
-        let receive = |link| self.receive(link, caller, &mut |_| 0).ok().flatten();
+        let receive =
+            |it: &CountedLink| self.receive((it, it.link.rx()), caller, &mut |_| 0).ok()?;
         self.nic().links().all().filter_map(receive).map(|(frames, _)| frames).sum()
     }
 
@@ -102,7 +103,8 @@ impl Engine {
             None => self.workers.indices().for_each(|it| self.give_turns(it, Caller::Program)),
         }
         let (is_thorough, wire) = (polls.count(), &nic.links().wire);
-        let has_frames = wire.link.rx().has_frames() && self.poll_link(wire, polls, own, harvest);
+        let rx = wire.link.rx();
+        let has_frames = rx.has_frames() && self.poll_link((wire, rx), polls, own, harvest);
         // The program is not kept from what has come. Its next poll sees to the other links.
         if !has_frames || is_thorough {
             for link in nic.links().others().filter(|it| it.link.rx().has_frames()) {
@@ -119,7 +121,7 @@ impl Engine {
     #[inline(always)]
     fn poll_link(
         &self,
-        link: &CountedLink,
+        link: (&CountedLink, &dyn RxQueue),
         polls: &Polls,
         own: Option<u8>,
         harvest: &mut impl FnMut(&mut Worker) -> usize,
@@ -149,14 +151,15 @@ impl Engine {
         if link.source != Source::ThisHost {
             self.catch_up_with_wire();
         }
-        self.poll_link(link, polls, own, harvest);
+        self.poll_link((link, link.link.rx()), polls, own, harvest);
     }
 
     /// A peek can overlook a quiet queue of the NIC. This makes it unlikely that a disconnect, which
     /// comes by another link, overtakes the frames there.
     #[cold]
     fn catch_up_with_wire(&self) {
-        let _ = self.receive(&self.nic().links().wire, Caller::Program, &mut |_| 0);
+        let wire = &self.nic().links().wire;
+        let _ = self.receive((wire, wire.link.rx()), Caller::Program, &mut |_| 0);
     }
 
     /// Gives each queue pair that is waiting to send one turn.

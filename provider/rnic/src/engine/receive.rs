@@ -5,7 +5,7 @@ use std::hint::cold_path;
 use std::mem::replace;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use rfx_link::Busy;
+use rfx_link::{Busy, RxQueue};
 use rfx_transport::Time;
 use rfx_wire::delivery::PathFrame;
 use rfx_wire::{Error, Frame, FrameView, Hello, PacketView, Qpn, Service, delivery};
@@ -44,10 +44,10 @@ impl<'a> Batch<'a> {
         Self { engine, link, has_begun, now: Time(0), locked, touched: 0, must_flush, callbacks }
     }
 
-    /// Returns how many frames the link had.
+    /// Returns how many frames the link's queue had.
     #[inline(always)]
-    fn take_in(&mut self) -> Result<usize, Busy> {
-        self.link.link.rx().receive(&mut |frame| {
+    fn take_in(&mut self, rx: &dyn RxQueue) -> Result<usize, Busy> {
+        rx.receive(&mut |frame| {
             if !replace(&mut self.has_begun, true) {
                 self.now = self.engine.nic().now();
             }
@@ -156,16 +156,16 @@ impl<'a> Batch<'a> {
 }
 
 impl Engine {
-    /// Takes in a batch from `link`. Returns how many frames that was, and when.
+    /// Takes in a batch from a link's RX queue. Returns how many frames that was, and when.
     #[inline(always)]
     pub(super) fn receive(
         &self,
-        link: &CountedLink,
+        (link, rx): (&CountedLink, &dyn RxQueue),
         caller: Caller,
         harvest: &mut impl FnMut(&mut Worker) -> usize,
     ) -> Result<Option<(usize, Time)>, Busy> {
         let mut batch = Batch::new(self, link);
-        let count = batch.take_in()?;
+        let count = batch.take_in(rx)?;
         if !batch.has_begun {
             return Ok(None);
         }
@@ -334,7 +334,8 @@ mod tests {
     /// As a thread that has gone on to another worker's frames, and loses its core there.
     fn take_in_without_answering(side: &Side) {
         let engine = side.engine();
-        assert!(Batch::new(engine, &engine.nic().links().wire).take_in().unwrap() > 0);
+        let wire = &engine.nic().links().wire;
+        assert!(Batch::new(engine, wire).take_in(wire.link.rx()).unwrap() > 0);
     }
 
     #[test]

@@ -275,6 +275,12 @@ impl Path {
         self.timers.deadline()
     }
 
+    /// Its deadline, if that is before `limit`.
+    #[inline]
+    pub fn deadline_before(&self, limit: Time) -> Option<Time> {
+        self.timers.deadline_before(limit)
+    }
+
     pub fn on_timeout(&mut self, now: Time, host: &mut impl PathHost) {
         let expired = self.timers.expire(now);
         let has_expired = |timer: Timer| expired[timer as usize];

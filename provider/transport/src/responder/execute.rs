@@ -307,11 +307,12 @@ impl Responder {
         let mut receive = None;
         if write.is_none() || packet.has(Extension::Immediate) {
             let kind = if write.is_some() { Kind::ReceiveWrite } else { Kind::Receive };
+            let immediate = packet.immediate().inspect(|_| cold_path());
             receive = self.receives.consume_front(
                 #[inline(always)]
                 |&ReceiveRequest { id, .. }| {
                     let completed = cx.host.complete(Completion {
-                        immediate: packet.immediate(),
+                        immediate,
                         solicited: packet.solicited(),
                         invalidated: cx.rare(packet.ieth()),
                         held,

@@ -76,8 +76,9 @@ impl Turn<'_, '_> {
                 };
                 #[cfg(feature = "corruption")]
                 self.env.regions.corrupter.sending(&mut packet[..len]);
+                let has_more = self.path.has_frames();
                 let len = self.framing.seal(self.av, self.path, frame, len);
-                self.has_more = self.path.has_frames();
+                self.has_more = has_more;
                 Some(len)
             },
         );

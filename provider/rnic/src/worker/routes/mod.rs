@@ -41,7 +41,7 @@ impl Route {
     /// Whether the path's timer has to be moved forward, and to when.
     #[inline(always)]
     pub(super) fn sooner_deadline(&self, path: &Path) -> Option<Time> {
-        path.deadline().filter(|&at| at < self.timer)
+        path.deadline_before(self.timer)
     }
 }
 
