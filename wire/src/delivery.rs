@@ -311,6 +311,63 @@ mod tests {
     }
 
     #[test]
+    fn a_frame_shows_the_header_and_the_body_that_it_was_written_with() {
+        for (opcode, ack_req, reroute) in
+            [(DATA, false, false), (STATUS, true, false), (PADDED, false, true)]
+        {
+            let header = Header {
+                from: 1,
+                to: 2,
+                number: (1 << 56) - 3,
+                ack_req,
+                reroute,
+                largest: 4,
+                run: 5,
+                horizon: 6,
+                delay: 7,
+                round: 8,
+                credit: 9,
+            };
+            let mut bytes = [10; OVERHEAD + 8];
+            header.emit(opcode, Qpn::new(11), &mut bytes);
+            let view = PacketView::parse(&bytes).unwrap();
+            for frame in [PathFrame::of_packet(&bytes), PathFrame::parse(&view)].map(Result::unwrap)
+            {
+                assert_eq!((frame.opcode(), frame.dest_qp()), (opcode, Qpn::new(11)));
+                assert_eq!((frame.header(), frame.body), (header, &[10; 8][..]));
+            }
+        }
+    }
+
+    #[test]
+    fn a_frame_has_whole_words_a_whole_header_no_pad_and_version_0() {
+        let mut bytes = [0; OVERHEAD + 8];
+        Header::default().emit(DATA, Qpn::new(5), &mut bytes);
+        for flags in 0..=u8::MAX {
+            bytes[Bth::FLAGS] = flags;
+            for len in 0..=bytes.len() {
+                let expected = match len {
+                    ..OVERHEAD => Err(Error::Truncated),
+                    _ if flags & 0x3f != 0 || !len.is_multiple_of(4) => Err(Error::Malformed),
+                    _ => Ok(len - OVERHEAD),
+                };
+                assert_eq!(PathFrame::of_packet(&bytes[..len]).map(|it| it.body.len()), expected);
+            }
+        }
+    }
+
+    #[test]
+    fn a_frame_is_in_the_default_partition_as_any_packet_is() {
+        let mut bytes = [0; OVERHEAD];
+        Header::default().emit(DATA, Qpn::new(5), &mut bytes);
+        for pkey in 0..=u16::MAX {
+            Bth::set_pkey(&mut bytes, pkey);
+            let expected = Packet::parse(&bytes).unwrap().headers.bth.in_default_partition();
+            assert_eq!(PathFrame::of_packet(&bytes).unwrap().in_default_partition(), expected);
+        }
+    }
+
+    #[test]
     fn chunks_end_at_the_first_that_is_malformed() {
         let mut body = [9; 32];
         body[..12].copy_from_slice(&Chunk::header(Qpn::new(0x01_0203), 0x0405, 8, 4));
@@ -336,5 +393,24 @@ mod tests {
         let good = u32::from_be_bytes(record::prefix(1036));
         assert_eq!(record::packet_len(good.to_be_bytes()), Some(1036));
         assert!((0..32).all(|bit| record::packet_len((good ^ 1 << bit).to_be_bytes()).is_none()));
+    }
+
+    #[test]
+    fn only_whole_words_from_a_bth_to_the_longest_packet_make_a_record() {
+        for len in 0..=usize::from(u16::MAX) {
+            let fits = (Bth::LEN..=record::MAX_PACKET).contains(&len) && len.is_multiple_of(4);
+            assert_eq!(record::packet_len(record::prefix(len)), fits.then_some(len));
+        }
+    }
+
+    #[test]
+    fn a_cut_record_is_left_where_it_is() {
+        let mut bytes = [7; 24];
+        bytes[..record::PREFIX_LEN].copy_from_slice(&record::prefix(16));
+        for len in 0..=bytes.len() {
+            let mut rest = &bytes[..len];
+            let expected = if len < 20 { (None, len) } else { (Some(&[7; 16][..]), len - 20) };
+            assert_eq!((record::take(&mut rest), rest.len()), expected);
+        }
     }
 }

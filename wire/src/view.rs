@@ -218,3 +218,101 @@ impl Packet<'_> {
         look(&view.with_payload(self.payload))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Longer than the headers of any opcode.
+    const LEN: usize = 72;
+
+    /// A packet with every opcode and every value of the byte that marks move it to. No other byte
+    /// is like the rest, so a field that is read from the wrong place shows.
+    fn packets() -> impl Iterator<Item = [u8; LEN]> {
+        (0..=u16::MAX).map(u16::to_be_bytes).map(|[opcode, moved]| {
+            let mut bytes = core::array::from_fn(|index| index as u8 + 0x80);
+            (bytes[0], bytes[Bth::FLAGS], bytes[4], bytes[8]) = (opcode, moved << 6, 0, moved);
+            bytes
+        })
+    }
+
+    #[test]
+    fn what_a_view_shows_is_written_back_as_it_was() {
+        for mut bytes in packets() {
+            let packet = PacketView::parse(&bytes).unwrap().packet();
+            let (mut written, has_marks) = ([0; LEN], !packet.headers.bth.marks.is_empty());
+            assert_eq!(packet.emit(&mut written), LEN);
+            packet.with_view(|view| assert_eq!(view.packet(), packet));
+            // Without marks, the bits beside AckReq are reserved. So is a DETH's fifth byte.
+            if packet.headers.deth.is_some() {
+                bytes[Bth::LEN + 4 * usize::from(packet.headers.rdeth.is_some()) + 4] = 0;
+            }
+            bytes[8] &= if has_marks { 0xff } else { 0x80 };
+            assert_eq!(written, bytes);
+        }
+    }
+
+    #[test]
+    fn a_view_agrees_with_the_decoded_packet() {
+        for bytes in packets() {
+            let view = PacketView::parse(&bytes).unwrap();
+            let headers = view.packet().headers;
+            let Bth { opcode, marks, solicited, pkey, dest_qp, ack_req, psn, .. } = headers.bth;
+            assert_eq!((view.opcode(), view.marks, view.pkey()), (opcode, marks, pkey));
+            assert_eq!((view.solicited(), view.ack_req()), (solicited, ack_req));
+            assert_eq!((view.dest_qp(), view.psn()), (dest_qp, psn));
+            assert_eq!((view.service(), view.operation()), (opcode.service(), opcode.operation()));
+
+            let is = |test: fn(Operation) -> bool| opcode.operation().is_some_and(test);
+            assert_eq!(view.is_first(), is(|it| it.position().is_first()));
+            assert_eq!(view.is_last(), is(|it| it.position().is_last()));
+            assert_eq!(view.is_send(), is(Operation::is_send));
+            assert_eq!(view.is_write(), is(Operation::is_write));
+            assert_eq!(view.is_response(), is(Operation::is_response));
+            let is_plain = opcode.service() == Some(Service::Rc)
+                && is(|it| it.is_send() || it.is_write() || it == Operation::Ack)
+                && marks.is_empty()
+                && (headers.digest, headers.ieth) == (None, None);
+            assert_eq!(view.is_plain(), is_plain, "{opcode:?}");
+
+            for (extension, is_present) in [
+                (Extension::Rdeth, headers.rdeth.is_some()),
+                (Extension::Deth, headers.deth.is_some()),
+                (Extension::Xrceth, headers.xrceth.is_some()),
+                (Extension::Feth, headers.feth.is_some()),
+                (Extension::Reth, headers.reth.is_some()),
+                (Extension::Atomic, headers.atomic.is_some()),
+                (Extension::Aeth, headers.aeth.is_some()),
+                (Extension::AtomicAck, headers.atomic_ack.is_some()),
+                (Extension::Immediate, headers.immediate.is_some()),
+                (Extension::Ieth, headers.ieth.is_some()),
+                (Extension::Digest, headers.digest.is_some()),
+            ] {
+                assert_eq!(view.has(extension), is_present, "{opcode:?} {extension:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_cut_packet_is_taken_only_with_whole_words_and_all_its_headers_and_pad() {
+        for mut bytes in packets().filter(|bytes| bytes[8] < 0x80) {
+            let headers_len = LEN - PacketView::parse(&bytes).unwrap().payload.len();
+            for pad in 0..4 {
+                bytes[Bth::FLAGS] = (pad as u8) << 4;
+                for len in 0..=LEN {
+                    let payload = PacketView::parse(&bytes[..len]).ok().map(|view| view.payload);
+                    let is_whole = len.is_multiple_of(4) && len >= headers_len + pad;
+                    assert_eq!(payload, is_whole.then(|| &bytes[headers_len..len - pad]));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn another_transport_version_is_refused() {
+        for (mut bytes, version) in packets().zip((1..16).cycle()) {
+            bytes[Bth::FLAGS] |= version;
+            assert_eq!(PacketView::parse(&bytes).err(), Some(Error::Malformed));
+        }
+    }
+}
