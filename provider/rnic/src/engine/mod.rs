@@ -102,17 +102,17 @@ impl Engine {
             Some(index) => self.give_turns(index, Caller::Program),
             None => self.workers.indices().for_each(|it| self.give_turns(it, Caller::Program)),
         }
-        let (is_thorough, wire) = (polls.count(), &nic.links().wire);
+        let wire = &nic.links().wire;
         let rx = wire.link.rx();
         let has_frames = rx.has_frames() && self.poll_link((wire, rx), polls, own, harvest);
-        // The program is not kept from what has come. Its next poll sees to the other links.
-        if !has_frames || is_thorough {
+        // After frames from the wire the program gets its completions first, seven times in eight.
+        if !has_frames || nic.activity.count_wire_batch() {
             for link in nic.links().others().filter(|it| it.link.rx().has_frames()) {
                 self.poll_other_link(link, polls, own, harvest);
             }
         }
         nic.activity.polled();
-        if is_thorough {
+        if polls.count() {
             self.look_around(polls, own);
         }
     }
@@ -228,5 +228,36 @@ impl Engine {
     pub fn flush(&self) {
         self.workers.answer_all();
         self.nic().recorder.settle();
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::Features;
+    use crate::rig::Side;
+
+    fn send_junk(link: &CountedLink) {
+        assert_eq!(link.link.tx(0).transmit(0, 64, 1, &mut |_| Some(64)), 1);
+        link.link.tx(0).flush();
+    }
+
+    #[test]
+    fn a_busy_wire_keeps_another_link_waiting_for_eight_polls_however_many_queues_there_are() {
+        let (a, b) = Side::pair(Features::empty(), 0);
+        let queues = Vec::from_iter((0..50).map(|_| b.cq.device().completion_queue(1).unwrap()));
+        let local = &b.engine().nic().links().local;
+        let (mut waited, mut longest) = (0, 0);
+        for queue in queues.iter().cycle().take(1000) {
+            if !local.link.rx().has_frames() {
+                send_junk(local);
+                waited = 0;
+            }
+            send_junk(&a.engine().nic().links().wire);
+            assert_eq!(queue.poll_one().unwrap(), None);
+            waited += 1;
+            longest = longest.max(waited);
+        }
+        assert!(longest <= 8, "{longest} polls");
     }
 }

@@ -1,5 +1,6 @@
 //! What the program's threads have lately done, from which the background thread chooses its part.
 
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rfx_transport::Time;
@@ -18,6 +19,7 @@ pub(crate) struct Activity {
     armed_queues: AtomicUsize,
     /// How often it has armed one.
     arms: AtomicU32,
+    wire_batches: AtomicU8,
 }
 
 impl Activity {
@@ -28,6 +30,17 @@ impl Activity {
         if polls < SPINNING_POLLS {
             self.polls.store(polls + 1, Relaxed);
         }
+    }
+
+    /// Counts a poll that has taken frames from the wire, and returns true for every eighth.
+    ///
+    /// Were they counted by completion queue, queues that are polled in turn would all have their
+    /// eighth in the same round.
+    #[inline]
+    pub fn count_wire_batch(&self) -> bool {
+        let count = self.wire_batches.load(Relaxed);
+        self.wire_batches.store(count.wrapping_add(1), Relaxed);
+        count.is_multiple_of(8)
     }
 
     /// A call of the program's has taken in this many frames, or is about to send them.
