@@ -88,18 +88,20 @@ unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *const ibv_poll_cq_att
 unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the queue is ours.
     let state = unsafe { Cq::at(cq) };
-    data_path_status(|| {
-        let mut sink = Sink::new(1, |cqe: &Cqe| {
-            let wc = work_completion(cqe);
-            // SAFETY: this thread started the poll, so it has the lock for the cursor and these members.
-            unsafe {
-                ((*cq).status, (*cq).wr_id) = (wc.status, wc.wr_id);
-                state.cursor.with(|at| *at = Cursor { wc, timestamp: cqe.timestamp() });
-            }
-        });
+    let mut sink = Sink::new(1, |cqe: &Cqe| {
+        let wc = work_completion(cqe);
+        // SAFETY: this thread started the poll, so it has the lock for the cursor and these members.
+        unsafe {
+            ((*cq).status, (*cq).wr_id) = (wc.status, wc.wr_id);
+            state.cursor.with(|at| *at = Cursor { wc, timestamp: cqe.timestamp() });
+        }
+    });
+    let outcome = data_path_status(|| {
         state.queue.poll_into(&mut sink)?;
         ensure(sink.room() == 0, ENOENT)
-    })
+    });
+    // Even after a panic, what has left the queue must reach the program.
+    if sink.room() == 0 { 0 } else { outcome }
 }
 
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
