@@ -242,13 +242,13 @@ impl Worker {
                 self.paths.update(qp);
             });
         } else {
-            packet.with_view(|packet| {
-                if let Ok(frame) = delivery::PathFrame::parse(packet)
-                    && let Some(id) = self.paths.find(&frame)
-                {
-                    self.paths[id].receive(now, &mut self.members, &frame);
-                }
-            });
+            let mut bytes = vec![0; packet.payload.len() + delivery::record::MAX_HEADERS];
+            let len = packet.emit(&mut bytes);
+            if let Ok(frame) = delivery::PathFrame::parse(&bytes[..len])
+                && let Some(id) = self.paths.find(&frame)
+            {
+                self.paths[id].receive(now, &mut self.members, &frame);
+            }
         }
     }
 

@@ -6,7 +6,7 @@
 use core::ops::Range;
 
 use crate::header::{Field, get, put};
-use crate::{Bth, Error, Opcode, Packet, PacketView, Psn, Qpn};
+use crate::{Bth, Error, Opcode, Packet, Psn, Qpn};
 
 /// Chunks of streams.
 pub const DATA: Opcode = Opcode(0xf4);
@@ -84,8 +84,8 @@ impl Header {
 
     /// Returns a frame's header and its body.
     pub fn parse<'a>(packet: &Packet<'a>) -> Result<(Self, &'a [u8]), Error> {
-        let header = packet.with_view(|view| PathFrame::parse(view).map(|frame| frame.header()))?;
-        Ok((header, &packet.payload[Self::LEN..]))
+        let (header, body) = packet.payload.split_first_chunk().ok_or(Error::Truncated)?;
+        Ok((packet.with_view(|view| PathFrame { bth: view.bth, header, body }.header()), body))
     }
 }
 
@@ -107,15 +107,9 @@ macro_rules! fields {
 }
 
 impl<'a> PathFrame<'a> {
+    /// `bytes` are a packet whose opcode is that of [a frame](is_frame).
     #[inline(always)]
-    pub fn parse(packet: &PacketView<'a>) -> Result<Self, Error> {
-        let (header, body) = packet.payload.split_first_chunk().ok_or(Error::Truncated)?;
-        Ok(Self { bth: packet.bth, header, body })
-    }
-
-    /// As [`Self::parse`], for bytes that start with the opcode of [a frame](is_frame).
-    #[inline(always)]
-    pub fn of_packet(bytes: &'a [u8]) -> Result<Self, Error> {
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
         let (bth, rest) = bytes.split_first_chunk::<{ Bth::LEN }>().ok_or(Error::Truncated)?;
         let (header, body) = rest.split_first_chunk().ok_or(Error::Truncated)?;
         // All that a frame holds is a multiple of four bytes long, so it has no pad.
@@ -330,12 +324,9 @@ mod tests {
             };
             let mut bytes = [10; OVERHEAD + 8];
             header.emit(opcode, Qpn::new(11), &mut bytes);
-            let view = PacketView::parse(&bytes).unwrap();
-            for frame in [PathFrame::of_packet(&bytes), PathFrame::parse(&view)].map(Result::unwrap)
-            {
-                assert_eq!((frame.opcode(), frame.dest_qp()), (opcode, Qpn::new(11)));
-                assert_eq!((frame.header(), frame.body), (header, &[10; 8][..]));
-            }
+            let frame = PathFrame::parse(&bytes).unwrap();
+            assert_eq!((frame.opcode(), frame.dest_qp()), (opcode, Qpn::new(11)));
+            assert_eq!((frame.header(), frame.body), (header, &[10; 8][..]));
         }
     }
 
@@ -351,7 +342,7 @@ mod tests {
                     _ if flags & 0x3f != 0 || !len.is_multiple_of(4) => Err(Error::Malformed),
                     _ => Ok(len - OVERHEAD),
                 };
-                assert_eq!(PathFrame::of_packet(&bytes[..len]).map(|it| it.body.len()), expected);
+                assert_eq!(PathFrame::parse(&bytes[..len]).map(|it| it.body.len()), expected);
             }
         }
     }
@@ -363,7 +354,7 @@ mod tests {
         for pkey in 0..=u16::MAX {
             Bth::set_pkey(&mut bytes, pkey);
             let expected = Packet::parse(&bytes).unwrap().headers.bth.in_default_partition();
-            assert_eq!(PathFrame::of_packet(&bytes).unwrap().in_default_partition(), expected);
+            assert_eq!(PathFrame::parse(&bytes).unwrap().in_default_partition(), expected);
         }
     }
 

@@ -120,6 +120,7 @@ impl<'a> FrameView<'a> {
     /// A copy to hand to a function that is not inlined, so that this one can stay in registers.
     #[inline(always)]
     pub fn spill(&self) -> Self {
+        // `*self` would be one copy from memory to memory, and so put the original there.
         Self { ethernet: self.ethernet, headers: self.headers, packet: self.packet }
     }
 
@@ -187,12 +188,11 @@ impl<'a> FrameView<'a> {
 
     #[inline]
     pub(crate) fn traffic_class(&self) -> u8 {
-        let first = match self.headers {
-            V4(headers) => get::<u16, 2>(headers, 0),
-            V6(headers) => get::<u16, 2>(headers, 0) >> 4,
-            Grh(header) => get::<u16, 2>(header, 0) >> 4,
-        };
-        first as u8
+        match self.headers {
+            V4(headers) => headers[1],
+            V6(headers) => (get::<u16, 2>(headers, 0) >> 4) as u8,
+            Grh(header) => (get::<u16, 2>(header, 0) >> 4) as u8,
+        }
     }
 
     #[inline(always)]

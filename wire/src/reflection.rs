@@ -46,8 +46,9 @@ impl Marks {
         MARKED_EXPLICIT <= opcode && opcode <= MARKED + 7 && opcode != MARKED
     }
 
+    /// A packet's own opcode and its marks, from its BTH's first byte and the one before the PSN.
     #[inline]
-    pub(crate) fn unwrap(opcode: u8, reserved: u8) -> (Opcode, Self) {
+    pub fn unwrap(opcode: u8, reserved: u8) -> (Opcode, Self) {
         if !Self::fit(opcode) || reserved & MOVED == 0 {
             return (Opcode(opcode), Self::empty());
         }

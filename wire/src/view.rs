@@ -60,7 +60,7 @@ impl<'a> PacketView<'a> {
     }
 
     /// The same headers, with another payload.
-    pub fn with_payload<'b>(&self, payload: &'b [u8]) -> PacketView<'b>
+    fn with_payload<'b>(&self, payload: &'b [u8]) -> PacketView<'b>
     where
         'a: 'b,
     {
@@ -103,11 +103,6 @@ impl PacketView<'_> {
     #[inline(always)]
     pub fn solicited(&self) -> bool {
         self.bth[Bth::FLAGS] & 0x80 != 0
-    }
-
-    #[inline(always)]
-    pub fn pkey(&self) -> u16 {
-        get(self.bth, 2)
     }
 
     #[inline(always)]
@@ -257,8 +252,8 @@ mod tests {
         for bytes in packets() {
             let view = PacketView::parse(&bytes).unwrap();
             let headers = view.packet().headers;
-            let Bth { opcode, marks, solicited, pkey, dest_qp, ack_req, psn, .. } = headers.bth;
-            assert_eq!((view.opcode(), view.marks, view.pkey()), (opcode, marks, pkey));
+            let Bth { opcode, marks, solicited, dest_qp, ack_req, psn, .. } = headers.bth;
+            assert_eq!((view.opcode(), view.marks), (opcode, marks));
             assert_eq!((view.solicited(), view.ack_req()), (solicited, ack_req));
             assert_eq!((view.dest_qp(), view.psn()), (dest_qp, psn));
             assert_eq!((view.service(), view.operation()), (opcode.service(), opcode.operation()));

@@ -222,7 +222,7 @@ impl World {
             self.depth |= Depth::of_call(&call);
             match call {
                 Call::Touch(touch) => self.audit_touch(&touch),
-                Call::Complete { completion, .. } if !completion.is_receive() => {
+                Call::Complete { completion, .. } if !completion.is_receive => {
                     self.outbound.on_completion(&completion);
                 }
                 // Its receive stays posted, and is flushed.

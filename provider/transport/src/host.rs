@@ -323,8 +323,8 @@ impl<'a, H> Context<'a, H> {
         self.lend()
     }
 
-    /// For a call that is not inlined. Were it given `self`, that would have to be built in memory
-    /// for every packet.
+    /// For a call that is not inlined, and brings about no rare condition. Were it given `self`, that
+    /// would have to be built in memory for every packet.
     #[inline(always)]
     pub fn lend(&mut self) -> Context<'_, H> {
         Context { host: self.host, is_usual: false, ..*self }

@@ -8,6 +8,9 @@ use std::time::Duration;
 pub struct Time(pub u64);
 
 impl Time {
+    /// The deadline of a timer that is not set.
+    pub const NEVER: Self = Self(u64::MAX);
+
     /// As `+`, for nanoseconds. No wait is long enough to overflow: the range is 584 years.
     #[inline]
     pub(crate) fn after(self, nanos: u64) -> Self {

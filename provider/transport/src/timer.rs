@@ -6,8 +6,6 @@ use crate::Time;
 pub(crate) const MICROSECOND: u64 = 1000;
 pub(crate) const MILLISECOND: u64 = 1000 * MICROSECOND;
 
-const NEVER: Time = Time(u64::MAX);
-
 /// `N` timers, which their owner names by an enum.
 #[derive(Debug)]
 pub(crate) struct Timers<const N: usize> {
@@ -18,7 +16,7 @@ pub(crate) struct Timers<const N: usize> {
 
 impl<const N: usize> Default for Timers<N> {
     fn default() -> Self {
-        Self { at: [NEVER; N], deadline: NEVER }
+        Self { at: [Time::NEVER; N], deadline: Time::NEVER }
     }
 }
 
@@ -26,7 +24,7 @@ impl<const N: usize> Timers<N> {
     /// When [`Self::expire`] is next needed. It may be early.
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
-        self.deadline_before(NEVER)
+        self.deadline_before(Time::NEVER)
     }
 
     #[inline]
@@ -36,7 +34,7 @@ impl<const N: usize> Timers<N> {
 
     #[inline]
     pub fn is_set(&self, timer: impl Into<usize>) -> bool {
-        self.at[timer.into()] != NEVER
+        self.at[timer.into()] != Time::NEVER
     }
 
     #[inline]
@@ -55,14 +53,14 @@ impl<const N: usize> Timers<N> {
 
     #[inline]
     pub fn stop(&mut self, timer: impl Into<usize>) {
-        self.at[timer.into()] = NEVER;
+        self.at[timer.into()] = Time::NEVER;
     }
 
     /// Stops the timers that have run out, and says which they are.
     pub fn expire(&mut self, now: Time) -> [bool; N] {
         let expired = self.at.map(|at| at <= now);
-        self.at = self.at.map(|at| if at <= now { NEVER } else { at });
-        self.deadline = self.at.into_iter().fold(NEVER, Ord::min);
+        self.at = self.at.map(|at| if at <= now { Time::NEVER } else { at });
+        self.deadline = self.at.into_iter().fold(Time::NEVER, Ord::min);
         expired
     }
 }

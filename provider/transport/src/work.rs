@@ -383,7 +383,8 @@ pub enum Status {
 pub struct Completion {
     pub id: u64,
     pub kind: Kind,
-    /// It follows from the kind.
+    /// Whether it is for the receive queue. The kind tells too, but only this is known to the
+    /// compiler where a requester completes work.
     pub is_receive: bool,
     pub status: Status,
     pub len: u32,
@@ -416,11 +417,6 @@ impl Completion {
             held: None,
             reason: 0,
         }
-    }
-
-    #[inline]
-    pub fn is_receive(&self) -> bool {
-        self.is_receive
     }
 
     /// What a receive becomes when its message is void.

@@ -77,7 +77,8 @@ impl Lent {
         len: usize,
         unit: usize,
     ) -> Option<Result<(), Unreachable>> {
-        /// The result passes through it, so that the caller has nothing to save around the call.
+        /// It hands `has_failed` back, so that the caller need not keep that in a register across the
+        /// call. `black_box` stops the compiler from undoing this.
         #[cold]
         #[inline(never)]
         fn return_signals(thread: &threads::Thread, has_failed: bool) -> Result<(), Unreachable> {

@@ -85,6 +85,7 @@ pub fn before_exit(job: Job) {
     if is_watched() {
         let done = JOBS_DONE.load(SeqCst);
         *JOB.get().lock() = Some(job);
+        // It stays raised: the process is exiting, so no ACK may wait from now on.
         LEAVING.fetch_add(1, SeqCst);
         ask();
         await_count(&JOBS_DONE, done.wrapping_add(1));

@@ -262,7 +262,7 @@ impl Tracker<'_> {
             }
         });
         for index in self.workers.indices() {
-            for route in self.workers.lock(index).routes.iter_mut() {
+            for route in self.workers.lock(index).routes.readdress() {
                 if let Some(hop) = &route.next_hop {
                     nic.network.refresh(&mut route.av, hop, &port);
                 }

@@ -105,14 +105,15 @@ impl Engine {
         let wire = &nic.links().wire;
         let rx = wire.link.rx();
         let has_frames = rx.has_frames() && self.poll_link((wire, rx), polls, own, harvest);
-        // After frames from the wire the program gets its completions first, seven times in eight.
-        if !has_frames || nic.activity.count_wire_batch() {
-            for link in nic.links().others().filter(|it| it.link.rx().has_frames()) {
-                self.poll_other_link(link, polls, own, harvest);
-            }
-        }
         nic.activity.polled();
-        if polls.count() {
+        // After frames from the wire the program gets its completions first, seven times in eight.
+        if has_frames && !nic.activity.count_wire_batch() {
+            return;
+        }
+        for link in nic.links().others().filter(|it| it.link.rx().has_frames()) {
+            self.poll_other_link(link, polls, own, harvest);
+        }
+        if has_frames || polls.count() {
             self.look_around(polls, own);
         }
     }

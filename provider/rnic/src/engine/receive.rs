@@ -109,6 +109,20 @@ impl<'a> Batch<'a> {
         worker.receive(worker.find(qpn).ok_or(Stat::UnknownQp)?, now, frame)
     }
 
+    /// `frame` is a path's, and has met congestion.
+    #[cold]
+    #[inline(never)]
+    fn answer_mark(&mut self, frame: &FrameView) {
+        let now = self.now;
+        // No answer counts the CNP.
+        self.must_flush = true;
+        if let Ok(on_path) = PathFrame::parse(frame.packet())
+            && let Ok(worker) = self.owner(on_path.dest_qp())
+        {
+            worker.answer_marked_frame(now, frame, &on_path);
+        }
+    }
+
     #[inline]
     fn count(&self, stat: Stat, count: usize) {
         match &self.locked {
@@ -202,10 +216,13 @@ impl Engine {
         if !delivery::is_frame(frame.opcode()) {
             return self.dispatch_packet(&frame.spill(), bytes, batch);
         }
-        let Ok(on_path) = PathFrame::of_packet(frame.packet()) else {
+        let Ok(on_path) = PathFrame::parse(frame.packet()) else {
             cold_path();
             return Err(Stat::Malformed);
         };
+        if frame.is_marked() {
+            batch.answer_mark(&frame.spill());
+        }
         let now = batch.now;
         batch.owner(on_path.dest_qp())?.receive_on_path(now, &frame, &on_path)
     }

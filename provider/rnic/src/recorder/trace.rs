@@ -1,7 +1,7 @@
 //! The last packets of a queue pair. Of each, only what cannot be a key, an address or payload.
 
 use rfx_transport::Time;
-use rfx_wire::{Bth, Nak, Opcode, Operation, Syndrome};
+use rfx_wire::{Bth, Marks, Nak, Operation, Syndrome};
 use serde::Serialize;
 
 const LENGTH: usize = 16;
@@ -10,9 +10,11 @@ const LENGTH: usize = 16;
 #[derive(Debug, Default, Clone, Copy)]
 struct Step {
     at: Time,
-    /// The BTH's last three bytes, and the one after it. That is shown only if it is an ACK's syndrome.
-    psn_and_next: [u8; 4],
-    opcode: Opcode,
+    /// The BTH's last four bytes: the PSN, and before it the byte to which marks move the opcode.
+    end_of_bth: [u8; 4],
+    /// The byte after the BTH, which is shown only if it is an ACK's syndrome.
+    next: u8,
+    opcode: u8,
     sent: bool,
 }
 
@@ -39,9 +41,8 @@ impl PacketTrace {
     /// `packet` starts with its BTH.
     #[inline(always)]
     pub fn note(&mut self, at: Time, sent: bool, packet: &[u8]) {
-        if let Some(head) = packet.first_chunk::<{ Bth::LEN + 1 }>() {
-            let psn_and_next = *head.last_chunk().expect("it is longer than that");
-            self.push(Step { at, psn_and_next, opcode: Opcode(head[0]), sent });
+        if let Some(&[opcode, .., a, b, c, d, next]) = packet.first_chunk::<{ Bth::LEN + 1 }>() {
+            self.push(Step { at, end_of_bth: [a, b, c, d], next, opcode, sent });
         } else {
             self.note_lone_bth(at, sent, packet);
         }
@@ -49,9 +50,8 @@ impl PacketTrace {
 
     #[inline(never)]
     fn note_lone_bth(&mut self, at: Time, sent: bool, packet: &[u8]) {
-        if let Some(&[opcode, .., high, middle, low]) = packet.first_chunk::<{ Bth::LEN }>() {
-            let psn_and_next = [high, middle, low, 0];
-            self.push(Step { at, psn_and_next, opcode: Opcode(opcode), sent });
+        if let Some(&[opcode, .., a, b, c, d]) = packet.first_chunk::<{ Bth::LEN }>() {
+            self.push(Step { at, end_of_bth: [a, b, c, d], next: 0, opcode, sent });
         }
     }
 
@@ -71,9 +71,10 @@ impl PacketTrace {
 
 impl Step {
     fn header(self, now: Time) -> Header {
-        let operation = self.opcode.operation();
-        let [high, middle, low, next_byte] = self.psn_and_next;
-        let answer = (operation == Some(Operation::Ack)).then(|| match next_byte.into() {
+        let [moved, high, middle, low] = self.end_of_bth;
+        let (opcode, _) = Marks::unwrap(self.opcode, moved);
+        let operation = opcode.operation();
+        let answer = (operation == Some(Operation::Ack)).then(|| match self.next.into() {
             Syndrome::Ack { .. } => "ack",
             Syndrome::Rnr(_) => "rnr_nak",
             Syndrome::Nak(Nak::Sequence) => "nak_sequence",
@@ -85,7 +86,7 @@ impl Step {
         Header {
             age_us: (now - self.at).as_micros() as u64,
             direction: if self.sent { "out" } else { "in" },
-            opcode: self.opcode.0,
+            opcode: opcode.0,
             operation: operation.map(|operation| format!("{operation:?}")),
             psn: u32::from_be_bytes([0, high, middle, low]),
             answer,
@@ -95,6 +96,8 @@ impl Step {
 
 #[cfg(test)]
 mod tests {
+    use rfx_wire::{Headers, Opcode, Psn, Qpn, Service};
+
     use super::*;
 
     #[test]
@@ -104,5 +107,19 @@ mod tests {
         (0..3).for_each(|cut| trace.note(Time(0), true, &rnr_nak[..rnr_nak.len() - cut]));
         let shown: Vec<_> = trace.headers(Time(0)).iter().map(|it| (it.psn, it.answer)).collect();
         assert_eq!(shown, [(0x010203, Some("rnr_nak")), (0x010203, Some("ack"))]);
+    }
+
+    #[test]
+    fn a_marked_request_is_shown_with_its_own_opcode() {
+        let opcode = Opcode::new(Service::Rc, Operation::SendOnly);
+        let bth =
+            Bth { marks: Marks::REQUIRE_COMMIT, ..Bth::new(opcode, Qpn::new(2), Psn::new(3)) };
+        let mut packet = [0; 64];
+        let (len, _) = Headers::from(bth).emit(4, &mut packet);
+        assert_ne!(packet[0], opcode.0);
+        let mut trace = PacketTrace::default();
+        trace.note(Time(0), false, &packet[..len]);
+        let [shown] = &trace.headers(Time(0))[..] else { panic!("one packet was noted") };
+        assert_eq!((shown.opcode, shown.operation.as_deref()), (opcode.0, Some("SendOnly")));
     }
 }

@@ -185,7 +185,7 @@ impl Host for QpEnv<'_> {
         // A reset of the queue pair leaves an XRC queue's completions alone.
         let unchained = Chain::default();
         let (cq, chain) = match &qp.xrc_cq {
-            _ if !completion.is_receive() => (&qp.send_cq, &qp.sends),
+            _ if !completion.is_receive => (&qp.send_cq, &qp.sends),
             None => (&qp.receive_cq, &qp.receives),
             Some(cq) => {
                 cold_path();

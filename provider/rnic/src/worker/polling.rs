@@ -38,7 +38,7 @@ pub struct Sink<F> {
 pub(crate) enum Outcome {
     Success,
     Failure,
-    /// It has had all the completions from before an overrun.
+    /// The queue has overrun, and no completion from before that is left in it.
     Overrun,
 }
 

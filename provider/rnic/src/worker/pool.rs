@@ -164,6 +164,8 @@ impl Workers {
     fn release(&self, worker: WorkerGuard) {
         if worker.has_callbacks() || worker.resources.scheduler.needs_thread() {
             self.unlock_and_call_back(worker);
+        } else {
+            drop(worker);
         }
     }
 

@@ -16,9 +16,6 @@ use crate::memory::User;
 use crate::network::{AddressVector, NextHop};
 use crate::sys;
 
-/// Any deadline is sooner.
-const NO_TIMER: Time = Time(u64::MAX);
-
 slotmap::new_key_type! {
     /// A queue pair's place in its worker. Unlike its number, it is not used again.
     pub(crate) struct QpKey;
@@ -128,7 +125,7 @@ impl QpState {
             claims: Claims::default(),
             awaits_claim: false,
             events: Events::default(),
-            timer: NO_TIMER,
+            timer: Time::NEVER,
             turns: Turns::default(),
         };
         Self { transport, data }
@@ -137,7 +134,7 @@ impl QpState {
 
 impl QpData {
     pub(super) fn take_timer(&mut self) -> Option<Time> {
-        Some(std::mem::replace(&mut self.timer, NO_TIMER)).filter(|&at| at != NO_TIMER)
+        Some(std::mem::replace(&mut self.timer, Time::NEVER)).filter(|&at| at != Time::NEVER)
     }
 
     /// Who it is to the table of keys.

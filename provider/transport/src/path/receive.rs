@@ -142,7 +142,8 @@ impl Path {
         }
     }
 
-    /// The report reaches to frame `end`, and left so long after the last before that had come.
+    /// The report ends before frame `end`. The peer waited for `delay` between getting the newest of
+    /// those frames and reporting it.
     #[inline(always)]
     fn on_arrivals(&mut self, now: Time, arrivals: Arrivals, (end, delay): (u64, u8)) {
         let Arrivals { count, in_flight, newest, sent } = arrivals;

@@ -120,7 +120,7 @@ impl Scheduler {
         }
     }
 
-    /// The only member that is queued, if it has no long turn.
+    /// The only member that is queued. One that has used up its short turn is never lone.
     #[inline(always)]
     pub fn lone(&self) -> Option<Member> {
         self.lone.map(|(member, _)| member)

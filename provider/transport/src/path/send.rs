@@ -113,7 +113,6 @@ impl Path {
         };
         let (start, mut draft) = self.begin_data(now, buffer);
         self.scheduler.start_lone_frame();
-        // It takes its turn until the frame is full, or it has no more.
         self.give_turn::<true>(now, host, (member, Turn::Short), &mut draft);
         self.end_data(now, host, (start, true), draft).or_else(|| self.status(now, host, buffer))
     }
@@ -195,7 +194,9 @@ impl Path {
                 return Some(len);
             }
         }
-        (self.buffer.has_unsent()).then_some(())?;
+        if !self.buffer.has_unsent() {
+            return None;
+        }
         let len = self.mtu.trial(now, self.number, buffer.len() & !3)?;
         buffer[OVERHEAD..len].fill(0);
         self.emit_header(

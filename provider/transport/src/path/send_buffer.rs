@@ -150,6 +150,7 @@ impl SendBuffer {
         write: impl FnOnce(&mut [u8], &mut Option<Extent>) -> Option<usize>,
     ) -> bool {
         let Self { newest, run, .. } = self;
+        // A block is shorter than 64 KiB. Told so, the compiler needs no test for an overflow below.
         let at = usize::from(run.at as u16);
         let (prefix, packet) = newest[at..at + MAX_RECORD].split_at_mut(record::PREFIX_LEN);
         let Some(written) = write(packet, &mut run.extent) else { return false };

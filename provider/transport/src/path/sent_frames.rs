@@ -146,25 +146,13 @@ impl SentFrames {
             }
         }
         self.reported = self.reported.max(report.run.end);
-        while !self.unreported.is_empty() {
-            let Self { unreported, overtaken, .. } = self;
-            let has_arrived = unreported.consume_front(
-                #[inline(always)]
-                |frame| {
-                    (frame.number < report.run.end).then_some(())?;
-                    if !report.contains(frame.number) {
-                        cold_path();
-                        overtaken.push_back(*frame);
-                        return Some(None);
-                    }
-                    arrived(frame);
-                    Some(Some(frame.is_exempt))
-                },
-            );
-            match has_arrived {
-                Some(Some(is_exempt)) => self.land(is_exempt),
-                Some(None) => {}
-                None => break,
+        while let Some(frame) = self.unreported.pop_front_if(|it| it.number < report.run.end) {
+            if report.contains(frame.number) {
+                arrived(&frame);
+                self.land(frame.is_exempt);
+            } else {
+                cold_path();
+                self.overtaken.push_back(frame);
             }
         }
     }
@@ -180,14 +168,17 @@ impl SentFrames {
     #[cold]
     fn find_latecomers(&mut self, now: Time, report: ReportedFrames) -> SmallVec<[SentFrame; 4]> {
         let mut latecomers = SmallVec::<[SentFrame; 4]>::new();
-        let [given_up, _] = [&mut self.lost, &mut self.overtaken].map(|frames| {
+        let mut take_from = |frames: &mut VecDeque<SentFrame>| {
             frames.retain(|frame| {
                 let has_come = report.contains(frame.number);
                 latecomers.extend(has_come.then_some(*frame));
                 !has_come
             });
             latecomers.len()
-        });
+        };
+        // Those that were given up on have left the window already.
+        let given_up = take_from(&mut self.lost);
+        take_from(&mut self.overtaken);
         latecomers[given_up..].iter().for_each(|frame| self.land(frame.is_exempt));
         for frame in &latecomers {
             let late = now.since(frame.time).clamp(MAX_DISORDER / 128, MAX_DISORDER);

@@ -167,6 +167,7 @@ impl QueuePair {
     /// Nothing is committed by it, but ACKs that are owed can still be sent.
     pub fn hang_up(&mut self, host: &mut impl Host) {
         self.state = State::Error;
+        self.expect_anything();
         self.requester.flush(drop);
         self.negotiation.stop_asking();
         self.responder.receives.clear();

@@ -2,7 +2,11 @@
 //!
 //! A requester or a responder has some twenty rare conditions to look out for with each packet. It
 //! is *usual* if none of them holds, and the same code then runs with those tests compiled out: see
-//! [`Context::rarely`]. Any other change to it takes the mark away, so the mark cannot go stale.
+//! [`Context::rarely`]. Borrowing it mutably takes the mark away, unless the caller vouches for the
+//! change with [`Watched::as_usual`]. Debug builds check the marks at every use.
+//!
+//! Three more words belong here. A queue pair is *calm* if both its halves are usual. A packet is
+//! *plain* if a usual half can take it. A request is *simple* if it makes one plain packet.
 
 use std::ops::{Deref, DerefMut};
 
@@ -67,7 +71,9 @@ impl QueuePair {
 
     /// What both halves need of the rest. Whatever ends it must call [`Self::expect_anything`].
     fn is_usual(&self) -> bool {
-        (self.service, self.state, self.digest) == (Service::Rc, State::Rts, DigestMode::Off)
+        // A program that only receives may never go on to RTS.
+        (self.state == State::Rts || self.state == State::Rtr && self.established)
+            && (self.service, self.digest) == (Service::Rc, DigestMode::Off)
             && !self.draining
             && !self.congestion.is_paced()
             && !self.negotiation.is_due()
@@ -76,7 +82,8 @@ impl QueuePair {
             && !self.negotiation.tags.await_reset_peer()
     }
 
-    /// Its gate has the settings that would put marks on our requests.
+    /// The settings that put marks on our requests are kept in the responder's gate, so a change to
+    /// them shows only here.
     fn responder_is_usual(&self) -> bool {
         self.responder.has_nothing_rare() && self.marks().is_empty()
     }

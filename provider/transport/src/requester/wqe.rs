@@ -19,7 +19,7 @@ use crate::{
 const ACK_REQUEST_INTERVAL: u32 = 32;
 
 /// The most header bytes of a SEND or WRITE: BTH, DETH, RETH and immediate.
-const MAX_HEADERS: usize = 40;
+const MAX_REQUEST_HEADERS: usize = 40;
 
 /// A shorter payload is cheaper to copy than to describe.
 const LEAST_EXTENT: usize = 256;
@@ -94,7 +94,7 @@ impl Wqe {
     /// Whether it is a SEND or WRITE that only the window can hold back.
     #[inline]
     pub fn is_ordinary(&self) -> bool {
-        Traits::INVOLVED.contains(self.traits)
+        (self.traits - Traits::INVOLVED).is_empty()
     }
 
     /// Whether it is also one packet, with no more headers than its operation needs.
@@ -218,7 +218,7 @@ impl Wqe {
     ) -> Result<usize, Fault> {
         let (offset, len) = if SIMPLE { (0, self.len) } else { self.span(seq, cx.params.mtu) };
         let position = Position::new(offset == 0, SIMPLE || seq + 1 == self.end);
-        let mut writer = PacketWriter::new(&mut buffer[..MAX_HEADERS]);
+        let mut writer = PacketWriter::new(&mut buffer[..MAX_REQUEST_HEADERS]);
         let dest_qp = if SIMPLE { cx.params.dest_qp } else { self.write_target(cx, &mut writer) };
         let is_last = position.is_last();
         let (operation, fills_receive) = match self.request.op {

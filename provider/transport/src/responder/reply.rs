@@ -164,8 +164,9 @@ impl Responder {
         self.transmit_other_answer(&mut cx.spill(), is_plain, buffer)
     }
 
-    /// A result may have to wait for a window or a pacer, so this writes the ACK that was left to it.
-    /// One that has only now taken the place of an ACK, as `was_plain` shows, goes itself.
+    /// A READ's result would acknowledge what came before it, but may have to wait for a window or a
+    /// pacer. So this writes that ACK by itself. If no result was queued before this call, as
+    /// `was_plain` shows, the result is a repeat that stands in for the ACK, and goes at once.
     #[cold]
     fn transmit_other_answer(
         &mut self,

@@ -211,7 +211,7 @@ impl Worker {
             Hello::from_packet(&packet).map_or(packet.headers.bth.dest_qp, |it| it.addressee()),
         );
         if wire::is_frame(opcode) {
-            let frame = PathFrame::of_packet(&frame.packet).unwrap();
+            let frame = PathFrame::parse(&frame.packet).unwrap();
             let chunks = Chunk::all(frame.body).flatten().filter(|_| opcode == wire::DATA);
             qpn = chunks.max_by_key(|chunk| chunk.bytes.len()).map(|chunk| chunk.qpn);
             let id = self.paths.find(&frame).expect("a stream starts once the peer has joined");

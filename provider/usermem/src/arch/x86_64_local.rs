@@ -1,8 +1,8 @@
 //! A thread-local pointer that is reached through a TLS descriptor.
 //!
 //! In a shared library, Rust reaches a thread-local by a call of `__tls_get_addr`, around which the
-//! caller has to save its registers. A descriptor's function keeps them, and is two instructions.
-//! AArch64 has descriptors by default.
+//! caller has to save its registers. A descriptor's function keeps them. It is two instructions if the
+//! library was loaded at the start, and some more after `dlopen`. AArch64 has descriptors by default.
 
 use std::arch::{asm, global_asm};
 

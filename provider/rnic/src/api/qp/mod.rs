@@ -177,23 +177,15 @@ impl QueuePair {
     ) -> Result<(), Error> {
         self.device.nic().refuse_if_inherited()?;
         let request = ReceiveRequest { id, buffers: Slice::list(buffers) };
-        let queued = self.inspect(
-            #[inline(always)]
-            |qp| {
-                if qp.data.srq.is_some()
-                    || matches!(self.kind, QpType::XrcSend | QpType::XrcReceive)
-                {
-                    return Err(PostError::Invalid(
-                        "the queue pair has no receive queue of its own",
-                    ));
-                }
-                qp.transport.queue_receive(request)
-            },
-        );
-        match queued {
-            Ok(false) => {}
-            Ok(true) => self.use_receives(),
-            Err(error) => return Err(Error::post(error)),
+        let mut worker = self.device.workers().lock(self.qp.worker);
+        let qp = worker.qp(self.qp).expect(EXISTS);
+        if qp.data.srq.is_some() || matches!(self.kind, QpType::XrcSend | QpType::XrcReceive) {
+            let why = "the queue pair has no receive queue of its own";
+            return Err(Error::post(PostError::Invalid(why)));
+        }
+        if qp.transport.queue_receive(request).map_err(Error::post)? {
+            drop(worker);
+            self.use_receives();
         }
         Ok(())
     }

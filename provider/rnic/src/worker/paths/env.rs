@@ -34,26 +34,6 @@ impl<const RECEIVING: bool> PathHost for PathEnv<'_, RECEIVING> {
         qpn: Qpn,
         work: impl FnOnce(&mut Transport, &mut QpEnv) -> T,
     ) -> Option<T> {
-        self.serve(qpn, work)
-    }
-
-    #[inline]
-    fn credit(&mut self) -> u16 {
-        self.worker.credits.share()
-    }
-
-    fn count(&mut self, counter: Counter) {
-        self.worker.counts.add(counter.into(), 1);
-    }
-}
-
-impl<const RECEIVING: bool> PathEnv<'_, RECEIVING> {
-    #[inline(always)]
-    fn serve<T>(
-        &mut self,
-        qpn: Qpn,
-        work: impl FnOnce(&mut Transport, &mut QpEnv) -> T,
-    ) -> Option<T> {
         let Some(&key) = self.by_number.get(qpn.get()).filter(|&&key| !self.has_panicked(key))
         else {
             cold_path();
@@ -86,6 +66,17 @@ impl<const RECEIVING: bool> PathEnv<'_, RECEIVING> {
             .ok()
     }
 
+    #[inline]
+    fn credit(&mut self) -> u16 {
+        self.worker.credits.share()
+    }
+
+    fn count(&mut self, counter: Counter) {
+        self.worker.counts.add(counter.into(), 1);
+    }
+}
+
+impl<const RECEIVING: bool> PathEnv<'_, RECEIVING> {
     #[inline(always)]
     fn has_panicked(&self, key: QpKey) -> bool {
         !self.panics.qps.is_empty() && {

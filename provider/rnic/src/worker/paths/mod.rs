@@ -12,7 +12,7 @@ use rfx_wire::delivery::{Chunk, DATA, PathFrame};
 use rfx_wire::{FrameView, Opcode, Qpn};
 
 use self::env::PathEnv;
-use super::routes::{Due, NEVER, Panics, Route, Routes};
+use super::routes::{Due, Panics, Route, Routes};
 use super::scheduler::Task;
 use super::{QpGuard, Worker};
 use crate::counters::Stat;
@@ -99,15 +99,11 @@ impl Worker {
         #[cfg(feature = "corruption")]
         let damaged = self.regions.corrupter.received(frame.packet());
         #[cfg(feature = "corruption")]
-        let on_path = &PathFrame::of_packet(&damaged).unwrap_or(*on_path);
-        let id = self.routes.paths.find(on_path).filter(|_| on_path.dest_qp() == self.routes.qpn);
-        let Some(id) = id else {
+        let on_path = &PathFrame::parse(&damaged).unwrap_or(*on_path);
+        let Some(id) = self.find_path(on_path) else {
             self.refuse_chunks(now, &frame.spill(), on_path.opcode(), on_path.body);
             return Err(Stat::UnknownQp);
         };
-        if frame.is_marked() && on_path.in_default_partition() {
-            self.answer_marked_frame(now, id, &frame.spill(), on_path.opcode(), on_path.body);
-        }
         let taken = self.with_path::<_, true>(
             id,
             now,
@@ -131,6 +127,11 @@ impl Worker {
         taken.unwrap_or(Err(Stat::UnknownQp))
     }
 
+    #[inline(always)]
+    fn find_path(&mut self, frame: &PathFrame) -> Option<PathId> {
+        self.routes.paths.find(frame).filter(|_| frame.dest_qp() == self.routes.qpn)
+    }
+
     /// The sender of a frame that is for no path may have missed the hellos after a reset.
     #[cold]
     fn refuse_chunks(&mut self, now: Time, frame: &FrameView, opcode: Opcode, body: &[u8]) {
@@ -144,26 +145,18 @@ impl Worker {
 
     /// The mark is laid to the queue pair that has most of the frame.
     #[cold]
-    fn answer_marked_frame(
-        &mut self,
-        now: Time,
-        id: PathId,
-        frame: &FrameView,
-        opcode: Opcode,
-        body: &[u8],
-    ) {
-        if !self.routes.get(id).is_some_and(|route| frame.answers(&route.av.envelope.ip)) {
+    pub fn answer_marked_frame(&mut self, now: Time, frame: &FrameView, on_path: &PathFrame) {
+        let route = self.find_path(on_path).and_then(|id| self.routes.get(id));
+        if !route.is_some_and(|route| frame.answers(&route.av.envelope.ip))
+            || !on_path.in_default_partition()
+        {
             return;
         }
-        match chunks(opcode, body).max_by_key(|chunk| chunk.bytes.len()) {
+        match chunks(on_path.opcode(), on_path.body).max_by_key(|chunk| chunk.bytes.len()) {
             Some(chunk) => {
                 self.serve_peer_of(chunk.qpn, now, frame, |qp| qp.answer_mark(frame.opcode()))
             }
             None => self.counts().add(Counter::Marked.into(), 1),
-        }
-        // No answer counts the CNP, so the batch may end without a flush.
-        if !self.nic.links().wire.link.tx(self.index()).flush() {
-            self.resources.scheduler.await_thread(now);
         }
     }
 
@@ -204,7 +197,7 @@ impl Worker {
                 route.is_due = false;
                 let sent = if path.has_frames() { env.take_turn(id, path, route) } else { 0 };
                 if let Some(at) = route.sooner_deadline(path) {
-                    let set = Some(replace(&mut route.timer, at)).filter(|&set| set != NEVER);
+                    let set = Some(replace(&mut route.timer, at)).filter(|&set| set != Time::NEVER);
                     env.worker.scheduler.move_timer(Task::Path(id), now, set, Some(at));
                 }
                 sent
@@ -225,7 +218,7 @@ impl Worker {
         self.serve_path(id, now, |path, route, _, env| {
             // A timer that is still ahead was set after the one that is calling, and stays.
             if route.timer <= now {
-                route.timer = NEVER;
+                route.timer = Time::NEVER;
             }
             path.on_timeout(now, env);
         });
@@ -312,7 +305,7 @@ mod tests {
     fn frames_follow_a_change_of_their_route() {
         let (a, b) = Side::pair(Features::default(), 1);
         for mac in [[2; 6], [4; 6]] {
-            for route in a.engine().workers.lock(a.qp(0).worker).routes.iter_mut() {
+            for route in a.engine().workers.lock(a.qp(0).worker).routes.readdress() {
                 route.av.envelope.destination_mac = mac;
             }
             a.write_to(&b);
@@ -328,7 +321,7 @@ mod tests {
     #[test]
     fn a_frame_from_another_host_is_dropped_before_its_path_sees_it() {
         let (a, b) = Side::pair(Features::default(), 1);
-        for route in a.engine().workers.lock(a.qp(0).worker).routes.iter_mut() {
+        for route in a.engine().workers.lock(a.qp(0).worker).routes.readdress() {
             match &mut route.av.envelope.ip {
                 Ip::V4 { source, .. } => *source = [198, 51, 100, 7].into(),
                 ip => panic!("{ip:?}"),

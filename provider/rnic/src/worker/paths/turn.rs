@@ -25,7 +25,7 @@ impl PathEnv<'_, false> {
         let sent = if is_paused { 0 } else { turn.transmit(1) };
         route.link_was_full = false;
         if !turn.has_more {
-            // It is `None`, which the compiler cannot see.
+            // There was no panic. The compiler cannot see that, and would add code to drop one.
             forget(turn.panic);
             return sent;
         }

@@ -16,8 +16,6 @@ use super::qp::QpData;
 use crate::network::{AddressVector, NextHop};
 use crate::sys;
 
-pub(super) const NEVER: Time = Time(u64::MAX);
-
 /// What a worker keeps beside a path.
 #[derive(Clone)]
 pub(crate) struct Route {
@@ -28,7 +26,7 @@ pub(crate) struct Route {
     pub(super) framing: Option<Framing>,
     /// The last turn ended because the link had no room.
     pub link_was_full: bool,
-    /// When the scheduler calls, or [`NEVER`]. It may be early.
+    /// When the scheduler calls, or [`Time::NEVER`]. It may be early.
     pub(super) timer: Time,
     /// Whether it is among the [`Routes::due`], and on the scheduler's ready list.
     pub(super) is_due: bool,
@@ -106,8 +104,8 @@ impl Routes {
         self.routes.get(id.index())?.as_ref()
     }
 
-    /// The caller may change their addresses.
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Route> {
+    /// All routes, for the caller to change their addresses. Their frames' headers are made afresh.
+    pub fn readdress(&mut self) -> impl Iterator<Item = &mut Route> {
         self.routes.iter_mut().flatten().for_each(|route| route.framing = None);
         self.routes.iter_mut().flatten()
     }
@@ -139,7 +137,7 @@ impl Routes {
                     next_hop,
                     framing: None,
                     link_was_full: false,
-                    timer: NEVER,
+                    timer: Time::NEVER,
                     is_due: false,
                     is_ready: false,
                     recount_at: Time(0),

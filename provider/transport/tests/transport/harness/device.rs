@@ -199,7 +199,7 @@ impl Host for Device {
         if self.queues_are_full {
             return Err(Overrun);
         }
-        let queue = if completion.is_receive() { &mut self.receives } else { &mut self.sends };
+        let queue = if completion.is_receive { &mut self.receives } else { &mut self.sends };
         queue.push_back(completion);
         self.order.push(completion.kind);
         Ok(())

@@ -66,14 +66,15 @@ impl Endpoint {
         if !wire::is_frame(opcode) {
             packet.with_view(|packet| self.qp.receive(now, &mut self.device, packet));
         } else {
-            packet.with_view(|packet| {
-                let Ok(frame) = PathFrame::parse(packet) else { return };
+            let mut bytes = vec![0; packet.payload.len() + wire::record::MAX_HEADERS];
+            let len = packet.emit(&mut bytes);
+            if let Ok(frame) = PathFrame::parse(&bytes[..len]) {
                 self.with_paths(|paths, owner| match paths.find(&frame) {
                     Some(id) => paths[id].receive(now, owner, &frame),
                     None if opcode == wire::DATA => owner.qp.renegotiate(now),
                     None => {}
                 });
-            });
+            }
         }
         self.paths.update(&mut self.qp);
     }
