@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use crate::scratch_dir;
@@ -18,6 +19,17 @@ impl CounterFile {
     pub fn new(side: &str) -> Self {
         let path = scratch_dir("counters").join(format!("{}-{side}.json", std::process::id()));
         fs::write(&path, "").expect("cannot make a file for counters");
+        Self(path)
+    }
+
+    /// As [`Self::new`], in a place where every user can write to it.
+    pub fn for_anyone(side: &str) -> Self {
+        // In a sticky directory, the kernel may refuse to open another user's file for appending.
+        let directory = std::env::temp_dir().join("rfx-test-counters");
+        fs::create_dir_all(&directory).expect("cannot make a directory for counters");
+        let path = directory.join(format!("{}-{side}.json", std::process::id()));
+        fs::write(&path, "").expect("cannot make a file for counters");
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o666)).unwrap();
         Self(path)
     }
 

@@ -147,8 +147,11 @@ fn a_program_that_cannot_run_gives_the_shells_status() {
 fn a_missing_interface_is_named_with_those_that_exist() {
     let Pair { a, b: _b } = Pair::new();
     complains(&mut a.rfx(&["--iface", "eth\x1b9"], "true"), 125, &["no interface", IFACE]);
-    complains(&mut rfx(&a, &["env", "--iface", "lo"]), 125, &["loopback"]);
-    complains(&mut Host::new(3).rfx(&[], "true"), 125, &["--iface"]);
+    let mut loopback = a.rfx(&["--iface", "lo", "--link", "packet"], "ibv_devinfo");
+    complains(&mut loopback, 1, &["not Ethernet", "--link udp"]);
+    let unplugged = Host::new(3);
+    unplugged.ip("link set lo down");
+    complains(&mut unplugged.rfx(&[], "true"), 125, &["--iface"]);
     let mut later = a.rfx(&[], "env");
     complains(later.args(["RFX_IFACE=gone0", "ibv_devinfo"]), 1, &["gone0", IFACE]);
 }
@@ -176,7 +179,8 @@ fn unprivileged(host: &Host, arguments: &[&str]) -> Command {
 #[test]
 fn a_missing_privilege_is_named() {
     let Pair { a, b: _b } = Pair::new();
-    complains(&mut unprivileged(&a, &["run", "ibv_devinfo"]), 1, &["CAP_NET_RAW", IFACE]);
+    let mut packet = unprivileged(&a, &["run", "--link", "packet", "ibv_devinfo"]);
+    complains(&mut packet, 1, &["CAP_NET_RAW", IFACE]);
     let mut insisting = unprivileged(&a, &["run", "--link", "xdp", "ibv_devinfo"]);
     complains(&mut insisting, 1, &["CAP_BPF", IFACE]);
     complains(&mut unprivileged(&a, &["demo"]), 125, &["root"]);

@@ -168,7 +168,8 @@ fn the_forecast_of_the_xdp_mode_comes_true() {
 fn privileges_and_locked_memory() {
     let Pair { a, b: _b } = healthy();
     let only = |capabilities| format!("setpriv --bounding-set=-all,+dac_override{capabilities}");
-    finds(&mut doctor(&a, &only("")), "privileges", "fail", "CAP_NET_RAW");
+    finds(&mut doctor(&a, &only("")), "privileges", "ok", "UDP link");
+    finds(doctor(&a, &only("")).env("RFX_LINK", "packet"), "privileges", "fail", "CAP_NET_RAW");
     let raw = only(",+net_raw");
     finds(&mut doctor(&a, &raw), "privileges", "warn", "CAP_BPF");
     finds(doctor(&a, &raw).env("RFX_LINK", "xdp"), "privileges", "fail", "CAP_BPF");

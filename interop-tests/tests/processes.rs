@@ -4,4 +4,5 @@ mod processes {
     mod choice;
     mod devices;
     mod programs;
+    mod udp;
 }

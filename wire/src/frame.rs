@@ -39,6 +39,11 @@ impl Envelope {
     pub const MAX_OVERHEAD: usize =
         ETHERNET_HEADER_LEN + VLAN_TAG_LEN + IPV6_HEADER_LEN + UDP_HEADER_LEN + icrc::LEN;
 
+    /// That of `frame`, whose ICRC is not looked at.
+    pub fn of(frame: &[u8]) -> Option<Self> {
+        FrameView::envelope_of(frame)
+    }
+
     /// Where in the frame the BTH starts.
     #[inline]
     pub fn packet_offset(&self) -> usize {

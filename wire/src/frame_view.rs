@@ -88,6 +88,11 @@ impl<'a> FrameView<'a> {
         Ok(view)
     }
 
+    /// The envelope, if that is sound, whatever the ICRC.
+    pub(crate) fn envelope_of(frame: &'a [u8]) -> Option<Envelope> {
+        Self::split(frame).map(|unchecked| unchecked.view.envelope())
+    }
+
     /// Returns `None` unless the envelope is sound.
     #[inline(always)]
     fn split(frame: &'a [u8]) -> Option<Unchecked<'a>> {

@@ -21,6 +21,7 @@ mod opcode;
 mod packet;
 mod pause;
 mod reflection;
+mod socket;
 mod template;
 mod view;
 
@@ -34,6 +35,7 @@ pub use opcode::{Extension, Opcode, Operation, Position, Service};
 pub use packet::{Headers, Packet, PacketWriter};
 pub use pause::Pause;
 pub use reflection::{Marks, Rejection, Report, Times};
+pub use socket::{Encloser, Restamper};
 pub use template::Template;
 pub use view::PacketView;
 

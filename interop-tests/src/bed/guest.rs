@@ -76,6 +76,10 @@ impl Guest {
         &self.neighbour
     }
 
+    pub(super) fn shared_neighbour(&self) -> Arc<Host> {
+        Arc::clone(&self.neighbour)
+    }
+
     /// What the kernel has printed.
     pub fn console(&self) -> String {
         self.qemu.stdout()
@@ -100,7 +104,7 @@ impl Guest {
     }
 
     pub(super) fn machine(&self) -> Machine {
-        let neighbour = Arc::clone(&self.neighbour);
+        let neighbour = self.shared_neighbour();
         let addresses = vec![Self::IPV4.into(), Self::IPV6.into()];
         Machine::remote(addresses, Machine::stock_peer_program(), move || ssh_from(&neighbour, &[]))
     }

@@ -12,7 +12,7 @@ pub use guest::Guest;
 pub use machine::{Ip, Machine};
 pub(crate) use relay::{Fate, Relay};
 
-use crate::{Host, IFACE, Link, Run};
+use crate::{Host, IFACE, Link, Run, rfx_binary};
 
 /// Large enough for every path MTU.
 const LINK: Link = Link { mtu: 4200, queues: 1 };
@@ -41,10 +41,24 @@ impl Bed {
     /// rfx against an rfx that has these `extensions`. Most cases watch and disturb standard
     /// packets, and need `off`.
     pub fn rfx_pair(extensions: &'static str) -> Self {
+        Self::rfx_on_links(["xdp"; 2], extensions)
+    }
+
+    /// As [`Self::rfx_pair`], with the first on the UDP link, and the second on `peer_link`.
+    pub fn udp_pair(peer_link: &'static str, extensions: &'static str) -> Self {
+        Self::rfx_on_links(["udp", peer_link], extensions)
+    }
+
+    fn rfx_on_links([ours, peers]: [&'static str; 2], extensions: &'static str) -> Self {
         let middle = middle_host();
         let [near, far] = [(1, "near"), (2, "far")].map(|(n, port)| edge_host(n, &middle, port));
-        let relay = Relay::between(&middle, ["near", "far"]);
-        Self { rfx: rfx_on(near, "on"), peer: rfx_on(far, extensions), relay: Some(relay) }
+        let relay = Some(Relay::between(&middle, ["near", "far"]));
+        Self { rfx: rfx_on(near, ours, "on"), peer: rfx_on(far, peers, extensions), relay }
+    }
+
+    /// Has the programs that start from now on, on the neighbour of `guest`, take `link`.
+    pub fn switch_link(&mut self, guest: &Guest, link: &'static str) {
+        self.rfx = rfx_on(guest.shared_neighbour(), link, "on");
     }
 
     /// rfx against rxe, in a guest that runs the Linux `series`. The guest must outlive the bed.
@@ -57,7 +71,7 @@ impl Bed {
         middle.ip(&format!("link set far mtu {} txqueuelen 10000 up", LINK.mtu));
         let relay = Relay::between(&middle, ["near", "far"]);
         let guest = Guest::boot(series, middle, "far", Arc::clone(&near));
-        (Self { rfx: rfx_on(near, "on"), peer: guest.machine(), relay: Some(relay) }, guest)
+        (Self { rfx: rfx_on(near, "xdp", "on"), peer: guest.machine(), relay: Some(relay) }, guest)
     }
 }
 
@@ -79,8 +93,16 @@ fn edge_host(number: u8, middle: &Host, port: &str) -> Arc<Host> {
     Arc::new(host)
 }
 
-fn rfx_on(host: Arc<Host>, extensions: &'static str) -> Machine {
+/// The UDP link runs with no capability but that of reading the build, wherever that is.
+fn rfx_on(host: Arc<Host>, link: &'static str, extensions: &'static str) -> Machine {
     Machine::rfx(host.addresses().into(), move |program| {
-        host.rfx(&["--link", "xdp", "--extensions", extensions], program)
+        let flags = ["--link", link, "--extensions", extensions];
+        if link != "udp" {
+            return host.rfx(&flags, program);
+        }
+        let mut command = host.command("setpriv");
+        command.args(["--bounding-set=-all,+dac_override", "--inh-caps=-all", "--pdeathsig=keep"]);
+        command.arg(rfx_binary()).arg("run").args(flags).args(["--", program]);
+        command
     })
 }

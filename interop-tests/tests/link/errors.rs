@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::fs;
 
 use rfx_interop::{Host, IFACE, Pair, Run, scratch_dir};
-use rfx_link::{Error, Interface, Link, XdpLink};
+use rfx_link::{Error, Interface, Link, Links, XdpLink, XdpUse};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::CapabilitySet;
 
@@ -77,8 +77,10 @@ fn no_such_interface() {
 fn not_ethernet() {
     let host = Host::new(1);
     host.ip("tuntap add tun0 mode tun");
-    assert_fails(find(&host, Some("lo")), libc::EINVAL, &["\"lo\" is the loopback", "choose"]);
-    assert_fails(find(&host, Some("tun0")), libc::EINVAL, &["\"tun0\" is not Ethernet", "choose"]);
+    for name in ["lo", "tun0"] {
+        let links = host.enter(|| Links::open(&Interface::find(Some(name))?, XdpUse::Preferred));
+        assert_fails(links, libc::EINVAL, &[name, "is not Ethernet", "--link udp"]);
+    }
 }
 
 #[test]

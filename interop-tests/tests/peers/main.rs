@@ -33,6 +33,16 @@ fn main() -> ExitCode {
             Ok(timed(|| case.run(&Bed::rfx_pair("on")))?)
         }));
     }
+    for case in cases::all() {
+        trials.push(Trial::test(format!("rfx::udp::{}", case.name()), move || {
+            Ok(timed(|| case.run(&Bed::udp_pair("xdp", "off")))?)
+        }));
+    }
+    for case in cases::all().into_iter().filter(|case| is_blind(case.name())) {
+        trials.push(Trial::test(format!("rfx::udp::extended::{}", case.name()), move || {
+            Ok(timed(|| case.run(&Bed::udp_pair("udp", "on")))?)
+        }));
+    }
     for kernel in KERNELS {
         let can_stall = kernel == "6.1";
         let run = if can_stall { rxe_stall::run_again_if_stalled } else { Case::run };
@@ -47,6 +57,11 @@ fn main() -> ExitCode {
                 Ok(())
             }));
         }
+        for case in cases::all() {
+            let name = format!("udp::{}", case.name());
+            trials.push(on_link("udp", kernel, &name, move |bed, _| Ok(run(&case, bed)?)));
+        }
+        trials.push(on_link("udp", kernel, "udp::cm_rping", cm::rping_in_both_roles));
         trials.push(in_guest(kernel, "cm_rping", cm::rping_in_both_roles));
         trials.push(in_guest(kernel, "cm_refused", cm::each_side_refuses_a_port_that_is_closed));
         trials.push(in_guest(kernel, "cm_nvme", cm::nvme_delivers_its_connect_command));
@@ -78,6 +93,16 @@ fn in_guest(
     name: &str,
     test: impl FnOnce(&Bed, &Guest) -> Result<(), Failed> + Send + 'static,
 ) -> Trial {
+    on_link("xdp", kernel, name, test)
+}
+
+/// `link` is that of rfx, which runs beside the guest.
+fn on_link(
+    link: &'static str,
+    kernel: &'static str,
+    name: &str,
+    test: impl FnOnce(&Bed, &Guest) -> Result<(), Failed> + Send + 'static,
+) -> Trial {
     Trial::test(format!("guest::{kernel}::{name}"), move || {
         BOOTED.with_borrow_mut(|booted| {
             if booted.as_ref().is_none_or(|(running, _)| *running != kernel) {
@@ -87,6 +112,7 @@ fn in_guest(
             let Some((_, Some((bed, guest)))) = booted else {
                 return Err("the guest did not boot".into());
             };
+            bed.switch_link(guest, link);
             let console_before = guest.console().len();
             let outcome = timed(|| test(bed, guest));
             if outcome.is_err() {

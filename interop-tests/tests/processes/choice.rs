@@ -22,7 +22,7 @@ pub fn link_of(devinfo: &mut Command) -> String {
 
 /// The one line with which rfx refuses.
 #[track_caller]
-fn refusal(command: &mut Command) -> String {
+pub fn refusal(command: &mut Command) -> String {
     let output = command.start().wait();
     let lines: Vec<_> = output.stderr.lines().filter(|line| line.starts_with("rfx: ")).collect();
     assert!(!output.status.success() && lines.len() == 1 && lines[0].contains("; "), "{output}");
@@ -42,17 +42,17 @@ fn devinfo(host: &Host, link: &str) -> Command {
 }
 
 /// A copy of the product that every user can run, wherever the source tree is.
-struct Public(PathBuf);
+pub struct Public(PathBuf);
 
 impl Public {
-    fn install(name: &str) -> Self {
+    pub fn install(name: &str) -> Self {
         let directory = env::temp_dir().join(format!("rfx-{name}-{}", std::process::id()));
         Command::new("install").arg("-Dt").args([&directory, &rfx_binary(), &librfx()]).run();
         Self(directory)
     }
 
     /// `rfx` as nobody, with `capabilities`.
-    fn rfx(&self, host: &Host, capabilities: &str) -> Command {
+    pub fn rfx(&self, host: &Host, capabilities: &str) -> Command {
         as_nobody(host, capabilities, self.0.join("rfx"))
     }
 }
@@ -106,10 +106,9 @@ fn with_cap_net_raw_alone() {
         command
     };
     assert_falls_back(|link| devinfo("+net_raw", link), "CAP_BPF");
-    for link in ["auto", "packet"] {
-        let line = refusal(&mut devinfo("-all", link));
-        assert!(line.contains("CAP_NET_RAW") && !line.contains("CAP_BPF"), "{line}");
-    }
+    let line = refusal(&mut devinfo("-all", "packet"));
+    assert!(line.contains("CAP_NET_RAW") && !line.contains("CAP_BPF"), "{line}");
+    assert!(link_of(&mut devinfo("-all", "auto")).starts_with("udp link: this process may not"));
 }
 
 #[test]

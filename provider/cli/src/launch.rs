@@ -22,7 +22,7 @@ pub const SEPARATORS: &[u8] = b" :";
 // The variables are left to `Config`, so that they mean the same with and without this command.
 #[derive(Debug, Args)]
 pub struct Settings {
-    /// The Ethernet interface; repeat it for rfx1 and so on [default: the one with the default
+    /// The interface; repeat it for rfx1 and so on [default: the one with the default
     /// route] [env: RFX_IFACE]
     #[arg(long, value_name = "IF", value_delimiter = ',')]
     iface: Vec<String>,
@@ -84,12 +84,14 @@ enum Digest {
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
 enum Link {
-    /// AF_XDP if it can be had, and otherwise a packet socket
+    /// AF_XDP if it can be had, or else a packet socket, or else a UDP socket
     Auto,
     /// AF_XDP, or an error
     Xdp,
     /// A packet socket, which is slower and needs only CAP_NET_RAW
     Packet,
+    /// A UDP socket, which needs no privilege and no Ethernet
+    Udp,
 }
 
 impl Settings {
@@ -117,6 +119,7 @@ impl Settings {
         let link = match config.link {
             LinkChoice::Xdp => Link::Xdp,
             LinkChoice::Packet => Link::Packet,
+            LinkChoice::Udp => Link::Udp,
             _ => Link::Auto,
         };
         let mut variables = vec![

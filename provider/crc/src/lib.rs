@@ -9,9 +9,12 @@
 #[cfg(any(feature = "std", test))]
 extern crate std;
 
+mod shift;
 #[cfg(all(target_arch = "x86_64", feature = "std"))]
 #[allow(unsafe_code)]
 mod x86_64;
+
+pub use shift::Shift;
 
 /// The bits that count as ones, among the first [`Self::LEN`] bytes.
 #[derive(Debug)]

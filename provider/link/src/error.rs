@@ -21,13 +21,17 @@ pub enum Error {
     NoDefaultRoute { existing: Vec<String> },
 
     #[error(
-        "{interface:?} is the loopback interface; choose an Ethernet interface or one end of a \
-         veth pair"
+        "{interface:?} is not Ethernet, which AF_XDP and the packet link need; use `--link auto` or \
+         `--link udp`"
     )]
-    Loopback { interface: String },
-
-    #[error("{interface:?} is not Ethernet, which RoCE needs; choose an Ethernet interface")]
     NotEthernet { interface: String },
+
+    #[error(
+        "UDP port 4791 on {interface:?} is held by rxe, another program, or an rfx process of \
+         another user or link; stop that (`ss -uap sport 4791` and `rdma link` show it), or run with \
+         CAP_NET_RAW and `--link auto`"
+    )]
+    PortTaken { interface: String },
 
     #[error("{interface:?} is a member of the bond {bond:?}; choose the bond itself")]
     BondMember { interface: String, bond: String },
@@ -49,7 +53,7 @@ pub enum Error {
 
     #[error(
         "not permitted to send raw frames on {interface:?}; run as root or with CAP_NET_RAW, which \
-         is all that the packet link needs"
+         is all that the packet link needs, or use `--link auto`"
     )]
     NoRawFrames { interface: String },
 
@@ -117,9 +121,8 @@ impl Error {
     pub fn errno(&self) -> i32 {
         match self {
             Self::NoSuchInterface { .. } | Self::NoDefaultRoute { .. } => libc::ENODEV,
-            Self::Loopback { .. } | Self::NotEthernet { .. } | Self::BondMember { .. } => {
-                libc::EINVAL
-            }
+            Self::NotEthernet { .. } | Self::BondMember { .. } => libc::EINVAL,
+            Self::PortTaken { .. } => libc::EADDRINUSE,
             Self::Down { .. } => libc::ENETDOWN,
             Self::NotPermitted { .. } | Self::NoRawFrames { .. } => libc::EPERM,
             Self::KernelTooOld | Self::Bond { .. } => libc::EOPNOTSUPP,
@@ -146,7 +149,7 @@ fn list(names: &[String]) -> String {
     const SHOWN: usize = 16;
     let mut shown: Vec<_> = names.iter().take(SHOWN).map(|name| format!("{name:?}")).collect();
     match names.len() {
-        0 => shown.push("(no Ethernet interface exists here)".into()),
+        0 => shown.push("(there is none here)".into()),
         1..=SHOWN => {}
         all => shown.push(format!("and {} more", all - SHOWN)),
     }

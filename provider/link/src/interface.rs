@@ -1,4 +1,4 @@
-//! Finds the Ethernet interface that a device stands on, and derives its GIDs.
+//! Finds the interface that a device stands on, and derives its GIDs.
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
@@ -8,14 +8,17 @@ use rfx_xdp_prog::Filter;
 use crate::netlink::{Device, Netlink};
 use crate::{Error, Vlan, sys};
 
-/// An Ethernet interface as it was when it was found.
+/// An interface as it was when it was found.
 ///
 /// Use it from threads in the network namespace where it was found.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Interface {
     pub name: String,
     pub index: u32,
+    /// One that has none is given one here, since the port's GUID and first GID come from it.
     pub mac: [u8; 6],
+    /// It carries IP with no Ethernet header, as loopback, tun and WireGuard do.
+    pub is_layer_3: bool,
     pub mtu: u32,
     /// It is enabled and has a carrier.
     pub up: bool,
@@ -35,7 +38,7 @@ impl Interface {
     /// Finds the interface called `name` in the calling thread's network namespace.
     ///
     /// Without a name it is the one with the default route or, failing that, the only one that is
-    /// up and has an address.
+    /// up and has an address. If there is none but the loopback interface, it is that.
     pub fn find(name: Option<&str>) -> Result<Self, Error> {
         let failed = Error::system("list the network interfaces");
         let netlink = Netlink::open().map_err(failed)?;
@@ -51,7 +54,7 @@ impl Interface {
                 Some(route) => devices.iter().find(|device| device.index == route.interface),
                 None => only_candidate(&devices, &addresses),
             }
-            .ok_or_else(|| Error::NoDefaultRoute { existing: ethernet_names(&devices) })?,
+            .ok_or_else(|| Error::NoDefaultRoute { existing: names(&devices) })?,
         };
 
         let bond = devices.iter().find(|bond| bond.bond && device.controller == Some(bond.index));
@@ -63,7 +66,7 @@ impl Interface {
         }
         let carrier = device.vlan.as_ref().map_or(device.index, |vlan| vlan.parent);
         let bonded = devices.iter().any(|device| device.bond && device.index == carrier);
-        Self::describe(device, &addresses, bonded)
+        Ok(Self::describe(device, &addresses, bonded))
     }
 
     /// The same interface as it is now, or `None` if it is gone.
@@ -71,37 +74,29 @@ impl Interface {
         let failed = Error::system("look at the network interface");
         let netlink = Netlink::open().map_err(failed)?;
         let Some(device) = netlink.device(self.index).map_err(failed)? else { return Ok(None) };
-        Self::describe(&device, &netlink.addresses().map_err(failed)?, self.bonded).map(Some)
+        Ok(Some(Self::describe(&device, &netlink.addresses().map_err(failed)?, self.bonded)))
     }
 
-    fn describe(device: &Device, addresses: &[(u32, IpAddr)], bonded: bool) -> Result<Self, Error> {
-        let name = device.name.clone();
-        let mac = match device.mac {
-            Some(mac) => mac,
-            None if device.loopback => return Err(Error::Loopback { interface: name }),
-            None => return Err(Error::NotEthernet { interface: name }),
-        };
+    fn describe(device: &Device, addresses: &[(u32, IpAddr)], bonded: bool) -> Self {
         let own = addresses.iter().filter(|(index, _)| *index == device.index);
-        Ok(Self {
+        let addresses: Vec<_> = own.map(|(_, address)| *address).collect();
+        Self {
+            name: device.name.clone(),
             index: device.index,
-            mac,
+            mac: device.mac.unwrap_or_else(|| stand_in_mac(addresses.first())),
+            is_layer_3: device.mac.is_none(),
             mtu: device.mtu,
             up: device.enabled && device.carrier,
-            addresses: own.map(|(_, address)| *address).collect(),
-            speed: sys::speed(&name),
-            name,
+            addresses,
+            speed: sys::speed(&device.name),
             vlan: device.vlan.clone(),
             bonded,
-        })
+        }
     }
 
     /// The GID table: the link-local address that the MAC gives, the first IPv4 address (all zeros
     /// if there is none), then the other addresses. IPv4 addresses are mapped.
     pub fn gids(&self) -> Vec<Ipv6Addr> {
-        let gid = |address: &IpAddr| match *address {
-            IpAddr::V4(address) => address.to_ipv6_mapped(),
-            IpAddr::V6(address) => address,
-        };
         let ipv4 = self.addresses.iter().find(|address| address.is_ipv4());
         let mut gids = vec![link_local(self.mac), ipv4.map_or(Ipv6Addr::UNSPECIFIED, gid)];
         for other in self.addresses.iter().map(gid) {
@@ -143,19 +138,37 @@ impl Interface {
 }
 
 fn only_candidate<'a>(devices: &'a [Device], addresses: &[(u32, IpAddr)]) -> Option<&'a Device> {
-    let mut candidates = devices
+    let usable = devices
         .iter()
-        .filter(|device| !device.loopback && device.enabled)
+        .filter(|device| device.enabled)
         .filter(|device| addresses.iter().any(|(index, _)| *index == device.index));
-    candidates.next().filter(|_| candidates.next().is_none())
+    let (loopback, others): (Vec<_>, Vec<_>) = usable.partition(|device| device.loopback);
+    match others[..] {
+        [] => loopback.first().copied(),
+        [only] => Some(only),
+        _ => None,
+    }
+}
+
+/// A locally administered MAC that ends as `address` does, so that two hosts seldom have the same.
+fn stand_in_mac(address: Option<&IpAddr>) -> [u8; 6] {
+    let [.., a, b, c, d, e] = address.map_or([0; 16], |address| gid(address).octets());
+    [2, a, b, c, d, e]
+}
+
+fn gid(address: &IpAddr) -> Ipv6Addr {
+    match *address {
+        IpAddr::V4(address) => address.to_ipv6_mapped(),
+        IpAddr::V6(address) => address,
+    }
 }
 
 fn no_such_interface(name: &str, devices: &[Device]) -> Error {
-    Error::NoSuchInterface { name: name.to_owned(), existing: ethernet_names(devices) }
+    Error::NoSuchInterface { name: name.to_owned(), existing: names(devices) }
 }
 
-fn ethernet_names(devices: &[Device]) -> Vec<String> {
-    devices.iter().filter(|device| device.mac.is_some()).map(|device| device.name.clone()).collect()
+fn names(devices: &[Device]) -> Vec<String> {
+    devices.iter().map(|device| device.name.clone()).collect()
 }
 
 /// `fe80::` with the modified EUI-64 of `mac` (RFC 4291, appendix A).

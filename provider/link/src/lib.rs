@@ -27,6 +27,7 @@ mod next_hop;
 mod numa;
 mod packet;
 mod port;
+mod queue;
 #[allow(unsafe_code)]
 mod shared;
 mod slot;
@@ -34,6 +35,7 @@ mod survey;
 pub mod sync;
 #[allow(unsafe_code)]
 mod sys;
+mod udp;
 mod vlan;
 mod xdp;
 
@@ -57,6 +59,7 @@ pub use packet::PacketLink;
 pub use slot::{Claim, Slot};
 pub use survey::{Channels, LockedMemory, Survey, XdpSupport};
 pub use sys::without_cancellation;
+pub use udp::UdpLinks;
 pub use vlan::Vlan;
 pub use xdp::XdpLink;
 

@@ -31,7 +31,8 @@ pub struct Backlog {
 }
 
 pub trait RxQueue: Send + Sync {
-    /// Whether [`receive`](Self::receive) has something to do: a peek with no locked operation.
+    /// Whether [`receive`](Self::receive) has something to do: a peek with no locked operation. The UDP
+    /// link cannot peek, and always says yes.
     ///
     /// Of a NIC's many queues it looks only at those that lately had frames, and one more in turn. So
     /// it can take as many calls as there are queues to notice a frame. A caller that is about to
@@ -39,7 +40,8 @@ pub trait RxQueue: Send + Sync {
     fn has_frames(&self) -> bool;
 
     /// Hands a batch of waiting frames to `deliver`, in order, and returns how many. It returns 0 only
-    /// if none waits, and then takes no lock.
+    /// if none waits, and then takes no lock. The UDP link does take its lock, and may have passed a batch
+    /// on to other processes.
     ///
     /// `deliver` may transmit and flush.
     fn receive(&self, deliver: Deliver) -> Result<usize, Busy>;

@@ -57,6 +57,9 @@ impl Links {
 
     /// No fork falls within the opening of a link, so a child either closes all of it or never had it.
     fn open_anywhere(interface: &Interface, xdp: XdpUse) -> Result<Self, Error> {
+        if interface.is_layer_3 {
+            return Err(Error::NotEthernet { interface: interface.name.clone() });
+        }
         let slot = Arc::new(Slot::take(interface)?);
         let mut obstructed = false;
         let xdp = match xdp {
@@ -83,7 +86,7 @@ impl Links {
             }
             Err(why) => (None, why, MAX_JUMBO_FRAME),
         };
-        let (firewall, local) = (Arc::new(firewall), local.into());
+        let (firewall, local) = (Arc::new(firewall), Arc::new(local).into());
         let accepted = firewall.link();
         Ok(Self {
             xdp,

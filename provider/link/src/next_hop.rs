@@ -73,6 +73,9 @@ impl Interface {
         let route = self.route(&netlink, source, destination).map_err(failed)?;
         let Route { gateway, mtu, .. } = route.ok_or_else(no_route)?;
         let neighbour = gateway.unwrap_or(destination);
+        if self.is_layer_3 {
+            return Ok(FirstHop { neighbour, mac: Some(self.mac), mtu });
+        }
         match self.resolve(&netlink, neighbour, effort).map_err(failed)? {
             None if effort == Effort::Wait => {
                 Err(Error::NoAnswer { interface: self.name.clone(), neighbour })

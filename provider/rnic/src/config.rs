@@ -15,20 +15,22 @@ use crate::{
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkChoice {
-    /// AF_XDP if it can be had, and otherwise a packet socket.
+    /// AF_XDP if it can be had, or else a packet socket, or else a UDP socket.
     #[default]
     Auto,
     /// AF_XDP, or an error.
     Xdp,
     /// A packet socket, which needs only `CAP_NET_RAW`.
     Packet,
+    /// A UDP socket, which needs no privilege and no Ethernet.
+    Udp,
 }
 
 /// How to open a [`Device`](crate::Device).
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {
-    /// The Ethernet interface. `None` is the one with the default route.
+    /// The interface. `None` is the one with the default route.
     pub interface: Option<String>,
     /// How frames reach it.
     pub link: LinkChoice,
@@ -85,8 +87,12 @@ impl Config {
         commit.peer_retry_cnt = variable(get, "RFX_PEER_RETRY_CNT", COUNT, count)?;
         commit.peer_rnr_retry = variable(get, "RFX_PEER_RNR_RETRY", COUNT, count)?;
 
-        let links =
-            [("auto", LinkChoice::Auto), ("xdp", LinkChoice::Xdp), ("packet", LinkChoice::Packet)];
+        let links = [
+            ("auto", LinkChoice::Auto),
+            ("xdp", LinkChoice::Xdp),
+            ("packet", LinkChoice::Packet),
+            ("udp", LinkChoice::Udp),
+        ];
         let switch = [("0", false), ("1", true), ("off", false), ("on", true)];
         let Mandate { floor, allowed_peers } = Mandate::from_variables(get)?;
         let commit = floor.raise(commit);

@@ -1,4 +1,4 @@
-//! Runs of bare AF_XDP and of kernel TCP.
+//! Runs of bare AF_XDP, of bare UDP and of kernel TCP.
 
 use rfx_interop::{Host, IFACE, Output, Pair, Run, release_dir};
 
@@ -39,6 +39,17 @@ pub fn bare_latency(pair: &Pair, frame: u32) -> Latency {
     Latency::printed("bare", &bare(pair, ["pong", "ping"], frame).0)
 }
 
+/// Datagrams that fill this MTU. All of their payload counts.
+pub fn udp_stream(pair: &Pair, mtu: u32) -> Rate {
+    const IP_AND_UDP: u32 = 28;
+    let (output, cores) = udp(pair, ["sink", "source"], mtu - IP_AND_UDP);
+    Rate { who: "bare UDP", per_second: figure(&output, "bytes_per_s"), bytes: 1, cores }
+}
+
+pub fn udp_latency(pair: &Pair, bytes: u32) -> Latency {
+    Latency::printed("bare UDP", &udp(pair, ["pong", "ping"], bytes).0)
+}
+
 pub fn tcp_stream(pair: &Pair) -> Rate {
     const WRITE: u32 = 128 << 10;
     let (output, cores) = tcp(pair, "blocking", ["sink", "source"], WRITE);
@@ -63,6 +74,11 @@ pub fn figure(output: &Output, name: &str) -> f64 {
 
 fn bare(pair: &Pair, roles: [&str; 2], frame: u32) -> (Output, Option<f64>) {
     run(pair, "bare-xdp", [IFACE, "native"], roles, frame)
+}
+
+fn udp(pair: &Pair, roles: [&str; 2], bytes: u32) -> (Output, Option<f64>) {
+    let [server, client] = [&pair.a, &pair.b].map(|host| host.ipv4().to_string());
+    run(pair, "bare-udp", [&server, &client], roles, bytes)
 }
 
 fn tcp(pair: &Pair, mode: &str, roles: [&str; 2], bytes: u32) -> (Output, Option<f64>) {

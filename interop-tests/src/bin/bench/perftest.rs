@@ -30,13 +30,13 @@ impl Mtu {
     pub const JUMBO: Self = Self { link: 9000, path: 4096, messages: 5000 };
 }
 
-/// rfx over AF_XDP, on both ends of a pair.
+/// rfx on both ends of a pair.
 #[derive(Clone, Copy, Debug)]
 pub struct Rfx<'a> {
     pub pair: &'a Pair,
     pub extensions: bool,
-    /// Several processes use each interface, of which only the first gets AF_XDP.
-    pub shared: bool,
+    /// The value of `--link`.
+    pub link: &'static str,
     /// The directory of another build.
     pub build: Option<&'a Path>,
 }
@@ -44,12 +44,16 @@ pub struct Rfx<'a> {
 impl<'a> Rfx<'a> {
     /// With the frames that any peer accepts.
     pub fn standard(pair: &'a Pair) -> Self {
-        Self { pair, extensions: false, shared: false, build: None }
+        Self { pair, extensions: false, link: "xdp", build: None }
     }
 
     /// With all that two rfx devices agree on by default.
     pub fn extended(pair: &'a Pair) -> Self {
-        Self { pair, extensions: true, shared: false, build: None }
+        Self { pair, extensions: true, link: "xdp", build: None }
+    }
+
+    pub fn on_udp(self) -> Self {
+        Self { link: "udp", ..self }
     }
 
     pub fn name(self) -> &'static str {
@@ -58,8 +62,7 @@ impl<'a> Rfx<'a> {
 
     pub fn command(self, host: &Host, program: impl AsRef<OsStr>) -> Command {
         let mut command = host.command(self.build.map_or_else(rfx_binary, |dir| dir.join("rfx")));
-        let link = if self.shared { "auto" } else { "xdp" };
-        command.args(["run", "--link", link, "--"]).arg(program).env_remove("RFX_EXTENSIONS");
+        command.args(["run", "--link", self.link, "--"]).arg(program).env_remove("RFX_EXTENSIONS");
         if !self.extensions {
             command.env("RFX_EXTENSIONS", "off");
         }

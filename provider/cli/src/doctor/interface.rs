@@ -51,7 +51,7 @@ impl Patient {
             ("roce-device", self.rival()),
             ("xdp-program", self.occupant()),
         ];
-        if self.link != LinkChoice::Packet {
+        if self.may_use_xdp() {
             findings.extend([
                 ("xdp-mode", self.mode()),
                 ("queues", self.queues()),
@@ -59,6 +59,15 @@ impl Patient {
             ]);
         }
         findings
+    }
+
+    fn gets_udp(&self) -> bool {
+        let has_no_other = self.interface.is_layer_3 || self.survey.raw_frames.is_err();
+        self.link == LinkChoice::Udp || self.link == LinkChoice::Auto && has_no_other
+    }
+
+    fn may_use_xdp(&self) -> bool {
+        self.link != LinkChoice::Packet && !self.gets_udp()
     }
 
     /// How bad it is to be left with the packet link.
@@ -71,6 +80,10 @@ impl Patient {
             CAP_BPF as ambient capabilities (AmbientCapabilities= in a systemd unit). Do not use \
             setcap, which disables the preload";
         match (&self.survey.raw_frames, &self.survey.af_xdp) {
+            _ if self.gets_udp() => fine("this process gets the UDP link, which needs none"),
+            _ if self.interface.is_layer_3 => {
+                Fail.explained(rfx_link::Error::NotEthernet { interface: self.name().into() })
+            }
             (Err(error), _) => Fail.found(format!("cannot make a packet socket: {error}"), GRANT),
             (Ok(()), Ok(())) => fine("this process may use AF_XDP and the packet link"),
             _ if self.link == LinkChoice::Packet => fine("this process may use the packet link"),
@@ -133,7 +146,7 @@ impl Patient {
             let remedy =
                 format!("ip link set {dev} mtu {JUMBO}, if the switches and peers allow it");
             Warn.found(found + "; 4096 would take fewer frames", remedy)
-        } else if self.link != LinkChoice::Packet && !software::kernel_is_at_least(6, 6) {
+        } else if self.may_use_xdp() && !software::kernel_is_at_least(6, 6) {
             Warn.found(found + ", but only 2048 on this kernel's AF_XDP", "use Linux 6.6 or later")
         } else {
             fine(found)
@@ -154,7 +167,9 @@ impl Patient {
         let merging = ["rx-udp-gro-forwarding", "rx-gro-list"].into_iter().filter(on);
         let merging: Vec<_> = merging.filter(|_| on(&"rx-gro")).collect();
         let dev = &self.carrier;
-        if !merging.is_empty() {
+        if self.gets_udp() {
+            fine("none is in the UDP link's way")
+        } else if !merging.is_empty() {
             Warn.found(
                 format!("{} can merge RoCE packets, which are then lost", merging.join(" and ")),
                 format!("ethtool -K {dev} {} off", merging.join(" off ")),
@@ -180,12 +195,17 @@ impl Patient {
             ),
             _ => format!("rdma link delete {name}"),
         };
-        Warn.found(format!("{name} also serves {}, and only one can receive", self.dev), remedy)
+        let level = if self.gets_udp() { Fail } else { Warn };
+        level.found(format!("{name} also serves {}, and only one can receive", self.dev), remedy)
     }
 
     fn occupant(&self) -> Finding {
         let dev = &self.carrier;
         match &self.survey.xdp_program {
+            _ if self.survey.rfx_has_xdp && self.gets_udp() => Fail.found(
+                "that of an rfx process, which keeps UDP port 4791 from the UDP link",
+                "end that process, or run with CAP_NET_RAW and `--link auto`",
+            ),
             _ if self.survey.rfx_has_xdp && self.link == LinkChoice::Packet => {
                 fine("that of an rfx process")
             }

@@ -24,7 +24,7 @@ Exit status:
 
 #[derive(Debug, Args)]
 pub struct Options {
-    /// The Ethernet interface [default: the one with the default route] [env: RFX_IFACE]
+    /// The interface [default: the one with the default route] [env: RFX_IFACE]
     #[arg(long, value_name = "IF")]
     iface: Option<String>,
     /// Print one JSON object

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use std::{fs, mem};
 
 use rfx_rnic::stat::{Request, SOCKETS, Snapshot};
+use rfx_wire::UDP_PORT;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
@@ -48,7 +49,7 @@ impl Survey {
     /// Measures the devices of `pids`, or all if there are none, for `length`.
     pub fn take(pids: &[i32], length: Duration) -> Result<Self, Failure> {
         let mut survey = Self { version: 1, ..Self::default() };
-        let (names, privileged) = (socket_names()?, packet_socket_owners()?);
+        let (names, owners) = (socket_names()?, link_owners()?);
         let request = Request { milliseconds: length.as_millis() as u32 };
         let request = serde_json::to_string(&request)? + "\n";
         let mut asked = Vec::new();
@@ -61,8 +62,8 @@ impl Survey {
                     continue;
                 }
             };
-            // Anybody can listen on such a name, but a real device also has a packet socket.
-            if !privileged.contains(&uid) || !(pids.is_empty() || pids.contains(&pid)) {
+            // Anybody can listen on such a name, but a real device also has a link.
+            if !owners.contains(&uid) || !(pids.is_empty() || pids.contains(&pid)) {
             } else if !(geteuid().is_root() || geteuid().as_raw() == uid) {
                 survey.hidden += 1;
             } else {
@@ -103,9 +104,16 @@ fn socket_names() -> Result<BTreeSet<String>, Failure> {
     Ok(names.filter(is_ours).map(String::from).collect())
 }
 
-fn packet_socket_owners() -> Result<HashSet<u32>, Failure> {
-    Ok(table("packet")?
-        .lines()
+/// The users who have a packet socket, or a UDP socket on RoCEv2's port.
+fn link_owners() -> Result<HashSet<u32>, Failure> {
+    // A kernel may lack packet sockets or IPv6, and then has no such table.
+    let tables = [table("udp")?, table("udp6").unwrap_or_default()];
+    let port = format!(":{UDP_PORT:04X}");
+    let is_roce = |row: &&str| row.split_whitespace().nth(1).is_some_and(|it| it.ends_with(&port));
+    let udp = tables.iter().flat_map(|table| table.lines()).filter(is_roce);
+    let packet = table("packet").unwrap_or_default();
+    Ok(udp
+        .chain(packet.lines())
         .filter_map(|row| row.split_whitespace().nth(7)?.parse().ok())
         .collect())
 }

@@ -19,7 +19,7 @@ use crate::file_limit::{check_file_limit, file_limit};
 use crate::fork::Private;
 use crate::sync::Mutex;
 use crate::sys::without_cancellation;
-use crate::{Backlog, Build, Busy, Deliver, Error, Links, RxQueue, TxQueue};
+use crate::{Backlog, Build, Busy, Deliver, Error, Link, Links, RxQueue, TxQueue, UdpLinks};
 
 /// More than any frame and the closing note take. Writers stop this far from the limit.
 const MARGIN: u64 = 1 << 17;
@@ -58,7 +58,16 @@ impl Capture {
 
     /// Has every frame of `links` recorded.
     pub fn tap(self: &Arc<Self>, links: &mut Links) {
-        let links = [links.xdp.as_mut(), Some(&mut links.packet), Some(&mut links.local)];
+        self.tap_each([links.xdp.as_mut(), Some(&mut links.packet), Some(&mut links.local)]);
+    }
+
+    /// As [`Self::tap`]. Every capture has the same three interfaces, so that any can be continued. The UDP
+    /// link's frames stand under that of the packet link, which is the other way through the kernel.
+    pub fn tap_udp(self: &Arc<Self>, links: &mut UdpLinks) {
+        self.tap_each([None, Some(&mut links.udp), Some(&mut links.local)]);
+    }
+
+    fn tap_each(self: &Arc<Self>, links: [Option<&mut Link>; 3]) {
         for (interface, link) in (0..).zip(links) {
             let Some(link) = link else { continue };
             link.wrap_rx(|queue| Tap { queue, capture: self.clone(), interface });

@@ -105,7 +105,13 @@ impl LocalLink {
         limit
     }
 
-    fn copy_to(&self, peer: u8, frame: &[u8]) {
+    /// The slots that have a device now.
+    pub fn live_slots(&self) -> impl Iterator<Item = u8> {
+        self.peers.live()
+    }
+
+    /// The frame is lost if `peer` has no room for it.
+    pub fn copy_to(&self, peer: u8, frame: &[u8]) {
         let written = self.write(peer, 1, &mut |buffer| {
             buffer[..frame.len()].copy_from_slice(frame);
             Some(frame.len())
@@ -123,10 +129,9 @@ impl LocalLink {
     }
 }
 
-impl From<LocalLink> for Link {
+impl From<Arc<LocalLink>> for Link {
     /// No wire is involved, so the interface's MTU does not matter.
-    fn from(local: LocalLink) -> Self {
-        let local = Arc::new(local);
+    fn from(local: Arc<LocalLink>) -> Self {
         Self::new(
             local.clone(),
             std::slice::from_ref(&local),
@@ -220,8 +225,8 @@ impl fmt::Debug for LocalLink {
     }
 }
 
-/// The queue pair that a frame of ours is for. Any frame for a group counts as multicast.
-fn destination(frame: &[u8]) -> Option<u32> {
+/// The queue pair that a frame is for. Any frame for a group counts as multicast.
+pub fn destination(frame: &[u8]) -> Option<u32> {
     const UDP_LEN: usize = 8;
     let (is_group, bth) = match frame.get(12..)? {
         [0x08, 0x00, ip @ ..] | [0x81, 0x00, _, _, 0x08, 0x00, ip @ ..] => {

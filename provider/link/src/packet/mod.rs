@@ -4,7 +4,6 @@
 
 #[allow(unsafe_code)]
 mod rx;
-mod tx;
 
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -17,6 +16,7 @@ use socket2::{Domain, SockFilter, Socket, Type};
 
 use crate::fork::Private;
 use crate::port::PortGuard;
+use crate::queue::{self, Frame, Outlet, Queue};
 use crate::{
     Busy, Control, Deliver, Error, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, MAX_TX_QUEUES,
     RxQueue, longest_frame, sys,
@@ -44,7 +44,10 @@ impl PacketLink {
         let device = interface.device()?;
         Self::bind(interface, device.index, qpns, capacity).map_err(|cause| {
             match cause.raw_os_error() {
-                Some(libc::EPERM) => Error::NoRawFrames { interface: device.name },
+                // A security module, or a service's list of address families, says the other two.
+                Some(libc::EPERM | libc::EACCES | libc::EAFNOSUPPORT) => {
+                    Error::NoRawFrames { interface: device.name }
+                }
                 _ => Error::System { action: "open a packet socket", cause },
             }
         })
@@ -62,8 +65,8 @@ impl PacketLink {
         sys::set_option(socket.as_fd(), SOL_PACKET, PACKET_IGNORE_OUTGOING, 1)?;
         let max_frame = longest_frame(interface.mtu, MAX_JUMBO_FRAME);
         // The kernel caps it at `net.core.wmem_max`. With less, frames wait in our queue.
-        socket.set_send_buffer_size(tx::CAPACITY * MAX_FRAME.max(max_frame))?;
-        socket.set_recv_buffer_size(tx::CAPACITY * MAX_JUMBO_FRAME)?;
+        socket.set_send_buffer_size(queue::CAPACITY * MAX_FRAME.max(max_frame))?;
+        socket.set_recv_buffer_size(queue::CAPACITY * MAX_JUMBO_FRAME)?;
         let ring = rx::CellRing::new(socket.as_fd(), max_frame, capacity)?;
         let port = PortGuard::hold(&interface.name);
         sys::bind_to_interface(socket.as_fd(), device)?;
@@ -84,9 +87,15 @@ fn attach_filter(
 impl From<PacketLink> for Link {
     /// Each sender gets a queue of its own in front of the one socket.
     fn from(packet: PacketLink) -> Self {
-        let tx = [(); MAX_TX_QUEUES].map(|()| Arc::new(tx::Queue::new(packet.socket.clone())));
+        let tx = [(); MAX_TX_QUEUES].map(|()| Arc::new(Queue::new(packet.socket.clone())));
         let (max_frame, packet) = (packet.max_frame, Arc::new(packet));
         Self::new(packet.clone(), &tx, packet, max_frame)
+    }
+}
+
+impl Outlet for Arc<Private<Socket>> {
+    fn send(&self, frames: &mut [Frame]) -> io::Result<usize> {
+        sys::send_frames(self.as_fd(), frames.iter().map(Frame::bytes))
     }
 }
 

@@ -5,9 +5,10 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use rfx_link::{Capture, Changes, Interface, Link, Links, MAX_FRAME, MemoryLink, Slot, XdpUse};
+use rfx_link::{Capture, Changes, Interface, Link, MAX_FRAME, MemoryLink, Slot};
 use rfx_transport::cm::Manager;
 
+use super::links::open_links;
 use crate::config::Mandate;
 use crate::control::Monitor;
 use crate::control::cm::{CmEnv, Hop};
@@ -17,11 +18,10 @@ use crate::nic::Nic;
 use crate::stat::Server;
 use crate::worker::Workers;
 use crate::{
-    CompletionQueue, Config, Counters, Error, LinkChoice, LinkInUse, Port, PortEvent,
-    ProtectionDomain, sys,
+    CompletionQueue, Config, Counters, Error, LinkInUse, Port, PortEvent, ProtectionDomain, sys,
 };
 
-/// A software RNIC on one Ethernet interface.
+/// A software RNIC on one network interface.
 ///
 /// Clones share the device. It closes when they and all that was made from them are dropped.
 ///
@@ -49,21 +49,14 @@ impl Device {
         rfx_usermem::guard_descriptors_with(rfx_link::descriptors::briefly_without_locks);
         let changes = Changes::subscribe().map_err(Error::link)?;
         let interface = Interface::find(config.interface.as_deref()).map_err(Error::link)?;
-        let xdp = match config.link {
-            LinkChoice::Auto => XdpUse::Preferred,
-            LinkChoice::Xdp => XdpUse::Required,
-            LinkChoice::Packet => XdpUse::Never,
-        };
         let limit = config.capture_limit.unwrap_or(Capture::DEFAULT_LIMIT);
         let capture = config.capture.as_ref().map(|path| Capture::open(path, limit));
         let capture = capture.transpose().map_err(Error::link)?;
-        let mut links = Links::open(&interface, xdp).map_err(Error::link)?;
-        if let Some(capture) = &capture {
-            capture.tap(&mut links);
-        }
-        let port = Port::new(&interface, links.max_frame)?;
-        let (slot, monitor) = (links.slot.clone(), Monitor::new(changes, &interface));
-        let nic = Nic::new(config, mandate, port, LinkSet::ethernet(links), slot)?;
+        let (links, slot, max_frame) =
+            open_links(&interface, config.link, capture.as_ref()).map_err(Error::link)?;
+        let port = Port::new(&interface, max_frame)?;
+        let monitor = Monitor::new(changes, &interface);
+        let nic = Nic::new(config, mandate, port, links, slot)?;
         Self::start_with(Engine::new(nic), capture, Some(monitor))
     }
 

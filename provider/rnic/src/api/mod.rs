@@ -5,6 +5,7 @@ mod cm;
 mod cq;
 mod device;
 mod fault_injector;
+mod links;
 mod memory;
 mod qp;
 mod srq;

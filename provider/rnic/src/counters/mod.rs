@@ -25,6 +25,8 @@ stats! {
     XdpTx => "xdp_tx_frames",
     PacketRx => "packet_rx_frames",
     PacketTx => "packet_tx_frames",
+    UdpRx => "udp_rx_frames",
+    UdpTx => "udp_tx_frames",
     LocalRx => "local_rx_frames",
     LocalTx => "local_tx_frames",
     FirewallAccepted => "firewall_accepted_frames",

@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv6Addr};
 use rfx_link::Effort;
 use rfx_wire::{Envelope, Ip, Qpn, source_port};
 
-use super::Network;
+use super::{LinkKind, Network};
 use crate::error::Error;
-use crate::port::{ETHERNET_HEADER, FIRST_ROCE_V1, GidType};
+use crate::port::{ETHERNET_HEADER, FIRST_ROCE_V1, GidType, Port};
 
 /// Where a peer is, and how packets are marked on the way.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -145,6 +145,9 @@ impl Network {
         let vlan = port.ethernet.vlan.as_ref().map_or(0, |vlan| vlan.id);
         let tag = u16::from(address.service_level & 7) << 13 | vlan;
         let is_loopback = port.gids.contains(&address.gid);
+        if self.links.in_use.kind == LinkKind::Udp && !is_loopback {
+            refuse_unless_kernel_sends(&port, index, &ip)?;
+        }
         let envelope = Envelope {
             source_mac: port.mac,
             destination_mac,
@@ -160,4 +163,24 @@ impl Network {
         self.fit(&mut av, port.ethernet.mtu);
         Ok(av)
     }
+}
+
+/// A UDP socket sends only IP, and only from the kernel's addresses.
+fn refuse_unless_kernel_sends(port: &Port, index: u8, ip: &Ip) -> Result<(), Error> {
+    let why = if ip.is_roce_v1() {
+        format!("RoCEv1, which the UDP link cannot send; use index {}", index - FIRST_ROCE_V1)
+    } else if !port.ethernet.addresses.contains(&ip.source()) {
+        format!(
+            "{}, from which the UDP link cannot send, since {:?} does not have that address; use \
+             another index, such as 1",
+            ip.source(),
+            port.interface
+        )
+    } else {
+        return Ok(());
+    };
+    Err(Error::System {
+        message: format!("GID index {index} is {why}"),
+        errno: libc::EADDRNOTAVAIL,
+    })
 }

@@ -3,13 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
-use rfx_link::{Firewall, Link, Links, MemoryLink, Node};
+use rfx_link::{Firewall, Link, Links, MemoryLink, Node, UdpLinks};
 
 use super::AddressVector;
 use crate::counters::Stat;
 use crate::error::Error;
 
-/// A way to carry frames. It prints as `xdp`, `packet` or `memory`.
+/// A way to carry frames. It prints as `xdp`, `packet`, `udp` or `memory`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkKind {
@@ -19,6 +19,8 @@ pub enum LinkKind {
     Packet,
     /// The cable of [`Device::pair`](crate::Device::pair).
     Memory,
+    /// A UDP socket.
+    Udp,
 }
 
 impl fmt::Display for LinkKind {
@@ -26,6 +28,7 @@ impl fmt::Display for LinkKind {
         f.pad(match self {
             Self::Xdp => "xdp",
             Self::Packet => "packet",
+            Self::Udp => "udp",
             Self::Memory => "memory",
         })
     }
@@ -91,6 +94,13 @@ impl LinkSet {
         remote.push(CountedLink { source: Source::Firewall, ..accepted });
         let links = Self::new(remote, local, LinkInUse { kind, reason, obstructed });
         Self { firewall: Some(firewall), node, ..links }
+    }
+
+    /// `reason` says why it is the UDP link.
+    pub fn udp(UdpLinks { udp: link, local, .. }: UdpLinks, reason: String) -> Self {
+        let (received, sent) = (Stat::UdpRx, Stat::UdpTx);
+        let wire = CountedLink { link, source: Source::Firewall, received, sent };
+        Self::new(vec![wire], local, LinkInUse { kind: LinkKind::Udp, reason, obstructed: false })
     }
 
     pub fn memory(link: Link) -> Result<Self, Error> {

@@ -20,6 +20,7 @@ mod small;
 mod stat;
 mod teardown;
 mod threads;
+mod udp;
 
 use crate::lab::Lab;
 use crate::row::Target;
@@ -39,6 +40,7 @@ pub const ALL: &[Experiment] = &[
     one_sided::EXPERIMENT,
     small::EXPERIMENT,
     jumbo::EXPERIMENT,
+    udp::EXPERIMENT,
     commit::EXPERIMENT,
     queue_pairs::EXPERIMENT,
     loss::EXPERIMENT,

@@ -13,7 +13,7 @@ pub const EXPERIMENT: Experiment =
 const RANKS: u32 = 200;
 
 fn run(lab: &Lab) {
-    let rfx = Rfx { shared: true, ..Rfx::extended(lab.pair(Mtu::SMALL.link)) };
+    let rfx = Rfx { link: "auto", ..Rfx::extended(lab.pair(Mtu::SMALL.link)) };
     // A quarter of them must still be several on each host.
     let many = lab.size(RANKS).max(16);
     let frames = |run: &Played, ranks: u32| {

@@ -1,20 +1,23 @@
-//! Frames on their way to a packet socket. A batch goes in one `sendmmsg`.
+//! Frames that wait in user space for a socket, so that a batch of them takes one system call.
 
 use std::collections::VecDeque;
-use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use socket2::Socket;
-
 use crate::sync::Mutex;
-use crate::{Backlog, Build, MAX_FRAME, Private, TxQueue, sys};
+use crate::{Backlog, Build, MAX_FRAME, TxQueue};
 
 /// Frames that can wait.
 pub const CAPACITY: usize = 256;
 
-pub struct Queue {
-    socket: Arc<Private<Socket>>,
+/// Where a queue's frames go.
+pub trait Outlet: Send + Sync {
+    /// Sends the first few of `frames` without waiting, and returns how many. An error is the first's.
+    fn send(&self, frames: &mut [Frame]) -> io::Result<usize>;
+}
+
+pub struct Queue<O> {
+    outlet: O,
     state: Mutex<State>,
     /// The frames being sent. Holding it keeps them in order.
     sending: Mutex<VecDeque<Frame>>,
@@ -30,12 +33,22 @@ struct State {
     buffers: usize,
 }
 
-struct Frame {
+pub struct Frame {
     buffer: Vec<u8>,
     len: usize,
 }
 
-impl TxQueue for Queue {
+impl Frame {
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.len]
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.buffer[..self.len]
+    }
+}
+
+impl<O: Outlet> TxQueue for Queue<O> {
     fn transmit(&self, _: u32, max_len: usize, limit: usize, build: Build) -> usize {
         let mut state = self.state.lock();
         for queued in 0..limit {
@@ -64,9 +77,9 @@ impl TxQueue for Queue {
     }
 }
 
-impl Queue {
-    pub fn new(socket: Arc<Private<Socket>>) -> Self {
-        Self { socket, state: Mutex::default(), sending: Mutex::default(), pending: false.into() }
+impl<O: Outlet> Queue<O> {
+    pub fn new(outlet: O) -> Self {
+        Self { outlet, state: Mutex::default(), sending: Mutex::default(), pending: false.into() }
     }
 
     /// Waits for any other sender, so that the caller's frames are out when this returns true.
@@ -75,10 +88,8 @@ impl Queue {
         sending.append(&mut self.state.lock().waiting);
         let mut done = 0;
         while done < sending.len() {
-            let frames = sending.range(done..).map(|frame| &frame.buffer[..frame.len]);
-            match sys::send_frames(self.socket.as_fd(), frames)
-                .map_err(|error| error.raw_os_error())
-            {
+            let frames = &mut sending.make_contiguous()[done..];
+            match self.outlet.send(frames).map_err(|error| error.raw_os_error()) {
                 Ok(sent) => done += sent,
                 Err(Some(libc::EAGAIN | libc::EINTR)) => break,
                 // Lost as on a wire: it is too long, the interface is down, or a queue dropped it.
