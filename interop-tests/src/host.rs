@@ -90,6 +90,13 @@ impl Host {
         })
     }
 
+    /// One of the counters of this host's kernel, as `nstat` names it.
+    pub fn kernel_count(&self, name: &str) -> u64 {
+        let table = self.command("nstat").args(["-asz", name]).run().stdout;
+        let count = table.split_whitespace().skip_while(|word| *word != name).nth(1);
+        count.and_then(|count| count.parse().ok()).unwrap_or_else(|| panic!("no {name}: {table}"))
+    }
+
     /// Runs `ip` with `arguments`, split at spaces, and returns what it printed.
     #[track_caller]
     pub fn ip(&self, arguments: &str) -> String {

@@ -13,6 +13,7 @@
 //! It needs root and a `cargo build --release`. Whatever is missing or goes wrong is a panic that
 //! says so: no test passes because it could not run.
 
+mod baseline;
 pub mod bed;
 mod build;
 pub mod capture;
@@ -25,18 +26,18 @@ mod host;
 mod net;
 mod process;
 pub mod replicated_log;
-mod round_trips;
 mod switch;
 mod sys;
 mod turn;
 mod wait;
 
+pub use baseline::{run_baseline, summarize_round_trips};
 pub use build::{CProgram, librfx, release_dir, rfx_binary, scratch_dir, workspace_dir};
 pub use counters::{CounterFile, Counters};
 pub use delay_line::DelayLine;
 pub use host::Host;
 pub use net::{IFACE, Link, Pair};
 pub use process::{Output, Process, Run};
-pub use round_trips::summarize_round_trips;
 pub use switch::Switch;
+pub use sys::set_option;
 pub use wait::{PATIENCE, wait_until};

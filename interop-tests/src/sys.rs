@@ -76,8 +76,13 @@ pub(crate) fn packet_socket(iface: &str) -> io::Result<OwnedFd> {
     check(fd)?;
     // SAFETY: the descriptor is new, so nothing else owns it.
     let socket = unsafe { OwnedFd::from_raw_fd(fd) };
-    set_option(&socket, libc::SO_RCVBUFFORCE, 64 << 20)?;
-    set_option(&socket, libc::SO_RCVTIMEO, libc::timeval { tv_sec: 0, tv_usec: 50_000 })?;
+    set_option(&socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, 64 << 20)?;
+    set_option(
+        &socket,
+        libc::SOL_SOCKET,
+        libc::SO_RCVTIMEO,
+        libc::timeval { tv_sec: 0, tv_usec: 50_000 },
+    )?;
 
     let name = CString::new(iface)?;
     // SAFETY: `name` is a C string that outlives the call.
@@ -99,8 +104,9 @@ pub(crate) fn packet_socket(iface: &str) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-fn set_option<T>(socket: &OwnedFd, name: c_int, value: T) -> io::Result<()> {
+/// Sets a socket option that holds no address.
+pub fn set_option<T>(socket: &impl AsRawFd, level: c_int, name: c_int, value: T) -> io::Result<()> {
     let (pointer, length) = ((&raw const value).cast(), size_of::<T>() as u32);
     // SAFETY: the pointer and the length describe `value`.
-    check(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, pointer, length) })
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, length) })
 }

@@ -13,9 +13,7 @@ fn xdp_attached(host: &Host) -> bool {
 
 /// How many IP packets of either family the host's own stack has taken in.
 fn kernel_packets(host: &Host) -> u64 {
-    let table = host.command("nstat").args(["-asz", "IpInReceives", "Ip6InReceives"]).run().stdout;
-    let rows = table.lines().filter(|row| row.starts_with("Ip"));
-    rows.map(|row| row.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()).sum()
+    host.kernel_count("IpInReceives") + host.kernel_count("Ip6InReceives")
 }
 
 /// Runs `line` as server and client, with standard frames, of which at least `frames` must cross

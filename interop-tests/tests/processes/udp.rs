@@ -47,12 +47,6 @@ fn between(public: &Public, Pair { a, b }: &Pair, flags: &str, line: &str) -> [C
     counters
 }
 
-fn kernel_count(host: &Host, name: &str) -> u64 {
-    let table = host.command("nstat").args(["-asz", name]).run().stdout;
-    let row = table.lines().find_map(|row| row.strip_prefix(name)).unwrap();
-    row.split_whitespace().next().unwrap().parse().unwrap()
-}
-
 #[test]
 fn every_service_over_both_ip_versions() {
     let (pair, public) = (Pair::with(Link { mtu: 4200, queues: 1 }), Public::install("services"));
@@ -75,7 +69,7 @@ fn bulk_is_segmented_by_the_kernel_wherever_it_is_cut() {
         }
         let line = "ibv_rc_pingpong -g 1 -c -e -s 1048576 -n 10";
         let [client, _] = between(&public, &pair, flags, line);
-        assert!(kernel_count(&pair.b, "UdpOutDatagrams") * 2 < client["udp_tx_frames"]);
+        assert!(pair.b.kernel_count("UdpOutDatagrams") * 2 < client["udp_tx_frames"]);
     }
 }
 

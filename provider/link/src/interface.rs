@@ -98,8 +98,9 @@ impl Interface {
     /// if there is none), then the other addresses. IPv4 addresses are mapped.
     pub fn gids(&self) -> Vec<Ipv6Addr> {
         let ipv4 = self.addresses.iter().find(|address| address.is_ipv4());
-        let mut gids = vec![link_local(self.mac), ipv4.map_or(Ipv6Addr::UNSPECIFIED, gid)];
-        for other in self.addresses.iter().map(gid) {
+        let mut gids =
+            vec![link_local(self.mac), ipv4.copied().map_or(Ipv6Addr::UNSPECIFIED, gid_of)];
+        for other in self.addresses.iter().copied().map(gid_of) {
             if !gids.contains(&other) {
                 gids.push(other);
             }
@@ -152,12 +153,14 @@ fn only_candidate<'a>(devices: &'a [Device], addresses: &[(u32, IpAddr)]) -> Opt
 
 /// A locally administered MAC that ends as `address` does, so that two hosts seldom have the same.
 fn stand_in_mac(address: Option<&IpAddr>) -> [u8; 6] {
-    let [.., a, b, c, d, e] = address.map_or([0; 16], |address| gid(address).octets());
+    let [.., a, b, c, d, e] = address.map_or([0; 16], |&address| gid_of(address).octets());
     [2, a, b, c, d, e]
 }
 
-fn gid(address: &IpAddr) -> Ipv6Addr {
-    match *address {
+/// The GID that stands for `address`: IPv4 is mapped.
+#[inline]
+pub fn gid_of(address: IpAddr) -> Ipv6Addr {
+    match address {
         IpAddr::V4(address) => address.to_ipv6_mapped(),
         IpAddr::V6(address) => address,
     }

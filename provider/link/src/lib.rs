@@ -48,7 +48,7 @@ pub use file_limit::check_file_limit;
 pub use firewall::Firewall;
 pub use fork::{Origin, PerProcess, Private, between_forks};
 pub use icmp::{Icmp, IcmpMessage};
-pub use interface::Interface;
+pub use interface::{Interface, gid_of};
 pub use link::{Backlog, Build, Busy, Control, Deliver, Link, MAX_TX_QUEUES, RxQueue, TxQueue};
 pub use links::{Links, XdpUse};
 pub use memory::MemoryLink;

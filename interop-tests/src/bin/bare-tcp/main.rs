@@ -10,7 +10,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use rfx_interop::summarize_round_trips;
+use rfx_interop::{run_baseline, summarize_round_trips};
 
 const USAGE: &str =
     "usage: bare-tcp ADDRESS:PORT spinning|blocking ping|pong|source|sink BYTES SECONDS";
@@ -18,14 +18,7 @@ const USAGE: &str =
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() -> ExitCode {
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    match run(&arguments) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("bare-tcp: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    run_baseline("bare-tcp", run)
 }
 
 fn run(arguments: &[String]) -> Result {

@@ -6,13 +6,11 @@
 
 use std::error::Error;
 use std::hint::black_box;
-use std::io;
 use std::net::{Ipv4Addr, UdpSocket};
-use std::os::fd::AsRawFd;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use rfx_interop::summarize_round_trips;
+use rfx_interop::{run_baseline, set_option, summarize_round_trips};
 
 const USAGE: &str = "usage: bare-udp SERVER CLIENT ping|pong|source|sink BYTES SECONDS";
 const PORT: u16 = 18601;
@@ -27,14 +25,7 @@ const REPORT: u64 = WINDOW / 4;
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() -> ExitCode {
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    match run(&arguments) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("bare-udp: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    run_baseline("bare-udp", run)
 }
 
 fn run(arguments: &[String]) -> Result {
@@ -59,14 +50,6 @@ fn run(arguments: &[String]) -> Result {
         println!("ready");
     }
     play(&socket, bytes, Instant::now().checked_add(duration).ok_or(USAGE)?)
-}
-
-#[allow(unsafe_code)]
-fn set_option(socket: &UdpSocket, level: i32, name: i32, value: i32) -> io::Result<()> {
-    let (socket, len) = (socket.as_raw_fd(), size_of_val(&value) as libc::socklen_t);
-    // SAFETY: `value` is readable for `len` bytes.
-    let result = unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), len) };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// Spins until a datagram comes, and returns its length, or `None` at `end`.

@@ -13,7 +13,7 @@ use std::os::fd::AsFd;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use rfx_interop::summarize_round_trips;
+use rfx_interop::{run_baseline, summarize_round_trips};
 use rfx_xdp_prog::{Filter, Mode, Program, ROCE_PORT, SocketMap};
 use socket::Socket;
 
@@ -34,14 +34,7 @@ const MAX_SAMPLES: usize = 1 << 22;
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() -> ExitCode {
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    match run(&arguments) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("bare-xdp: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    run_baseline("bare-xdp", run)
 }
 
 fn run(arguments: &[String]) -> Result {

@@ -4,6 +4,7 @@ mod gids;
 
 use std::net::{IpAddr, Ipv6Addr};
 
+pub(crate) use rfx_link::gid_of;
 use rfx_link::{Interface, MAX_FRAME};
 use rfx_wire::{Envelope, Headers};
 
@@ -157,13 +158,6 @@ fn alike(gid: Ipv6Addr, peer: Ipv6Addr) -> bool {
 /// The longest frame that both the interface and the link take. The MTU does not count a VLAN tag.
 fn room(interface: &Interface, frame_limit: usize) -> usize {
     frame_limit.min(interface.mtu as usize + ETHERNET_HEADER + 4)
-}
-
-pub(crate) fn gid_of(address: IpAddr) -> Ipv6Addr {
-    match address {
-        IpAddr::V4(address) => address.to_ipv6_mapped(),
-        IpAddr::V6(address) => address,
-    }
 }
 
 /// The longest frame of a connection with this path MTU.

@@ -1,10 +1,11 @@
 //! Connecting two queue pairs with settings that suit most programs.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::Ipv6Addr;
 use std::str::FromStr;
 
 use crate::limits::MAX_RD_ATOMIC;
+use crate::port::gid_of;
 use crate::{Access, Address, Attributes, Error, Mtu, QueuePair, State};
 
 /// What a peer must know in order to connect. Send it by any means: it prints as one word, and
@@ -43,10 +44,7 @@ impl FromStr for Endpoint {
     fn from_str(text: &str) -> Result<Self, Error> {
         let mut fields = text.trim().split('/');
         let mut parse = || {
-            let gid = match fields.next()?.parse().ok()? {
-                IpAddr::V4(address) => address.to_ipv6_mapped(),
-                IpAddr::V6(address) => address,
-            };
+            let gid = gid_of(fields.next()?.parse().ok()?);
             let mut u24 = || u32::from_str_radix(fields.next()?, 16).ok().filter(|n| n >> 24 == 0);
             let (qpn, psn) = (u24()?, u24()?);
             let bytes: u32 = fields.next()?.parse().ok()?;
