@@ -7,6 +7,7 @@
 
 local UDP_PORT, BTH, ICRC = 4791, 12, 4
 local REPORT, PROBE, TIMES, DATA, STATUS, PADDED = 0xe0, 0xe1, 0xe2, 0xf4, 0xf5, 0xf6
+local TRIAL, OPEN, SWITCH = 0xf7, 0xf8, 0xf9
 -- The frames of older captures, in which each connection had frames of its own.
 local OLD_DATA, OLD_STATUS, OLD_PADDED = 0xf0, 0xf1, 0xf2
 local PATH_BODY, CHUNK_HEADER = 36, 12
@@ -17,6 +18,7 @@ local MAX_PACKET, MAX_SPAN, WRAP = 4096 + 128, 2 * 1024 * 1024, 4294967296
 local names = {
     [REPORT] = "Report", [PROBE] = "Probe", [TIMES] = "Times",
     [DATA] = "Data", [STATUS] = "Status", [PADDED] = "Padded",
+    [TRIAL] = "Offload trial", [OPEN] = "Offload is open", [SWITCH] = "Switch to offload",
     [OLD_DATA] = "Data", [OLD_STATUS] = "Status", [OLD_PADDED] = "Padded",
 }
 for marks = 1, 7 do
@@ -75,6 +77,7 @@ define("uint32", "hello.sent_untagged", "PSNs sent without a tag")
 define("uint32", "hello.taken_untagged", "PSNs taken without a tag")
 define("uint32", "hello.path_qpn", "Path's end, number", base.HEX)
 define("uint32", "hello.path_id", "Path's end, id", base.HEX)
+define("uint16", "hello.offload_port", "Offload port")
 define("uint8", "report.syndrome", "Syndrome", base.HEX, syndromes)
 define("uint24", "report.msn", "Message sequence number")
 define("bool", "report.waiting", "Go on waiting", 8, nil, 1)
@@ -139,14 +142,15 @@ end
 local function hello(tvb, pinfo, root)
     local mad = BTH + 8
     if tvb:len() < mad + 72 or tvb(0, 1):uint() ~= 0x64 or tvb(5, 3):uint() ~= 1
-        or tvb:raw(mad, 3) ~= "\1\78\1" or tvb:raw(mad + 37, 3) ~= "\2rf" then
+        or tvb:raw(mad, 3) ~= "\1\78\1" or tvb:raw(mad + 37, 3) ~= "\2rf"
+        or tvb(mad + 16, 2):uint() ~= 0x10 then
         return
     end
     local kind = "ask"
     if tvb(mad + 3, 1):uint() ~= 1 then
         kind = tvb(mad + 4, 2):uint() == 0 and "answer" or "refusal"
     end
-    local tree = root:add(rfx, tvb(mad, math.min(88, tvb:len() - mad)), "rfx Hello")
+    local tree = root:add(rfx, tvb(mad, math.min(90, tvb:len() - mad)), "rfx Hello")
     tree:add(fields["hello.kind"], tvb(mad + 3, 3), kind)
     add(tree, tvb(mad):tvb(), {
         "hello.from", 40, 4, "hello.to", 44, 4,
@@ -155,7 +159,7 @@ local function hello(tvb, pinfo, root)
         "hello.max_frame", 52, 4, "hello.epoch", 56, 4, "hello.echo", 60, 4, "hello.mode", 64, 1,
         "hello.has_tag", 65, 1, "hello.filters", 65, 1, "hello.tag", 66, 2,
         "hello.first_psn", 68, 4, "hello.sent_untagged", 72, 4, "hello.taken_untagged", 76, 4,
-        "hello.path_qpn", 80, 4, "hello.path_id", 84, 4,
+        "hello.path_qpn", 80, 4, "hello.path_id", 84, 4, "hello.offload_port", 88, 2,
     })
     announce(pinfo, ("Hello (%s) from QP=0x%06x"):format(kind, tvb(mad + 40, 4):uint()))
 end

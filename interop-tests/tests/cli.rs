@@ -183,7 +183,6 @@ fn a_missing_privilege_is_named() {
     complains(&mut packet, 1, &["CAP_NET_RAW", IFACE]);
     let mut insisting = unprivileged(&a, &["run", "--link", "xdp", "ibv_devinfo"]);
     complains(&mut insisting, 1, &["CAP_BPF", IFACE]);
-    complains(&mut unprivileged(&a, &["demo"]), 125, &["root"]);
     assert!(unprivileged(&a, &["run", "ibv_devices"]).run().stdout.contains("rfx0"));
 }
 
@@ -195,11 +194,7 @@ fn another_xdp_program_is_named() {
     squatter.wait_for_line("attached");
     let mut insisting = a.rfx(&["--link", "xdp"], "ibv_devinfo");
     complains(&mut insisting, 1, &["another XDP program", "squatter"]);
-    complains(
-        &mut a.rfx(&[], "ibv_devinfo"),
-        0,
-        &["packet link", "another XDP program", "squatter"],
-    );
+    complains(&mut a.rfx(&[], "ibv_devinfo"), 0, &["udp link", "another XDP program", "squatter"]);
     squatter.succeed();
 }
 

@@ -55,7 +55,8 @@ fn cures(host: &Host, name: &str, status: &str, words: &str) {
 fn a_healthy_host_passes_every_check() {
     let Pair { a, b: _b } = healthy();
     let checks = checks(&mut doctor(&a, ""));
-    assert!(checks.len() == 14 && checks.iter().all(|c| c["status"] == "ok"), "{checks:#?}");
+    let is_fine = |check: &Value| check["status"] == "ok";
+    assert!(checks.len() == 15 && checks.iter().all(is_fine), "{checks:#?}");
     let text = doctor(&a, "").run().stdout;
     let package =
         Command::new("dpkg-query").args(["-Wf", "${Version}", "libibverbs1"]).run().stdout;
@@ -157,7 +158,7 @@ fn the_reading_of_the_firewall_agrees_with_the_kernel() {
 fn the_forecast_of_the_xdp_mode_comes_true() {
     let Pair { a, b: _b } = healthy();
     a.ip("link add bridge0 up type bridge");
-    for (iface, status, mode) in [(IFACE, "ok", "native"), ("bridge0", "warn", "generic")] {
+    for (iface, status, mode) in [(IFACE, "ok", "generic"), ("bridge0", "warn", "generic")] {
         finds(doctor(&a, "").args(["--iface", iface]), "xdp-mode", status, mode);
         let devinfo = a.rfx(&["--iface", iface], "ibv_devinfo").run();
         assert!(devinfo.stdout.contains(&format!("{mode} XDP")), "{devinfo}");
@@ -171,7 +172,7 @@ fn privileges_and_locked_memory() {
     finds(&mut doctor(&a, &only("")), "privileges", "ok", "UDP link");
     finds(doctor(&a, &only("")).env("RFX_LINK", "packet"), "privileges", "fail", "CAP_NET_RAW");
     let raw = only(",+net_raw");
-    finds(&mut doctor(&a, &raw), "privileges", "warn", "CAP_BPF");
+    finds(&mut doctor(&a, &raw), "privileges", "ok", "UDP link");
     finds(doctor(&a, &raw).env("RFX_LINK", "xdp"), "privileges", "fail", "CAP_BPF");
     finds(doctor(&a, &raw).env("RFX_LINK", "packet"), "privileges", "ok", "packet link");
 
@@ -179,7 +180,7 @@ fn privileges_and_locked_memory() {
         "ip link add veth0 up type veth peer name veth1; exec \"$0\" doctor --iface veth0 \"$1\"";
     let mut nested = a.command("unshare");
     nested.args(["-rn", "sh", "-ec", script]).arg(rfx_binary());
-    finds(&mut nested, "privileges", "warn", "user namespace");
+    finds(nested.env("RFX_LINK", "xdp"), "privileges", "fail", "user namespace");
 
     let three = only(",+net_raw,+net_admin,+bpf");
     let limited = |kib: u32| doctor(&a, &format!("prlimit --memlock={} {three}", kib << 10));
@@ -228,7 +229,8 @@ fn a_live_interface_is_left_alone() {
     let Pair { a, b } = healthy();
     let mut server = a.rfx(&[], "ibv_rc_pingpong").args(["-g", "1", "-e", "-c"]).start();
     server.wait_for_port(18515);
-    finds(&mut doctor(&a, ""), "xdp-program", "warn", "another rfx process");
+    finds(&mut doctor(&a, ""), "xdp-program", "ok", "an rfx process");
+    finds(&mut doctor(&a, "RFX_LINK=xdp"), "xdp-program", "fail", "another rfx process");
 
     // Attaching or changing anything would be announced before the MTU that is set here.
     let mut monitor = b.command("ip").args(["-o", "monitor", "link"]).start();

@@ -3,6 +3,8 @@
 mod processes {
     mod choice;
     mod devices;
+    mod offload;
     mod programs;
+    mod sharing;
     mod udp;
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use rfx_interop::{IFACE, Pair, Run, rfx_binary, scratch_dir};
+use rfx_interop::{Pair, Run, for_nobody, rfx_binary, scratch_dir};
 
 const SHIPPED: &str = "/usr/share/doc/rdma-core/tests";
 const VENDORS: [&str; 3] = ["test_cuda", "test_efa", "test_mlx5"];
@@ -39,8 +39,9 @@ const SKIPS: [(&str, &str); 5] = [
 
 /// The suite reads sysfs itself to find the device's interface, and skips rdma_cm if it cannot.
 /// This gives it that one directory, in a mount namespace of its own.
-const WITH_SYSFS: &str = r#"mount -t tmpfs none /sys/class && mount -t tmpfs none /sys/kernel/mm &&
-    mkdir -p "/sys/class/infiniband/rfx0/device/net/$0" && exec "$@""#;
+const WITH_SYSFS: &str = "mount -t tmpfs none /sys/class; mount -t tmpfs none /sys/kernel/mm
+    mkdir -p /sys/class/infiniband/rfx0/device/net/veth0";
+const SUITE: &str = "/usr/bin/python3 run_tests.py --dev rfx0 --gid 1 -v";
 
 fn unpack() -> PathBuf {
     fs::remove_dir_all(scratch_dir("pyverbs")).unwrap();
@@ -74,12 +75,21 @@ fn skipped(report: &str) -> BTreeSet<&str> {
 
 #[test]
 fn nothing_fails_and_only_the_known_tests_skip() {
-    let suite = unpack();
     let Pair { a, b: _b } = Pair::new();
-    let mut command = a.command("unshare");
-    command.args(["--mount", "sh", "-c", WITH_SYSFS, IFACE]).arg(rfx_binary());
-    command.args(["run", "--", "/usr/bin/python3", "run_tests.py", "--dev", "rfx0", "--gid", "1"]);
-    command.arg("-v").current_dir(suite);
+    let mut command = a.command("sh");
+    command.args(["-ec", &format!(r#"{WITH_SYSFS}; exec "$0" run -- {SUITE}"#)]).arg(rfx_binary());
+    check(command.current_dir(unpack()));
+}
+
+#[test]
+fn the_same_holds_for_an_ordinary_user() {
+    let Pair { a, b: _b } = Pair::new();
+    let mut command = a.as_nobody_after(WITH_SYSFS, "-all", "env");
+    command.arg("--chdir").args([unpack(), rfx_binary()].map(for_nobody));
+    check(command.args(["run", "--link", "udp", "--"]).args(SUITE.split(' ')));
+}
+
+fn check(command: &mut Command) {
     let report = command.start().patience(Duration::from_secs(600)).succeed().stderr;
 
     let expected: BTreeSet<_> = SKIPS.iter().flat_map(|(_, names)| names.split(' ')).collect();

@@ -1,7 +1,7 @@
 //! Checked traffic under loss, churn, killed peers and a storm of signals. `soak/soak.h` tells how
 //! it is checked. It lasts `RFX_TEST_SOAK_SECONDS`, or a few.
 //!
-//! Two residents live throughout, on AF_XDP. Visitors come and are killed, on a third host with a
+//! Two residents live throughout, on AF_XDP with offload for bulk. Visitors come and are killed, on a third host with a
 //! smaller MTU or beside a resident.
 
 use std::collections::BTreeMap;
@@ -45,7 +45,7 @@ impl Soak {
             switch.ip(&format!("link set {port} master bridge0 up"));
             let rules = format!(
                 "table netdev loss {{ chain {port} {{ type filter hook ingress device {port} \
-                 priority 0; udp dport 4791 numgen random mod 1000 < {LOST_IN_1000} counter drop; \
+                 priority 0; meta l4proto udp numgen random mod 1000 < {LOST_IN_1000} counter drop; \
                  }}; }}"
             );
             switch.command("nft").arg(rules).run();
@@ -72,7 +72,8 @@ impl Soak {
     }
 
     fn visit(&self) {
-        let places = [(2, "xdp"), (2, "packet"), (0, "auto"), (1, "auto")];
+        let places =
+            [(2, "xdp"), (2, "packet"), (2, "udp"), (2, "auto"), (0, "auto"), (1, "packet")];
         let (host, link) = fastrand::choice(places).unwrap();
         let extensions = fastrand::bool();
         let mut visitor = self.start(host, link, extensions, "visitor a b");
@@ -139,8 +140,8 @@ fn no_wrong_byte_no_false_success_no_hang_and_no_growth() {
     });
     let soak = Soak::new();
     let mut residents = [
-        soak.start(0, "xdp", true, "a a b b b visitor visitor"),
-        soak.start(1, "xdp", true, "b b a a a visitor visitor"),
+        soak.start(0, "auto", true, "a a b b b visitor visitor"),
+        soak.start(1, "auto", true, "b b a a a visitor visitor"),
     ];
     let (start, mut first, mut visitors) = (Instant::now(), None, 0);
     for epoch in 1.. {

@@ -42,7 +42,10 @@ fn once(link: Link, flags: &[&str], line: &str, frames: u64) -> (Output, Counter
     }
 
     let [server, client] = files.map(CounterFile::totals);
-    let crossed = |from: &Counters, to: &Counters| from["xdp_tx_frames"].min(to["xdp_rx_frames"]);
+    let crossed = |from: &Counters, to: &Counters| {
+        let count = |link| from[&format!("{link}_tx_frames")].min(to[&format!("{link}_rx_frames")]);
+        count("xdp") + count("udp")
+    };
     let (out, back) = (crossed(&client, &server), crossed(&server, &client));
     assert!(out > 0 && back > 0 && out + back >= frames, "{client:?}\n{server:?}");
     assert!(kernel_packets(&a) + kernel_packets(&b) < frames, "the kernel saw the traffic");

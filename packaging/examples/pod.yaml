@@ -10,7 +10,7 @@ spec:
     - name: server
       image: registry.example/rfx-example:1
       # Kubernetes gives added capabilities only to root, so setpriv hands three of them to an
-      # ordinary user and drops the rest. For the packet link alone, keep only net_raw.
+      # ordinary user and drops the rest. The UDP link needs no capability at all.
       command:
         - setpriv
         - --reuid=65534

@@ -15,6 +15,28 @@ pub const STATUS: Opcode = Opcode(0xf5);
 /// Padding, to find out whether the path carries a frame this long.
 pub const PADDED: Opcode = Opcode(0xf6);
 
+/// What the ends of a path tell each other of their offload sockets. It has a frame's header, of which
+/// only the ids count, and no number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum OffloadSignal {
+    /// It is sent to the offload socket, to find out whether anything gets there.
+    Trial = 0xf7,
+    /// A trial has arrived.
+    Open = 0xf8,
+    /// The frames after this one go to the offload socket.
+    Switch = 0xf9,
+}
+
+impl OffloadSignal {
+    pub fn of(opcode: Opcode) -> Option<Self> {
+        [Self::Trial, Self::Open, Self::Switch].into_iter().find(|it| it.opcode() == opcode)
+    }
+
+    pub fn opcode(self) -> Opcode {
+        Opcode(self as u8)
+    }
+}
+
 /// What comes before a frame's body.
 pub const OVERHEAD: usize = Bth::LEN + Header::LEN;
 /// The bytes that one range takes in a [`STATUS`] frame.
@@ -34,6 +56,8 @@ pub struct End {
     pub qpn: Qpn,
     /// Never 0. It differs for each pair of addresses and class of traffic, and after a restart.
     pub id: u32,
+    /// The UDP port of its device's offload socket, or 0 if that has none.
+    pub offload_port: u16,
 }
 
 /// A frame's number, and its sender's report of the frames that it has received.
@@ -107,7 +131,7 @@ macro_rules! fields {
 }
 
 impl<'a> PathFrame<'a> {
-    /// `bytes` are a packet whose opcode is that of [a frame](is_frame).
+    /// `bytes` are a packet whose opcode is that of [a frame](is_frame), or of an [`OffloadSignal`].
     #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
         let (bth, rest) = bytes.split_first_chunk::<{ Bth::LEN }>().ok_or(Error::Truncated)?;

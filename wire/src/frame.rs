@@ -41,7 +41,7 @@ impl Envelope {
 
     /// That of `frame`, whose ICRC is not looked at.
     pub fn of(frame: &[u8]) -> Option<Self> {
-        FrameView::envelope_of(frame)
+        FrameView::check_envelope(frame).ok().map(|view| view.envelope())
     }
 
     /// Where in the frame the BTH starts.

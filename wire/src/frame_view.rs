@@ -27,7 +27,7 @@ macro_rules! require {
     };
 }
 
-/// A frame whose envelope is sound and whose ICRC matches.
+/// A frame that has been checked.
 #[derive(Debug, Clone, Copy)]
 pub struct FrameView<'a> {
     /// The Ethernet header, and the four bytes that may be a tag.
@@ -88,9 +88,10 @@ impl<'a> FrameView<'a> {
         Ok(view)
     }
 
-    /// The envelope, if that is sound, whatever the ICRC.
-    pub(crate) fn envelope_of(frame: &'a [u8]) -> Option<Envelope> {
-        Self::split(frame).map(|unchecked| unchecked.view.envelope())
+    /// As [`Self::check`], whatever the ICRC. It is for a frame that has crossed no wire.
+    #[inline(always)]
+    pub fn check_envelope(frame: &'a [u8]) -> Result<Self, Error> {
+        Self::split(frame).map(|unchecked| unchecked.view).ok_or_else(|| diagnose(frame))
     }
 
     /// Returns `None` unless the envelope is sound.
@@ -162,6 +163,22 @@ impl<'a> FrameView<'a> {
             V6(headers) => headers[23],
             Grh(header) => header[23],
         }
+    }
+
+    /// It is 0 in RoCEv1.
+    #[inline]
+    pub fn source_port(&self) -> u16 {
+        match self.headers {
+            V4(headers) => get(headers, IPV4_HEADER_LEN),
+            V6(headers) => get(headers, IPV6_HEADER_LEN),
+            Grh(_) => 0,
+        }
+    }
+
+    /// See [`Bth::invite_segments`].
+    #[inline]
+    pub fn invites_segments(&self) -> bool {
+        self.packet[Bth::INVITES_SEGMENTS.0] & Bth::INVITES_SEGMENTS.1 != 0
     }
 
     #[inline]
@@ -372,7 +389,7 @@ mod tests {
                 IpAddr::V4(source) => source.octets()[3],
                 IpAddr::V6(source) => source.octets()[15],
             };
-            assert_eq!(view.source_hint(), last_byte);
+            assert_eq!((view.source_hint(), view.source_port()), (last_byte, envelope.source_port));
             assert_eq!(view.is_marked(), envelope.is_marked());
             for other in ips().into_iter().flat_map(|ip| [ip, reversed(ip)]) {
                 assert_eq!(view.answers(&other), ip.answers(&other));

@@ -84,6 +84,16 @@ impl Bth {
         (packet[0], packet[8]) = (opcode, packet[8] | reserved);
     }
 
+    /// A reserved bit, in the byte that the ICRC leaves out. Only an rfx device that has been heard
+    /// from port 4791 is sent it.
+    pub(crate) const INVITES_SEGMENTS: (usize, u8) = (4, 0x01);
+
+    /// Has `packet` say that its sender takes frames as the segments of one UDP datagram.
+    #[inline]
+    pub fn invite_segments(packet: &mut [u8]) {
+        packet[Self::INVITES_SEGMENTS.0] |= Self::INVITES_SEGMENTS.1;
+    }
+
     /// Changes the P_Key of a packet that has been written.
     #[inline]
     pub fn set_pkey(packet: &mut [u8], pkey: u16) {

@@ -2,22 +2,12 @@
 
 use core::fmt;
 
-use crate::cm::{QKEY, QPN};
 use crate::delivery::End;
 use crate::header::{get, put};
-use crate::{Bth, Deth, Headers, Opcode, Operation, Packet, Psn, Qpn, Service};
+use crate::vendor::{self, Method};
+use crate::{Packet, Psn, Qpn};
 
-const OPCODE: Opcode = Opcode::new(Service::Ud, Operation::SendOnly);
-const LEN: usize = 256;
-/// Base version 1, a vendor class of the range that has OUIs, and the class's version.
-const PREFIX: [u8; 3] = [1, 0x4e, 1];
-/// Locally administered, so it is no vendor's.
-const OUI: [u8; 3] = [0x02, 0x72, 0x66];
 const ATTRIBUTE: u16 = 0x0010;
-const GET: u8 = 0x01;
-const GET_RESPONSE: u8 = 0x81;
-/// The status with which Linux returns a Get that no agent takes.
-const UNSUPPORTED: u16 = 0x000c;
 
 bitflags::bitflags! {
     /// Extensions to RoCEv2. A connection uses those that both of its ends offer.
@@ -122,18 +112,12 @@ impl Hello {
     }
 
     /// Reserved bytes and unknown features are ignored.
-    pub fn from_packet(Packet { headers, payload }: &Packet) -> Option<Self> {
-        let bytes = payload.first_chunk::<LEN>()?;
-        let is_hello = (headers.bth.opcode, headers.bth.dest_qp) == (OPCODE, QPN)
-            && headers.deth?.qkey == QKEY
-            && bytes.starts_with(&PREFIX)
-            && bytes[16..18] == ATTRIBUTE.to_be_bytes()
-            && bytes[37..40] == OUI;
-        let kind = match (bytes[3], get::<u16, 2>(bytes, 4)) {
-            (GET, _) => HelloKind::Ask,
-            (GET_RESPONSE, 0) => HelloKind::Answer,
-            (GET_RESPONSE, _) => HelloKind::Refusal,
-            _ => return None,
+    pub fn from_packet(packet: &Packet) -> Option<Self> {
+        let (method, bytes) = vendor::parse(packet, ATTRIBUTE)?;
+        let kind = match method {
+            Method::Get => HelloKind::Ask,
+            Method::Response => HelloKind::Answer,
+            Method::Unsupported => HelloKind::Refusal,
         };
         let hello = Self {
             kind,
@@ -150,31 +134,27 @@ impl Hello {
             first_psn: Psn::new(get(bytes, 68)),
             sent_untagged: get(bytes, 72),
             taken_untagged: get(bytes, 76),
-            end: Some(End { qpn: Qpn::new(get(bytes, 80)), id: get(bytes, 84) })
-                .filter(|end| end.id != 0),
+            end: Some(End {
+                qpn: Qpn::new(get(bytes, 80)),
+                id: get(bytes, 84),
+                offload_port: get(bytes, 88),
+            })
+            .filter(|end| end.id != 0),
         };
-        (is_hello && hello.epoch != 0).then_some(hello)
+        (hello.epoch != 0).then_some(hello)
     }
 
     /// Writes a packet for QP1 at the start of `buffer`, and returns its length.
     pub fn emit(&self, buffer: &mut [u8]) -> usize {
-        let deth = Some(Deth { qkey: QKEY, source_qp: QPN });
-        let headers = Headers { deth, ..Bth::new(OPCODE, QPN, Psn::default()).into() };
-        let (len, bytes) = headers.emit(LEN, buffer);
         // A response has the transaction ID of its request.
-        let (method, status, asker, transaction) = match self.kind {
-            HelloKind::Ask => (GET, 0, self.from, self.epoch),
-            HelloKind::Answer => (GET_RESPONSE, 0, self.to, self.echo),
-            HelloKind::Refusal => (GET_RESPONSE, UNSUPPORTED, self.from, self.epoch),
+        let (method, asker, transaction) = match self.kind {
+            HelloKind::Ask => (Method::Get, self.from, self.epoch),
+            HelloKind::Answer => (Method::Response, self.to, self.echo),
+            HelloKind::Refusal => (Method::Unsupported, self.from, self.epoch),
         };
-        bytes.fill(0);
-        bytes[..3].copy_from_slice(&PREFIX);
-        bytes[3] = method;
-        put(bytes, 4, status);
+        let (len, bytes) = vendor::emit(method, ATTRIBUTE, vendor::LEN, buffer);
         put(bytes, 8, asker.get());
         put(bytes, 12, transaction);
-        put(bytes, 16, ATTRIBUTE);
-        bytes[37..40].copy_from_slice(&OUI);
         put(bytes, 40, self.from.get());
         put(bytes, 44, self.to.get());
         put(bytes, 48, self.features.bits());
@@ -190,6 +170,7 @@ impl Hello {
         if let Some(end) = self.end {
             put(bytes, 80, end.qpn.get());
             put(bytes, 84, end.id);
+            put(bytes, 88, end.offload_port);
         }
         len
     }

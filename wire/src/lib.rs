@@ -9,6 +9,7 @@
 
 pub mod cm;
 pub mod delivery;
+mod echo;
 mod ecn;
 mod frame;
 mod frame_view;
@@ -23,8 +24,10 @@ mod pause;
 mod reflection;
 mod socket;
 mod template;
+mod vendor;
 mod view;
 
+pub use echo::{Echo, EchoKind};
 pub use frame::{Envelope, Frame, source_port};
 pub use frame_view::FrameView;
 pub use header::{Aeth, AtomicEth, Bth, Deth, Nak, Reth, RnrTimer, Syndrome, feth};

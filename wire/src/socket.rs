@@ -4,7 +4,7 @@
 //! and corrects the ICRC. A receiver is not shown the ID, and works it out from the ICRC.
 
 use rfx_crc::Shift;
-use smoltcp::wire::{Ipv4Packet, UDP_HEADER_LEN};
+use smoltcp::wire::{IPV4_HEADER_LEN, Ipv4Packet, UDP_HEADER_LEN};
 
 use crate::header::{get, put};
 use crate::{Envelope, ICRC_LEN, Ip, Template};
@@ -12,37 +12,29 @@ use crate::{Envelope, ICRC_LEN, Ip, Template};
 /// Where the ID lies in an IPv4 header.
 const ID: usize = 4;
 
-/// Changes the ID and the source port of frames that have one length, and one kind of envelope.
+/// Corrects the ICRCs of UDP payloads of one length, for a change to one field of their headers.
 #[derive(Debug, Clone, Copy)]
-pub struct Restamper {
-    /// Where each field lies in a frame, and its way to the ICRC.
-    id: Option<(usize, Shift)>,
-    source_port: (usize, Shift),
-}
+pub struct Restamper(Shift);
 
 impl Restamper {
-    pub fn new(envelope: &Envelope, frame_len: usize) -> Self {
-        let field = |at| (at, Shift::forward(frame_len - ICRC_LEN - at));
-        Self {
-            id: matches!(envelope.ip, Ip::V4 { .. }).then(|| field(envelope.ip_offset() + ID)),
-            source_port: field(envelope.packet_offset() - UDP_HEADER_LEN),
-        }
+    /// For the ID of an IPv4 header.
+    pub fn of_id(payload_len: usize) -> Self {
+        Self::of_field(IPV4_HEADER_LEN - ID + UDP_HEADER_LEN, payload_len)
     }
 
-    /// The ICRC and the IPv4 checksum follow.
-    pub fn restamp(&self, frame: &mut [u8], id: u16, source_port: u16) {
-        let (covered, icrc) = frame.split_last_chunk_mut().expect("it ends with an ICRC");
-        for (field, value) in [(self.id, id), (Some(self.source_port), source_port)] {
-            let Some((at, shift)) = field else { continue };
-            let difference = (get::<u16, 2>(covered, at) ^ value).swap_bytes();
-            if difference != 0 {
-                put(covered, at, value);
-                *icrc = (u32::from_le_bytes(*icrc) ^ shift.apply(difference.into())).to_le_bytes();
-            }
-        }
-        if let Some((at, _)) = self.id {
-            Ipv4Packet::new_unchecked(&mut frame[at - ID..]).fill_checksum();
-        }
+    pub fn of_source_port(payload_len: usize) -> Self {
+        Self::of_field(UDP_HEADER_LEN, payload_len)
+    }
+
+    /// The field starts `ahead` bytes before the payload.
+    fn of_field(ahead: usize, payload_len: usize) -> Self {
+        Self(Shift::forward(ahead + payload_len - ICRC_LEN))
+    }
+
+    /// Makes the ICRC fit the field with these `bits` flipped. A second call undoes the first.
+    pub fn flip(self, payload: &mut [u8], bits: u16) {
+        let icrc = payload.last_chunk_mut().expect("it ends with an ICRC");
+        *icrc = (u32::from_le_bytes(*icrc) ^ self.0.apply(bits.swap_bytes().into())).to_le_bytes();
     }
 }
 
@@ -132,8 +124,12 @@ mod tests {
             let after = Envelope { vlan: before.vlan, ..envelope(v4, id, 4791) };
             let ((mut frame, len), (expected, _)) =
                 (sealed(&before, packet_len), sealed(&after, packet_len));
-            Restamper::new(&before, len).restamp(&mut frame[..len], id, 4791);
-            assert_eq!(frame[..len], expected[..len]);
+            let payload = &mut frame[before.packet_offset()..len];
+            Restamper::of_source_port(payload.len()).flip(payload, 0xc123 ^ 4791);
+            if v4 {
+                Restamper::of_id(payload.len()).flip(payload, 9 ^ id);
+            }
+            assert_eq!(*payload, expected[after.packet_offset()..len]);
         }
     }
 

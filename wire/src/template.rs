@@ -61,21 +61,34 @@ impl Template {
     /// As [`Envelope::seal`].
     #[inline(always)]
     pub fn seal(&self, frame: &mut [u8], packet_len: usize) -> usize {
+        self.write::<true>(frame, packet_len)
+    }
+
+    /// As [`Self::seal`], but it leaves the ICRC's four bytes as they are.
+    #[inline(always)]
+    pub fn enclose(&self, frame: &mut [u8], packet_len: usize) -> usize {
+        self.write::<false>(frame, packet_len)
+    }
+
+    #[inline(always)]
+    fn write<const ICRC: bool>(&self, frame: &mut [u8], packet_len: usize) -> usize {
         // Only untagged IPv4 has this offset. With all of them known, few bounds are left to check.
-        if self.packet_offset() == PLAIN_IP_OFFSET + V4_LEN {
-            self.seal_as(Form::V4, (PLAIN_IP_OFFSET, PLAIN_IP_OFFSET + V4_LEN), frame, packet_len)
+        const PLAIN: (usize, usize) = (PLAIN_IP_OFFSET, PLAIN_IP_OFFSET + V4_LEN);
+        if self.packet_offset() == PLAIN.1 {
+            self.write_as::<ICRC>(Form::V4, PLAIN, frame, packet_len)
         } else {
-            self.seal_in_any_form(frame, packet_len)
+            self.write_in_any_form::<ICRC>(frame, packet_len)
         }
     }
 
     #[inline(never)]
-    fn seal_in_any_form(&self, frame: &mut [u8], packet_len: usize) -> usize {
-        self.seal_as(self.form, (self.ip_offset.into(), self.packet_offset()), frame, packet_len)
+    fn write_in_any_form<const ICRC: bool>(&self, frame: &mut [u8], packet_len: usize) -> usize {
+        let offsets = (self.ip_offset.into(), self.packet_offset());
+        self.write_as::<ICRC>(self.form, offsets, frame, packet_len)
     }
 
     #[inline(always)]
-    fn seal_as(
+    fn write_as<const ICRC: bool>(
         &self,
         form: Form,
         (ip_offset, packet_offset): (usize, usize),
@@ -110,7 +123,9 @@ impl Template {
             put(datagram, 4, carried(0));
             &icrc::GRH
         };
-        trailer[..icrc::LEN].copy_from_slice(&icrc::compute(datagram, variant));
+        if ICRC {
+            trailer[..icrc::LEN].copy_from_slice(&icrc::compute(datagram, variant));
+        }
         end + icrc::LEN
     }
 }

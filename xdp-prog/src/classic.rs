@@ -5,12 +5,12 @@
 use std::net::IpAddr;
 
 use libc::{
-    BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_LD,
-    BPF_LEN, BPF_RET, BPF_W, SKF_AD_OFF, SKF_AD_VLAN_TAG, SKF_AD_VLAN_TAG_PRESENT, SKF_NET_OFF,
-    sock_filter,
+    BPF_B, BPF_H, BPF_JGE, BPF_JGT, BPF_W, SKF_AD_OFF, SKF_AD_VLAN_TAG, SKF_AD_VLAN_TAG_PRESENT,
+    SKF_NET_OFF, sock_filter,
 };
 
 use crate::Filter;
+use crate::classic_asm::Code;
 use crate::layout::*;
 
 const SOURCE_MAC: i16 = 6;
@@ -36,10 +36,10 @@ impl Filter {
         code.if_equal(ETHERTYPE_ROCE_V1, |code| self.grh(code));
         code.require(ETHERTYPE_IPV6);
         self.ipv6(&mut code);
-        code.0
+        code.finish()
     }
 
-    /// A raw UDP socket's filter. It keeps multicast, connection management and the device's
+    /// A raw UDP socket's filter. It keeps multicast, connection management, echoes and the device's
     /// datagrams.
     pub fn for_raw_socket(&self, ipv6: bool) -> Vec<sock_filter> {
         let mut code = Code::default();
@@ -57,12 +57,13 @@ impl Filter {
         code.if_equal(group_bits[1], Code::keep);
         code.load(BPF_W, bth + BTH_DESTINATION).and(QPN_MASK);
         code.if_equal(MANAGEMENT_QP, |code| {
-            code.load(BPF_B, bth + MANAGEMENT_CLASS).require(CLASS_CM);
+            code.load(BPF_B, bth + MANAGEMENT_CLASS).if_equal(CLASS_CM, Code::keep);
+            code.load(BPF_H, bth + MANAGEMENT_ATTRIBUTE).require(ATTRIBUTE_ECHO);
             code.keep();
         });
         self.own_queue_pair(&mut code);
         code.keep();
-        code.0
+        code.finish()
     }
 
     fn ipv4(&self, code: &mut Code) {
@@ -124,101 +125,12 @@ impl Filter {
 
     /// Refuses the frame if it is a hello for another device's queue pair.
     fn own_hello(&self, code: &mut Code, bth: i16) {
-        code.if_frame_reaches(bth + HELLO_STEERED_LEN, |code| {
-            code.if_matches(bth, &HELLO, &|code| {
-                code.load(BPF_W, bth + HELLO_OUTCOME).and(HELLO_OUTCOME_MASK);
-                code.load_either(HELLO_ANSWER, bth + HELLO_FROM, bth + HELLO_TO);
-                self.own_queue_pair(code.and(QPN_MASK));
-            });
-        });
+        code.if_hello(bth, &|code| self.own_queue_pair(code));
     }
 
     /// Refuses the frame unless the QPN that was last loaded is the device's.
     fn own_queue_pair(&self, code: &mut Code) {
         code.branch(BPF_JGE, *self.qpns.start(), 1, 0).refuse();
         code.branch(BPF_JGT, *self.qpns.end(), 0, 1).refuse();
-    }
-}
-
-/// Conditions test what was last loaded.
-#[derive(Default)]
-struct Code(Vec<sock_filter>);
-
-impl Code {
-    fn load(&mut self, size: u32, offset: impl Into<i32>) -> &mut Self {
-        self.emit(BPF_LD | BPF_ABS | size, offset.into().cast_unsigned())
-    }
-
-    fn and(&mut self, mask: impl Into<u32>) -> &mut Self {
-        self.emit(BPF_ALU | BPF_AND, mask.into())
-    }
-
-    fn keep(&mut self) {
-        self.emit(BPF_RET, u32::MAX);
-    }
-
-    fn refuse(&mut self) {
-        self.emit(BPF_RET, 0);
-    }
-
-    fn require(&mut self, value: impl Into<u32>) {
-        self.branch(BPF_JEQ, value.into(), 1, 0).refuse();
-    }
-
-    fn if_equal(&mut self, value: impl Into<u32>, then: impl FnOnce(&mut Self)) {
-        self.branch(BPF_JEQ, value.into(), 1, 0).skip(then);
-    }
-
-    fn unless_equal(&mut self, value: u32, then: impl FnOnce(&mut Self)) {
-        self.branch(BPF_JEQ, value, 0, 1).skip(then);
-    }
-
-    /// Loads the word at `if_above` if what was last loaded exceeds `value`, or else at `otherwise`.
-    fn load_either(&mut self, value: u32, if_above: i16, otherwise: i16) -> &mut Self {
-        self.branch(BPF_JGT, value, 0, 2).load(BPF_W, if_above);
-        self.skip(|code| _ = code.load(BPF_W, otherwise));
-        self
-    }
-
-    fn if_frame_reaches(&mut self, len: i16, then: impl FnOnce(&mut Self)) {
-        self.emit(BPF_LD | BPF_W | BPF_LEN, 0).branch(BPF_JGE, len as u32, 1, 0).skip(then);
-    }
-
-    /// The offsets of `patterns` count from `base`.
-    fn if_matches(&mut self, base: i16, patterns: &[Pattern], then: &dyn Fn(&mut Self)) {
-        let [first, rest @ ..] = patterns else { return then(self) };
-        self.load(BPF_W, base + first.offset).and(first.mask);
-        self.if_equal(first.value, |code| code.if_matches(base, rest, then));
-    }
-
-    /// Gives `verdict` if the frame has `bytes`, an even number of them, at `offset`.
-    fn if_bytes(&mut self, offset: i16, bytes: &[u8], verdict: fn(&mut Self)) {
-        let parts = bytes.chunks(4);
-        for ((offset, part), later) in
-            (offset..).step_by(4).zip(parts.clone()).zip((0..parts.len() as u8).rev())
-        {
-            let value = part.iter().fold(0, |value, &byte| value << 8 | u32::from(byte));
-            self.load(if part.len() == 4 { BPF_W } else { BPF_H }, offset);
-            self.branch(BPF_JEQ, value, 0, 2 * later + 1);
-        }
-        verdict(self);
-    }
-
-    /// A jump, and the block that it jumps over. A branch could cross only 255 instructions.
-    fn skip(&mut self, block: impl FnOnce(&mut Self)) {
-        let jump = self.0.len();
-        block(self.emit(BPF_JMP | BPF_JA, 0));
-        self.0[jump].k = (self.0.len() - jump - 1) as u32;
-    }
-
-    /// Skips `if_true` or `if_false` instructions.
-    fn branch(&mut self, test: u32, k: u32, if_true: u8, if_false: u8) -> &mut Self {
-        self.0.push(sock_filter { code: (BPF_JMP | test) as u16, jt: if_true, jf: if_false, k });
-        self
-    }
-
-    fn emit(&mut self, code: u32, k: u32) -> &mut Self {
-        self.0.push(sock_filter { code: code as u16, jt: 0, jf: 0, k });
-        self
     }
 }

@@ -44,7 +44,16 @@ pub const MANAGEMENT_QP: u32 = 1;
 /// BTH too.
 const MAD: i16 = 20;
 pub const MANAGEMENT_CLASS: i16 = MAD + 1;
+pub const MANAGEMENT_ATTRIBUTE: i16 = MAD + 16;
+/// That of an echo, in rfx's own class.
+pub const ATTRIBUTE_ECHO: u16 = 0x0011;
 pub const CLASS_CM: u8 = 7;
+pub const CM_REQ: u32 = 0x10;
+pub const CM_SIDR_REQ: u32 = 0x17;
+pub const CM_SIDR_REP: u32 = 0x18;
+/// The sender's and the receiver's ID of an exchange. A SIDR REP has the receiver's first.
+pub const CM_LOCAL_ID: i16 = MAD + 24;
+pub const CM_REMOTE_ID: i16 = MAD + 28;
 
 /// Some bits of a big-endian word, and the value that they must have.
 pub struct Pattern {

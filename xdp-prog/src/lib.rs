@@ -4,14 +4,16 @@
 //! addresses as constants. Load a [`Program`] for a [`Filter`], attach it, and put one AF_XDP
 //! socket for each RX queue into its [`SocketMap`]. What the program passes can be picked up by
 //! a packet socket with [`Filter::for_packet_socket`], and what the firewall then accepts of it by
-//! a raw socket with [`Filter::for_raw_socket`].
+//! a raw socket with [`Filter::for_raw_socket`]. [`PortSharing`] steers among UDP sockets.
 
 #![deny(unsafe_code)]
 
 mod asm;
 mod classic;
+mod classic_asm;
 mod layout;
 mod loader;
+mod reuseport;
 mod steer;
 #[allow(unsafe_code)]
 mod sys;
@@ -21,6 +23,7 @@ use std::ops::RangeInclusive;
 
 pub use layout::ROCE_PORT;
 pub use loader::{Attachment, Mode, PROGRAM_NAME, Program, SocketMap, program_name};
+pub use reuseport::{PortMember, PortSharing};
 
 /// Which frames belong to a device.
 #[derive(Clone, Debug)]

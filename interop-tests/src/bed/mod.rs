@@ -12,7 +12,7 @@ pub use guest::Guest;
 pub use machine::{Ip, Machine};
 pub(crate) use relay::{Fate, Relay};
 
-use crate::{Host, IFACE, Link, Run, rfx_binary};
+use crate::{Host, IFACE, Link, Run};
 
 /// Large enough for every path MTU.
 const LINK: Link = Link { mtu: 4200, queues: 1 };
@@ -93,16 +93,10 @@ fn edge_host(number: u8, middle: &Host, port: &str) -> Arc<Host> {
     Arc::new(host)
 }
 
-/// The UDP link runs with no capability but that of reading the build, wherever that is.
+/// The UDP link runs as nobody.
 fn rfx_on(host: Arc<Host>, link: &'static str, extensions: &'static str) -> Machine {
     Machine::rfx(host.addresses().into(), move |program| {
         let flags = ["--link", link, "--extensions", extensions];
-        if link != "udp" {
-            return host.rfx(&flags, program);
-        }
-        let mut command = host.command("setpriv");
-        command.args(["--bounding-set=-all,+dac_override", "--inh-caps=-all", "--pdeathsig=keep"]);
-        command.arg(rfx_binary()).arg("run").args(flags).args(["--", program]);
-        command
+        if link == "udp" { host.rfx_as_nobody(&flags, program) } else { host.rfx(&flags, program) }
     })
 }

@@ -39,6 +39,11 @@ pub fn device(host: &Host, xdp: XdpUse) -> Links {
     host.enter(|| device_here(xdp)).unwrap()
 }
 
+/// A device with AF_XDP, unless another has that.
+pub fn next_device(host: &Host) -> Links {
+    host.enter(|| device_here(XdpUse::Considerate).or_else(|_| device_here(XdpUse::Never))).unwrap()
+}
+
 pub fn has_program(host: &Host) -> bool {
     host.ip(&format!("link show {IFACE}")).contains("xdp")
 }

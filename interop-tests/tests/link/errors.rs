@@ -78,7 +78,7 @@ fn not_ethernet() {
     let host = Host::new(1);
     host.ip("tuntap add tun0 mode tun");
     for name in ["lo", "tun0"] {
-        let links = host.enter(|| Links::open(&Interface::find(Some(name))?, XdpUse::Preferred));
+        let links = host.enter(|| Links::open(&Interface::find(Some(name))?, XdpUse::Considerate));
         assert_fails(links, libc::EINVAL, &[name, "is not Ethernet", "--link udp"]);
     }
 }

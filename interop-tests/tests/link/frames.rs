@@ -4,7 +4,7 @@ use std::net::UdpSocket;
 use std::thread;
 
 use rfx_interop::{IFACE, Pair, wait_until};
-use rfx_link::{Link, MAX_FRAME};
+use rfx_link::{Link, MAX_FRAME, XdpMode};
 
 use super::end::*;
 
@@ -92,7 +92,7 @@ fn a_driver_without_xdp_gets_generic_mode() {
     b.ip("address add 198.51.100.9/24 dev macvlan0");
     let native = a.enter(|| open_here(IFACE)).unwrap();
     let generic = b.enter(|| open_here("macvlan0")).unwrap();
-    assert!(native.is_native() && !native.is_zero_copy() && !generic.is_native());
+    assert_eq!([native.mode(), generic.mode()], [XdpMode::NativeCopy, XdpMode::Generic]);
     let (native, generic) = (native.into(), generic.into());
 
     let there = |len| frame([2, 0, 0, 0, 0, 9], [198, 51, 100, 9].into(), len, len);

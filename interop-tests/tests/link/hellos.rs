@@ -81,7 +81,7 @@ fn assert_gets(link: &Link, frames: &[Vec<u8>]) {
 fn from_the_wire() {
     let Pair { a, b } = Pair::new();
     let peer = open(&a);
-    let devices = [(); 3].map(|()| device(&b, XdpUse::Preferred));
+    let devices = [(); 3].map(|()| next_device(&b));
     let (own, last) = (hellos_for_each(&b, &devices), frames_for_all(&b));
     send(&peer, &[own.concat(), last.clone()].concat());
 
@@ -109,7 +109,7 @@ fn from_this_host() {
 fn what_only_resembles_a_hello_reaches_every_device() {
     let Pair { a, b } = Pair::new();
     let peer = open(&a);
-    let devices = [(); 2].map(|()| device(&b, XdpUse::Preferred));
+    let devices = [(); 2].map(|()| next_device(&b));
     let mut frames = Vec::new();
     for hello in hellos(&b, &devices[0], 2) {
         let mad = hello.len() - FROM_END;

@@ -12,9 +12,8 @@ use super::end::*;
 fn a_frame_reaches_its_slot_and_qp1_and_multicast_reach_all() {
     let Pair { a, b } = Pair::new();
     let peer = open(&a);
-    let devices = [(); 3].map(|()| device(&b, XdpUse::Preferred));
+    let devices = [(); 3].map(|()| next_device(&b));
     assert_eq!(devices.each_ref().map(|device| device.xdp.is_some()), [true, false, false]);
-    assert!(devices[1].reason.contains("another rfx process"), "{}", devices[1].reason);
 
     let own = devices.each_ref().map(|device| frames_to(&b, device, 0..9, 200));
     let shared = frames_for_all(&b);
@@ -30,11 +29,11 @@ fn a_frame_reaches_its_slot_and_qp1_and_multicast_reach_all() {
 fn af_xdp_goes_to_the_next_device_that_opens() {
     let Pair { a, b } = Pair::new();
     let peer = open(&a);
-    let (mut owner, other) = (device(&b, XdpUse::Preferred), device(&b, XdpUse::Preferred));
+    let (mut owner, other) = (next_device(&b), next_device(&b));
     for round in 0..5 {
         drop(owner);
         assert_cross(&peer, &other.packet, &frames_to(&b, &other, round..9, 200));
-        owner = device(&b, XdpUse::Preferred);
+        owner = next_device(&b);
         assert_cross(&peer, owner.xdp.as_ref().unwrap(), &frames_to(&b, &owner, round..9, 200));
     }
 }
@@ -48,7 +47,7 @@ fn slots_run_out_at_the_limit_and_each_interface_has_its_own() {
     let mut slots = a.enter(take_all);
     assert_eq!(slots.iter().map(Slot::number).collect::<BTreeSet<_>>().len(), 128);
 
-    let refusal = a.enter(|| device_here(XdpUse::Preferred)).unwrap_err();
+    let refusal = a.enter(|| device_here(XdpUse::Considerate)).unwrap_err();
     assert_eq!(refusal.errno(), libc::EBUSY);
     assert!(refusal.to_string().contains("128 rfx devices open, which is the limit"), "{refusal}");
     a.enter(|| Slot::take(&Interface::find(Some("other0"))?)).unwrap();
@@ -82,7 +81,7 @@ fn a_name_has_one_holder() {
 #[test]
 fn our_multicast_reaches_the_wire_and_each_device_here_once() {
     let Pair { a, b } = Pair::new();
-    let devices = [(); 2].map(|()| device(&a, XdpUse::Preferred));
+    let devices = [(); 2].map(|()| next_device(&a));
     let far = device(&b, XdpUse::Never);
     let mut frames = frames_for_all(&a).split_off(2);
     frames.iter_mut().for_each(|frame| frame[6..12].copy_from_slice(&a.mac()));

@@ -8,6 +8,8 @@ mod interfaces;
 mod marks;
 mod narrow;
 mod net;
+mod ping;
 mod roce_v1;
 mod sources;
+mod stateful;
 mod stock;

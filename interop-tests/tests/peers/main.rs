@@ -69,6 +69,8 @@ fn main() -> ExitCode {
         trials.push(in_guest(kernel, "sender_of_chunks", senders::ordinary_writes_are_tracked));
         trials.push(in_guest(kernel, "discovery", discovery::rxe_is_sent_only_standard_packets));
         trials.push(in_guest(kernel, "router", networks::rxe_across_a_router));
+        trials.push(in_guest(kernel, "ping", networks::rxe_answers_a_ping));
+        trials.push(in_guest(kernel, "wireguard", networks::rfx_over_wireguard));
         trials.push(in_guest(kernel, "kernel_host", kernel_host::rfx_runs_beside_rxe));
     }
     trials.push(in_guest(KERNELS[1], "vlan_and_bond", networks::rfx_on_a_vlan_and_a_bond));

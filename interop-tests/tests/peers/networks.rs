@@ -135,8 +135,10 @@ pub fn rfx_on_a_vlan_and_a_bond(bed: &Bed, _: &Guest) -> Result<(), Failed> {
         ip -n far link add bond0.7 link bond0 up type vlan id 7
         ip -n far address add 198.18.0.2/24 dev bond0.7";
     shell(bed, bond).run();
-    assert_eq!(pingpong("--iface bond0.7"), ("packet".into(), 0));
-    is_called_on("bond0.7");
+    for (flags, link) in [("", "udp"), (" --link packet", "packet")] {
+        assert_eq!(pingpong(&format!("--iface bond0.7{flags}")), (link.into(), 0));
+        is_called_on(&format!("bond0.7{flags}"));
+    }
     for (flags, words) in [
         ("--iface bond0 --link xdp", r#"a bond, which carries "bond0""#),
         ("--iface far", r#""far" is a member of the bond "bond0""#),
@@ -145,5 +147,58 @@ pub fn rfx_on_a_vlan_and_a_bond(bed: &Bed, _: &Guest) -> Result<(), Failed> {
         assert!(!output.status.success() && output.stderr.contains(words), "{output}");
     }
     shell(bed, "rdma link delete rxe7; ip link delete near; ip netns delete far").run();
+    Ok(())
+}
+
+pub fn rxe_answers_a_ping(_: &Bed, guest: &Guest) -> Result<(), Failed> {
+    let host = guest.neighbour();
+    for mut rfx in [host.command(rfx_binary()), host.as_nobody("-all", rfx_binary())] {
+        let text = rfx.arg("ping").arg(Guest::IPV4.to_string()).run().stdout;
+        assert!(text.contains("Linux's RDMA stack, and answered 3 of 3"), "{text}");
+        assert!(text.ends_with("path MTU    4096\n"), "{text}");
+    }
+    Ok(())
+}
+
+/// The steps of docs/networks.md, between two namespaces in the guest.
+pub fn rfx_over_wireguard(bed: &Bed, _: &Guest) -> Result<(), Failed> {
+    let setup = r#"cd /tmp
+        for n in 1 2; do ip netns add w$n; (umask 077; wg genkey >key$n); done
+        ip -n w1 link add eth0 type veth peer name eth0 netns w2
+        for n in 1 2; do
+            other=$((3 - n))
+            ip -n w$n link set eth0 up
+            ip -n w$n address add 198.18.0.$n/24 dev eth0
+            ip -n w$n link add wg0 type wireguard
+            ip netns exec w$n wg set wg0 listen-port 51820 private-key key$n \
+                peer "$(wg pubkey <key$other)" allowed-ips 10.47.0.$other/32 endpoint 198.18.0.$other:51820
+            ip -n w$n address add 10.47.0.$n/24 dev wg0
+            ip -n w$n link set wg0 up
+        done"#;
+    shell(bed, setup).run();
+    let nobody = |host| {
+        format!(
+            "ip netns exec w{host} /usr/bin/setpriv --reuid=65534 --regid=65534 --clear-groups {}",
+            rfx_binary().display()
+        )
+    };
+    let pingpong = "run --iface wg0 -- ibv_rc_pingpong -g 1 -c -e -s 65536 -n 10";
+    let mut server = shell(bed, &format!("{} {pingpong}", nobody(1))).start();
+    let listeners = || shell(bed, "ip netns exec w1 ss -Htln").run().stdout;
+    wait_until("the server listens", || listeners().contains(":18515") || !server.is_running());
+    let ping = |address| shell(bed, &format!("{} ping {address}", nobody(2))).start().wait();
+    let (inside, outside) = (ping("10.47.0.1"), ping("198.18.0.1"));
+    assert!(inside.stdout.contains("on wg0") && inside.stdout.ends_with(" 1024\n"), "{inside}");
+    assert!(outside.stderr.contains("port 4791 is closed"), "{outside}");
+
+    let counted = "mkdir -pm 777 /tmp/all; export RFX_COUNTERS=/tmp/all/counters";
+    let client = shell(bed, &format!("{counted}; {} {pingpong} 10.47.0.1", nobody(2))).run();
+    assert!(!client.stdout.contains("invalid") && !server.succeed().stdout.contains("invalid"));
+    let counters: serde_json::Value =
+        serde_json::from_str(&shell(bed, "cat /tmp/all/counters").run().stdout).unwrap();
+    assert!(counters["udp_rx_frames"].as_u64().unwrap() > 10 * 65536 / 1420, "{counters}");
+    let encrypted = shell(bed, "ip netns exec w2 wg show wg0 transfer | cut -f 2").run().stdout;
+    assert!(encrypted.trim().parse::<u64>().unwrap() > 10 * 65536);
+    shell(bed, "ip netns delete w1; ip netns delete w2").run();
     Ok(())
 }

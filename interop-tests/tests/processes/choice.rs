@@ -1,11 +1,8 @@
 //! Which link a program gets, and what it is told.
 
-use std::ffi::OsStr;
-use std::path::PathBuf;
 use std::process::Command;
-use std::{env, fs};
 
-use rfx_interop::{Host, PATIENCE, Pair, Run, librfx, rfx_binary};
+use rfx_interop::{Host, IFACE, PATIENCE, Pair, Run, rfx_binary};
 use rfx_link::{Control, Interface, Slot, XdpLink};
 use rfx_rnic::{Config, Device};
 
@@ -29,11 +26,11 @@ pub fn refusal(command: &mut Command) -> String {
     lines[0].to_owned()
 }
 
-/// Checks that `auto` takes the packet link and `xdp` fails, both for `cause`.
+/// Checks that `auto` takes the UDP link and `xdp` fails, both for `cause`.
 #[track_caller]
 fn assert_falls_back(devinfo: impl Fn(&str) -> Command, cause: &str) {
     let (link, refusal) = (link_of(&mut devinfo("auto")), refusal(&mut devinfo("xdp")));
-    assert!(link.starts_with("packet link: ") && link.contains(cause), "{link}");
+    assert!(link.starts_with("udp link: ") && link.contains(cause), "{link}");
     assert!(refusal.contains(cause), "{refusal}");
 }
 
@@ -41,42 +38,11 @@ fn devinfo(host: &Host, link: &str) -> Command {
     host.rfx(&["--link", link], "ibv_devinfo")
 }
 
-/// A copy of the product that every user can run, wherever the source tree is.
-pub struct Public(PathBuf);
-
-impl Public {
-    pub fn install(name: &str) -> Self {
-        let directory = env::temp_dir().join(format!("rfx-{name}-{}", std::process::id()));
-        Command::new("install").arg("-Dt").args([&directory, &rfx_binary(), &librfx()]).run();
-        Self(directory)
-    }
-
-    /// `rfx` as nobody, with `capabilities`.
-    pub fn rfx(&self, host: &Host, capabilities: &str) -> Command {
-        as_nobody(host, capabilities, self.0.join("rfx"))
-    }
-}
-
-impl Drop for Public {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
-    }
-}
-
-fn as_nobody(host: &Host, capabilities: &str, program: impl AsRef<OsStr>) -> Command {
-    let mut command = host.command("setpriv");
-    command.args(["--reuid=65534", "--regid=65534", "--clear-groups", "--pdeathsig=keep"]);
-    command.args(["--inh-caps", capabilities, "--ambient-caps", capabilities]);
-    command.arg(program).current_dir("/");
-    command
-}
-
 #[test]
 fn af_xdp_is_preferred_and_the_packet_link_can_be_asked_for() {
     let Pair { a, b: _b } = Pair::new();
-    for link in ["auto", "xdp"] {
-        assert_eq!(link_of(&mut devinfo(&a, link)), "xdp link: native XDP, copy mode");
-    }
+    assert_eq!(link_of(&mut devinfo(&a, "auto")), "xdp link: generic XDP, copy mode");
+    assert_eq!(link_of(&mut devinfo(&a, "xdp")), "xdp link: native XDP, copy mode");
     let by_variable = link_of(a.rfx(&[], "ibv_devinfo").arg("-v").env("RFX_LINK", "packet"));
     assert_eq!(by_variable, "packet link: the packet link was asked for");
 }
@@ -99,16 +65,20 @@ fn on_a_busy_queue() {
 
 #[test]
 fn with_cap_net_raw_alone() {
-    let (Pair { a, b: _b }, public) = (Pair::new(), Public::install("net-raw"));
+    let Pair { a, b: _b } = Pair::new();
     let devinfo = |capabilities, link: &str| {
-        let mut command = public.rfx(&a, capabilities);
+        let mut command = a.as_nobody(capabilities, rfx_binary());
         command.args(["run", "--link", link, "ibv_devinfo"]);
         command
     };
-    assert_falls_back(|link| devinfo("+net_raw", link), "CAP_BPF");
+    assert_falls_back(|link| devinfo("+net_raw", link), "not permitted to use AF_XDP");
+    assert_eq!(
+        link_of(&mut devinfo("+net_raw", "packet")),
+        "packet link: the packet link was asked for"
+    );
     let line = refusal(&mut devinfo("-all", "packet"));
     assert!(line.contains("CAP_NET_RAW") && !line.contains("CAP_BPF"), "{line}");
-    assert!(link_of(&mut devinfo("-all", "auto")).starts_with("udp link: this process may not"));
+    assert!(link_of(&mut devinfo("-all", "auto")).starts_with("udp link: not permitted"));
 }
 
 #[test]
@@ -123,9 +93,9 @@ fn past_the_last_slot() {
 
 #[test]
 fn the_local_path_is_open_to_users_with_cap_net_raw_and_to_no_others() {
-    let (Pair { a, b: _b }, public) = (Pair::new(), Public::install("users"));
+    let Pair { a, b: _b } = Pair::new();
     let mut server = PingPong::serve(&a, &[], 18515, QUICK);
-    let mut client = public.rfx(&a, "+net_raw");
+    let mut client = a.as_nobody("+net_raw", rfx_binary());
     client.args(["run", "ibv_rc_pingpong"]).args(QUICK.split(' ')).arg(a.ipv4().to_string());
 
     let sockets = a.command("cat").arg("/proc/net/unix").run().stdout;
@@ -136,21 +106,41 @@ fn the_local_path_is_open_to_users_with_cap_net_raw_and_to_no_others() {
         "from socket import *; s = socket(AF_UNIX, SOCK_SEQPACKET); s.connect('\\0rfx/{slot}'); \
          print(s.recv(1))"
     );
-    assert_eq!(
-        as_nobody(&a, "-all", "/usr/bin/python3").args(["-c", &script]).run().stdout,
-        "b''\n"
-    );
+    assert_eq!(a.as_nobody("-all", "/usr/bin/python3").args(["-c", &script]).run().stdout, "b''\n");
 
     client.run();
     assert!(server.finish().frames("local_rx") > 0);
 }
 
 #[test]
+fn another_users_process_on_this_host_is_named() {
+    let Pair { a, b: _b } = Pair::new();
+    let mut server = a.rfx(&[], "ibv_rc_pingpong").args(["-g", "1"]).start();
+    server.wait_for_port(18515);
+    let client =
+        a.rfx_as_nobody(&[], "ibv_rc_pingpong").args(["-g", "1", "127.0.0.1"]).start().wait();
+    let server = server.wait();
+    assert!(!client.status.success() && server.stderr.contains(": user 65534 has"), "{server}");
+}
+
+#[test]
+fn an_open_device_leaves_the_hosts_tcp_its_offload() {
+    let Pair { a, b } = Pair::new();
+    let _device = a.enter(|| Device::open(&Config::default())).unwrap();
+    let features = b.command("ethtool").args(["-k", IFACE]).run().stdout;
+    assert!(features.contains("tcp-segmentation-offload: on"), "{features}");
+}
+
+#[test]
 fn the_demo_runs_without_root_and_names_its_link() {
-    let (host, public) = (Host::new(1), Public::install("demo"));
-    let output = public.rfx(&host, "-all").arg("demo").run();
-    for expected in ["usec/iter", "IBV_WC_REM_OP_ERR", "link is a packet socket", "user namespace"]
+    let host = Host::new(1);
+    // The kernel gives no user namespace to a process that has been given another root.
+    let jail = r#"mount --rbind / /srv; exec chroot /srv sh -ec 'mount --bind "$0" /mnt; exec "$@"' "$0" "$@""#;
+    for (before, place) in [("true", "joined by a veth pair"), (jail, "both ends are on 127.0.0.1")]
     {
-        assert!(output.stdout.contains(expected) && output.stderr.is_empty(), "{output}");
+        let output = host.as_nobody_after(before, "-all", rfx_binary()).arg("demo").run();
+        for expected in ["usec/iter", "IBV_WC_REM_OP_ERR", "link is a UDP socket", place] {
+            assert!(output.stdout.contains(expected) && output.stderr.is_empty(), "{output}");
+        }
     }
 }

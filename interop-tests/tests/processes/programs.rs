@@ -32,7 +32,7 @@ impl Record {
         let used = |link: &&str| {
             self.frames(&format!("{link}_tx")) > 0 || self.frames(&format!("{link}_rx")) > 0
         };
-        ["xdp", "packet", "local"].into_iter().filter(used).collect()
+        ["xdp", "packet", "udp", "local"].into_iter().filter(used).collect()
     }
 }
 
@@ -83,7 +83,7 @@ fn a_server_and_its_client_on_one_host() {
         let mut server = PingPong::serve(&a, flags, 18515, arguments);
         let records = [PingPong::call(&a, flags, &a, 18515, arguments).finish(), server.finish()];
         let [client, server] = records.each_ref().map(|record| &record.0);
-        assert_eq!([&server["link"], &client["link"]], ["xdp", "packet"]);
+        assert_eq!([&server["link"], &client["link"]], ["xdp", "udp"]);
         assert!(client["link_reason"].as_str().unwrap().contains("AF_XDP on \"veth0\""));
         assert_eq!(records.each_ref().map(Record::links), [["local"]; 2]);
     }
@@ -114,7 +114,7 @@ fn no_process_minds_another_being_stopped_or_killed() {
         let mut clients =
             [(&b, 3), (&a, 4)].map(|(host, port)| PingPong::call(host, &[], &a, port, arguments));
         doomed.iter_mut().for_each(|doomed| doomed.process.signal(signal));
-        for (index, link) in ["packet", "local"].into_iter().enumerate() {
+        for (index, link) in ["udp", "local"].into_iter().enumerate() {
             let records = [clients[index].finish(), servers[index].finish()];
             assert_eq!(records[1].links(), [link]);
             // The client repeats its last ACK as it leaves, perhaps after the server's queue pair
@@ -128,7 +128,7 @@ fn no_process_minds_another_being_stopped_or_killed() {
     let mut restarted = PingPong::serve(&a, &[], 1, QUICK);
     PingPong::call(&b, &[], &a, 1, QUICK).finish();
     let record = restarted.finish();
-    assert_eq!(record.links(), ["xdp"]);
+    assert_eq!(record.links()[0], "xdp");
     assert_eq!(record.0["dropped_foreign_source"], 0);
 }
 

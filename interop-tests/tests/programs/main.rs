@@ -59,7 +59,7 @@ impl<'a> Ends<'a> {
         // Between rfx devices, a frame is as full as the link's MTU lets it be.
         let frames = bytes.div_ceil(1500);
         let within_one_host = std::ptr::eq(self.server, self.client);
-        let links: &[_] = if within_one_host { &["local"] } else { &["xdp", "packet"] };
+        let links: &[_] = if within_one_host { &["local"] } else { &["xdp", "packet", "udp"] };
         let [server, client] = self.counters.map(CounterFile::totals);
         let [out, back] = [(&client, &server), (&server, &client)].map(|(from, to)| {
             let sent: u64 = links.iter().map(|link| from[&format!("{link}_tx_frames")]).sum();

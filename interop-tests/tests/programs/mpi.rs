@@ -1,25 +1,53 @@
 //! Open MPI over UCX.
 
+use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
-use rfx_interop::{CProgram, CounterFile, Pair, Run, rfx_binary, workspace_dir};
+use rfx_interop::{
+    CProgram, CounterFile, Host, Pair, Run, for_nobody, rfx_binary, scratch_dir, workspace_dir,
+};
 
 /// In the largest all-to-all, each of a host's two ranks sends this many frames to each other rank.
 const FRAMES: u64 = 256;
 
 #[test]
 fn four_ranks_on_two_hosts() {
+    four_ranks(false);
+}
+
+#[test]
+fn four_ranks_of_an_ordinary_user() {
+    four_ranks(true);
+}
+
+/// A shell on `host`, which has a name of its own there.
+fn shell(host: &Host, as_nobody: bool, line: &str) -> Command {
+    let rename = format!("hostname {}", host.ipv4());
+    let mut shell = if as_nobody {
+        host.as_nobody_after(&rename, "-all", "sh")
+    } else {
+        host.command("unshare")
+    };
+    if !as_nobody {
+        shell.args(["--uts", "sh", "-ec", &format!(r#"{rename}; exec sh "$@""#), "sh"]);
+    }
+    shell.args(["-ec", line]);
+    shell
+}
+
+fn four_ranks(as_nobody: bool) {
     let flags = Command::new("mpicc.openmpi").arg("--showme").run().stdout;
     let program = CProgram::new("collectives", &["interop-tests/tests/programs/collectives.c"]);
     let program = flags.split_whitespace().skip(1).fold(program, CProgram::flag).build();
+    let seen = |path: PathBuf| if as_nobody { for_nobody(path) } else { path };
 
-    let Pair { a, b } = Pair::new();
-    let files = ["a", "b"].map(CounterFile::new);
-    let mut mpirun = a.command("mpirun.openmpi");
-    mpirun.env("FAR_NAMESPACE", b.namespace_path());
-    mpirun.args(["--allow-run-as-root", "--leave-session-attached", "--bind-to", "none"]);
-    mpirun.args(["--mca", "plm_rsh_agent"]);
-    mpirun.arg(workspace_dir().join("interop-tests/tests/programs/rsh"));
+    let (Pair { a, b }, rsh) = (Pair::new(), scratch_dir("bin").join("rsh"));
+    fs::copy(workspace_dir().join("interop-tests/tests/programs/rsh"), &rsh).unwrap();
+    let files = ["a", "b"].map(CounterFile::for_anyone);
+    let mut mpirun = shell(&a, as_nobody, r#"exec "$0" "$@""#);
+    mpirun.args(["mpirun.openmpi", "--allow-run-as-root", "--leave-session-attached"]);
+    mpirun.args(["--bind-to", "none", "--mca", "plm_rsh_agent"]).arg(seen(rsh));
     // The ranks may have fewer cores than four between them.
     mpirun.args(["--mca", "pml", "ucx", "--mca", "mpi_yield_when_idle", "1"]);
     for (index, (host, file)) in [&a, &b].into_iter().zip(&files).enumerate() {
@@ -27,17 +55,21 @@ fn four_ranks_on_two_hosts() {
         mpirun.args(["-n", "2", "--host", &format!("{}:2", host.ipv4())]);
         mpirun.args(["-x", "UCX_TLS=rc,self"]);
         mpirun.args(["-x", &format!("RFX_COUNTERS={}", file.path().display())]);
-        mpirun.arg(rfx_binary()).args(["run", "--"]).arg(&program);
+        mpirun.arg(seen(rfx_binary())).args(["run", "--"]).arg(seen(program.clone()));
     }
-    let output = mpirun.run();
+    let mut mpirun = mpirun.start();
+    let request = mpirun.wait_for_line("start there: ");
+    let _daemon = shell(&b, as_nobody, request.split_once(": ").unwrap().1).start();
+    let output = mpirun.succeed();
 
     for rank in 0..4 {
         assert!(output.stdout.contains(&format!("rank {rank} of 4: correct")), "{output}");
     }
     for counters in files.map(CounterFile::totals) {
-        let from_afar = counters["xdp_rx_frames"] + counters["packet_rx_frames"];
+        let from_afar = counters["xdp_rx_frames"] + counters["udp_rx_frames"];
         // Between hosts, a frame holds more than a packet.
         assert!(from_afar >= 4 * FRAMES * 1024 / 1500, "{counters:?}");
         assert!(counters["local_rx_frames"] >= 2 * FRAMES, "{counters:?}");
+        assert_eq!(counters["xdp_rx_frames"] == 0, as_nobody);
     }
 }

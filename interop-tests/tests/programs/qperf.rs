@@ -24,9 +24,11 @@ fn rc() {
     in_both_places(|ends| {
         let [output, _] = qperf(&ends, &["--use_cm", "1", "rc_bw"]);
         assert!(output.status.success() && output.stdout.contains("bw  ="), "{output}");
-        let link = if std::ptr::eq(ends.server, ends.client) { "local" } else { "xdp" };
+        let links: &[_] =
+            if std::ptr::eq(ends.server, ends.client) { &["local"] } else { &["xdp", "udp"] };
         let [_, client] = ends.counters.map(|file| file.totals());
-        let frames = |way| client[&format!("{link}_{way}_frames")];
+        let frames =
+            |way| links.iter().map(|link| client[&format!("{link}_{way}_frames")]).sum::<u64>();
         assert!(frames("tx") >= 200 && frames("rx") > 0, "{client:?}");
     });
 }

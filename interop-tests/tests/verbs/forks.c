@@ -112,7 +112,7 @@ static void forks_amid_threads(void) {
         }
         await_child(child);
     }
-    OK(system("ibv_devinfo | grep -q 'packet link'"));
+    OK(system("ibv_devinfo | grep -q 'udp link'"));
     stop = true;
     for (int i = 0; i < 3; i++)
         OK(pthread_join(threads[i], NULL));

@@ -84,9 +84,9 @@ enum Digest {
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
 enum Link {
-    /// AF_XDP if it can be had, or else a packet socket, or else a UDP socket
+    /// AF_XDP with UDP offload for bulk if that can be had, or else a UDP socket
     Auto,
-    /// AF_XDP, or an error
+    /// AF_XDP for all frames, or an error
     Xdp,
     /// A packet socket, which is slower and needs only CAP_NET_RAW
     Packet,

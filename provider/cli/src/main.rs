@@ -8,6 +8,7 @@ mod launch;
 mod library;
 mod manuals;
 mod output;
+mod ping;
 mod sigpipe;
 mod stat;
 mod triage;
@@ -21,7 +22,7 @@ use clap::{Parser, Subcommand};
 use exit::{Failure, Status};
 use launch::Settings;
 
-/// RoCEv2 in software, over AF_XDP: an RDMA device whose ACK can wait for the program's commit
+/// RoCEv2 in software: an RDMA device whose ACK can wait for the program's commit
 #[derive(Debug, Parser)]
 #[command(name = "rfx", version, max_term_width = 100)]
 struct Arguments {
@@ -34,7 +35,7 @@ enum Command {
     /// Run an unmodified libibverbs program with the RDMA device rfx0
     ///
     /// The program replaces this command and keeps its process ID. Its children inherit the
-    /// settings. Opening the device takes CAP_NET_RAW, and for AF_XDP also CAP_NET_ADMIN and
+    /// settings. It needs no privilege, but AF_XDP takes CAP_NET_RAW, CAP_NET_ADMIN and
     /// CAP_BPF. `rfx run -- ibv_devinfo` shows the link in use as board_id.
     #[command(after_long_help = RUN_HELP)]
     Run {
@@ -49,9 +50,9 @@ enum Command {
     Env(Settings),
     /// Show a completion that waits for the receiver's commit, or another experiment
     ///
-    /// The tour makes two hosts in network namespaces of its own, which takes root or user
-    /// namespaces. Each of the others shows a fault of plain RoCE, and then the same run with the
-    /// feature that cures it. None touches an existing interface or leaves anything behind.
+    /// The tour makes two hosts in network namespaces of its own, or stays on `lo` if it may
+    /// make none. Each of the others shows a fault of plain RoCE, and then the same run with the
+    /// feature that cures it. None sends anything beyond this host or leaves anything behind.
     Demo {
         /// The experiment
         #[arg(value_enum, default_value_t)]
@@ -66,6 +67,12 @@ enum Command {
     /// It attaches nothing, sends nothing and changes nothing, so it is safe on a live interface.
     #[command(after_long_help = doctor::HELP)]
     Doctor(doctor::Options),
+    /// Say whether RoCE gets to a host and back, with the round trip and the largest path MTU
+    ///
+    /// The host must have a program running under rfx, or a RoCE device of Linux's, such as rxe. The
+    /// echoes take the link that a program of yours would get. If they fail, one line names the cause.
+    #[command(after_long_help = ping::HELP)]
+    Ping(ping::Options),
     /// Explain a capture of RoCE traffic
     ///
     /// It lists connection management, holds, retransmits, NAKs, CNPs and bad ICRCs as it reads, and
@@ -113,6 +120,7 @@ fn main() -> ExitCode {
         Command::Triage(triage) => triage.run(),
         Command::Demo { name } => name.run(),
         Command::Doctor(options) => doctor::run(&options),
+        Command::Ping(options) => ping::run(&options),
         Command::Inspect(options) => inspect::run(&options),
         Command::Completions { shell } => manuals::print_completions(shell),
         Command::Manuals { directory } => manuals::write_pages(&directory),

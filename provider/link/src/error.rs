@@ -20,15 +20,12 @@ pub enum Error {
     )]
     NoDefaultRoute { existing: Vec<String> },
 
-    #[error(
-        "{interface:?} is not Ethernet, which AF_XDP and the packet link need; use `--link auto` or \
-         `--link udp`"
-    )]
+    #[error("{interface:?} is not Ethernet; use `--link auto` or `--link udp`")]
     NotEthernet { interface: String },
 
     #[error(
-        "UDP port 4791 on {interface:?} is held by rxe, another program, or an rfx process of \
-         another user or link; stop that (`ss -uap sport 4791` and `rdma link` show it), or run with \
+        "UDP port 4791 on {interface:?} is held by rxe, another program, or another user's \
+         rfx process, with which it cannot be shared; stop that (`ss -uap sport 4791` and `rdma link` show it), or run with \
          CAP_NET_RAW and `--link auto`"
     )]
     PortTaken { interface: String },
@@ -117,6 +114,12 @@ pub enum Error {
 }
 
 impl Error {
+    /// Its line without the remedy.
+    pub fn cause(&self) -> String {
+        let line = self.to_string();
+        line.split_once("; ").map_or(&*line, |(cause, _)| cause).into()
+    }
+
     /// The closest `errno`, for callers in C.
     pub fn errno(&self) -> i32 {
         match self {

@@ -27,7 +27,6 @@ mod next_hop;
 mod numa;
 mod packet;
 mod port;
-mod queue;
 #[allow(unsafe_code)]
 mod shared;
 mod slot;
@@ -59,14 +58,17 @@ pub use packet::PacketLink;
 pub use slot::{Claim, Slot};
 pub use survey::{Channels, LockedMemory, Survey, XdpSupport};
 pub use sys::without_cancellation;
-pub use udp::UdpLinks;
+pub use udp::{Offload, UdpLinks};
 pub use vlan::Vlan;
-pub use xdp::XdpLink;
+pub use xdp::{XdpLink, XdpMode};
 
 /// The longest frame of any path MTU: 4096 bytes of payload behind every header.
 pub const MAX_FRAME: usize = 4224;
 /// The longest frame of any link: an MTU of 9216, behind an Ethernet header with a VLAN tag.
 pub const MAX_JUMBO_FRAME: usize = 9216 + ETHERNET_HEADER + VLAN_TAG;
+/// The kernel's limits for a UDP datagram that it is to cut up: its payload, and how many it makes of that.
+pub const MAX_DATAGRAM: usize = u16::MAX as usize - rfx_wire::Envelope::MAX_OVERHEAD;
+pub const MAX_SEGMENTS: usize = 64;
 
 const MANAGEMENT_QP: u32 = 1;
 const MULTICAST_QP: u32 = 0xff_ffff;

@@ -32,7 +32,7 @@ pub struct Backlog {
 
 pub trait RxQueue: Send + Sync {
     /// Whether [`receive`](Self::receive) has something to do: a peek with no locked operation. The UDP
-    /// link cannot peek, and always says yes.
+    /// link cannot peek. It says yes, or every sixteenth time while all traffic is within the host.
     ///
     /// Of a NIC's many queues it looks only at those that lately had frames, and one more in turn. So
     /// it can take as many calls as there are queues to notice a frame. A caller that is about to
@@ -100,6 +100,12 @@ pub trait Control: Send + Sync {
     /// Only the thread that arms the link may call it.
     fn attend(&self) {}
 
+    /// Frames are about to come. A link that is read only while it is in use starts to be.
+    fn expect_frames(&self) {}
+
+    /// From now on, the program takes connection requests.
+    fn listen(&self) {}
+
     /// Frames have stopped coming, and nobody polls. The link takes back any room that it has given
     /// up for speed.
     fn make_room(&self) {}
@@ -114,6 +120,16 @@ pub trait Control: Send + Sync {
 
     /// Frames that reached this link and were lost before `receive`, as for want of room.
     fn dropped(&self) -> u64 {
+        0
+    }
+
+    /// The user whose device has `qpn`, if this link leads there and may not be used. For QP1, any such user.
+    fn stranger(&self, _qpn: u32) -> Option<u32> {
+        None
+    }
+
+    /// Frames that the kernel has refused to send.
+    fn unsent(&self) -> u64 {
         0
     }
 
@@ -173,6 +189,14 @@ impl Link {
         self.max_frame
     }
 
+    /// A link that is only for flushing: first this one's queue, and then that of `other`.
+    pub fn and_then(&self, other: &Self) -> Self {
+        let both =
+            |sender: usize| Arc::new(Both([self, other].map(|it| it.parts.tx[sender].clone())));
+        let tx: [_; MAX_TX_QUEUES] = std::array::from_fn(both);
+        Self::new(Arc::new(Closed), &tx, Arc::new(Closed), 0)
+    }
+
     /// Puts something between the RX queue and its callers.
     pub fn wrap_rx<Q: RxQueue + 'static>(&mut self, wrap: impl FnOnce(Arc<dyn RxQueue>) -> Q) {
         self.parts.rx = Shared::new(Arc::new(wrap(self.parts.rx.to_arc())));
@@ -199,6 +223,18 @@ impl Clone for Link {
 impl fmt::Debug for Link {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Link").field("max_frame", &self.max_frame).finish_non_exhaustive()
+    }
+}
+
+struct Both([Shared<dyn TxQueue>; 2]);
+
+impl TxQueue for Both {
+    fn transmit(&self, _: u32, _: usize, _: usize, _: Build) -> usize {
+        0
+    }
+
+    fn flush(&self) -> bool {
+        self.0[0].flush() & self.0[1].flush()
     }
 }
 

@@ -4,13 +4,15 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rfx_xdp_prog::Mode;
+
 use crate::local::LocalLink;
 use crate::{
     Claim, Error, Firewall, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, Node, PacketLink, Slot,
-    XdpLink, between_forks,
+    XdpLink, XdpMode, between_forks,
 };
 
-/// How long to wait for a busy queue, with and without the packet link to fall back on. The queue of
+/// How long to wait for a busy queue, with and without another link to fall back on. The queue of
 /// a process that has ended is free within tens of milliseconds, unless the machine is overloaded.
 const QUEUE_WAIT: Duration = Duration::from_secs(1);
 const QUEUE_WAIT_IF_REQUIRED: Duration = Duration::from_secs(3);
@@ -19,7 +21,9 @@ const OWNER_WAIT_IF_REQUIRED: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum XdpUse {
-    Preferred,
+    /// In a mode that spares the host's own traffic. Opening fails at once if another device has it.
+    Considerate,
+    /// In the best mode that the driver has.
     Required,
     Never,
 }
@@ -38,10 +42,7 @@ pub struct Links {
     /// Leads to every device on the interface, this one included.
     pub local: Link,
     pub slot: Arc<Slot>,
-    /// How AF_XDP runs, or why it does not.
-    pub reason: String,
-    /// Another XDP program has the interface, and may drop frames before the packet link.
-    pub obstructed: bool,
+    pub xdp_mode: Option<XdpMode>,
     /// The longest frame that the buffers hold, whatever the MTU.
     pub max_frame: usize,
     /// Where the NIC is, and so the links' memory.
@@ -61,16 +62,7 @@ impl Links {
             return Err(Error::NotEthernet { interface: interface.name.clone() });
         }
         let slot = Arc::new(Slot::take(interface)?);
-        let mut obstructed = false;
-        let xdp = match xdp {
-            XdpUse::Preferred => open_xdp(interface, &slot, Duration::ZERO, QUEUE_WAIT)
-                .inspect_err(|error| obstructed = matches!(error, Error::AnotherProgram { .. }))
-                .map_err(|error| error.to_string()),
-            XdpUse::Required => {
-                Ok(open_xdp(interface, &slot, OWNER_WAIT_IF_REQUIRED, QUEUE_WAIT_IF_REQUIRED)?)
-            }
-            XdpUse::Never => Err("the packet link was asked for".into()),
-        };
+        let xdp = (xdp != XdpUse::Never).then(|| open_xdp(interface, &slot, xdp)).transpose()?;
         // Cells for the largest frames are twice the size, so there are half as many.
         let cells = if interface.mtu as usize > MAX_FRAME { 1024 } else { 2048 };
         let packet = between_forks(|| PacketLink::open(interface, slot.qpns(), cells))?.into();
@@ -79,45 +71,30 @@ impl Links {
         let local = between_forks(|| LocalLink::open(slot.clone()))
             .map_err(Error::system("connect to the interface's other rfx devices"))?;
 
-        let (xdp, reason, max_frame) = match xdp {
-            Ok(link) => {
-                let (mode, max_frame) = (describe(&link), link.frame_limit());
-                (Some(link.into()), mode, max_frame)
-            }
-            Err(why) => (None, why, MAX_JUMBO_FRAME),
-        };
+        let max_frame = xdp.as_ref().map_or(MAX_JUMBO_FRAME, XdpLink::frame_limit);
+        let (xdp_mode, xdp) = (xdp.as_ref().map(XdpLink::mode), xdp.map(Link::from));
         let (firewall, local) = (Arc::new(firewall), Arc::new(local).into());
         let accepted = firewall.link();
-        Ok(Self {
-            xdp,
-            packet,
-            firewall,
-            accepted,
-            local,
-            slot,
-            reason,
-            obstructed,
-            max_frame,
-            node: None,
-        })
+        Ok(Self { xdp, packet, firewall, accepted, local, slot, xdp_mode, max_frame, node: None })
     }
 }
 
 /// The claim comes first, since it tells at once that a live process has the queues. A queue that is
 /// busy could also be one that the kernel is still freeing.
-fn open_xdp(
-    interface: &Interface,
-    slot: &Slot,
-    owner_wait: Duration,
-    queue_wait: Duration,
-) -> Result<XdpLink, Error> {
+fn open_xdp(interface: &Interface, slot: &Slot, wish: XdpUse) -> Result<XdpLink, Error> {
     // The program would run on the members, and a socket takes frames from its own device alone.
     if interface.bonded {
         return Err(Error::Bond { interface: interface.name.clone() });
     }
+    // A process that can never have the queues must not hold the claim, even for a moment.
+    XdpLink::check_permission(interface)?;
+    let (mode, owner_wait, queue_wait) = match wish {
+        XdpUse::Required => (None, OWNER_WAIT_IF_REQUIRED, QUEUE_WAIT_IF_REQUIRED),
+        // A native program on a veth turns off its peer's segmentation offload, which TCP lives on.
+        _ => (interface.device()?.veth.then_some(Mode::Generic), Duration::ZERO, QUEUE_WAIT),
+    };
     let claim = claim_queues(interface, slot, owner_wait)?;
-    let open = || Ok(XdpLink::open(interface, slot.qpns(), queue_wait)?.holding(claim));
-    between_forks(open)
+    between_forks(|| Ok(XdpLink::open_in(mode, interface, slot.qpns(), queue_wait)?.holding(claim)))
 }
 
 fn claim_queues(interface: &Interface, slot: &Slot, patience: Duration) -> Result<Claim, Error> {
@@ -129,10 +106,4 @@ fn claim_queues(interface: &Interface, slot: &Slot, patience: Duration) -> Resul
             None => return Err(Error::AnotherRfx { interface: interface.name.clone() }),
         }
     }
-}
-
-fn describe(link: &XdpLink) -> String {
-    let mode = if link.is_native() { "native" } else { "generic" };
-    let copies = if link.is_zero_copy() { "zero-copy" } else { "copy mode" };
-    format!("{mode} XDP, {copies}")
 }

@@ -19,6 +19,8 @@ use crate::{Error, Interface, sys};
 /// The bits of a 24-bit number that lie below its slot.
 const LOW_BITS: u32 = 17;
 const LOW_MASK: u32 = (1 << LOW_BITS) - 1;
+/// No interface has this index.
+const NO_INTERFACE: u32 = 0;
 /// Room for every other device to connect at once.
 const BACKLOG: i32 = 2 * Slot::COUNT as i32;
 
@@ -56,6 +58,9 @@ enum Holder {
 impl Slot {
     /// How many devices can be open on one interface.
     pub const COUNT: u8 = 1 << (24 - LOW_BITS);
+
+    /// How many low bits of a number lie below its slot.
+    pub(crate) const SHIFT: u32 = LOW_BITS;
 
     /// Takes a free slot at random, so that a successor seldom has its predecessor's.
     pub fn take(interface: &Interface) -> Result<Self, Error> {
@@ -104,9 +109,15 @@ impl Slot {
     /// Whether no device on the interface has a lower slot. That device answers the connection
     /// requests that are for none of them.
     pub fn is_lowest_live(&self) -> bool {
+        self.is_first_live_from(0)
+    }
+
+    /// Whether this is the first slot with a device, counting up from `start` and on from 0.
+    pub fn is_first_live_from(&self, start: u8) -> bool {
+        let earlier = (start..Self::COUNT).chain(0..start).take_while(|&it| it != self.number);
         match &self.scope {
             Scope::Interface { index, .. } => {
-                !any_is_bound((0..self.number).flat_map(|lower| slot_address(*index, lower)))
+                !any_is_bound(earlier.flat_map(|number| slot_address(*index, number)))
             }
             Scope::Process(_) => true,
         }
@@ -114,8 +125,9 @@ impl Slot {
 
     /// How many devices the interface with this index has, and whether one has its AF_XDP queues.
     pub(crate) fn census(index: u32) -> (usize, bool) {
-        let live = (0..Self::COUNT).filter(|&number| any_is_bound(slot_address(index, number)));
-        (live.count(), any_is_bound(name_address(index, "xdp")))
+        let Ok(names) = NameReader::new(index) else { return (0, false) };
+        let live = (0..Self::COUNT).filter(|&number| names.is_bound(slot_address(index, number)));
+        (live.count(), names.has("xdp"))
     }
 
     /// Whether a device on the interface has slot `number`, this one included.
@@ -145,6 +157,23 @@ impl Slot {
         }
     }
 
+    /// For asking about many names.
+    pub(crate) fn names(&self) -> io::Result<NameReader> {
+        match &self.scope {
+            Scope::Interface { index, .. } => NameReader::new(*index),
+            Scope::Process(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    /// As [`Self::claim`], among the devices of all interfaces.
+    pub(crate) fn claim_everywhere(name: &str) -> io::Result<Option<Claim>> {
+        Claim::bind(&name_address(NO_INTERFACE, name)?)
+    }
+
+    pub(crate) fn is_any_claimed_everywhere(mut names: impl Iterator<Item = String>) -> bool {
+        NameReader::new(NO_INTERFACE).is_ok_and(|reader| names.any(|name| reader.has(&name)))
+    }
+
     /// Where the other devices' connections arrive.
     pub(crate) fn listener(&self) -> io::Result<BorrowedFd<'_>> {
         match &self.scope {
@@ -166,6 +195,27 @@ impl Slot {
             Err(Errno::CONNREFUSED) => Ok(None),
             Err(error) => Err(error.into()),
         }
+    }
+}
+
+/// Tells which names of an interface are taken, through one socket.
+pub(crate) struct NameReader {
+    interface: u32,
+    socket: Private<OwnedFd>,
+}
+
+impl NameReader {
+    fn new(interface: u32) -> io::Result<Self> {
+        Ok(Self { interface, socket: socket(SocketType::DGRAM)? })
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.is_bound(name_address(self.interface, name))
+    }
+
+    /// It connects to the address, since binding it would keep a device from taking it.
+    fn is_bound(&self, address: io::Result<SocketAddrUnix>) -> bool {
+        address.is_ok_and(|address| net::connect(&self.socket, &address) != Err(Errno::CONNREFUSED))
     }
 }
 
@@ -208,11 +258,10 @@ fn bind(kind: SocketType, address: &SocketAddrUnix) -> io::Result<Option<Private
     }
 }
 
-/// It connects to each address, since binding one would keep a device from taking it. After an error
-/// the answer is yes, so that a device does not reject a request that another would accept.
+/// After an error the answer is yes, so that a device does not reject a request that another would accept.
 fn any_is_bound(addresses: impl IntoIterator<Item = SocketAddrUnix>) -> bool {
-    let Ok(socket) = socket(SocketType::DGRAM) else { return true };
-    addresses.into_iter().any(|address| net::connect(&socket, &address) != Err(Errno::CONNREFUSED))
+    let Ok(reader) = NameReader::new(NO_INTERFACE) else { return true };
+    addresses.into_iter().any(|address| reader.is_bound(Ok(address)))
 }
 
 #[cfg(test)]

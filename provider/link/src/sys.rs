@@ -37,6 +37,18 @@ pub fn option<const N: usize>(
     Ok(words)
 }
 
+/// Sets the program that chooses among the sockets which share this one's port.
+pub fn attach_reuseport_program(
+    socket: BorrowedFd<'_>,
+    code: &[libc::sock_filter],
+) -> io::Result<()> {
+    let program = libc::sock_fprog { len: code.len() as u16, filter: code.as_ptr().cast_mut() };
+    let (value, len) = ((&raw const program).cast(), size_of_val(&program) as libc::socklen_t);
+    let (level, name) = (libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF);
+    // SAFETY: `value` is readable for `len` bytes, and the kernel only reads the code that it names.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, len) }).map(drop)
+}
+
 /// Identifies a socket's network namespace, from Linux 5.14 on.
 pub fn namespace(socket: BorrowedFd<'_>) -> Option<[u32; 2]> {
     option(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE).ok()

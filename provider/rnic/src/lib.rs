@@ -104,7 +104,7 @@ pub use sys::{spawn_without_signals, without_cancellation};
 pub use worker::{Attributes, Completion, Grh, QpType};
 #[doc(hidden)]
 pub use {
-    api::SendQueue,
+    api::{Pinger, SendQueue},
     worker::{Cqe, Sink, Wc},
 };
 

@@ -16,7 +16,7 @@ use crate::{
 
 /// The network of a device that is joined to itself.
 pub(crate) fn network(allowed_peers: [Vec<Prefix>; 2]) -> Network {
-    let links = LinkSet::memory(MemoryLink::looped().unwrap()).unwrap();
+    let links = LinkSet::memory(MemoryLink::looped().unwrap(), None).unwrap();
     Network::new(memory_port(1).unwrap(), links, allowed_peers).unwrap()
 }
 

@@ -137,8 +137,8 @@ impl Drop for Lease {
 fn open(number: usize) -> Result<Device> {
     let opened = config(number).and_then(|config| Device::open(&config));
     let device = opened.inspect_err(|error| warn(error))?;
-    if let LinkInUse { obstructed: true, reason, .. } = device.link() {
-        warn(format_args!("using the slower packet link: {reason}"));
+    if let LinkInUse { obstructed: true, kind, reason, .. } = device.link() {
+        warn(format_args!("using the {kind} link: {reason}"));
     }
     attach::warn_of_rivals(&device.port().interface);
 

@@ -51,17 +51,28 @@ pub fn udp_latency(pair: &Pair, bytes: u32) -> Latency {
 }
 
 pub fn tcp_stream(pair: &Pair) -> Rate {
+    tcp_stream_between([&pair.a, &pair.b])
+}
+
+/// The server's host comes first. They may be the same.
+pub fn tcp_stream_between(hosts: [&Host; 2]) -> Rate {
     const WRITE: u32 = 128 << 10;
-    let (output, cores) = tcp(pair, "blocking", ["sink", "source"], WRITE);
+    let (output, cores) = tcp(hosts, "blocking", ["sink", "source"], WRITE);
     Rate { who: "TCP", per_second: figure(&output, "bytes_per_s"), bytes: 1, cores }
 }
 
 pub fn spinning_tcp_latency(pair: &Pair, bytes: u32) -> Latency {
-    Latency::printed("spinning TCP", &tcp(pair, "spinning", ["pong", "ping"], bytes).0)
+    Latency::printed(
+        "spinning TCP",
+        &tcp([&pair.a, &pair.b], "spinning", ["pong", "ping"], bytes).0,
+    )
 }
 
 pub fn blocking_tcp_latency(pair: &Pair, bytes: u32) -> Latency {
-    Latency::printed("blocking TCP", &tcp(pair, "blocking", ["pong", "ping"], bytes).0)
+    Latency::printed(
+        "blocking TCP",
+        &tcp([&pair.a, &pair.b], "blocking", ["pong", "ping"], bytes).0,
+    )
 }
 
 /// The number that a program printed as `name=NUMBER`.
@@ -73,20 +84,20 @@ pub fn figure(output: &Output, name: &str) -> f64 {
 }
 
 fn bare(pair: &Pair, roles: [&str; 2], frame: u32) -> (Output, Option<f64>) {
-    run(pair, "bare-xdp", [IFACE, "native"], roles, frame)
+    run([&pair.a, &pair.b], "bare-xdp", [IFACE, "native"], roles, frame)
 }
 
 fn udp(pair: &Pair, roles: [&str; 2], bytes: u32) -> (Output, Option<f64>) {
     let [server, client] = [&pair.a, &pair.b].map(|host| host.ipv4().to_string());
-    run(pair, "bare-udp", [&server, &client], roles, bytes)
+    run([&pair.a, &pair.b], "bare-udp", [&server, &client], roles, bytes)
 }
 
-fn tcp(pair: &Pair, mode: &str, roles: [&str; 2], bytes: u32) -> (Output, Option<f64>) {
-    run(pair, "bare-tcp", [&format!("{}:18600", pair.a.ipv4()), mode], roles, bytes)
+fn tcp(hosts: [&Host; 2], mode: &str, roles: [&str; 2], bytes: u32) -> (Output, Option<f64>) {
+    run(hosts, "bare-tcp", [&format!("{}:18600", hosts[0].ipv4()), mode], roles, bytes)
 }
 
 fn run(
-    pair: &Pair,
+    [serving, calling]: [&Host; 2],
     program: &str,
     place: [&str; 2],
     [passive, active]: [&str; 2],
@@ -97,9 +108,9 @@ fn run(
         command.args(place).args([role, &bytes.to_string(), seconds]);
         command
     };
-    let mut server = command(&pair.a, passive, SERVER_SECONDS).start();
+    let mut server = command(serving, passive, SERVER_SECONDS).start();
     server.wait_for_line("ready");
-    let mut client = command(&pair.b, active, SECONDS).start();
+    let mut client = command(calling, active, SECONDS).start();
     let cores = if active == "source" { meter::cores(&mut client, &server) } else { None };
     (client.succeed(), cores)
 }

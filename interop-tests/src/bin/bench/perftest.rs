@@ -39,21 +39,28 @@ pub struct Rfx<'a> {
     pub link: &'static str,
     /// The directory of another build.
     pub build: Option<&'a Path>,
+    /// The client runs on the server's host.
+    pub within_one_host: bool,
 }
 
 impl<'a> Rfx<'a> {
     /// With the frames that any peer accepts.
     pub fn standard(pair: &'a Pair) -> Self {
-        Self { pair, extensions: false, link: "xdp", build: None }
+        Self { pair, extensions: false, link: "xdp", build: None, within_one_host: false }
     }
 
     /// With all that two rfx devices agree on by default.
     pub fn extended(pair: &'a Pair) -> Self {
-        Self { pair, extensions: true, link: "xdp", build: None }
+        Self { pair, extensions: true, link: "xdp", build: None, within_one_host: false }
     }
 
     pub fn on_udp(self) -> Self {
         Self { link: "udp", ..self }
+    }
+
+    /// With the link that root gets unasked.
+    pub fn by_default(self) -> Self {
+        Self { link: "auto", ..self }
     }
 
     pub fn name(self) -> &'static str {
@@ -98,7 +105,8 @@ impl<'a> Rfx<'a> {
         };
         let mut server = command(&self.pair.a).start();
         server.wait_for_port(PORT);
-        (server, command(&self.pair.b).arg(self.pair.a.ipv4().to_string()).start())
+        let caller = if self.within_one_host { &self.pair.a } else { &self.pair.b };
+        (server, command(caller).arg(self.pair.a.ipv4().to_string()).start())
     }
 }
 

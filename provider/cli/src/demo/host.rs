@@ -19,24 +19,36 @@ use super::wait_until;
 use crate::Failure;
 
 /// Each host's end of the cable.
-pub const INTERFACE: &str = "veth0";
+const INTERFACE: &str = "veth0";
 
 #[derive(Debug)]
 pub struct Host {
-    namespace: File,
+    /// It has none if it is the host that the command runs on.
+    namespace: Option<File>,
+    pub interface: &'static str,
     pub address: Ipv4Addr,
 }
 
 impl Host {
     /// Two hosts, joined by a veth pair. The process must still have only one thread.
+    ///
+    /// Where it may make no namespace, both are this host's loopback interface.
     pub fn pair() -> Result<[Self; 2], Failure> {
-        gain_privilege().map_err(|error| {
-            format!(
-                "cannot make namespaces: {error}; allow user namespaces, or run the demo as root"
-            )
-        })?;
-        let hosts = [Self::new(1)?, Self::new(2)?];
-        let there = format!("/proc/{}/fd/{}", std::process::id(), hosts[1].namespace.as_raw_fd());
+        let Ok([near, far]) =
+            gain_privilege().and_then(|()| Ok([new_namespace()?, new_namespace()?]))
+        else {
+            return Ok([(); 2].map(|()| Self {
+                namespace: None,
+                interface: "lo",
+                address: Ipv4Addr::LOCALHOST,
+            }));
+        };
+        let there = format!("/proc/{}/fd/{}", std::process::id(), far.as_raw_fd());
+        let hosts = [(near, 1), (far, 2)].map(|(namespace, number)| Self {
+            namespace: Some(namespace),
+            interface: INTERFACE,
+            address: Ipv4Addr::new(192, 0, 2, number),
+        });
         hosts[0]
             .ip(&format!("link add {INTERFACE} type veth peer name {INTERFACE} netns {there}"))?;
         for host in &hosts {
@@ -50,33 +62,23 @@ impl Host {
         Ok(hosts)
     }
 
-    fn new(number: u8) -> Result<Self, Failure> {
-        let namespace = on_a_thread(|| {
-            unshare_network()?;
-            File::open("/proc/thread-self/ns/net")
-        });
-        let namespace = namespace.map_err(|error| {
-            format!("cannot make a network namespace: {error}; check user.max_net_namespaces")
-        })?;
-        Ok(Self { namespace, address: Ipv4Addr::new(192, 0, 2, number) })
-    }
-
     /// Runs `work` on this host. The sockets and threads that it makes stay there.
     pub fn enter<T: Send>(
         &self,
         work: impl FnOnce() -> Result<T, Failure> + Send,
     ) -> Result<T, Failure> {
         on_a_thread(|| {
-            move_into_link_name_space(self.namespace.as_fd(), None)?;
+            join(self.namespace.as_ref())?;
             work()
         })
     }
 
     /// A command for this host. It dies with the thread that starts it.
     pub fn command(&self, program: impl AsRef<OsStr>) -> io::Result<Command> {
-        let (namespace, parent) = (self.namespace.try_clone()?, getpid());
+        let (namespace, parent) =
+            (self.namespace.as_ref().map(File::try_clone).transpose()?, getpid());
         let enter = move || {
-            move_into_link_name_space(namespace.as_fd(), None)?;
+            join(namespace.as_ref())?;
             set_parent_process_death_signal(Some(Signal::KILL))?;
             if getppid() == Some(parent) { Ok(()) } else { Err(ErrorKind::Interrupted.into()) }
         };
@@ -108,6 +110,14 @@ fn gain_privilege() -> io::Result<()> {
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/gid_map", format!("0 {group} 1"))?;
     fs::write("/proc/self/uid_map", format!("0 {user} 1"))
+}
+
+fn new_namespace() -> io::Result<File> {
+    on_a_thread(|| unshare_network().and_then(|()| File::open("/proc/thread-self/ns/net")))
+}
+
+fn join(namespace: Option<&File>) -> rustix::io::Result<()> {
+    namespace.map_or(Ok(()), |namespace| move_into_link_name_space(namespace.as_fd(), None))
 }
 
 fn unshare_network() -> io::Result<()> {

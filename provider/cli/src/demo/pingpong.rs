@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::{Child, Stdio};
 use std::{env, fs};
 
-use super::host::{Host, INTERFACE};
+use super::host::Host;
 use super::{BOLD, DIM, wait_until};
 use crate::{Failure, launch};
 
@@ -44,7 +44,7 @@ fn start(host: &Host, arguments: &str) -> Result<Child, Failure> {
         command.env_remove(name);
     }
     command.env("RFX_RECORDS", "off");
-    command.args(["run", "--iface", INTERFACE, "--", PROGRAM]).args(arguments.split(' '));
+    command.args(["run", "--iface", host.interface, "--", PROGRAM]).args(arguments.split(' '));
     Ok(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?)
 }
 

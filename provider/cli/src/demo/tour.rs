@@ -12,12 +12,16 @@ pub fn show() -> Result<(), Failure> {
     // Styles are dropped unless this is a terminal that wants them.
     let out = &mut anstream::stdout();
     let [sender, receiver] = &Host::pair()?;
-    writeln!(out, "{BOLD}rfx{BOLD:#} is an RDMA NIC in software: RoCEv2 over AF_XDP.")?;
-    writeln!(
-        out,
-        "This demo made two hosts of its own, {} and {}, joined by a veth pair.",
-        sender.address, receiver.address
-    )?;
+    writeln!(out, "{BOLD}rfx{BOLD:#} is an RDMA NIC in software: RoCEv2 over AF_XDP or UDP.")?;
+    let (near, far) = (sender.address, receiver.address);
+    if near == far {
+        writeln!(out, "This demo may make no hosts of its own here, so both ends are on {near}.")?;
+    } else {
+        writeln!(
+            out,
+            "This demo made two hosts of its own, {near} and {far}, joined by a veth pair."
+        )?;
+    }
     pingpong::show(out, sender, receiver)?;
     writes::show(out, sender, receiver)?;
     writeln!(

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anstyle::Style;
 use rfx_rnic::{CommitMode, Config, Device, LinkKind, QpType, Records, Remote, Status, Work};
 
-use super::host::{Host, INTERFACE};
+use super::host::Host;
 use super::rig::End;
 use super::timeline::Side::{Receiver, Sender};
 use super::timeline::Timeline;
@@ -60,11 +60,11 @@ pub fn show(out: &mut impl Write, sender: &Host, receiver: &Host) -> Result<(), 
 
     let mut config = Config::default();
     config.records = Records::Off;
-    config.interface = Some(INTERFACE.into());
+    config.interface = Some(sender.interface.into());
     let open = |host: &Host| host.enter(|| Ok(Device::open(&config)?));
     let devices = [open(sender)?, open(receiver)?];
     let link = devices[0].link();
-    let name = if link.kind == LinkKind::Xdp { "AF_XDP" } else { "a packet socket" };
+    let name = if link.kind == LinkKind::Xdp { "AF_XDP" } else { "a UDP socket" };
     writeln!(out, "   {DIM}The link is {name}: {}.{DIM:#}", link.reason)?;
     for scene in SCENES {
         let end = |device| End::new(device, QpType::Rc, size_of::<u64>());

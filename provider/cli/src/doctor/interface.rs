@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use rfx_link::{Channels, Driver, Interface, LockedMemory, Slot, Survey, XdpSupport};
+use rfx_link::{Channels, Driver, Interface, LockedMemory, Offload, Slot, Survey, XdpSupport};
 use rfx_rnic::{LinkChoice, Mtu, Port};
 
 use super::Level::{self, Fail, Warn};
@@ -51,6 +51,9 @@ impl Patient {
             ("roce-device", self.rival()),
             ("xdp-program", self.occupant()),
         ];
+        if matches!(self.link, LinkChoice::Auto | LinkChoice::Udp) {
+            findings.push(("buffers", buffers(Offload::buffers(&self.interface))));
+        }
         if self.may_use_xdp() {
             findings.extend([
                 ("xdp-mode", self.mode()),
@@ -62,7 +65,7 @@ impl Patient {
     }
 
     fn gets_udp(&self) -> bool {
-        let has_no_other = self.interface.is_layer_3 || self.survey.raw_frames.is_err();
+        let has_no_other = !self.survey.offers_xdp(&self.interface);
         self.link == LinkChoice::Udp || self.link == LinkChoice::Auto && has_no_other
     }
 
@@ -70,7 +73,7 @@ impl Patient {
         self.link != LinkChoice::Packet && !self.gets_udp()
     }
 
-    /// How bad it is to be left with the packet link.
+    /// How bad it is to be left without AF_XDP.
     fn without_xdp(&self) -> Level {
         if self.link == LinkChoice::Xdp { Fail } else { Warn }
     }
@@ -96,7 +99,7 @@ impl Patient {
                 } else {
                     GRANT
                 };
-                let found = format!("only the slower packet link is possible; AF_XDP: {error}");
+                let found = format!("this process may not use AF_XDP: {error}");
                 self.without_xdp().found(found, remedy)
             }
         }
@@ -202,16 +205,12 @@ impl Patient {
     fn occupant(&self) -> Finding {
         let dev = &self.carrier;
         match &self.survey.xdp_program {
-            _ if self.survey.rfx_has_xdp && self.gets_udp() => Fail.found(
-                "that of an rfx process, which keeps UDP port 4791 from the UDP link",
-                "end that process, or run with CAP_NET_RAW and `--link auto`",
-            ),
-            _ if self.survey.rfx_has_xdp && self.link == LinkChoice::Packet => {
+            _ if self.survey.rfx_has_xdp && self.link != LinkChoice::Xdp => {
                 fine("that of an rfx process")
             }
-            _ if self.survey.rfx_has_xdp => self.without_xdp().found(
-                "another rfx process has AF_XDP, so the next gets the packet link",
-                "start the busiest process first, or give each its own interface",
+            _ if self.survey.rfx_has_xdp => Fail.found(
+                "another rfx process has AF_XDP",
+                "end that process, or share the interface with `--link auto`",
             ),
             Some((id, name)) => self.without_xdp().found(
                 format!(
@@ -230,9 +229,10 @@ impl Patient {
     fn mode(&self) -> Finding {
         if self.interface.bonded {
             let remedy = "choose an interface outside any bond with --iface";
-            return self
-                .without_xdp()
-                .found("none: a bond has only the slower packet link", remedy);
+            return self.without_xdp().found("none: AF_XDP cannot receive from a bond", remedy);
+        }
+        if self.survey.is_veth && self.link == LinkChoice::Auto {
+            return fine("generic, since native XDP would slow a veth pair's other traffic");
         }
         mode(&self.carrier, &self.driver.name, self.interface.mtu, self.survey.xdp_support)
     }
@@ -263,6 +263,28 @@ impl Patient {
         );
         Warn.found(found, remedy)
     }
+}
+
+fn buffers(granted: std::io::Result<[usize; 2]>) -> Finding {
+    const WANTED: usize = Offload::BUFFER;
+    let least = match granted {
+        Ok([receive, send]) => receive.min(send),
+        Err(error) => {
+            return Warn
+                .found(format!("cannot make a UDP socket: {error}"), "let the process make them");
+        }
+    };
+    if least >= WANTED {
+        return fine(format!("a UDP socket gets the {} KiB that it asks for", WANTED >> 10));
+    }
+    let found = format!(
+        "a UDP socket gets {} of the {} KiB that it asks for. With all of that, {} times as many frames \
+         could wait while the program is busy, so bulk would slow less and stock peers would lose fewer",
+        least >> 10,
+        WANTED >> 10,
+        WANTED.div_ceil(least.max(1)),
+    );
+    Warn.found(found, format!("sysctl net.core.rmem_max={WANTED} net.core.wmem_max={WANTED}"))
 }
 
 /// A forecast, since attaching to find out would reset many NICs.
@@ -321,6 +343,17 @@ mod tests {
             |driver, used| queues("eth0", driver, used, Some(Channels { used, most: 8 })).remedy;
         assert_eq!(remedy("ena", 5).unwrap(), "ethtool -L eth0 combined 4");
         assert_eq!([remedy("ena", 4), remedy("ice", 8)], [None, None]);
+    }
+
+    /// No namespace has limits of its own.
+    #[test]
+    fn the_usual_limit_on_socket_buffers_is_named_with_what_it_costs() {
+        let Finding { status, found, remedy } = buffers(Ok([4 << 20, 212_992]));
+        assert!(
+            status == Warn && found.contains("208 of the 4096 KiB") && found.contains("20 times")
+        );
+        assert_eq!(remedy.unwrap(), "sysctl net.core.rmem_max=4194304 net.core.wmem_max=4194304");
+        assert_eq!(buffers(Ok([4 << 20; 2])).status, Level::Ok);
     }
 
     #[test]

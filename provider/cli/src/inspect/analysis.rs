@@ -86,6 +86,9 @@ impl Analysis {
         }
         let Some((packet, whole)) = packet else { return self.summary.malformed += 1 };
 
+        if delivery::OffloadSignal::of(packet.headers.bth.opcode).is_some() {
+            return self.summary.management += 1;
+        }
         if delivery::is_frame(packet.headers.bth.opcode) {
             return if whole { self.path_frame(roce, &packet) } else { self.summary.unread += 1 };
         }

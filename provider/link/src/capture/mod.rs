@@ -12,6 +12,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use rfx_wire::FrameView;
 use rustix::process::geteuid;
 
 use self::pcapng::Direction;
@@ -19,12 +20,16 @@ use crate::file_limit::{check_file_limit, file_limit};
 use crate::fork::Private;
 use crate::sync::Mutex;
 use crate::sys::without_cancellation;
-use crate::{Backlog, Build, Busy, Deliver, Error, Link, Links, RxQueue, TxQueue, UdpLinks};
+use crate::{
+    Backlog, Build, Busy, Deliver, Error, Link, Links, Offload, RxQueue, TxQueue, UdpLinks,
+};
 
 /// More than any frame and the closing note take. Writers stop this far from the limit.
 const MARGIN: u64 = 1 << 17;
 /// A fatal signal ends a write only between pages.
 const PAGE: u64 = 4096;
+/// The local link's interface in a capture.
+const LOCAL: u32 = 2;
 
 #[derive(Debug)]
 pub struct Capture {
@@ -67,6 +72,11 @@ impl Capture {
         self.tap_each([None, Some(&mut links.udp), Some(&mut links.local)]);
     }
 
+    /// These frames too stand under the packet link's interface.
+    pub fn tap_offload(self: &Arc<Self>, offload: &mut Offload) {
+        self.tap_each([None, Some(&mut offload.link), None]);
+    }
+
     fn tap_each(self: &Arc<Self>, links: [Option<&mut Link>; 3]) {
         for (interface, link) in (0..).zip(links) {
             let Some(link) = link else { continue };
@@ -81,6 +91,9 @@ impl Capture {
     }
 
     fn record(&self, interface: u32, direction: Direction, frame: &[u8]) {
+        // The local link carries no ICRC, and a reader would take that for damage.
+        let sealed = (interface == LOCAL).then(|| with_icrc(frame)).flatten();
+        let frame = sealed.as_deref().unwrap_or(frame);
         if self.stopped.get().is_none()
             && let Err(cause) =
                 without_cancellation(|| self.writer.lock().record(interface, direction, frame))
@@ -93,6 +106,12 @@ impl Capture {
             let _ = self.stopped.set(format!("the capture {path:?} ends early: {cause}; {remedy}"));
         }
     }
+}
+
+fn with_icrc(frame: &[u8]) -> Option<Vec<u8>> {
+    let (view, mut sealed) = (FrameView::check_envelope(frame).ok()?, frame.to_vec());
+    view.envelope().seal(&mut sealed, view.packet().len());
+    Some(sealed)
 }
 
 fn refusal(path: &Path) -> impl Fn(io::Error) -> Error {

@@ -16,7 +16,7 @@ use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
-use rustix::process::{Pid, geteuid};
+use rustix::process::{Pid, geteuid, getpid};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::peek::PeekTable;
@@ -117,6 +117,32 @@ pub fn is_trusted(socket: &Socket) -> bool {
     uid == 0
         || uid == geteuid().as_raw()
         || Pid::from_raw(pid.cast_signed()).is_some_and(has_net_raw)
+}
+
+/// This process, as the others see it when it connects.
+#[derive(Clone, Copy)]
+pub struct Identity {
+    uid: u32,
+    is_privileged: bool,
+}
+
+impl Identity {
+    pub fn now() -> Self {
+        Self {
+            uid: geteuid().as_raw(),
+            is_privileged: geteuid().is_root() || has_net_raw(getpid()),
+        }
+    }
+
+    /// The user at the other end, unless the two trust each other.
+    pub fn stranger(
+        self,
+        socket: &Socket,
+        is_trusted: impl FnOnce(&Socket) -> bool,
+    ) -> Option<u32> {
+        let [_, uid, _] = sys::option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED).ok()?;
+        (uid != self.uid && !(self.is_privileged && is_trusted(socket))).then_some(uid)
+    }
 }
 
 fn has_net_raw(process: Pid) -> bool {

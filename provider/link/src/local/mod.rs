@@ -2,6 +2,8 @@
 //! slot their QPN names, and a hello to its addressee's. Multicast, and all else for QP1, goes to every
 //! device.
 //!
+//! No wire can damage a frame here, so it need have no ICRC.
+//!
 //! Each pair of devices has its own rings, so one that is stopped or dead holds up no other.
 //! Lock order: `receiving` (only ever tried), then those of [`Peers`].
 
@@ -17,7 +19,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
@@ -26,6 +28,7 @@ use rfx_wire::{Frame, Hello};
 
 use self::channel::Channel;
 use self::peers::Peers;
+pub use self::peers::Turnover;
 use crate::{
     Build, Busy, Control, Deliver, Link, MANAGEMENT_QP, MAX_FRAME, MAX_JUMBO_FRAME, MULTICAST_QP,
     RxQueue, Slot, TxQueue, VLAN_TAG,
@@ -41,6 +44,8 @@ pub struct LocalLink {
     /// No frame has come yet. Each channel starts out armed, so the first one asks for attention, and
     /// until then a poll need not look.
     unused: AtomicBool,
+    /// It changes under `receiving`.
+    received: AtomicU32,
     dropped: AtomicU64,
 }
 
@@ -52,7 +57,8 @@ struct Receiving {
 impl LocalLink {
     pub fn open(slot: Arc<Slot>) -> io::Result<Self> {
         let receiving = Mutex::new(Receiving { channels: Vec::new(), frame: [0; _] });
-        Ok(Self { peers: Peers::open(slot)?, receiving, unused: true.into(), dropped: 0.into() })
+        let (received, dropped) = Default::default();
+        Ok(Self { peers: Peers::open(slot)?, receiving, unused: true.into(), received, dropped })
     }
 
     /// Builds frames in `peer`'s ring. Returns how many, or `None` if frames for it are lost.
@@ -78,7 +84,11 @@ impl LocalLink {
             sender.writer.push(len);
             count += 1;
         }
-        if count > 0 && sender.writer.must_wake() {
+        if count == 0 {
+            return Some(0);
+        }
+        sender.writer.publish();
+        if sender.writer.must_wake() {
             let channel = sender.channel.clone();
             drop(guard);
             channel.wake_peer();
@@ -108,6 +118,15 @@ impl LocalLink {
     /// The slots that have a device now.
     pub fn live_slots(&self) -> impl Iterator<Item = u8> {
         self.peers.live()
+    }
+
+    /// How many frames have been taken in, modulo 2³².
+    pub fn received(&self) -> u32 {
+        self.received.load(Relaxed)
+    }
+
+    pub fn turnover(&self) -> Turnover {
+        self.peers.turnover()
     }
 
     /// The frame is lost if `peer` has no room for it.
@@ -163,13 +182,10 @@ impl RxQueue for LocalLink {
             // A closed channel is drained to its end, since its last frame may be the ACK of a commit.
             let closed = channel.closed.load(Acquire);
             let all = (ring::CAPACITY / ring::RECORD_ALIGN) as usize;
-            for _ in 0..if closed { all } else { RECEIVE_BATCH } {
-                let Some(frame) = channel.reader.pop(frame) else { break };
-                deliver(frame);
-                count += 1;
-            }
+            count += channel.reader.drain(if closed { all } else { RECEIVE_BATCH }, frame, deliver);
             !closed
         });
+        self.received.store(self.received().wrapping_add(count as u32), Relaxed);
         Ok(count)
     }
 }
@@ -207,6 +223,12 @@ impl Control for LocalLink {
         if self.peers.attend() {
             self.unused.store(false, Relaxed);
         }
+    }
+
+    fn stranger(&self, qpn: u32) -> Option<u32> {
+        let mut slots =
+            if qpn == MANAGEMENT_QP { 0..Slot::COUNT } else { Slot::of(qpn)..Slot::of(qpn) + 1 };
+        slots.find_map(|peer| self.peers.stranger(peer))
     }
 
     /// The sending device counts these, since only it sees a full ring.

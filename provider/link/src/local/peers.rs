@@ -15,7 +15,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::net::{self, SocketFlags};
 
-use super::channel::{Channel, Greeting, Socket, is_trusted};
+use super::channel::{Channel, Greeting, Identity, Socket, is_trusted};
 use super::peek::PeekTable;
 use super::ring::Writer;
 use crate::Slot;
@@ -34,6 +34,13 @@ pub struct Sender {
     pub full_since: Option<Instant>,
 }
 
+/// How many devices have come to the interface and left it, as far as this one has noticed.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct Turnover {
+    pub arrivals: u32,
+    pub departures: u32,
+}
+
 /// Lock order: `directory`, then a sender.
 pub struct Peers {
     pub senders: [Mutex<Option<Sender>>; SLOTS],
@@ -44,6 +51,7 @@ pub struct Peers {
     /// Watches the listener and every connection.
     epoll: Private<OwnedFd>,
     slot: Arc<Slot>,
+    identity: Identity,
 }
 
 #[derive(Default)]
@@ -55,6 +63,7 @@ struct Directory {
     ungreeted: Vec<Socket>,
     /// A bit for each slot that has a device, as far as we know.
     live: u128,
+    turnover: Turnover,
 }
 
 impl Peers {
@@ -68,6 +77,7 @@ impl Peers {
             directory: Mutex::default(),
             epoll: Private::open(|| epoll::create(CreateFlags::CLOEXEC))?,
             slot,
+            identity: Identity::now(),
         };
         // Edge-triggered, or a process that is out of descriptors would be woken without end.
         peers.watch(peers.slot.listener()?, EventFlags::ET)?;
@@ -88,6 +98,19 @@ impl Peers {
         self.accept(&mut directory);
         let live = directory.live;
         (0..Slot::COUNT).filter(move |peer| live >> peer & 1 != 0)
+    }
+
+    /// The user whose device has slot `peer`, if no frames pass between that device and this one.
+    pub fn stranger(&self, peer: u8) -> Option<u32> {
+        let channel = self.senders[usize::from(peer)].lock().as_ref().map(|it| it.channel.clone());
+        match channel {
+            Some(channel) => self.identity.stranger(&channel.socket, |_| true),
+            None => self.identity.stranger(&self.slot.connect(peer).ok()??, is_trusted),
+        }
+    }
+
+    pub fn turnover(&self) -> Turnover {
+        self.directory.lock().turnover
     }
 
     /// Tries to give `peer` a sender.
@@ -151,8 +174,10 @@ impl Peers {
             std::iter::from_fn(|| Private::open(|| net::accept_with(listener, flags)).ok());
         let ungreeted = mem::take(&mut directory.ungreeted);
         ungreeted.iter().for_each(|socket| self.unwatch(socket.as_fd()));
-        for socket in ungreeted.into_iter().chain(accepted.take(MAX_CONNECTIONS).filter(is_trusted))
-        {
+        let accepted = Vec::from_iter(accepted.take(MAX_CONNECTIONS));
+        let arrivals = &mut directory.turnover.arrivals;
+        *arrivals = arrivals.wrapping_add(accepted.len() as u32);
+        for socket in ungreeted.into_iter().chain(accepted.into_iter().filter(is_trusted)) {
             match Channel::accept(socket, &self.peek_table) {
                 Greeting::Received(channel, writer) => self.add(directory, channel, writer),
                 Greeting::NotYet(socket) if directory.ungreeted.len() < SLOTS => {
@@ -188,6 +213,7 @@ impl Peers {
     fn close(&self, directory: &mut Directory, descriptor: RawFd) {
         let Some(channel) = directory.channels.remove(&descriptor) else { return };
         self.unwatch(channel.socket.as_fd());
+        directory.turnover.departures = directory.turnover.departures.wrapping_add(1);
         let mut sender = self.senders[usize::from(channel.peer)].lock();
         sender.take_if(|sender| Arc::ptr_eq(&sender.channel, &channel));
         channel.closed.store(true, Release);

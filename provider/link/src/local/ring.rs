@@ -13,9 +13,8 @@ use std::sync::atomic::{AtomicU32, fence};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use super::peek::{PeekEntry, PeekTable};
-use crate::MAX_JUMBO_FRAME;
-use crate::Private;
 use crate::mapping::Mapping;
+use crate::{Deliver, MAX_JUMBO_FRAME, Private};
 
 /// Bytes in flight in one direction. A power of two, so that positions can wrap.
 pub const CAPACITY: u32 = 1 << 20;
@@ -120,11 +119,17 @@ impl Writer {
         Some(unsafe { self.ring.mapping.bytes(start, MAX_JUMBO_FRAME) })
     }
 
-    /// Hands over the first `len` bytes of the last [`buffer`](Self::buffer).
+    /// Makes a frame of the first `len` bytes of the last [`buffer`](Self::buffer).
     #[inline]
     pub fn push(&mut self, len: usize) {
         self.ring.mapping.word(self.ring.record(self.written)).store(len as u32, Relaxed);
         self.written = self.written.wrapping_add(record_len(len));
+    }
+
+    /// Hands over the frames that were pushed. It takes a cache line from the reader's core, which costs
+    /// more than a frame does.
+    #[inline]
+    pub fn publish(&self) {
         self.ring.word(WRITTEN).store(self.written, Release);
     }
 
@@ -133,7 +138,7 @@ impl Writer {
         self.ring.word(READ).load(Relaxed)..self.written
     }
 
-    /// After a push: whether the reader has to be woken. It says so once for each [`Reader::arm`].
+    /// After publishing: whether the reader has to be woken. It says so once for each [`Reader::arm`].
     #[inline]
     pub fn must_wake(&self) -> bool {
         // With the fence in `arm`: either the reader sees the frame, or we see it go to sleep.
@@ -143,7 +148,7 @@ impl Writer {
     }
 }
 
-/// It starts out armed. One thread at a time may pop.
+/// It starts out armed. One thread at a time may drain it.
 pub struct Reader {
     ring: Half,
     read: AtomicU32,
@@ -156,19 +161,30 @@ impl Reader {
         self.ring.word(WRITTEN).load(Acquire) == self.read.load(Relaxed)
     }
 
+    /// Hands up to `limit` frames to `deliver` by way of `buffer`, and returns how many.
     #[inline]
-    pub fn pop<'a>(&self, buffer: &'a mut [u8; MAX_JUMBO_FRAME]) -> Option<&'a [u8]> {
-        if self.is_empty() {
-            return None;
+    pub fn drain(
+        &self,
+        limit: usize,
+        buffer: &mut [u8; MAX_JUMBO_FRAME],
+        deliver: Deliver,
+    ) -> usize {
+        let (written, mut count) = (self.ring.word(WRITTEN).load(Acquire), 0);
+        while count < limit
+            && let read = self.read.load(Relaxed)
+            && read != written
+        {
+            let record = self.ring.record(read);
+            let len = MAX_JUMBO_FRAME.min(self.ring.mapping.word(record).load(Relaxed) as usize);
+            self.ring.mapping.read(record + RECORD_HEADER, &mut buffer[..len]);
+            self.read.store(read.wrapping_add(record_len(len)), Relaxed);
+            deliver(&buffer[..len]);
+            count += 1;
         }
-        let read = self.read.load(Relaxed);
-        let record = self.ring.record(read);
-        let len = MAX_JUMBO_FRAME.min(self.ring.mapping.word(record).load(Relaxed) as usize);
-        self.ring.mapping.read(record + RECORD_HEADER, &mut buffer[..len]);
-        let read = read.wrapping_add(record_len(len));
-        self.read.store(read, Relaxed);
-        self.ring.word(READ).store(read, Release);
-        Some(&buffer[..len])
+        if count > 0 {
+            self.ring.word(READ).store(self.read.load(Relaxed), Release);
+        }
+        count
     }
 
     /// Asks to be woken for the next frame. Returns false if one waits already.
@@ -182,6 +198,17 @@ impl Reader {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn pop(reader: &Reader) -> Option<Vec<u8>> {
+        let mut frame = None;
+        reader.drain(1, &mut [0; _], &mut |it| frame = Some(it.to_vec()));
+        frame
+    }
+
+    fn send(writer: &mut Writer, len: usize) {
+        writer.push(len);
+        writer.publish();
+    }
 
     fn joined() -> (Private<OwnedFd>, Writer, Reader) {
         joined_in(&PeekTable::new(2).unwrap())
@@ -202,10 +229,10 @@ mod tests {
             while let Some(buffer) = writer.buffer() {
                 let frame = frame(pushed);
                 buffer[..frame.len()].copy_from_slice(&frame);
-                writer.push(frame.len());
+                send(&mut writer, frame.len());
                 pushed += 1;
             }
-            while let Some(got) = reader.pop(&mut [0; MAX_JUMBO_FRAME]) {
+            while let Some(got) = pop(&reader) {
                 assert!(got == frame(popped), "frame {popped}");
                 popped += 1;
             }
@@ -220,11 +247,11 @@ mod tests {
         for _ in 0..10 {
             let (_, mut writer, reader) = joined_in(&table);
             assert!(!table.has_frames());
-            kept_writer.push(60);
+            send(&mut kept_writer, 60);
             assert!(table.has_frames());
-            kept_reader.pop(&mut [0; MAX_JUMBO_FRAME]).unwrap();
+            pop(&kept_reader).unwrap();
             assert!(!table.has_frames());
-            writer.push(60);
+            send(&mut writer, 60);
             assert!(table.has_frames());
             drop(reader);
             assert!(!table.has_frames());
@@ -234,10 +261,10 @@ mod tests {
     #[test]
     fn the_reader_is_woken_once_for_each_time_it_arms() {
         let (_, mut writer, reader) = joined();
-        writer.push(60);
+        send(&mut writer, 60);
         assert_eq!([writer.must_wake(), writer.must_wake()], [true, false]);
         assert!(!reader.arm());
-        reader.pop(&mut [0; MAX_JUMBO_FRAME]).unwrap();
+        pop(&reader).unwrap();
         assert!(reader.arm() && writer.must_wake());
     }
 
@@ -247,13 +274,9 @@ mod tests {
         rustix::io::pwrite(&file, &vec![0xff; FILE_LEN], 0).unwrap();
         for _ in 0..1000 {
             if writer.buffer().is_some() {
-                writer.push(MAX_JUMBO_FRAME);
+                send(&mut writer, MAX_JUMBO_FRAME);
             }
-            assert!(
-                reader
-                    .pop(&mut [0; MAX_JUMBO_FRAME])
-                    .is_none_or(|frame| frame.len() == MAX_JUMBO_FRAME)
-            );
+            assert!(pop(&reader).is_none_or(|frame| frame.len() == MAX_JUMBO_FRAME));
         }
     }
 

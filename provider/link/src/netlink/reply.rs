@@ -32,6 +32,7 @@ pub struct Device {
     pub vlan: Option<Vlan>,
     /// It is a bond or a team.
     pub bond: bool,
+    pub veth: bool,
     /// The bond or bridge that it belongs to.
     pub controller: Option<u32>,
 }
@@ -85,6 +86,7 @@ pub fn parse_device(payload: &[u8]) -> Result<Device, DecodeError> {
                 for info in infos {
                     match info {
                         LinkInfo::Kind(kind) => {
+                            device.veth = kind == InfoKind::Veth;
                             device.bond = kind == InfoKind::Bond || kind.to_string() == "team"
                         }
                         LinkInfo::Data(InfoData::Vlan(settings)) => {

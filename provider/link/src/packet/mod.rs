@@ -4,6 +4,7 @@
 
 #[allow(unsafe_code)]
 mod rx;
+mod tx;
 
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -14,9 +15,9 @@ use std::{fmt, io};
 use libc::{PACKET_IGNORE_OUTGOING, PACKET_STATISTICS, SOL_PACKET};
 use socket2::{Domain, SockFilter, Socket, Type};
 
+use self::tx::Queue;
 use crate::fork::Private;
 use crate::port::PortGuard;
-use crate::queue::{self, Frame, Outlet, Queue};
 use crate::{
     Busy, Control, Deliver, Error, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, MAX_TX_QUEUES,
     RxQueue, longest_frame, sys,
@@ -65,10 +66,10 @@ impl PacketLink {
         sys::set_option(socket.as_fd(), SOL_PACKET, PACKET_IGNORE_OUTGOING, 1)?;
         let max_frame = longest_frame(interface.mtu, MAX_JUMBO_FRAME);
         // The kernel caps it at `net.core.wmem_max`. With less, frames wait in our queue.
-        socket.set_send_buffer_size(queue::CAPACITY * MAX_FRAME.max(max_frame))?;
-        socket.set_recv_buffer_size(queue::CAPACITY * MAX_JUMBO_FRAME)?;
+        socket.set_send_buffer_size(tx::CAPACITY * MAX_FRAME.max(max_frame))?;
+        socket.set_recv_buffer_size(tx::CAPACITY * MAX_JUMBO_FRAME)?;
         let ring = rx::CellRing::new(socket.as_fd(), max_frame, capacity)?;
-        let port = PortGuard::hold(&interface.name);
+        let port = PortGuard::hold();
         sys::bind_to_interface(socket.as_fd(), device)?;
         Ok(Self { ring, socket: Arc::new(socket), qpns, max_frame, dropped: 0.into(), _port: port })
     }
@@ -90,12 +91,6 @@ impl From<PacketLink> for Link {
         let tx = [(); MAX_TX_QUEUES].map(|()| Arc::new(Queue::new(packet.socket.clone())));
         let (max_frame, packet) = (packet.max_frame, Arc::new(packet));
         Self::new(packet.clone(), &tx, packet, max_frame)
-    }
-}
-
-impl Outlet for Arc<Private<Socket>> {
-    fn send(&self, frames: &mut [Frame]) -> io::Result<usize> {
-        sys::send_frames(self.as_fd(), frames.iter().map(Frame::bytes))
     }
 }
 

@@ -20,6 +20,8 @@ pub struct Survey {
     pub raw_frames: io::Result<()>,
     /// Whether it can load the steering program and make an AF_XDP socket.
     pub af_xdp: io::Result<()>,
+    /// A device that spares the host runs its program in generic mode there.
+    pub is_veth: bool,
     /// `None` before Linux 6.3.
     pub xdp_support: Option<XdpSupport>,
     /// The id of the attached program, and its name if we may read it.
@@ -44,6 +46,14 @@ pub struct LockedMemory {
     pub least: usize,
 }
 
+impl Survey {
+    /// Whether a device that opens `interface` now, with default settings, gets AF_XDP.
+    pub fn offers_xdp(&self, interface: &Interface) -> bool {
+        let is_allowed = self.raw_frames.is_ok() && self.af_xdp.is_ok();
+        is_allowed && !interface.is_layer_3 && !interface.bonded && self.xdp_program.is_none()
+    }
+}
+
 impl Interface {
     pub fn survey(&self) -> Result<Survey, Error> {
         let device = self.device()?;
@@ -55,6 +65,7 @@ impl Interface {
             carrier: device.name.clone(),
             // With protocol 0 it receives nothing.
             raw_frames: Socket::new(Domain::PACKET, Type::RAW, None).map(drop),
+            is_veth: device.veth,
             af_xdp: self.try_af_xdp(),
             xdp_support: queries::xdp_support(device.index),
             xdp_program: device.xdp_program.map(|id| (id, rfx_xdp_prog::program_name(id).ok())),

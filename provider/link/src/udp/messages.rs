@@ -2,18 +2,21 @@
 //!
 //! They are bare system calls, since the C library's are cancellation points.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::mem::zeroed;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
 
+use arrayvec::ArrayVec;
 use libc::{SOL_IP, SOL_IPV6, SOL_UDP, c_int, cmsghdr, in_pktinfo, in6_pktinfo, mmsghdr, msghdr};
-use smallvec::SmallVec;
 use socket2::SockAddr;
 
 /// The most messages in one call.
 pub const BATCH: usize = 16;
+
+/// A socket's own hop limit, which needs no control message.
+pub const HOP_LIMIT: u8 = 64;
 
 /// Room for all of a message's control messages, aligned for their headers.
 type ControlBuffer = [u64; 24];
@@ -27,69 +30,90 @@ pub struct Route {
     pub hop_limit: u8,
 }
 
-/// One datagram for each of `parts`. All but the last are equally long, and that is no longer.
+/// Datagrams of `segment` bytes each, but for the last, which is no longer.
+#[derive(Clone, Copy)]
 pub struct Outgoing<'a> {
     pub route: Route,
-    pub parts: &'a [IoSlice<'a>],
+    pub payloads: &'a [u8],
+    pub segment: usize,
 }
 
-/// `len` bytes that hold datagrams of `segment` bytes each, but for the last.
+impl<'a> Outgoing<'a> {
+    pub fn single(route: Route, payload: &'a [u8]) -> Self {
+        Self { route, payloads: payload, segment: payload.len() }
+    }
+}
+
+/// `len` bytes that hold datagrams of `segment` bytes each, but for the last. What was cut short has none.
+#[derive(Clone, Copy)]
 pub struct Incoming {
     pub route: Route,
     pub len: usize,
     pub segment: usize,
 }
 
-/// Sends the first few of `messages` on the interface with this index, and returns how many.
-pub fn send(socket: BorrowedFd<'_>, interface: u32, messages: &[Outgoing]) -> io::Result<usize> {
-    // An IPv6 socket takes an IPv4 address as it is.
-    let prepare = |it: &Outgoing| (SockAddr::from(it.route.remote), [0; _]);
-    let mut storage: SmallVec<[(SockAddr, ControlBuffer); BATCH]> =
-        messages.iter().map(prepare).collect();
-    let describe = |(message, (to, control)): (&Outgoing, &mut (SockAddr, ControlBuffer))| {
+/// What a message's header points to.
+struct Parts<Address> {
+    payload: libc::iovec,
+    address: Address,
+    control: ControlBuffer,
+}
+
+impl<Address> Parts<Address> {
+    fn new(payload: *mut [u8], address: Address) -> Self {
+        let payload = libc::iovec { iov_base: payload.cast(), iov_len: payload.len() };
+        Self { payload, address, control: [0; _] }
+    }
+
+    fn header(&mut self, address_len: u32, control_len: usize) -> mmsghdr {
         let mut header = empty_header();
         let fields = &mut header.msg_hdr;
-        (fields.msg_name, fields.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.len());
-        // An `IoSlice` is laid out as an `iovec`.
-        fields.msg_iov = message.parts.as_ptr().cast_mut().cast();
-        fields.msg_iovlen = message.parts.len() as _;
-        fields.msg_controllen = write_control(control, interface, message) as _;
-        fields.msg_control = control.as_mut_ptr().cast();
+        (fields.msg_iov, fields.msg_iovlen) = (&raw mut self.payload, 1);
+        (fields.msg_name, fields.msg_namelen) = ((&raw mut self.address).cast(), address_len);
+        (fields.msg_control, fields.msg_controllen) =
+            (self.control.as_mut_ptr().cast(), control_len as _);
         header
-    };
-    let mut headers: SmallVec<[mmsghdr; BATCH]> =
-        messages.iter().zip(&mut storage).map(describe).collect();
+    }
+}
+
+/// Sends the first few of `messages` on the interface with this index, and returns how many.
+pub fn send<'a>(
+    socket: BorrowedFd<'_>,
+    interface: u32,
+    messages: impl Iterator<Item = Outgoing<'a>>,
+) -> io::Result<usize> {
+    let (mut storage, mut headers) = (ArrayVec::<_, BATCH>::new(), ArrayVec::<_, BATCH>::new());
+    let mut lens = [(0, 0); BATCH];
+    for (lens, message) in lens.iter_mut().zip(messages) {
+        // An IPv6 socket takes an IPv4 address as it is.
+        let to = SockAddr::from(message.route.remote);
+        let (address_len, payloads) = (to.len(), ptr::from_ref(message.payloads).cast_mut());
+        let mut parts = Parts::new(payloads, to.as_storage());
+        *lens = (address_len, write_control(&mut parts.control, interface, &message));
+        storage.push(parts);
+    }
+    headers.extend(storage.iter_mut().zip(lens).map(|(parts, lens)| parts.header(lens.0, lens.1)));
     // SAFETY: all that the headers point to outlives the call, and the kernel only reads it.
     unsafe { call(libc::SYS_sendmmsg, socket, &mut headers) }
 }
 
-/// Fills the first few of `buffers`, and says what each holds: `None` if that was cut short.
+/// Fills the first few of `buffers`, and adds what each holds to `received`.
 pub fn receive<'a>(
     socket: BorrowedFd<'_>,
     buffers: impl Iterator<Item = &'a mut [u8]>,
-) -> SmallVec<[Option<Incoming>; BATCH]> {
-    let prepare = |buffer: &mut [u8]| {
-        let part = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-        // SAFETY: all zeros is an address of no family.
-        (part, unsafe { zeroed() }, [0; _])
-    };
-    let mut storage: SmallVec<[(libc::iovec, libc::sockaddr_in6, ControlBuffer); BATCH]> =
-        buffers.map(prepare).collect();
-    let describe = |(part, from, control): &mut (_, libc::sockaddr_in6, ControlBuffer)| {
-        let mut header = empty_header();
-        let fields = &mut header.msg_hdr;
-        (fields.msg_iov, fields.msg_iovlen) = (part, 1);
-        (fields.msg_name, fields.msg_namelen) =
-            (ptr::from_mut(from).cast(), size_of_val(from) as _);
-        fields.msg_control = control.as_mut_ptr().cast();
-        fields.msg_controllen = size_of_val(control) as _;
-        header
-    };
-    let mut headers: SmallVec<[mmsghdr; BATCH]> = storage.iter_mut().map(describe).collect();
+    received: &mut ArrayVec<Incoming, BATCH>,
+) {
+    const LENS: (u32, usize) = (size_of::<libc::sockaddr_in6>() as u32, size_of::<ControlBuffer>());
+    let (mut storage, mut headers) = (ArrayVec::<_, BATCH>::new(), ArrayVec::<_, BATCH>::new());
+    // SAFETY: all zeros is an address of no family.
+    storage.extend(
+        buffers.map(|buffer| Parts::new(buffer, unsafe { zeroed::<libc::sockaddr_in6>() })),
+    );
+    headers.extend(storage.iter_mut().map(|parts| parts.header(LENS.0, LENS.1)));
     // SAFETY: the headers point to the buffers and to `storage`, which are ours to write for their lengths.
     let count = unsafe { call(libc::SYS_recvmmsg, socket, &mut headers) }.unwrap_or(0);
     // SAFETY: the kernel has filled these in, and `storage` has not been touched since.
-    headers[..count].iter().map(|header| unsafe { read(header) }).collect()
+    received.extend(headers[..count].iter().map(|header| unsafe { read(header) }));
 }
 
 fn empty_header() -> mmsghdr {
@@ -116,7 +140,8 @@ unsafe fn call(
 /// Returns the length.
 fn write_control(buffer: &mut ControlBuffer, interface: u32, message: &Outgoing) -> usize {
     let Route { local, traffic_class, hop_limit, .. } = message.route;
-    let (traffic_class, hop_limit) = (c_int::from(traffic_class), c_int::from(hop_limit));
+    let hop_limit = (hop_limit != HOP_LIMIT).then_some(c_int::from(hop_limit));
+    let traffic_class = c_int::from(traffic_class);
     let mut writer = ControlWriter { buffer, len: 0 };
     match local {
         IpAddr::V4(local) => {
@@ -125,18 +150,18 @@ fn write_control(buffer: &mut ControlBuffer, interface: u32, message: &Outgoing)
             let info = in_pktinfo { ipi_ifindex: interface.cast_signed(), ipi_spec_dst, ipi_addr };
             writer.push(SOL_IP, libc::IP_PKTINFO, info);
             writer.push(SOL_IP, libc::IP_TOS, traffic_class);
-            writer.push(SOL_IP, libc::IP_TTL, hop_limit);
+            hop_limit.inspect(|&limit| writer.push(SOL_IP, libc::IP_TTL, limit));
         }
         IpAddr::V6(local) => {
             let ipi6_addr = libc::in6_addr { s6_addr: local.octets() };
             let info = in6_pktinfo { ipi6_addr, ipi6_ifindex: interface };
             writer.push(SOL_IPV6, libc::IPV6_PKTINFO, info);
             writer.push(SOL_IPV6, libc::IPV6_TCLASS, traffic_class);
-            writer.push(SOL_IPV6, libc::IPV6_HOPLIMIT, hop_limit);
+            hop_limit.inspect(|&limit| writer.push(SOL_IPV6, libc::IPV6_HOPLIMIT, limit));
         }
     }
-    if let [first, _, ..] = message.parts {
-        writer.push(SOL_UDP, libc::UDP_SEGMENT, first.len() as u16);
+    if message.payloads.len() > message.segment {
+        writer.push(SOL_UDP, libc::UDP_SEGMENT, message.segment as u16);
     }
     writer.len
 }
@@ -166,11 +191,10 @@ impl ControlWriter<'_> {
 /// # Safety
 ///
 /// The kernel has filled in `header`, whose name has room for a `sockaddr_in6`.
-unsafe fn read(mmsghdr { msg_hdr: header, msg_len }: &mmsghdr) -> Option<Incoming> {
-    if header.msg_flags & (libc::MSG_TRUNC | libc::MSG_CTRUNC) != 0 {
-        return None;
-    }
-    let (len, mut local) = (*msg_len as usize, None);
+unsafe fn read(mmsghdr { msg_hdr: header, msg_len }: &mmsghdr) -> Incoming {
+    let is_cut = header.msg_flags & (libc::MSG_TRUNC | libc::MSG_CTRUNC) != 0;
+    let (len, mut local) =
+        (if is_cut { 0 } else { *msg_len as usize }, Ipv4Addr::UNSPECIFIED.into());
     let (mut segment, mut traffic_class, mut hop_limit) = (len, 0, 0);
     // SAFETY: the caller's promise. Each control message holds the type that its name stands for.
     unsafe {
@@ -181,11 +205,11 @@ unsafe fn read(mmsghdr { msg_hdr: header, msg_len }: &mmsghdr) -> Option<Incomin
             match (message.cmsg_level, message.cmsg_type) {
                 (SOL_IP, libc::IP_PKTINFO) => {
                     let address = data.cast::<in_pktinfo>().read_unaligned().ipi_addr;
-                    local = Some(IpAddr::from(address.s_addr.to_ne_bytes()));
+                    local = IpAddr::from(address.s_addr.to_ne_bytes());
                 }
                 (SOL_IPV6, libc::IPV6_PKTINFO) => {
                     let address = data.cast::<in6_pktinfo>().read_unaligned().ipi6_addr;
-                    local = Some(Ipv6Addr::from(address.s6_addr).to_canonical());
+                    local = Ipv6Addr::from(address.s6_addr).to_canonical();
                 }
                 (SOL_IP, libc::IP_TOS) => traffic_class = *data,
                 (SOL_IPV6, libc::IPV6_TCLASS) => traffic_class = int() as u8,
@@ -195,8 +219,8 @@ unsafe fn read(mmsghdr { msg_hdr: header, msg_len }: &mmsghdr) -> Option<Incomin
             }
             next = libc::CMSG_NXTHDR(header, next);
         }
-        let route = Route { local: local?, remote: sender(header), traffic_class, hop_limit };
-        Some(Incoming { route, len, segment })
+        let route = Route { local, remote: sender(header), traffic_class, hop_limit };
+        Incoming { route, len, segment }
     }
 }
 

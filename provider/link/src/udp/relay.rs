@@ -1,63 +1,77 @@
 //! Passing frames on to the process that they are for.
 //!
-//! The processes of one user share the port, and the kernel gives each peer's datagrams to any one of
-//! them. That one hands the others theirs over the local link.
+//! The kernel cannot tell which process a connection request is for, and its [steering](super::steering)
+//! is briefly wrong when a process has left. Whoever gets such a frame hands it on over the local link.
 
-use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::local::{self, LocalLink};
-use crate::{Claim, MANAGEMENT_QP, MULTICAST_QP, Slot};
+use rfx_wire::FrameView;
 
-/// Asking whether a slot has the UDP link takes system calls, so a yes and a no are believed this long.
-const YES_LASTS: Duration = Duration::from_secs(1);
-const NO_LASTS: Duration = Duration::from_millis(10);
+use super::steering;
+use crate::local::{self, LocalLink};
+use crate::{MANAGEMENT_QP, MULTICAST_QP, Slot};
+
+/// Asking who has a slot takes system calls, so the answer is believed this long.
+const ANSWER_LASTS: Duration = Duration::from_millis(10);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Addressee {
+    /// This device. It also takes, and counts, the frames that are for nobody.
+    This,
+    /// Another device that shares the port.
+    Member,
+    /// A device with AF_XDP or the packet link, which has seen the frame for itself.
+    OtherLink,
+}
 
 pub struct Relay {
     slot: Arc<Slot>,
     local: Arc<LocalLink>,
-    /// Whether each slot has the UDP link, and until when that is believed.
-    known: [Option<(bool, Instant)>; Slot::COUNT as usize],
-    _announcement: Option<Claim>,
+    /// Who has each slot, and until when that is believed.
+    known: [Option<(Addressee, Instant)>; Slot::COUNT as usize],
 }
 
 impl Relay {
-    pub fn new(slot: Arc<Slot>, local: Arc<LocalLink>) -> io::Result<Self> {
-        Ok(Self { _announcement: slot.claim(&name(slot.number()))?, slot, local, known: [None; _] })
+    pub fn new(slot: Arc<Slot>, local: Arc<LocalLink>) -> Self {
+        Self { slot, local, known: [None; _] }
     }
 
-    /// Returns whether this device is to take `frame`. It takes, and counts, those that are for nobody.
-    pub fn pass_on(&mut self, frame: &[u8]) -> bool {
-        match local::destination(frame) {
+    /// Gives `frame` to the other members that it is for.
+    pub fn pass_on(&mut self, frame: &[u8]) -> Addressee {
+        let (is_for_all, slot) = match local::destination(frame) {
             // The kernel gives multicast to every socket.
-            None | Some(MULTICAST_QP) => true,
-            Some(MANAGEMENT_QP) => {
-                self.local.clone().live_slots().for_each(|peer| _ = self.hand_to(peer, frame));
-                true
-            }
-            Some(qpn) => !self.hand_to(Slot::of(qpn), frame),
+            None | Some(MULTICAST_QP) => return Addressee::This,
+            Some(qpn) => (qpn == MANAGEMENT_QP, Slot::of(qpn)),
+        };
+        // No ICRC is checked on the local link.
+        if !is_for_all && slot == self.slot.number() || FrameView::check(frame).is_err() {
+            return Addressee::This;
         }
+        if !is_for_all {
+            return self.hand_to(slot, frame);
+        }
+        self.local.clone().live_slots().for_each(|peer| _ = self.hand_to(peer, frame));
+        Addressee::This
     }
 
-    /// A device with another link is given nothing, since it sees the frame for itself.
-    fn hand_to(&mut self, peer: u8, frame: &[u8]) -> bool {
+    fn hand_to(&mut self, peer: u8, frame: &[u8]) -> Addressee {
         if peer == self.slot.number() {
-            return false;
+            return Addressee::This;
         }
         let (known, now) = (&mut self.known[usize::from(peer)], Instant::now());
         known.take_if(|(_, until)| *until <= now);
-        let (has_udp, _) = *known.get_or_insert_with(|| {
-            let has_udp = self.slot.is_claimed(&name(peer));
-            (has_udp, now + if has_udp { YES_LASTS } else { NO_LASTS })
+        let (addressee, _) = *known.get_or_insert_with(|| {
+            let addressee = match steering::is_member(&self.slot, peer) {
+                true => Addressee::Member,
+                false if self.slot.is_live(peer) => Addressee::OtherLink,
+                false => Addressee::This,
+            };
+            (addressee, now + ANSWER_LASTS)
         });
-        if has_udp {
+        if addressee == Addressee::Member {
             self.local.copy_to(peer, frame);
         }
-        has_udp
+        addressee
     }
-}
-
-fn name(slot: u8) -> String {
-    format!("udp/{slot}")
 }

@@ -1,117 +1,137 @@
-//! Datagrams that have arrived, made into frames where they lie.
+//! Receiving on port 4791, which other processes may share.
 
-use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
 
-use rfx_wire::{Encloser, Envelope, ICRC_LEN, Ip};
+use rfx_wire::{Encloser, UDP_PORT};
 
-use super::messages::{self, Incoming, Route};
-use super::relay::Relay;
-use super::socket::RoceSocket;
-use crate::sync::Mutex;
-use crate::{Busy, Deliver, Interface, MAX_JUMBO_FRAME, RxQueue};
+use super::inboxes::{Arrival, Inboxes};
+use super::relay::{Addressee, Relay};
+use super::socket::UdpSocket;
+use super::steering::Steering;
+use crate::local::LocalLink;
+use crate::{Busy, Control, Deliver, Error, Interface, RxQueue, Slot};
 
-/// How many messages one call takes. Each holds a datagram, or up to 64 KiB of merged ones.
-const INBOXES: usize = 8;
-/// Room for the first frame's headers. Those of each later one overwrite the end of the one before.
-const HEADROOM: usize = 64;
-const INBOX: usize = HEADROOM + (1 << 16);
-
-const _: () = assert!(MAX_JUMBO_FRAME <= Encloser::MAX_PAYLOAD);
+/// After this many frames from this host and none from another, most peeks leave the socket alone.
+const LOCAL_STREAK: u32 = 256;
+const PEEKS_FOR_A_READ: u8 = 16;
 
 pub struct Receiver {
-    pub socket: Arc<RoceSocket>,
-    /// The socket also gets what is sent to the host's other addresses, and broadcasts.
-    addresses: Mutex<Arc<[IpAddr]>>,
+    socket: Arc<UdpSocket>,
+    steering: Steering,
     state: parking_lot::Mutex<State>,
+    local: Arc<LocalLink>,
+    /// The local link's count when the socket last had something, and the peeks. They are only hints.
+    local_before: AtomicU32,
+    peeks: AtomicU8,
 }
 
 struct State {
-    inboxes: Box<[u8]>,
+    inboxes: Inboxes,
     relay: Relay,
+    is_merging: bool,
 }
 
 impl Receiver {
-    pub fn new(socket: Arc<RoceSocket>, interface: &Interface, relay: Relay) -> Self {
-        let state = State { inboxes: vec![0; INBOXES * INBOX].into(), relay }.into();
-        Self { socket, addresses: Mutex::new(interface.gid_addresses().collect()), state }
+    pub fn new(
+        socket: Arc<UdpSocket>,
+        steering: Steering,
+        slot: Arc<Slot>,
+        local: Arc<LocalLink>,
+    ) -> Self {
+        let (inboxes, relay) = (Inboxes::default(), Relay::new(slot, local.clone()));
+        let state = State { inboxes, relay, is_merging: false }.into();
+        Self { socket, steering, state, local, local_before: 0.into(), peeks: 0.into() }
     }
 
-    pub fn set_addresses(&self, interface: &Interface) {
-        *self.addresses.lock() = interface.gid_addresses().collect();
+    /// Returns how many of its frames were for this device.
+    fn take(&self, arrival: Arrival, relay: &mut Relay, deliver: Deliver) -> usize {
+        let is_from_here = arrival.is_from_here;
+        if is_from_here
+            && arrival.source_port() == UDP_PORT
+            && self.steering.hear(arrival.payload())
+        {
+            return 0;
+        }
+        let Some(envelope) = arrival.envelope() else { return 0 };
+        let (mut encloser, mut count) = (Encloser::new(&envelope), 0);
+        arrival.each_datagram(envelope.packet_offset(), |frame| {
+            if !frame.is_empty() {
+                encloser.enclose(frame);
+            }
+            // The local link vouches for a frame from our own address, so a forged one stays here.
+            match if is_from_here { Addressee::This } else { relay.pass_on(frame) } {
+                Addressee::This => {
+                    deliver(frame);
+                    count += 1;
+                }
+                Addressee::Member => self.steering.doubt(),
+                Addressee::OtherLink => {}
+            }
+        });
+        count
     }
 }
 
 impl RxQueue for Receiver {
-    /// Only the kernel can tell, and asking it costs as much as receiving.
+    /// Only the kernel can tell, and asking it costs as much as receiving. That would double the time of
+    /// a message within the host.
     fn has_frames(&self) -> bool {
-        true
+        if self.local.received().wrapping_sub(self.local_before.load(Relaxed)) < LOCAL_STREAK {
+            return true;
+        }
+        let peeks = self.peeks.load(Relaxed).wrapping_add(1);
+        self.peeks.store(peeks, Relaxed);
+        peeks.is_multiple_of(PEEKS_FOR_A_READ)
     }
 
     fn receive(&self, deliver: Deliver) -> Result<usize, Busy> {
-        let State { inboxes, relay } = &mut *self.state.try_lock().ok_or(Busy)?;
-        let buffers = inboxes.chunks_exact_mut(INBOX).map(|inbox| &mut inbox[HEADROOM..]);
-        let arrivals = messages::receive(self.socket.as_fd(), buffers);
-        if arrivals.is_empty() {
-            return Ok(0);
+        let State { inboxes, relay, is_merging } = &mut *self.state.try_lock().ok_or(Busy)?;
+        // The kernel merges a flow's datagrams whoever they are for, and a packet socket cannot read the
+        // result. So only a device that has the interface to itself allows that.
+        let (may_merge, mut count) = (self.steering.is_alone(), 0);
+        if may_merge != *is_merging && self.socket.set_merging(may_merge) {
+            *is_merging = may_merge;
         }
-        let (own, mut count) = (self.addresses.lock().clone(), 0);
-        for (arrival, inbox) in arrivals.iter().zip(inboxes.chunks_exact_mut(INBOX)) {
-            let Some(arrival @ Incoming { route, .. }) = arrival else { continue };
-            if !(route.local.is_multicast() || own.contains(&route.local)) {
-                continue;
-            }
-            self.socket.segmenters.hear(route.remote);
-            // The local link vouches for a frame from our own address, so a forged one stays here.
-            let may_relay = !own.contains(&route.remote.ip());
-            each_frame(arrival, inbox, |frame| {
-                if !may_relay || relay.pass_on(frame) {
-                    deliver(frame);
-                    count += 1;
-                }
-            });
+        if inboxes.receive(&self.socket, |arrival| count += self.take(arrival, relay, deliver)) {
+            self.local_before.store(self.local.received(), Relaxed);
         }
         Ok(count)
     }
 }
 
-/// A datagram that is too short or too long for any frame gives an empty one, to be counted as malformed.
-fn each_frame(arrival: &Incoming, inbox: &mut [u8], mut take: impl FnMut(&[u8])) {
-    let Some(envelope) = envelope(&arrival.route).filter(|_| arrival.segment > 0) else {
-        return take(&[]);
-    };
-    let (mut encloser, headers) = (Encloser::new(&envelope), envelope.packet_offset());
-    for start in (0..arrival.len).step_by(arrival.segment) {
-        let len = arrival.segment.min(arrival.len - start);
-        if (ICRC_LEN..=MAX_JUMBO_FRAME - headers).contains(&len) {
-            let frame = &mut inbox[HEADROOM + start - headers..][..headers + len];
-            encloser.enclose(frame);
-            take(frame);
-        } else {
-            take(&[]);
-        }
+impl Control for Receiver {
+    fn frame_descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.socket.as_fd()]
     }
-}
 
-fn envelope(route: &Route) -> Option<Envelope> {
-    let ip = match (route.remote.ip(), route.local) {
-        (IpAddr::V4(source), IpAddr::V4(destination)) => {
-            Ip::V4 { source, destination, id: 0, dont_fragment: true }
-        }
-        (IpAddr::V6(source), IpAddr::V6(destination)) => {
-            Ip::V6 { source, destination, flow_label: 0 }
-        }
-        _ => return None,
-    };
-    Some(Envelope {
-        source_mac: [0; 6],
-        destination_mac: [0; 6],
-        vlan: None,
-        ip,
-        traffic_class: route.traffic_class,
-        hop_limit: route.hop_limit,
-        source_port: route.remote.port(),
-        udp_checksum: 0,
-    })
+    fn attention_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.steering.news.as_fd())
+    }
+
+    fn attend(&self) {
+        self.steering.attend();
+    }
+
+    fn listen(&self) {
+        self.steering.listen();
+    }
+
+    fn steer(&self, interface: &Interface) -> Result<(), Error> {
+        self.socket.set_addresses(interface);
+        Ok(())
+    }
+
+    fn dropped(&self) -> u64 {
+        self.socket.dropped()
+    }
+
+    fn unsent(&self) -> u64 {
+        self.socket.unsent.load(Relaxed)
+    }
+
+    fn capacity(&self, frame_len: usize) -> usize {
+        self.socket.capacity(frame_len)
+    }
 }

@@ -44,23 +44,39 @@ pub struct XdpLink {
     claim: Option<Claim>,
 }
 
+/// How AF_XDP runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum XdpMode {
+    Generic,
+    NativeCopy,
+    ZeroCopy,
+}
+
+impl fmt::Display for XdpMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Generic => "generic XDP, copy mode",
+            Self::NativeCopy => "native XDP, copy mode",
+            Self::ZeroCopy => "native XDP, zero-copy",
+        })
+    }
+}
+
 impl XdpLink {
+    pub fn mode(&self) -> XdpMode {
+        match self.attachment.mode() {
+            Mode::Generic => XdpMode::Generic,
+            Mode::Native if self.transmitters[0].is_zero_copy() => XdpMode::ZeroCopy,
+            Mode::Native => XdpMode::NativeCopy,
+        }
+    }
+
     /// The longest frame that the buffers hold; `transmit` loses longer ones, as a wire would.
     ///
     /// It is what one chunk holds, unless the interface's MTU calls for multi-buffer frames and
     /// the kernel has them (Linux 6.6).
     pub(crate) fn frame_limit(&self) -> usize {
         self.transmitters[0].max_frame()
-    }
-
-    /// Whether the steering program runs in the driver rather than in generic mode.
-    pub fn is_native(&self) -> bool {
-        self.attachment.mode() == Mode::Native
-    }
-
-    /// Whether the NIC reads and writes the link's buffers directly.
-    pub fn is_zero_copy(&self) -> bool {
-        self.transmitters[0].is_zero_copy()
     }
 
     /// Keeps `claim` until the interface is free again.
@@ -114,8 +130,7 @@ impl fmt::Debug for XdpLink {
         f.debug_struct("XdpLink")
             .field("rx_queues", &self.receivers.len())
             .field("tx_queues", &self.transmitters.len())
-            .field("native", &self.is_native())
-            .field("zero_copy", &self.is_zero_copy())
+            .field("mode", &self.mode())
             .finish()
     }
 }

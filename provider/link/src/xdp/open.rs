@@ -36,13 +36,29 @@ impl XdpLink {
         qpns: RangeInclusive<u32>,
         patience: Duration,
     ) -> Result<Self, Error> {
+        Self::open_in(None, interface, qpns, patience)
+    }
+
+    pub(crate) fn check_permission(interface: &Interface) -> Result<(), Error> {
+        let device = interface.device()?;
+        briefly(|| SocketMap::new(1).map(drop))
+            .map_err(explain(&device, "create the map of AF_XDP sockets"))
+    }
+
+    /// As [`Self::open`], in `mode` or else in the best that the driver has.
+    pub(crate) fn open_in(
+        mode: Option<Mode>,
+        interface: &Interface,
+        qpns: RangeInclusive<u32>,
+        patience: Duration,
+    ) -> Result<Self, Error> {
         let device = interface.device()?;
         let filter = interface.filter(qpns.clone());
         let sockets = Private::open_holder(|| SocketMap::new(device.max_rx_queues.max(1)))
             .map_err(explain(&device, "create the map of AF_XDP sockets"))?;
         let program = Private::open_holder(|| Program::load(&filter, &sockets))
             .map_err(explain(&device, "load the XDP program"))?;
-        let attachment = attach(&program, interface, &device)?;
+        let attachment = attach(&program, mode, interface, &device)?;
 
         // Multi-buffer frames are asked for only when needed: many drivers have zero-copy for single buffers alone.
         let max_frame =
@@ -97,6 +113,7 @@ impl XdpLink {
 
 fn attach(
     program: &Program,
+    mode: Option<Mode>,
     interface: &Interface,
     device: &Device,
 ) -> Result<Private<Attachment>, Error> {
@@ -104,7 +121,12 @@ fn attach(
     let name = device.xdp_program.and_then(program_name);
     let foreign = name.is_some_and(|name| name != PROGRAM_NAME);
     let patience = if foreign { Duration::ZERO } else { PROGRAM_PATIENCE };
-    let attach = || Private::open_holder(|| program.attach(device.index));
+    let attach = || {
+        Private::open_holder(|| match mode {
+            Some(mode) => program.attach_in(mode, device.index),
+            None => program.attach(device.index),
+        })
+    };
     retry(libc::EBUSY, patience, attach).map_err(|error| {
         match error.raw_os_error() {
             Some(libc::EBUSY) => occupied_error(interface),

@@ -225,7 +225,7 @@ pub(crate) fn engine_pair_with(
 ) -> Result<(Engine, Engine), Error> {
     let engine = |host: u8, mut link: Link| {
         wrap(&mut link);
-        let (links, slot) = (LinkSet::memory(link)?, Arc::new(Slot::alone()));
+        let (links, slot) = (LinkSet::memory(link, None)?, Arc::new(Slot::alone()));
         let config = configs[usize::from(host) - 1];
         Nic::new(config, Mandate::default(), memory_port(host)?, links, slot).map(Engine::new)
     };

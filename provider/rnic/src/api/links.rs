@@ -2,39 +2,82 @@
 
 use std::sync::Arc;
 
-use rfx_link::{Capture, Error, Interface, Links, MAX_JUMBO_FRAME, Slot, UdpLinks, XdpUse};
+use rfx_link::{
+    Capture, Error, Interface, Links, MAX_JUMBO_FRAME, Offload, Slot, UdpLinks, XdpMode, XdpUse,
+};
 
 use crate::LinkChoice;
 use crate::network::LinkSet;
 
-/// Also returns the device's slot, and the longest frame that the links' buffers hold.
+/// A device's links, its slot, and the longest frame that the links' buffers hold.
+type Opened = (LinkSet, Arc<Slot>, usize);
+
 pub(super) fn open_links(
     interface: &Interface,
     choice: LinkChoice,
     capture: Option<&Arc<Capture>>,
-) -> Result<(LinkSet, Arc<Slot>, usize), Error> {
-    let udp = |reason: String| {
-        let mut links = UdpLinks::open(interface)?;
-        capture.inspect(|capture| capture.tap_udp(&mut links));
+) -> Result<Opened, Error> {
+    let opener = Opener { interface, capture };
+    match choice {
+        LinkChoice::Auto => opener.fastest(),
+        LinkChoice::Xdp => Ok(opener.raw(Links::open(interface, XdpUse::Required)?, "", None)),
+        LinkChoice::Packet => Ok(opener.raw(
+            Links::open(interface, XdpUse::Never)?,
+            "the packet link was asked for",
+            None,
+        )),
+        LinkChoice::Udp => opener.udp("the UDP link was asked for"),
+    }
+}
+
+struct Opener<'a> {
+    interface: &'a Interface,
+    capture: Option<&'a Arc<Capture>>,
+}
+
+impl Opener<'_> {
+    /// AF_XDP, or else the UDP link. The packet link is left for when UDP's port is taken.
+    fn fastest(&self) -> Result<Opened, Error> {
+        let no_xdp = match Links::open(self.interface, XdpUse::Considerate) {
+            Ok(links) => {
+                let copies = links.xdp_mode != Some(XdpMode::ZeroCopy);
+                return Ok(self.raw(links, "", copies.then(|| self.offload()).flatten()));
+            }
+            Err(error) => error,
+        };
+        let why = no_xdp.cause();
+        let mut opened = match self.udp(&why) {
+            Err(taken @ Error::PortTaken { .. }) => {
+                let links = Links::open(self.interface, XdpUse::Never).map_err(|_| taken)?;
+                self.raw(links, &format!("{why}, and UDP port 4791 is taken"), self.offload())
+            }
+            opened => opened?,
+        };
+        if let Error::AnotherProgram { .. } = no_xdp {
+            (opened.0.in_use.obstructed, opened.0.in_use.reason) = (true, no_xdp.to_string());
+        }
+        Ok(opened)
+    }
+
+    /// `why` says why there is no AF_XDP, if there is none.
+    fn raw(&self, mut links: Links, why: &str, offload: Option<Offload>) -> Opened {
+        self.capture.inspect(|capture| capture.tap(&mut links));
+        let reason = links.xdp_mode.map_or(why.into(), |mode| mode.to_string());
+        let (slot, max_frame) = (links.slot.clone(), links.max_frame);
+        (LinkSet::ethernet(links, offload, reason), slot, max_frame)
+    }
+
+    fn udp(&self, why: &str) -> Result<Opened, Error> {
+        let mut links = UdpLinks::open(self.interface)?;
+        self.capture.inspect(|capture| capture.tap_udp(&mut links));
         let slot = links.slot.clone();
-        Ok((LinkSet::udp(links, reason), slot, MAX_JUMBO_FRAME))
-    };
-    let xdp = match choice {
-        LinkChoice::Auto => XdpUse::Preferred,
-        LinkChoice::Xdp => XdpUse::Required,
-        LinkChoice::Packet => XdpUse::Never,
-        LinkChoice::Udp => return udp("the UDP link was asked for".into()),
-    };
-    let mut links = match (Links::open(interface, xdp), choice) {
-        (Err(Error::NoRawFrames { .. }), LinkChoice::Auto) => {
-            return udp("this process may not send raw frames, which takes CAP_NET_RAW".into());
-        }
-        (Err(Error::NotEthernet { interface }), LinkChoice::Auto) => {
-            return udp(format!("{interface:?} is not Ethernet"));
-        }
-        (links, _) => links?,
-    };
-    capture.inspect(|capture| capture.tap(&mut links));
-    let (slot, max_frame) = (links.slot.clone(), links.max_frame);
-    Ok((LinkSet::ethernet(links), slot, max_frame))
+        Ok((LinkSet::udp(links, self.offload(), why.into()), slot, MAX_JUMBO_FRAME))
+    }
+
+    /// A device works without, only more slowly.
+    fn offload(&self) -> Option<Offload> {
+        let mut offload = Offload::open(self.interface).ok()?;
+        self.capture.inspect(|capture| capture.tap_offload(&mut offload));
+        Some(offload)
+    }
 }

@@ -7,6 +7,7 @@ mod device;
 mod fault_injector;
 mod links;
 mod memory;
+mod ping;
 mod qp;
 mod srq;
 mod work;
@@ -18,6 +19,7 @@ pub use self::device::Device;
 #[cfg(test)]
 pub(crate) use self::device::{engine_pair, engine_pair_with, memory_port};
 pub use self::memory::{MemoryRegion, MemoryWindow, ProtectionDomain, ReadGuard};
+pub use self::ping::Pinger;
 pub use self::qp::{
     AddressHandle, Chunks, Endpoint, QpOptions, QueuePair, SendBatch, SendQueue, Transfer,
 };

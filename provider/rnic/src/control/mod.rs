@@ -2,9 +2,11 @@
 
 mod black_hole;
 pub(crate) mod cm;
+pub(crate) mod echo;
 mod groups;
 mod monitor;
 
 pub(crate) use self::cm::Qp1;
+pub(crate) use self::echo::Echoes;
 pub(crate) use self::groups::Groups;
 pub(crate) use self::monitor::Monitor;

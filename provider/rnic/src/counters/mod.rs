@@ -29,8 +29,10 @@ stats! {
     UdpTx => "udp_tx_frames",
     LocalRx => "local_rx_frames",
     LocalTx => "local_tx_frames",
+    Offloaded => "offloaded_frames",
     FirewallAccepted => "firewall_accepted_frames",
     NoRoom => "dropped_no_room",
+    Unsent => "dropped_unsent",
     Malformed => "dropped_malformed",
     BadIcrc => "dropped_bad_icrc",
     BadPkey => "dropped_bad_pkey",
@@ -148,11 +150,9 @@ impl Stats {
     }
 
     /// The links and the recorder count their own losses.
-    pub fn snapshot(&self, no_room: u64, refused: u64, records_lost: u64) -> Counters {
+    pub fn snapshot(&self, counted_elsewhere: &[(Stat, u64)]) -> Counters {
         let mut values = std::array::from_fn(|index| self.sum(index));
-        values[Stat::NoRoom as usize] = no_room;
-        values[Stat::FirewallRefused as usize] = refused;
-        values[Stat::RecordLost as usize] = records_lost;
+        counted_elsewhere.iter().for_each(|&(stat, value)| values[stat as usize] = value);
         Counters(values)
     }
 }

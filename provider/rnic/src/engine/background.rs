@@ -47,7 +47,8 @@ fn take_turns(engine: &Engine) {
     while let Some(Sleep { watching, until }) = background.turn(engine) {
         // Only after the turn, so that the frame that asked for attention does not wait for it.
         if std::mem::take(&mut called) {
-            links().for_each(Control::attend);
+            // The local link goes first, since the UDP link follows the comings and goings there.
+            links().rev().for_each(Control::attend);
         }
         let now = nic.now();
         if until.is_none_or(|until| until > now)

@@ -13,8 +13,8 @@ use std::time::Duration;
 use rfx_link::{Busy, RxQueue};
 use rfx_transport::Time;
 
-use crate::control::{Groups, Qp1};
-use crate::network::{CountedLink, Source};
+use crate::control::{Echoes, Groups, Qp1};
+use crate::network::{CountedLink, LinkKind, Source};
 use crate::nic::Nic;
 use crate::worker::{Worker, Workers};
 
@@ -60,6 +60,7 @@ impl Polls {
 #[derive(Debug)]
 pub(crate) struct Engine {
     pub qp1: Qp1,
+    pub echoes: Echoes,
     pub groups: Groups,
     pub workers: Workers,
 }
@@ -68,6 +69,7 @@ impl Engine {
     pub fn new(nic: Nic) -> Self {
         Self {
             qp1: Qp1::default(),
+            echoes: Echoes::default(),
             groups: Groups::default(),
             workers: Workers::new(Arc::new(nic)),
         }
@@ -81,9 +83,17 @@ impl Engine {
     /// Sends what was left for later, then takes in a batch of frames. Returns how many.
     pub fn progress(&self, caller: Caller) -> usize {
         self.workers.indices().for_each(|index| self.give_turns(index, caller));
-        let receive =
-            |it: &CountedLink| self.receive((it, it.link.rx()), caller, &mut |_| 0).ok()?;
-        self.nic().links().all().filter_map(receive).map(|(frames, _)| frames).sum()
+        self.nic().links().all().map(|link| self.receive_from(link, caller)).sum()
+    }
+
+    /// Takes in a batch from any link, and returns how many frames that was.
+    fn receive_from(&self, link: &CountedLink, caller: Caller) -> usize {
+        let (queue, harvest) = ((link, link.link.rx()), &mut |_: &mut Worker| 0);
+        let batch = match link.source {
+            Source::ThisHost => self.receive::<false>(queue, caller, harvest),
+            _ => self.receive::<true>(queue, caller, harvest),
+        };
+        batch.ok().flatten().map_or(0, |(frames, _)| frames)
     }
 
     /// Makes progress for a poll that has found its queue empty. `own` is the queue's worker.
@@ -104,7 +114,7 @@ impl Engine {
         }
         let wire = &nic.links().wire;
         let rx = wire.link.rx();
-        let has_frames = rx.has_frames() && self.poll_link((wire, rx), polls, own, harvest);
+        let has_frames = rx.has_frames() && self.poll_link::<true>((wire, rx), polls, own, harvest);
         nic.activity.polled();
         // After frames from the wire the program gets its completions first, seven times in eight.
         if has_frames && !nic.activity.count_wire_batch() {
@@ -120,14 +130,14 @@ impl Engine {
 
     /// Returns whether it has taken frames in.
     #[inline(always)]
-    fn poll_link(
+    fn poll_link<const FROM_AFAR: bool>(
         &self,
         link: (&CountedLink, &dyn RxQueue),
         polls: &Polls,
         own: Option<u8>,
         harvest: &mut impl FnMut(&mut Worker) -> usize,
     ) -> bool {
-        match self.receive(link, Caller::Program, harvest) {
+        match self.receive::<FROM_AFAR>(link, Caller::Program, harvest) {
             Ok(Some((_, now))) => {
                 polls.found_work();
                 own.inspect(|&index| _ = self.run_if_due(index, now, Duration::ZERO));
@@ -149,18 +159,21 @@ impl Engine {
         own: Option<u8>,
         harvest: &mut impl FnMut(&mut Worker) -> usize,
     ) {
-        if link.source != Source::ThisHost {
+        if link.source == Source::ThisHost {
+            self.poll_link::<false>((link, link.link.rx()), polls, own, harvest);
+        } else {
             self.catch_up_with_wire();
+            self.poll_link::<true>((link, link.link.rx()), polls, own, harvest);
         }
-        self.poll_link((link, link.link.rx()), polls, own, harvest);
     }
 
-    /// A peek can overlook a quiet queue of the NIC. This makes it unlikely that a disconnect, which
-    /// comes by another link, overtakes the frames there.
+    /// A peek can overlook a quiet queue of the NIC. This makes it unlikely that a disconnect or
+    /// offloaded frames, which come by other links, overtake the frames there.
     #[cold]
     fn catch_up_with_wire(&self) {
-        let wire = &self.nic().links().wire;
-        let _ = self.receive((wire, wire.link.rx()), Caller::Program, &mut |_| 0);
+        if self.nic().links().in_use.kind == LinkKind::Xdp {
+            self.receive_from(&self.nic().links().wire, Caller::Program);
+        }
     }
 
     /// Gives each queue pair that is waiting to send one turn.

@@ -7,10 +7,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rfx_link::{Busy, RxQueue};
 use rfx_transport::Time;
-use rfx_wire::delivery::PathFrame;
-use rfx_wire::{Error, Frame, FrameView, Hello, PacketView, Qpn, Service, delivery};
+use rfx_wire::delivery::{OffloadSignal, PathFrame};
+use rfx_wire::{Echo, Error, Frame, FrameView, Hello, PacketView, Qpn, Service, delivery};
 
 use super::{Caller, Engine};
+use crate::control::echo;
 use crate::counters::Stat;
 use crate::network::{CountedLink, Source};
 use crate::nic::MAX_WORKERS;
@@ -44,9 +45,9 @@ impl<'a> Batch<'a> {
         Self { engine, link, has_begun, now: Time(0), locked, touched: 0, must_flush, callbacks }
     }
 
-    /// Returns how many frames the link's queue had.
+    /// Returns how many frames the link's queue had. Those `FROM_AFAR` have an ICRC to check.
     #[inline(always)]
-    fn take_in(&mut self, rx: &dyn RxQueue) -> Result<usize, Busy> {
+    fn take_in<const FROM_AFAR: bool>(&mut self, rx: &dyn RxQueue) -> Result<usize, Busy> {
         rx.receive(&mut |frame| {
             if !replace(&mut self.has_begun, true) {
                 self.now = self.engine.nic().now();
@@ -55,7 +56,7 @@ impl<'a> Batch<'a> {
             let dispatch = AssertUnwindSafe(
                 #[inline(always)]
                 || {
-                    if let Err(dropped) = self.engine.dispatch(frame, self) {
+                    if let Err(dropped) = self.engine.dispatch::<FROM_AFAR>(frame, self) {
                         cold_path();
                         self.count(dropped, 1);
                     }
@@ -172,14 +173,14 @@ impl<'a> Batch<'a> {
 impl Engine {
     /// Takes in a batch from a link's RX queue. Returns how many frames that was, and when.
     #[inline(always)]
-    pub(super) fn receive(
+    pub(super) fn receive<const FROM_AFAR: bool>(
         &self,
         (link, rx): (&CountedLink, &dyn RxQueue),
         caller: Caller,
         harvest: &mut impl FnMut(&mut Worker) -> usize,
     ) -> Result<Option<(usize, Time)>, Busy> {
         let mut batch = Batch::new(self, link);
-        let count = batch.take_in(rx)?;
+        let count = batch.take_in::<FROM_AFAR>(rx)?;
         if !batch.has_begun {
             return Ok(None);
         }
@@ -207,8 +208,10 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn dispatch(&self, bytes: &[u8], batch: &mut Batch) -> Result<(), Stat> {
-        let frame = match FrameView::check(bytes) {
+    fn dispatch<const FROM_AFAR: bool>(&self, bytes: &[u8], batch: &mut Batch) -> Result<(), Stat> {
+        let checked =
+            if FROM_AFAR { FrameView::check(bytes) } else { FrameView::check_envelope(bytes) };
+        let frame = match checked {
             Ok(frame) => frame,
             Err(error) => return self.dispatch_other(error, bytes, batch),
         };
@@ -234,11 +237,22 @@ impl Engine {
             Error::NotRoce => {
                 self.nic().network.receive_pause(batch.now, bytes, &self.nic().stats)?
             }
-            Error::Icrc => return Err(Stat::BadIcrc),
+            Error::Icrc => return self.dispatch_translated(bytes, batch),
             _ => return Err(Stat::Malformed),
         };
         event.into_iter().for_each(|event| batch.callbacks.raise(event));
         Ok(())
+    }
+
+    /// Of the frames whose ICRC is wrong, it takes an echo that has come through NAT, to tell of that.
+    fn dispatch_translated(&self, bytes: &[u8], batch: &mut Batch) -> Result<(), Stat> {
+        let view = &FrameView::check_envelope(bytes).or(Err(Stat::BadIcrc))?;
+        let frame = &view.frame().or(Err(Stat::BadIcrc))?;
+        Echo::from_packet(&frame.packet)
+            .filter(|it| echo::is_translated(frame, it))
+            .ok_or(Stat::BadIcrc)?;
+        self.nic().network.screen_source(batch.link, view)?;
+        self.dispatch_datagram(view, bytes, batch)
     }
 
     /// Takes a frame that holds one packet, and is on no path.
@@ -251,6 +265,12 @@ impl Engine {
     ) -> Result<(), Stat> {
         // Its answers may be queued at once, and by others than its worker.
         batch.must_flush = true;
+        if let Some(signal) = OffloadSignal::of(view.opcode()) {
+            cold_path();
+            let (header, now) =
+                (PathFrame::parse(view.packet()).or(Err(Stat::Malformed))?, batch.now);
+            return batch.owner(header.dest_qp())?.receive_signal(now, signal, (view, &header));
+        }
         let packet = PacketView::parse(view.packet()).or(Err(Stat::Malformed))?;
         let is_datagram = packet.service() == Some(Service::Ud);
         if is_datagram || packet.dest_qp() == rfx_wire::cm::QPN || view.is_multicast() {
@@ -298,6 +318,8 @@ impl Engine {
         } else if let Some(hello) = hello {
             self.deliver_hello(view, &hello, batch);
             Ok(())
+        } else if let Some(echo) = Echo::from_packet(&frame.packet) {
+            without_cancellation(|| self.echoes.receive(self.nic(), batch.now, frame, echo))
         } else if bth.dest_qp == rfx_wire::cm::QPN {
             without_cancellation(|| self.qp1.receive(&self.workers, frame, &mut batch.callbacks))
         } else {
@@ -310,6 +332,8 @@ impl Engine {
         let ip = &frame.envelope.ip;
         if ip.destination().is_multicast() {
             self.groups.members(ip.destination()).map(|_| false).ok_or(Stat::UnknownQp)
+        } else if let Some(echo) = Echo::from_packet(&frame.packet) {
+            Ok(self.echoes.awaits(&echo))
         } else if frame.packet.headers.bth.dest_qp == rfx_wire::cm::QPN {
             self.qp1.expects(frame)
         } else {
@@ -352,7 +376,7 @@ mod tests {
     fn take_in_without_answering(side: &Side) {
         let engine = side.engine();
         let wire = &engine.nic().links().wire;
-        assert!(Batch::new(engine, wire).take_in(wire.link.rx()).unwrap() > 0);
+        assert!(Batch::new(engine, wire).take_in::<true>(wire.link.rx()).unwrap() > 0);
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use rfx_link::Effort;
 use rfx_wire::{Envelope, Ip, Qpn, source_port};
 
+use super::source_port::SourcePort;
 use super::{LinkKind, Network};
 use crate::error::Error;
 use crate::port::{ETHERNET_HEADER, FIRST_ROCE_V1, GidType, Port};
@@ -53,6 +54,7 @@ pub(crate) struct AddressVector {
     /// It follows the interface, the route and what ICMP tells, so it may be less than the path
     /// MTU needs.
     pub max_frame: u16,
+    pub port: SourcePort,
 }
 
 impl AddressVector {
@@ -73,6 +75,11 @@ impl Network {
     ) -> Result<AddressVector, Error> {
         let port = self.port();
         let mut av = self.resolve_via(address, local, remote, port.mac)?;
+        // An address handle, and rdma_cm on its way to a peer, do not know the queue pair yet.
+        let is_known = av.is_loopback && remote.get() > 1 && remote.get() < 0xff_ffff;
+        if let Some(message) = is_known.then(|| self.other_users_device(remote)).flatten() {
+            return Err(Error::System { message, errno: libc::EACCES });
+        }
         if self.is_on_ethernet() && !av.is_loopback {
             let Envelope { ip, destination_mac, .. } = &mut av.envelope;
             let peer = ip.destination();
@@ -159,7 +166,8 @@ impl Network {
             source_port: source_port(flow_label, local, remote),
             udp_checksum: 0,
         };
-        let mut av = AddressVector { envelope, remote, is_loopback, max_frame: 0 };
+        let own = SourcePort::new(envelope.source_port);
+        let mut av = AddressVector { envelope, remote, is_loopback, max_frame: 0, port: own };
         self.fit(&mut av, port.ethernet.mtu);
         Ok(av)
     }
@@ -168,7 +176,10 @@ impl Network {
 /// A UDP socket sends only IP, and only from the kernel's addresses.
 fn refuse_unless_kernel_sends(port: &Port, index: u8, ip: &Ip) -> Result<(), Error> {
     let why = if ip.is_roce_v1() {
-        format!("RoCEv1, which the UDP link cannot send; use index {}", index - FIRST_ROCE_V1)
+        format!(
+            "RoCEv1, which the UDP link cannot send; use `--link packet`, or index {}",
+            index - FIRST_ROCE_V1
+        )
     } else if !port.ethernet.addresses.contains(&ip.source()) {
         format!(
             "{}, from which the UDP link cannot send, since {:?} does not have that address; use \

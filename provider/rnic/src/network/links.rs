@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use rfx_link::{Firewall, Link, Links, MemoryLink, Node, UdpLinks};
+use rfx_link::{Firewall, Link, Links, MemoryLink, Node, Offload, UdpLinks};
 
 use super::AddressVector;
 use crate::counters::Stat;
@@ -72,6 +72,11 @@ pub(crate) struct LinkSet {
     pub wire: CountedLink,
     /// The way to our own address.
     pub local: CountedLink,
+    /// The way for bulk to rfx devices on other hosts, and its UDP port, which is 0 if there is none.
+    pub offload: Option<CountedLink>,
+    pub offload_port: u16,
+    /// Flushes `wire`, and then `offload`.
+    pub doorbell: Link,
     /// The links that frames arrive on. Connection management comes after data, so that a
     /// disconnect is unlikely to overtake the last message.
     receiving: Box<[CountedLink]>,
@@ -82,8 +87,9 @@ pub(crate) struct LinkSet {
 }
 
 impl LinkSet {
-    pub fn ethernet(links: Links) -> Self {
-        let Links { xdp, packet, firewall, accepted, local, reason, obstructed, node, .. } = links;
+    /// `reason` says how AF_XDP runs, or why it does not.
+    pub fn ethernet(links: Links, offload: Option<Offload>, reason: String) -> Self {
+        let Links { xdp, packet, firewall, accepted, local, node, .. } = links;
         let wire =
             |link, received, sent| CountedLink { link, source: Source::Wire, received, sent };
         let kind = if xdp.is_some() { LinkKind::Xdp } else { LinkKind::Packet };
@@ -92,45 +98,67 @@ impl LinkSet {
         remote.push(wire(packet, Stat::PacketRx, Stat::PacketTx));
         let accepted = wire(accepted, Stat::FirewallAccepted, remote[0].sent);
         remote.push(CountedLink { source: Source::Firewall, ..accepted });
-        let links = Self::new(remote, local, LinkInUse { kind, reason, obstructed });
+        let links = Self::new(remote, offload, local, (kind, reason));
         Self { firewall: Some(firewall), node, ..links }
     }
 
     /// `reason` says why it is the UDP link.
-    pub fn udp(UdpLinks { udp: link, local, .. }: UdpLinks, reason: String) -> Self {
+    pub fn udp(
+        UdpLinks { udp: link, local, .. }: UdpLinks,
+        offload: Option<Offload>,
+        reason: String,
+    ) -> Self {
         let (received, sent) = (Stat::UdpRx, Stat::UdpTx);
         let wire = CountedLink { link, source: Source::Firewall, received, sent };
-        Self::new(vec![wire], local, LinkInUse { kind: LinkKind::Udp, reason, obstructed: false })
+        Self::new(vec![wire], offload, local, (LinkKind::Udp, reason))
     }
 
-    pub fn memory(link: Link) -> Result<Self, Error> {
+    pub fn memory(link: Link, offload: Option<Offload>) -> Result<Self, Error> {
         let local = MemoryLink::looped().map_err(Error::link)?;
-        let in_use = LinkInUse {
-            kind: LinkKind::Memory,
-            reason: "joined in memory".into(),
-            obstructed: false,
-        };
         let (received, sent) = (Stat::LocalRx, Stat::LocalTx);
-        Ok(Self::new(
-            vec![CountedLink { link, source: Source::Wire, received, sent }],
-            local,
-            in_use,
-        ))
+        let wire = CountedLink { link, source: Source::Wire, received, sent };
+        Ok(Self::new(vec![wire], offload, local, (LinkKind::Memory, "joined in memory".into())))
     }
 
     /// The first of `remote` is the one that sends.
-    fn new(remote: Vec<CountedLink>, link: Link, in_use: LinkInUse) -> Self {
+    fn new(
+        mut remote: Vec<CountedLink>,
+        offload: Option<Offload>,
+        link: Link,
+        (kind, reason): (LinkKind, String),
+    ) -> Self {
         let wire = remote[0].clone();
         let multicast = CountedLink { link: wire.link.with_copies_to(&link), ..wire };
         let (received, sent) = (Stat::LocalRx, Stat::LocalTx);
         let local = CountedLink { link, source: Source::ThisHost, received, sent };
-        let receiving = remote.into_iter().chain([local.clone()]).collect();
-        Self { multicast, wire, local, receiving, firewall: None, in_use, node: None }
+        let offload_port = offload.as_ref().map_or(0, |offload| offload.port);
+        let (source, received, sent) = (Source::Firewall, Stat::UdpRx, Stat::UdpTx);
+        let offload =
+            offload.map(|Offload { link, .. }| CountedLink { link, source, received, sent });
+        remote.splice(1..1, offload.clone());
+        Self {
+            doorbell: offload.as_ref().map_or(wire.link.clone(), |it| wire.link.and_then(&it.link)),
+            receiving: remote.into_iter().chain([local.clone()]).collect(),
+            multicast,
+            wire,
+            local,
+            offload,
+            offload_port,
+            firewall: None,
+            in_use: LinkInUse { kind, reason, obstructed: false },
+            node: None,
+        }
+    }
+
+    /// How many frames can always wait to be taken in, whichever way a path sends them.
+    pub fn capacity(&self) -> usize {
+        let capacity = |it: &CountedLink| it.link.control().capacity(self.wire.link.max_frame());
+        self.offload.iter().map(capacity).fold(capacity(&self.wire), usize::min)
     }
 
     /// The links that frames arrive on.
     #[inline]
-    pub fn all(&self) -> impl Iterator<Item = &CountedLink> {
+    pub fn all(&self) -> impl DoubleEndedIterator<Item = &CountedLink> {
         self.receiving.iter()
     }
 

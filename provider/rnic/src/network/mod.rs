@@ -7,6 +7,7 @@ mod links;
 mod next_hop;
 mod pause;
 mod prefix;
+mod source_port;
 mod strangers;
 
 use std::hint::cold_path;

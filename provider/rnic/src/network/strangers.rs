@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use rfx_link::sync::Mutex;
-use rfx_wire::Frame;
+use rfx_wire::{Frame, Qpn};
 
 use super::{AddressVector, Network, Prefix};
 use crate::counters::Stat;
@@ -94,6 +94,16 @@ impl Network {
         }
         let message = format!("{peer} is not an allowed peer; add it to --allow or RFX_ALLOW");
         Err(Error::System { message, errno: libc::EACCES })
+    }
+
+    /// One line, if `qpn` on this host is another user's, whose device takes no frames of ours or the reverse.
+    pub fn other_users_device(&self, qpn: Qpn) -> Option<String> {
+        let (uid, port) = (self.links.local.link.control().stranger(qpn.get())?, self.port());
+        Some(format!(
+            "user {uid} has an rfx device on {:?}, which this process cannot talk to; run both \
+             programs as one user, or give both CAP_NET_RAW",
+            port.interface
+        ))
     }
 
     /// Decides on a frame that the program has not asked for. Returns false if it now waits for

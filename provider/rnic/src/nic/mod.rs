@@ -6,14 +6,14 @@ mod thread;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rfx_link::{Origin, Slot};
+use rfx_link::{Control, Origin, Slot};
 use rfx_transport::{Floor, Offer, Time};
 use rfx_wire::Qpn;
 
 pub(crate) use self::activity::Activity;
 pub(crate) use self::thread::{BackgroundThread, Sleep};
 use crate::config::{Config, Mandate};
-use crate::counters::{CommitTimes, Counters, Stats};
+use crate::counters::{CommitTimes, Counters, Stat, Stats};
 use crate::error::Error;
 use crate::network::{LinkKind, LinkSet, Network};
 use crate::port::Port;
@@ -115,12 +115,19 @@ impl Nic {
     }
 
     pub fn counters(&self) -> Counters {
-        let no_room = self.links().all().map(|counted| counted.link.control().dropped()).sum();
-        let refused = self.links().firewall.as_ref().map_or(0, |firewall| firewall.refused());
-        self.stats.snapshot(no_room, refused, self.recorder.lost())
+        let controls = || self.links().all().map(|counted| counted.link.control());
+        self.stats.snapshot(&[
+            (Stat::NoRoom, controls().map(Control::dropped).sum()),
+            (Stat::Unsent, controls().map(Control::unsent).sum()),
+            (Stat::FirewallRefused, self.links().firewall.as_ref().map_or(0, |it| it.refused())),
+            (Stat::RecordLost, self.recorder.lost()),
+        ])
     }
 
     pub fn frames_sent(&self) -> u64 {
-        self.stats.get(self.links().wire.sent) + self.stats.get(self.links().local.sent)
+        [Stat::XdpTx, Stat::PacketTx, Stat::UdpTx, Stat::LocalTx]
+            .map(|it| self.stats.get(it))
+            .iter()
+            .sum()
     }
 }

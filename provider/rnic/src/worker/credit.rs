@@ -46,8 +46,7 @@ impl PeerCredits {
     #[cold]
     fn count(&self, nic: &Nic, now: Time) -> Time {
         // The rest is for reports, for peers that have only just started, and for stock ones.
-        let link = &nic.links().wire.link;
-        let frames = link.control().capacity(link.max_frame()) * 3 / 4;
+        let frames = nic.links().capacity() * 3 / 4;
         Time((self.count_in(now.0 >> PERIOD_BITS, frames) + 1) << PERIOD_BITS)
     }
 

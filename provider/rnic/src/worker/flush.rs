@@ -33,7 +33,7 @@ impl Workers {
     /// Returns false if the kernel has left frames in the ring. They are tried again later.
     #[inline]
     pub fn flush(&self, index: u8) -> bool {
-        let is_flushed = self.nic.links().wire.link.tx(index).flush();
+        let is_flushed = self.nic.links().doorbell.tx(index).flush();
         if !is_flushed {
             self.flush_later(index);
         }

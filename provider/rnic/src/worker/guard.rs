@@ -124,9 +124,11 @@ impl<'a> QpGuard<'a> {
             self.receive_datagram(&frame.envelope(), packet);
             return Ok(());
         }
-        if !frame.answers(&self.env.qp.av.as_ref().ok_or(Stat::UnknownQp)?.envelope.ip) {
+        let av = self.env.qp.av.as_mut().ok_or(Stat::UnknownQp)?;
+        if !frame.answers(&av.envelope.ip) {
             return Err(Stat::ForeignSource);
         }
+        av.hear(self.env.nic.links().in_use.kind, frame);
         self.env.qp.events.trace.note(self.env.now, false, bytes);
         self.env.qp.local_peer.on_frame();
         if frame.is_marked() {
@@ -158,6 +160,7 @@ impl<'a> QpGuard<'a> {
             worker.scheduler.parked.push(qp.id.key);
             return 0;
         }
+        qp.av.iter_mut().for_each(|av| av.on_timer(nic.links().in_use.kind));
         let timeouts = worker.counts.get(Stat::Timeout);
         let sent = self.on_timeout();
         let QpEnv { qp, worker, nic, .. } = &self.env;

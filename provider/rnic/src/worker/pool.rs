@@ -114,7 +114,10 @@ impl Workers {
                 credits: credits.clone(),
             };
             let (qps, by_number) = Default::default();
-            let routes = Routes::new(take_number(&nic.slot, &owners, index, &by_number));
+            let routes = Routes::new(
+                take_number(&nic.slot, &owners, index, &by_number),
+                nic.links().offload_port,
+            );
             let worker = Worker {
                 qps,
                 by_number,

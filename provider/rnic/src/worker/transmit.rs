@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rfx_link::TxQueue;
 use rfx_transport::{Pending, Time};
-use rfx_wire::{Envelope, Frame, Mtu, Opcode, Qpn, Template};
+use rfx_wire::{Bth, Envelope, Frame, Mtu, Opcode, Qpn, Template};
 
 use super::delayed_ack::DelayedAck;
 use super::{QpEnv, QpGuard, QpType, Task};
@@ -289,7 +289,14 @@ impl QpGuard<'_> {
             #[cfg(feature = "corruption")]
             env.regions.corrupter.sending(&mut frame[offset..][..len]);
             env.qp.events.trace.note(now, true, &frame[offset..]);
-            Some(template.seal(frame, len))
+            if av.port.invites_segments {
+                Bth::invite_segments(&mut frame[offset..]);
+            }
+            Some(if av.is_loopback {
+                template.enclose(frame, len)
+            } else {
+                template.seal(frame, len)
+            })
         };
         let sent = build_frames(queue, av.remote, max_len, limit, &mut build);
         env.worker.counts.add(link.sent, sent);

@@ -134,7 +134,7 @@ impl<V: Copy> Exchange<V> {
 
     fn repeat(&self, host: &mut impl Host<V>) {
         if let Some(last) = &self.last {
-            host.send(&self.route, last);
+            host.repeat(&self.route, last);
         }
     }
 

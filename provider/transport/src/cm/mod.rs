@@ -62,6 +62,11 @@ pub enum Addressee {
 pub trait Host<V> {
     fn send(&mut self, route: &Route<V>, datagram: &Datagram);
 
+    /// Sends a datagram that may have been lost, for which it may try another way.
+    fn repeat(&mut self, route: &Route<V>, datagram: &Datagram) {
+        self.send(route, datagram);
+    }
+
     fn raise(&mut self, id: u32, event: Event<V>);
 
     /// A communication ID that a peer cannot guess. It is asked again if that one is 0 or taken.

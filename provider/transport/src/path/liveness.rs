@@ -80,6 +80,12 @@ impl Liveness {
 }
 
 impl Path {
+    /// Whether the way that its frames take has had its probes, and no data frame has arrived.
+    #[inline]
+    pub fn doubts_its_route(&self) -> bool {
+        self.liveness.probes >= PROBES_OF_A_ROUTE && self.probe_due
+    }
+
     /// Starts the wait after which the peer is probed.
     #[inline(always)]
     pub(super) fn await_report(&mut self, now: Time) {

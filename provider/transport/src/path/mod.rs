@@ -28,7 +28,7 @@ use std::num::NonZeroU64;
 use std::time::Duration;
 
 use rfx_wire::Qpn;
-use rfx_wire::delivery::End;
+use rfx_wire::delivery::{End, Header, OVERHEAD, OffloadSignal};
 
 pub(crate) use self::assembler::{Assembler, Reassembly, Refusal};
 use self::credit::Credit;
@@ -242,6 +242,28 @@ impl Path {
     #[inline]
     pub fn peer(&self) -> Qpn {
         self.ends.peers.qpn
+    }
+
+    /// The UDP port of the peer's offload socket, or 0 if it has none.
+    pub fn peer_offload_port(&self) -> u16 {
+        self.ends.peers.offload_port
+    }
+
+    /// Writes `signal` from its BTH on, and returns the length.
+    pub fn emit_signal(&self, signal: OffloadSignal, buffer: &mut [u8]) -> usize {
+        let Ends { ours, peers, .. } = self.ends;
+        Header { from: ours.id, to: peers.id, ..Header::default() }.emit(
+            signal.opcode(),
+            peers.qpn,
+            buffer,
+        );
+        OVERHEAD
+    }
+
+    /// Whether no data frame is on its way.
+    #[inline]
+    pub fn is_settled(&self) -> bool {
+        self.sent.in_flight() == 0
     }
 
     /// The longest Ethernet frame that the peer's link takes, not counting a VLAN tag.

@@ -30,7 +30,7 @@ fn run(lab: &Lab) {
 
     let rfx = |who, environment: &str, mtu| {
         let launcher = format!("{environment} '{}' run --iface eth1", rfx_binary().display());
-        writes(machines, who, &format!("{launcher} --link xdp -- ib_write_bw -d rfx0"), mtu)
+        writes(machines, who, &format!("{launcher} -- ib_write_bw -d rfx0"), mtu)
     };
     // It must not be there while rfx runs, or it would see some of rfx's frames.
     let rxe = |mtu| {
@@ -47,7 +47,7 @@ fn run(lab: &Lab) {
                     rfx("rfx, standard", "RFX_EXTENSIONS=off", mtu)
                 }]);
             let work = format!("Path MTU {}", mtu.path);
-            lab.compare(&work, extended, rxe, Some(Target::AtLeast(1.5)));
+            lab.compare(&work, extended, rxe, Some(Target::AtLeast(2.0)));
             lab.compare(&work, standard, rxe, None);
         }
     });

@@ -10,12 +10,14 @@ mod idle;
 mod instructions;
 mod jumbo;
 mod latency;
+mod local;
 mod long_path;
 mod loss;
 mod one_sided;
 mod orphans;
 mod queue_pairs;
 mod ranks;
+mod sleeping;
 mod small;
 mod stat;
 mod teardown;
@@ -41,6 +43,8 @@ pub const ALL: &[Experiment] = &[
     small::EXPERIMENT,
     jumbo::EXPERIMENT,
     udp::EXPERIMENT,
+    sleeping::EXPERIMENT,
+    local::EXPERIMENT,
     commit::EXPERIMENT,
     queue_pairs::EXPERIMENT,
     loss::EXPERIMENT,

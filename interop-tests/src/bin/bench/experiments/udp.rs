@@ -8,23 +8,28 @@ use crate::perftest::{Mtu, Rfx, STREAMS};
 use crate::row::{Rate, Target};
 
 pub const EXPERIMENT: Experiment =
-    Experiment::new("udp", "The UDP link: 64 KiB at link MTU 1500 and 9000, and ib_send_lat", run)
+    Experiment::new("udp", "The UDP link, and root's default: 64 KiB, and ib_send_lat", run)
         .rounds(5);
+
+/// They take about as long as a baseline's run.
+pub const MESSAGES: u32 = 15_000;
 
 fn run(lab: &Lab) {
     lab.rounds(|| {
         for mtu in [Mtu::SMALL, Mtu::JUMBO] {
-            let (pair, mtu) = (lab.pair(mtu.link), Mtu { messages: Mtu::JUMBO.messages, ..mtu });
+            let (pair, mtu) = (lab.pair(mtu.link), Mtu { messages: MESSAGES, ..mtu });
             for (operation, program) in STREAMS {
                 let rates = lab.in_turn([
+                    &|| Rfx::extended(pair).by_default().large(program, mtu),
                     &|| tcp_stream(pair),
                     &|| Rfx::extended(pair).on_udp().large(program, mtu),
                     &|| udp_stream(pair, mtu.link),
                 ]);
-                let [tcp, rfx, bare] = rates.map(Rate::gigabits);
+                let [as_root, tcp, rfx, bare] = rates.map(Rate::gigabits);
                 let work = format!("{operation}, link MTU {}", mtu.link);
                 lab.compare(&work, rfx, tcp, Some(Target::AtLeast(1.0)));
                 lab.compare(&work, rfx, bare, Some(Target::AtLeast(0.7)));
+                lab.compare(&work, as_root.named("rfx as root"), tcp, Some(Target::AtLeast(1.0)));
             }
         }
         let standard = Rfx::standard(lab.pair(Mtu::LARGE.link));

@@ -76,6 +76,7 @@ impl Id {
 
     pub fn listen(&self, backlog: u32) -> Result<(), Error> {
         self.with(|manager, env| {
+            env.nic.links().wire.link.control().listen();
             if env.record(self.key).stage == Stage::Idle {
                 env.bind(self.key, (Ipv4Addr::UNSPECIFIED, 0).into())?;
             }
@@ -280,6 +281,7 @@ fn route_towards(
     };
     let service_level = port.service_level(0);
     let via = Hop {
+        from_roce_port: false,
         address: Address { hop_limit: 64, service_level, ..Address::new(gid, index) },
         mac: port.mac,
     };

@@ -9,12 +9,12 @@ use rfx_link::Slot;
 use rfx_transport::Time;
 use rfx_transport::cm::{self, Addressee, Host, Manager, Route, Terms};
 use rfx_wire::cm::{Datagram, IpHeader, Message, PortSpace, QPN, status};
-use rfx_wire::{Envelope, Mtu, Psn, Qpn};
+use rfx_wire::{Envelope, Mtu, Psn, Qpn, UDP_PORT};
 
 use super::ports::{Ports, claim_name};
 use super::record::{Hop, Record, Stage};
 use super::{Channel, Event, Key, Notice, Offer};
-use crate::network::Address;
+use crate::network::{Address, PortEvent};
 use crate::nic::Nic;
 use crate::sys;
 use crate::worker::Callbacks;
@@ -165,8 +165,11 @@ impl CmEnv<'_> {
 impl Host<Hop> for CmEnv<'_> {
     /// A datagram that finds no room counts as lost.
     fn send(&mut self, route: &Route<Hop>, datagram: &Datagram) {
-        let Hop { address, mac } = route.via;
-        let Ok(av) = self.nic.network.resolve_via(&address, QPN, QPN, mac) else { return };
+        let Hop { address, mac, from_roce_port } = route.via;
+        let Ok(mut av) = self.nic.network.resolve_via(&address, QPN, QPN, mac) else { return };
+        if from_roce_port {
+            av.envelope.source_port = UDP_PORT;
+        }
         let (link, psn) = (self.nic.links().towards(&av), self.ids.psn);
         let max_len = Envelope::MAX_OVERHEAD + Datagram::PACKET_LEN;
         let sent = link.link.tx(0).transmit(QPN.get(), max_len, 1, &mut |frame| {
@@ -175,6 +178,10 @@ impl Host<Hop> for CmEnv<'_> {
         });
         self.nic.stats.add(link.sent, sent);
         self.ids.psn = psn + 1;
+    }
+
+    fn repeat(&mut self, route: &Route<Hop>, datagram: &Datagram) {
+        self.send(&Route { via: Hop { from_roce_port: true, ..route.via }, ..*route }, datagram);
     }
 
     fn raise(&mut self, id: u32, event: cm::Event<Hop>) {
@@ -198,7 +205,13 @@ impl Host<Hop> for CmEnv<'_> {
             cm::Event::Rejected(rej) => {
                 Event::Rejected { reason: rej.reason, private_data: rej.private.to_vec() }
             }
-            cm::Event::TimedOut => Event::TimedOut,
+            cm::Event::TimedOut => {
+                let (peer, network) = (record.route.map(|route| route.peer), &self.nic.network);
+                let is_here = peer.is_some_and(|peer| network.port().index_of(peer).is_some());
+                let why = is_here.then(|| network.other_users_device(QPN)).flatten();
+                why.into_iter().for_each(|why| self.callbacks.raise(PortEvent::Warning(why)));
+                Event::TimedOut
+            }
             cm::Event::Disconnected => {
                 let qpn = record.qpn;
                 if self.awaits_acks(qpn) {

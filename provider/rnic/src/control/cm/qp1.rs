@@ -5,8 +5,8 @@
 
 use rfx_transport::Time;
 use rfx_transport::cm::{Manager, Route};
-use rfx_wire::Frame;
 use rfx_wire::cm::Datagram;
+use rfx_wire::{Frame, UDP_PORT};
 
 use super::env::{CmEnv, Ids};
 use super::record::Hop;
@@ -64,7 +64,8 @@ impl Qp1 {
             return Err(Stat::ForeignSource);
         }
         // Answers go back the way that it came: finding a neighbour could take seconds.
-        let via = Hop { address: Address::new(gid_of(peer), index), mac: envelope.source_mac };
+        let (address, mac) = (Address::new(gid_of(peer), index), envelope.source_mac);
+        let via = Hop { address, mac, from_roce_port: envelope.source_port == UDP_PORT };
         self.lock(workers, callbacks, |manager, env| {
             manager.receive(env.now, env, Route { local, peer, via }, &datagram);
         });

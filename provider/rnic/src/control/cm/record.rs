@@ -18,6 +18,8 @@ use crate::{Access, Address, Attributes, Error, Mtu, Port, State, sys};
 pub(crate) struct Hop {
     pub address: Address,
     pub mac: [u8; 6],
+    /// Datagrams go from UDP port 4791, so that a stateful firewall takes them for answers.
+    pub from_roce_port: bool,
 }
 
 /// Sharing and `v6_only` count from the next bind or listen.

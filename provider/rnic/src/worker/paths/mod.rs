@@ -1,6 +1,7 @@
 //! Running a worker's paths: their frames in and out, and their timers.
 
 mod env;
+mod signals;
 mod turn;
 
 use std::hint::cold_path;

@@ -1,6 +1,7 @@
 //! A worker's paths to rfx peers, each with the way that its frames take.
 
 mod framing;
+mod offload;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::mem::{discriminant, replace};
@@ -11,6 +12,7 @@ use rfx_wire::Qpn;
 use rfx_wire::delivery::End;
 
 pub(super) use self::framing::Framing;
+pub(super) use self::offload::OffloadUse;
 use super::QpKey;
 use super::qp::QpData;
 use crate::network::{AddressVector, NextHop};
@@ -22,8 +24,9 @@ pub(crate) struct Route {
     /// That of the path's first queue pair. Later ones differ at most in their flow label.
     pub av: AddressVector,
     pub next_hop: Option<Arc<NextHop>>,
-    /// It is made anew whenever `av` may have changed.
+    /// It is made anew whenever `av` may have changed. There is none while frames are offloaded.
     pub(super) framing: Option<Framing>,
+    pub(super) offload: OffloadUse,
     /// The last turn ended because the link had no room.
     pub link_was_full: bool,
     /// When the scheduler calls, or [`Time::NEVER`]. It may be early.
@@ -78,14 +81,23 @@ pub(crate) struct Routes {
     pub(super) panics: Panics,
     /// The number to which peers address their frames.
     pub(super) qpn: Qpn,
+    offload_port: u16,
     /// It makes this worker's ends differ from those of any other, and of an earlier process.
     incarnation: [u32; 2],
 }
 
 impl Routes {
-    pub fn new(qpn: Qpn) -> Self {
+    pub fn new(qpn: Qpn, offload_port: u16) -> Self {
         let (paths, routes, due, panics) = Default::default();
-        Self { paths, routes, due, panics, qpn, incarnation: [sys::random(), sys::random()] }
+        Self {
+            paths,
+            routes,
+            due,
+            panics,
+            qpn,
+            offload_port,
+            incarnation: [sys::random(), sys::random()],
+        }
     }
 
     /// Our end for a queue pair with this address. Those that must not share frames get different
@@ -96,7 +108,8 @@ impl Routes {
             (discriminant(&envelope.ip), envelope.ip.source(), envelope.ip.destination());
         let marks = (envelope.traffic_class, envelope.vlan, envelope.hop_limit);
         (self.incarnation, addresses, marks).hash(&mut hasher);
-        (!av.is_loopback).then(|| End { qpn: self.qpn, id: (hasher.finish() as u32).max(1) })
+        let id = (hasher.finish() as u32).max(1);
+        (!av.is_loopback).then_some(End { qpn: self.qpn, id, offload_port: self.offload_port })
     }
 
     #[inline]
@@ -131,11 +144,14 @@ impl Routes {
         if self.get(id).is_none() || self.paths[id].state().queue_pairs == 1 {
             let (next_hop, old) = (qp.next_hop.clone(), self.routes[id.index()].take());
             self.routes[id.index()] = Some(match old {
-                Some(old) => Route { av, next_hop, framing: None, ..old },
+                Some(old) => {
+                    Route { av, next_hop, framing: None, offload: OffloadUse::default(), ..old }
+                }
                 None => Route {
                     av,
                     next_hop,
                     framing: None,
+                    offload: OffloadUse::default(),
                     link_was_full: false,
                     timer: Time::NEVER,
                     is_due: false,

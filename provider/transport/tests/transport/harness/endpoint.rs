@@ -80,7 +80,7 @@ impl Endpoint {
     }
 
     pub fn offer_all(&mut self, offer: Offer) {
-        self.end = Some(End { qpn: Qpn::new(0x7000), id: offer.epoch | 1 });
+        self.end = Some(End { qpn: Qpn::new(0x7000), id: offer.epoch | 1, offload_port: 0 });
         self.qp.offer(offer);
     }
 

@@ -1,23 +1,20 @@
 //! Frames that wait in user space for a socket, so that a batch of them takes one system call.
 
 use std::collections::VecDeque;
-use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use socket2::Socket;
+
 use crate::sync::Mutex;
-use crate::{Backlog, Build, MAX_FRAME, TxQueue};
+use crate::{Backlog, Build, MAX_FRAME, Private, TxQueue, sys};
 
 /// Frames that can wait.
 pub const CAPACITY: usize = 256;
 
-/// Where a queue's frames go.
-pub trait Outlet: Send + Sync {
-    /// Sends the first few of `frames` without waiting, and returns how many. An error is the first's.
-    fn send(&self, frames: &mut [Frame]) -> io::Result<usize>;
-}
-
-pub struct Queue<O> {
-    outlet: O,
+pub struct Queue {
+    socket: Arc<Private<Socket>>,
     state: Mutex<State>,
     /// The frames being sent. Holding it keeps them in order.
     sending: Mutex<VecDeque<Frame>>,
@@ -33,22 +30,12 @@ struct State {
     buffers: usize,
 }
 
-pub struct Frame {
+struct Frame {
     buffer: Vec<u8>,
     len: usize,
 }
 
-impl Frame {
-    pub fn bytes(&self) -> &[u8] {
-        &self.buffer[..self.len]
-    }
-
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut self.buffer[..self.len]
-    }
-}
-
-impl<O: Outlet> TxQueue for Queue<O> {
+impl TxQueue for Queue {
     fn transmit(&self, _: u32, max_len: usize, limit: usize, build: Build) -> usize {
         let mut state = self.state.lock();
         for queued in 0..limit {
@@ -77,9 +64,9 @@ impl<O: Outlet> TxQueue for Queue<O> {
     }
 }
 
-impl<O: Outlet> Queue<O> {
-    pub fn new(outlet: O) -> Self {
-        Self { outlet, state: Mutex::default(), sending: Mutex::default(), pending: false.into() }
+impl Queue {
+    pub fn new(socket: Arc<Private<Socket>>) -> Self {
+        Self { socket, state: Mutex::default(), sending: Mutex::default(), pending: false.into() }
     }
 
     /// Waits for any other sender, so that the caller's frames are out when this returns true.
@@ -88,8 +75,10 @@ impl<O: Outlet> Queue<O> {
         sending.append(&mut self.state.lock().waiting);
         let mut done = 0;
         while done < sending.len() {
-            let frames = &mut sending.make_contiguous()[done..];
-            match self.outlet.send(frames).map_err(|error| error.raw_os_error()) {
+            let frames = sending.range(done..).map(|frame| &frame.buffer[..frame.len]);
+            match sys::send_frames(self.socket.as_fd(), frames)
+                .map_err(|error| error.raw_os_error())
+            {
                 Ok(sent) => done += sent,
                 Err(Some(libc::EAGAIN | libc::EINTR)) => break,
                 // Lost as on a wire: it is too long, the interface is down, or a queue dropped it.
