@@ -20,7 +20,7 @@ pub use shift::Shift;
 #[derive(Debug)]
 pub struct Mask {
     /// Zeros follow, so that a vector can be loaded from anywhere in the mask.
-    bits: [u8; Self::LEN + 16],
+    bits: [u8; 2 * Self::LEN],
     /// No byte from here on has any.
     end: usize,
 }

@@ -10,9 +10,11 @@ use std::arch::x86_64::{
     _mm_or_si128, _mm_shuffle_epi8, _mm_srli_si128, _mm_xor_si128,
 };
 use std::hint::cold_path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::{Mask, masked_in_a_copy, plain};
+
+mod avx512;
 
 const BLOCK: usize = 16;
 /// What crc32fast's widest vectors take in one step. It is slow over a remainder.
@@ -41,39 +43,42 @@ static SHIFTS: [u8; 2 * BLOCK] = [
     0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15,
 ];
 
-/// The processor has been found to have what [`fold_all`] needs.
-static CAN_FOLD: AtomicBool = AtomicBool::new(false);
+/// [`LONG`], once the processor has been found to have what [`fold_all`] needs. So one comparison
+/// tells that, and that a message is short.
+static FOLD_BELOW: AtomicUsize = AtomicUsize::new(0);
 
 #[inline]
 pub fn masked(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
-    if CAN_FOLD.load(Relaxed) {
+    if bytes.len() < FOLD_BELOW.load(Relaxed) {
         // SAFETY: the processor has the instructions.
-        unsafe {
-            if bytes.len() < LONG {
-                fold_all(crc, bytes, mask)
-            } else {
-                fold_long(crc, bytes, mask)
-            }
-        }
+        unsafe { fold_all(crc, bytes, mask) }
     } else {
-        detect(crc, bytes, mask)
+        long_or_first(crc, bytes, mask)
     }
 }
 
-#[cold]
-fn detect(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
+#[inline(never)]
+fn long_or_first(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
+    if FOLD_BELOW.load(Relaxed) > 0 && bytes.len() >= LONG {
+        // SAFETY: the processor has the instructions.
+        return unsafe { fold_long(crc, bytes, mask) };
+    }
     if is_x86_feature_detected!("avx") && is_x86_feature_detected!("pclmulqdq") {
-        CAN_FOLD.store(true, Relaxed);
+        FOLD_BELOW.store(LONG, Relaxed);
     }
     masked_in_a_copy(crc, bytes, mask)
 }
 
-/// Leaves the bulk to crc32fast, where that has wider vectors.
+/// Takes the widest vectors that the processor has.
 #[inline(never)]
 #[target_feature(enable = "avx,pclmulqdq")]
 fn fold_long(crc: u32, bytes: &[u8], mask: &Mask) -> u32 {
     if !is_x86_feature_detected!("vpclmulqdq") {
         return fold_all(crc, bytes, mask);
+    }
+    if is_x86_feature_detected!("avx512f") && bytes.len().is_multiple_of(4) {
+        // SAFETY: the processor has the instructions.
+        return unsafe { avx512::fold_all(crc, bytes, mask) };
     }
     let (head, bulk) = bytes.split_at(mask.end + (bytes.len() - mask.end) % STRIDE);
     plain(fold_all(crc, head, mask), bulk)

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
+use arrayvec::ArrayVec;
 use rfx_link::Slot;
 use rfx_transport::Time;
 use rfx_wire::Qpn;
@@ -19,7 +20,7 @@ use crate::error::Error;
 use crate::id_table::IdTable;
 use crate::limits::MAX_QUEUE_PAIRS;
 use crate::memory::Regions;
-use crate::nic::Nic;
+use crate::nic::{MAX_WORKERS, Nic};
 use crate::sync::{Mutex, MutexGuard, RwLock};
 use crate::sys;
 
@@ -44,9 +45,9 @@ fn take_number(slot: &Slot, owners: &[AtomicU8], worker: u8, table: &IdTable<QpK
 pub(crate) struct Workers {
     pub nic: Arc<Nic>,
     /// Boxed one by one, so that finding one takes no multiplication.
-    cells: Box<[Box<Cell>]>,
+    cells: ArrayVec<Box<Cell>, MAX_WORKERS>,
     /// For each number of the slot, one more than the index of the worker that has it, or 0.
-    owners: Box<[AtomicU8]>,
+    owners: Box<[AtomicU8; NUMBERS]>,
     placement: Mutex<Placement>,
     /// Each worker has a clone, except while the table is being changed.
     regions: RwLock<Arc<Regions>>,
@@ -130,7 +131,7 @@ impl Workers {
         };
         Self {
             cells: (0..).zip(&nic.stats.workers).map(cell).collect(),
-            owners,
+            owners: owners.try_into().expect("there is one for each number"),
             placement: Mutex::default(),
             regions: RwLock::new(regions),
             nic,
@@ -247,7 +248,7 @@ impl Workers {
         }
 
         let mut worker = self.lock(index);
-        let qpn = take_number(&self.nic.slot, &self.owners, index, &worker.by_number);
+        let qpn = take_number(&self.nic.slot, &*self.owners, index, &worker.by_number);
         let place = |key| QpRef { worker: index, key };
         let key = worker.qps.insert_with_key(|key| Box::new(QpState::new(place(key), qpn, setup)));
         worker.by_number.insert(qpn.get(), key);

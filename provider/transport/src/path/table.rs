@@ -61,11 +61,13 @@ impl Paths {
     #[inline(always)]
     pub fn find(&mut self, frame: &PathFrame) -> Option<PathId> {
         let ends = (frame.to(), frame.from());
-        if self.last_found.is_none_or(|(last, _)| last != ends) {
-            cold_path();
-            self.last_found = Some((ends, *self.by_ends.get(&ends)?));
+        match self.last_found {
+            Some((last, id)) if last == ends => Some(id),
+            _ => {
+                cold_path();
+                Some(self.last_found.insert((ends, *self.by_ends.get(&ends)?)).1)
+            }
         }
-        self.last_found.map(|(_, id)| id)
     }
 
     /// Moves `qp` onto or off a path, if its connection has changed.

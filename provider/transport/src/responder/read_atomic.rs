@@ -96,8 +96,9 @@ pub(super) struct ReadAtomicResources {
     recent: VecDeque<Fetch>,
     /// One past the last packet of the newest.
     end: Seq,
-    /// Whether any has a stream.
+    /// Whether any has a stream, and the index of the oldest that has.
     streaming: bool,
+    oldest_streaming: usize,
     /// The last packet of the newest READ, as first sent. A held WRITE may since have changed
     /// that memory, or the program released it.
     saved: Option<Seq>,
@@ -160,7 +161,8 @@ impl ReadAtomicResources {
         if let Some(Fetch { source: source @ Source::Snapshot(_), fresh: false, .. }) = answered {
             *source = Source::Released;
         }
-        (self.end, self.streaming) = (last + 1, true);
+        self.end = last + 1;
+        self.update_streaming();
     }
 
     /// Whether the next packet to be sent is the very first of the result that starts at `first`.
@@ -200,7 +202,7 @@ impl ReadAtomicResources {
         let Some(left) = left else { return Replay::Differs };
         fetch.digested |= packet.digest().is_some();
         fetch.stream = Some(Stream { seq, left, opens: true });
-        self.streaming = true;
+        self.update_streaming();
         Replay::Started
     }
 
@@ -220,7 +222,7 @@ impl ReadAtomicResources {
                 _ => 0,
             };
             fetch.stream = Some(Stream { seq, left, opens: seq == fetch.first });
-            self.streaming = true;
+            self.update_streaming();
         }
         true
     }
@@ -236,7 +238,7 @@ impl ReadAtomicResources {
             let skipped = mtu.packets(reth.len).saturating_sub(SEND_WINDOW);
             let (seq, left) = (fetch.first + skipped, reth.len - skipped * mtu.bytes());
             fetch.stream = Some(Stream { seq, left, opens: skipped == 0 });
-            self.streaming = true;
+            self.update_streaming();
         }
     }
 
@@ -266,8 +268,8 @@ impl ReadAtomicResources {
         gate: &Gate,
         buffer: &mut [u8],
     ) -> Result<Option<usize>, Vanished> {
-        let mut streams = self.recent.iter_mut().filter_map(|f| f.stream.map(|stream| (f, stream)));
-        let Some((fetch, Stream { seq, left, opens })) = streams.next() else { return Ok(None) };
+        let Some(fetch) = self.recent.get_mut(self.oldest_streaming) else { return Ok(None) };
+        let Some(Stream { seq, left, opens }) = fetch.stream else { return Ok(None) };
         let Some(acked) = gate.allow_ack(seq) else {
             (fetch.stream, fetch.fresh) = (None, false);
             self.update_streaming();
@@ -281,11 +283,9 @@ impl ReadAtomicResources {
             Request::Atomic { original, .. } => (Operation::AtomicAck, Some(original)),
             _ => (Operation::read_response(Position::new(opens, closes)), None),
         };
-        let mut headers = Headers {
-            aeth: (opens || closes).then_some(Aeth { syndrome: Syndrome::ACK, msn: fetch.msn }),
-            atomic_ack,
-            ..cx.response_bth(operation, acked).into()
-        };
+        let bth = cx.response_bth(operation, acked);
+        let aeth = (opens || closes).then_some(Aeth { syndrome: Syndrome::ACK, msn: fetch.msn });
+        let headers = || Headers { aeth, atomic_ack, ..bth.into() };
         let mut fill = |payload: &mut [u8]| match fetch.request {
             Request::Read(..) if len == 0 => Ok(()),
             Request::Read(..) if self.saved == Some(seq) => {
@@ -309,11 +309,11 @@ impl ReadAtomicResources {
             // The memory may change at any moment, so it is read only once, and not into the frame.
             let mut scratch: Scratch = [0; _];
             let payload = &mut scratch[..len as usize];
-            let read = fill(payload);
+            let (read, mut headers) = (fill(payload), headers());
             Sum::of(payload).attach(&mut headers);
             (Packet { headers, payload }.emit(buffer), read)
         } else {
-            let (packet_len, payload) = headers.emit(len as usize, buffer);
+            let (packet_len, payload) = headers().emit(len as usize, buffer);
             (packet_len, fill(payload))
         };
 
@@ -338,6 +338,7 @@ impl ReadAtomicResources {
     }
 
     fn update_streaming(&mut self) {
-        self.streaming = self.recent.iter().any(|fetch| fetch.stream.is_some());
+        let oldest = self.recent.iter().position(|fetch| fetch.stream.is_some());
+        (self.streaming, self.oldest_streaming) = (oldest.is_some(), oldest.unwrap_or(0));
     }
 }

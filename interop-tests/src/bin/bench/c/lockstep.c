@@ -14,6 +14,7 @@ enum {
 /* Nanoseconds, or 0 while the clock runs. */
 static _Atomic uint64_t stopped_at;
 static atomic_bool parking;
+/* The other threads that are in ppoll, asleep or held there. */
 static atomic_int parked;
 
 /* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
@@ -44,19 +45,18 @@ int step(int news) {
 int ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout, const sigset_t *mask) {
     /* The system call writes to its timeout. */
     struct timespec left = timeout ? *timeout : (struct timespec){0};
+    bool is_other = gettid() != getpid();
+    parked += is_other;
     int ready = (int)syscall(SYS_ppoll, fds, count, timeout ? &left : NULL, mask, _NSIG / 8);
     int error = errno;
-    if (parking && gettid() != getpid()) {
-        parked++;
-        while (parking)
-            usleep(10 * 1000);
-    }
+    while (parking && is_other)
+        usleep(10 * 1000);
+    parked -= is_other;
     errno = error;
     return ready;
 }
 
 void park_other_threads(void) {
-    parked = 0;
     parking = true;
 }
 

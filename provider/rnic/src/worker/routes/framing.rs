@@ -12,6 +12,8 @@ use crate::worker::transmit::{TURN, TURN_BYTES};
 const SOURCE_PORTS: u16 = 0xc000;
 /// A turn that is this long is bulk. Up to about here, AF_XDP's frames cost less than a UDP datagram.
 const BULK: usize = 8 << 10;
+/// An offloaded turn has several datagrams, so that they share a poll and a system call.
+const DATAGRAMS: usize = 3;
 
 /// What follows from a route's address and its path, worked out once.
 #[derive(Clone)]
@@ -37,8 +39,11 @@ impl Framing {
             port if av.sends_from_roce_port() => port,
             port => port.wrapping_add(path.reroutes()) | SOURCE_PORTS,
         };
-        let turn = if is_offloaded || av.sends_from_roce_port() {
-            MAX_SEGMENTS.min(MAX_DATAGRAM / (max_len - av.envelope.packet_offset()))
+        let datagram = MAX_SEGMENTS.min(MAX_DATAGRAM / (max_len - av.envelope.packet_offset()));
+        let turn = if is_offloaded {
+            DATAGRAMS * datagram
+        } else if av.sends_from_roce_port() {
+            datagram
         } else {
             TURN.min(TURN_BYTES / max_len)
         };

@@ -270,7 +270,7 @@ impl QueuePair {
     }
 
     /// As [`SendBuffer::copy`].
-    #[inline(never)]
+    #[inline(always)]
     fn copy_kept(
         &mut self,
         host: &mut impl Host,
