@@ -34,6 +34,8 @@ demo: needs-demo build ## show a completion that waits for the receiver's commit
 check: needs-test lint build ## the quick loop: lint, and every test that boots no guest
 	cargo test --workspace $(AS_ROOT) -- --skip guest::
 	$(if $(RFX_TEST_CAPTURES),cargo test --workspace --test captures --test cm --test congestion --test connectx --test inspect $(AS_ROOT) -- --ignored)
+	if printf '%s\n' 6.18 "$$(uname -r)" | sort --check=quiet --version-sort; then \
+		cargo test --workspace --test steering $(AS_ROOT) -- --ignored; fi
 	cargo test --manifest-path fuzz/Cargo.toml --target-dir $(TARGET_DIR)
 
 test: check loom packages guests releases fuzz ## everything
@@ -65,13 +67,14 @@ packages: needs-test needs-deb build ## test the Debian package and `cargo insta
 	scripts/install-from-git $(TARGET_DIR)/interop/packages/cargo
 	cargo test --workspace --test packages $(AS_ROOT) -- --ignored
 
-guests: needs-test needs-guests build ## test against Linux's rxe in QEMU guests
+guests: needs-test needs-guests build ## test against Linux's rxe and NIC drivers in QEMU guests
 	scripts/guest-image 6.1 $(TARGET_DIR)/interop/guest
 	scripts/guest-image 6.12 $(TARGET_DIR)/interop/guest
-	cargo test --workspace --test peers $(AS_ROOT) --no-run
-	@# An emulated guest fills one core, so the two run side by side.
-	printf '%s\n' guest::6.1:: guest::6.12:: | \
-		xargs -P2 -n1 cargo test --workspace --test peers $(AS_ROOT) --
+	scripts/guest-image backports $(TARGET_DIR)/interop/guest
+	cargo test --workspace --test peers --test drivers $(AS_ROOT) --no-run
+	@# An emulated guest fills one core, so two run side by side.
+	printf '%s\n' guest::drivers:: guest::6.1:: guest::6.12:: | \
+		xargs -P2 -n1 cargo test --workspace --test peers --test drivers $(AS_ROOT) --
 
 releases: needs-test build ## test under newer releases of rdma-core, if micromamba is there to fetch them
 	cargo test --workspace --test programs $(AS_ROOT) -- releases:: \

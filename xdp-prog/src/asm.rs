@@ -4,6 +4,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 const CLASS_LD: u8 = 0x00;
 const CLASS_LDX: u8 = 0x01;
+const CLASS_ST: u8 = 0x02;
 const CLASS_ALU: u8 = 0x04;
 const CLASS_JMP: u8 = 0x05;
 const CLASS_JMP32: u8 = 0x06;
@@ -14,7 +15,9 @@ const MODE_MEM: u8 = 0x60;
 const SOURCE_REG: u8 = 0x08;
 
 const OP_ADD: u8 = 0x00;
+const OP_OR: u8 = 0x40;
 const OP_AND: u8 = 0x50;
+const OP_SHIFT_LEFT: u8 = 0x60;
 const OP_MOV: u8 = 0xb0;
 const OP_TO_BIG_ENDIAN: u8 = 0xd8;
 const OP_GOTO: u8 = 0x00;
@@ -24,7 +27,7 @@ const OP_EXIT: u8 = 0x90;
 /// In the source field of a 64-bit load: the immediate is a map's descriptor.
 const PSEUDO_MAP_FD: u8 = 1;
 
-/// R0 holds results; R1 to R5 hold arguments and do not survive a call.
+/// R0 holds results; R1 to R5 hold arguments and do not survive a call. R6 and R7 do.
 #[derive(Clone, Copy, Debug)]
 pub enum Reg {
     R0,
@@ -33,14 +36,19 @@ pub enum Reg {
     R3,
     R4,
     R5,
+    R6,
+    R7,
+    /// The end of the stack.
+    Frame = 10,
 }
 
-/// The width of a load.
+/// The width of a load or store.
 #[derive(Clone, Copy, Debug)]
 pub enum Size {
     U8 = 0x10,
     U16 = 0x08,
     U32 = 0x00,
+    U64 = 0x18,
 }
 
 /// An unsigned comparison.
@@ -55,7 +63,10 @@ pub enum Cond {
 /// A kernel function that programs may call.
 #[derive(Clone, Copy, Debug)]
 pub enum Helper {
+    TailCall = 12,
     RedirectMap = 51,
+    FrameLength = 188,
+    LoadBytes = 189,
 }
 
 /// The kernel's `struct bpf_insn`.
@@ -117,6 +128,12 @@ impl Assembler {
         self.emit(CLASS_ALU64 | OP_AND, dst as u8, 0, 0, mask);
     }
 
+    /// `dst = dst << 8 | byte`
+    pub fn append_byte(&mut self, dst: Reg, byte: Reg) {
+        self.emit(CLASS_ALU64 | OP_SHIFT_LEFT, dst as u8, 0, 0, 8);
+        self.emit(CLASS_ALU64 | OP_OR | SOURCE_REG, dst as u8, byte as u8, 0, 0);
+    }
+
     /// Swaps the low 32 bits of `dst` between network and host byte order.
     pub fn swap_u32(&mut self, dst: Reg) {
         self.emit(CLASS_ALU | OP_TO_BIG_ENDIAN, dst as u8, 0, 0, 32);
@@ -125,6 +142,11 @@ impl Assembler {
     /// `dst = *(base + offset)`, in host byte order.
     pub fn load(&mut self, size: Size, dst: Reg, base: Reg, offset: i16) {
         self.emit(CLASS_LDX | MODE_MEM | size as u8, dst as u8, base as u8, offset, 0);
+    }
+
+    /// `*(base + offset) = 0`
+    pub fn clear(&mut self, size: Size, base: Reg, offset: i16) {
+        self.emit(CLASS_ST | MODE_MEM | size as u8, base as u8, 0, offset, 0);
     }
 
     /// `dst = map`. The descriptor must stay open until the program is loaded.
@@ -140,6 +162,11 @@ impl Assembler {
     /// Compares the low 32 bits: a 64-bit comparison would sign-extend `value`.
     pub fn jump_if(&mut self, reg: Reg, cond: Cond, value: u32, target: Label) {
         self.emit_jump(CLASS_JMP32 | cond as u8, reg as u8, 0, value.cast_signed(), target);
+    }
+
+    /// Compares all 64 bits, so that the verifier learns the bounds of a length.
+    pub fn jump_if_wide(&mut self, reg: Reg, cond: Cond, value: i32, target: Label) {
+        self.emit_jump(CLASS_JMP | cond as u8, reg as u8, 0, value, target);
     }
 
     /// Compares all 64 bits, as pointers need.

@@ -22,7 +22,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
 
 pub use layout::ROCE_PORT;
-pub use loader::{Attachment, Mode, PROGRAM_NAME, Program, SocketMap, program_name};
+pub use loader::{Attachment, Mode, PROGRAM_NAME, Program, ProgramSlot, SocketMap, program_name};
 pub use reuseport::{PortMember, PortSharing};
 
 /// Which frames belong to a device.

@@ -3,7 +3,10 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use crate::{Filter, steer, sys};
+use crate::Filter;
+use crate::asm::{Insn, TooLong};
+use crate::steer::{self, Headers};
+use crate::sys::{self, MapKind};
 
 /// What `ip link` and `bpftool` call the steering program.
 pub const PROGRAM_NAME: &str = "rfx_steer";
@@ -20,16 +23,38 @@ pub struct SocketMap(OwnedFd);
 impl SocketMap {
     /// Makes an empty map for the queues below `queues`.
     pub fn new(queues: u32) -> io::Result<Self> {
-        sys::create_socket_map(queues).map(Self)
+        sys::create_map(MapKind::Sockets, queues).map(Self)
     }
 
     /// Sends the frames of `queue` to `socket`, which must be bound to that queue.
     pub fn insert(&self, queue: u32, socket: BorrowedFd<'_>) -> io::Result<()> {
-        sys::insert_socket(self.0.as_fd(), queue, socket)
+        sys::insert(self.0.as_fd(), queue, socket)
     }
 }
 
 impl AsMut<OwnedFd> for SocketMap {
+    fn as_mut(&mut self) -> &mut OwnedFd {
+        &mut self.0
+    }
+}
+
+/// Holds the program to which an [entry](Program::entry) hands its frames. Changing that tells the driver
+/// nothing, while a new attach makes some reset their link.
+#[derive(Debug)]
+pub struct ProgramSlot(OwnedFd);
+
+impl ProgramSlot {
+    pub fn new() -> io::Result<Self> {
+        sys::create_map(MapKind::Programs, 1).map(Self)
+    }
+
+    /// No frame falls between `program` and the one before.
+    pub fn set(&self, program: &Program) -> io::Result<()> {
+        sys::insert(self.0.as_fd(), 0, program.fd.as_fd())
+    }
+}
+
+impl AsMut<OwnedFd> for ProgramSlot {
     fn as_mut(&mut self) -> &mut OwnedFd {
         &mut self.0
     }
@@ -47,16 +72,28 @@ impl Program {
     ///
     /// Needs `CAP_BPF` and `CAP_NET_ADMIN`.
     pub fn load(filter: &Filter, sockets: &SocketMap) -> io::Result<Self> {
-        let code = steer::assemble(filter, sockets.0.as_fd())
-            .map_err(|_| io::Error::from_raw_os_error(libc::E2BIG))?;
+        Self::load_assembled(|headers| steer::assemble(filter, sockets.0.as_fd(), headers))
+    }
+
+    /// Loads a program that does what the one in `slot` does.
+    pub fn entry(slot: &ProgramSlot) -> io::Result<Self> {
+        Self::load_assembled(|_| steer::assemble_entry(slot.0.as_fd()))
+    }
+
+    fn load_assembled(
+        assemble: impl Fn(Headers) -> Result<Vec<Insn>, TooLong>,
+    ) -> io::Result<Self> {
         let mut name = sys::Name::default();
         name[..PROGRAM_NAME.len()].copy_from_slice(PROGRAM_NAME.as_bytes());
-
-        match sys::load_program(name, &code, BPF_F_XDP_HAS_FRAGS) {
+        let load = |headers, flags| {
+            let code = assemble(headers).map_err(|_| io::Error::from_raw_os_error(libc::E2BIG))?;
+            sys::load_program(name, &code, flags)
+        };
+        match load(Headers::Copied, BPF_F_XDP_HAS_FRAGS) {
             Ok(fd) => Ok(Self { fd, multi_buffer: true }),
             // The flag came with Linux 5.18.
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
-                Ok(Self { fd: sys::load_program(name, &code, 0)?, multi_buffer: false })
+                Ok(Self { fd: load(Headers::InPlace, 0)?, multi_buffer: false })
             }
             Err(error) => Err(error),
         }
@@ -96,7 +133,12 @@ impl Program {
 
     /// Asks the kernel whether the program would redirect `frame` on queue 0. Nothing is delivered.
     pub fn redirects(&self, frame: &[u8]) -> io::Result<bool> {
-        Ok(sys::test_run(self.fd.as_fd(), frame)? == XDP_REDIRECT)
+        Ok(sys::test_run(self.fd.as_fd(), frame, None)? == XDP_REDIRECT)
+    }
+
+    /// The same for a frame of which only `first_buffer` bytes lie in the first buffer. Needs Linux 6.18.
+    pub fn redirects_in_parts(&self, frame: &[u8], first_buffer: u32) -> io::Result<bool> {
+        Ok(sys::test_run(self.fd.as_fd(), frame, Some(first_buffer))? == XDP_REDIRECT)
     }
 }
 
@@ -126,11 +168,6 @@ pub struct Attachment {
 impl Attachment {
     pub fn mode(&self) -> Mode {
         self.mode
-    }
-
-    /// Puts `program` in the attached one's place. No frame falls between the two.
-    pub fn replace(&self, program: &Program) -> io::Result<()> {
-        sys::update_link(self.link.as_fd(), program.fd.as_fd())
     }
 }
 

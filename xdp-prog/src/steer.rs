@@ -17,19 +17,52 @@ const MD_DATA: i16 = 0;
 const MD_DATA_END: i16 = 4;
 const MD_RX_QUEUE: i16 = 16;
 
-const CONTEXT: Reg = Reg::R1;
+/// The most bytes that are examined.
+const HEADERS: i16 =
+    MAC_ADDRESSES_LEN + VLAN_TAG_LEN + ETHERTYPE_LEN + IPV6_LEN + UDP_LEN + HELLO_STEERED_LEN;
+/// Where their copy lies on the stack. Loads from there must be aligned, so the IP header is.
+const COPY: i16 = -HEADERS;
+const _: () = assert!((COPY + MAC_ADDRESSES_LEN + ETHERTYPE_LEN) % 4 == 0);
+
+const CONTEXT: Reg = Reg::R6;
+/// How many of the copied bytes lie from the cursor on.
+const LEFT: Reg = Reg::R7;
 /// The header being examined.
 const CURSOR: Reg = Reg::R2;
 const END: Reg = Reg::R3;
 const FIELD: Reg = Reg::R4;
 const LIMIT: Reg = Reg::R5;
 
+/// Where the program reads a frame's headers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Headers {
+    InPlace,
+    /// A frame of several buffers can have any part of them in the first. mlx5 puts none there.
+    Copied,
+}
+
+/// Assembles a program that hands each frame to the first in the program array `slot`.
+pub fn assemble_entry(slot: BorrowedFd<'_>) -> Result<Vec<Insn>, TooLong> {
+    let mut asm = Assembler::default();
+    asm.load_map(Reg::R2, slot);
+    asm.set(Reg::R3, 0);
+    asm.call(Helper::TailCall);
+    asm.set(Reg::R0, XDP_PASS);
+    asm.exit();
+    asm.finish()
+}
+
 /// Assembles the program for `filter`, redirecting into the XSKMAP `sockets`.
-pub fn assemble(filter: &Filter, sockets: BorrowedFd<'_>) -> Result<Vec<Insn>, TooLong> {
+pub fn assemble(
+    filter: &Filter,
+    sockets: BorrowedFd<'_>,
+    headers: Headers,
+) -> Result<Vec<Insn>, TooLong> {
     let mut asm = Assembler::default();
     let [pass, ipv6, grh, udp, bth] = [(); 5].map(|()| asm.label());
-    let mut program = Steering { asm, pass };
+    let mut program = Steering { asm, pass, headers };
 
+    program.find_headers();
     program.ethernet(filter);
     program.asm.jump_if(FIELD, Cond::Ne, network(ETHERTYPE_IPV4), ipv6);
     program.ipv4(filter);
@@ -63,13 +96,38 @@ fn network(value: u16) -> u32 {
 struct Steering {
     asm: Assembler,
     pass: Label,
+    headers: Headers,
 }
 
 impl Steering {
+    fn find_headers(&mut self) {
+        let asm = &mut self.asm;
+        asm.copy(CONTEXT, Reg::R1);
+        if self.headers == Headers::InPlace {
+            asm.load(Size::U32, CURSOR, CONTEXT, MD_DATA);
+            return asm.load(Size::U32, END, CONTEXT, MD_DATA_END);
+        }
+        let is_short = asm.label();
+        asm.call(Helper::FrameLength);
+        asm.copy(LEFT, Reg::R0);
+        asm.jump_if_wide(LEFT, Cond::Below, 1, self.pass);
+        asm.jump_if_wide(LEFT, Cond::Below, HEADERS.into(), is_short);
+        asm.set(LEFT, HEADERS.into());
+        asm.place(is_short);
+        // The verifier lets nothing be read that a copy of unknown length may leave unwritten.
+        ((COPY & !7)..0).step_by(8).for_each(|at| asm.clear(Size::U64, Reg::Frame, at));
+        asm.copy(Reg::R1, CONTEXT);
+        asm.set(Reg::R2, 0);
+        asm.copy(Reg::R3, Reg::Frame);
+        asm.add(Reg::R3, COPY.into());
+        asm.copy(Reg::R4, LEFT);
+        asm.call(Helper::LoadBytes);
+        asm.copy(CURSOR, Reg::Frame);
+        asm.add(CURSOR, COPY.into());
+    }
+
     /// Leaves the Ethertype in `FIELD`.
     fn ethernet(&mut self, filter: &Filter) {
-        self.asm.load(Size::U32, CURSOR, CONTEXT, MD_DATA);
-        self.asm.load(Size::U32, END, CONTEXT, MD_DATA_END);
         self.require_len(MAC_ADDRESSES_LEN + VLAN_TAG_LEN + ETHERTYPE_LEN);
         for (offset, pair) in (0..).step_by(2).zip(filter.mac.as_chunks().0) {
             self.require_u16(offset, u16::MAX, u16::from_be_bytes(*pair));
@@ -178,15 +236,28 @@ impl Steering {
 
     fn advance(&mut self, len: i16) {
         self.asm.add(CURSOR, len.into());
+        if self.headers == Headers::Copied {
+            self.asm.add(LEFT, (-len).into());
+        }
     }
 
     /// Loads a big-endian word into `FIELD`.
     fn load_u32(&mut self, offset: i16) {
-        self.asm.load(Size::U32, FIELD, CURSOR, offset);
-        self.asm.swap_u32(FIELD);
+        if offset % 4 == 0 {
+            self.asm.load(Size::U32, FIELD, CURSOR, offset);
+            return self.asm.swap_u32(FIELD);
+        }
+        self.asm.set(FIELD, 0);
+        for at in offset..offset + 4 {
+            self.asm.load(Size::U8, LIMIT, CURSOR, at);
+            self.asm.append_byte(FIELD, LIMIT);
+        }
     }
 
     fn require_len(&mut self, len: i16) {
+        if self.headers == Headers::Copied {
+            return self.asm.jump_if_wide(LEFT, Cond::Below, len.into(), self.pass);
+        }
         self.asm.copy(LIMIT, CURSOR);
         self.asm.add(LIMIT, len.into());
         self.asm.jump_if_reg(LIMIT, Cond::Above, END, self.pass);

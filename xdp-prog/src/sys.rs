@@ -15,9 +15,7 @@ const PROG_TEST_RUN: u32 = 10;
 const PROG_GET_FD_BY_ID: u32 = 13;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
 const LINK_CREATE: u32 = 28;
-const LINK_UPDATE: u32 = 29;
 
-const MAP_TYPE_XSKMAP: u32 = 17;
 const PROG_TYPE_XDP: u32 = 6;
 const ATTACH_TYPE_XDP: u32 = 37;
 
@@ -41,7 +39,14 @@ unsafe fn open<T>(command: u32, mut attr: T) -> io::Result<OwnedFd> {
     unsafe { bpf(command, &mut attr).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
-pub fn create_socket_map(max_entries: u32) -> io::Result<OwnedFd> {
+/// What the descriptors in a map stand for.
+#[derive(Clone, Copy)]
+pub enum MapKind {
+    Programs = 3,
+    Sockets = 17,
+}
+
+pub fn create_map(kind: MapKind, max_entries: u32) -> io::Result<OwnedFd> {
     #[repr(C)]
     struct Attr {
         kind: u32,
@@ -56,13 +61,13 @@ pub fn create_socket_map(max_entries: u32) -> io::Result<OwnedFd> {
     unsafe {
         open(
             MAP_CREATE,
-            Attr { kind: MAP_TYPE_XSKMAP, key_size: 4, value_size: 4, max_entries, unused },
+            Attr { kind: kind as u32, key_size: 4, value_size: 4, max_entries, unused },
         )
     }
 }
 
-/// `map` must come from [`create_socket_map`], or the kernel reads keys of another size.
-pub fn insert_socket(map: BorrowedFd<'_>, queue: u32, socket: BorrowedFd<'_>) -> io::Result<()> {
+/// `map` must come from [`create_map`], or the kernel reads keys of another size.
+pub fn insert(map: BorrowedFd<'_>, index: u32, descriptor: BorrowedFd<'_>) -> io::Result<()> {
     #[repr(C)]
     struct Attr {
         map: RawFd,
@@ -70,12 +75,12 @@ pub fn insert_socket(map: BorrowedFd<'_>, queue: u32, socket: BorrowedFd<'_>) ->
         key: u64,
         value: u64,
     }
-    let socket = socket.as_raw_fd();
+    let descriptor = descriptor.as_raw_fd();
     let mut attr = Attr {
         map: map.as_raw_fd(),
         reserved: 0,
-        key: &raw const queue as u64,
-        value: &raw const socket as u64,
+        key: &raw const index as u64,
+        value: &raw const descriptor as u64,
     };
     // SAFETY: the kernel only reads the key and the value, which outlive the call.
     unsafe { bpf(MAP_UPDATE_ELEM, &mut attr) }.map(drop)
@@ -120,13 +125,13 @@ pub fn create_link(program: BorrowedFd<'_>, interface: u32, flags: u32) -> io::R
     unsafe { open(LINK_CREATE, attr) }
 }
 
-pub fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
-    // SAFETY: the layout is this command's, and holds no address.
-    unsafe { bpf(LINK_UPDATE, &mut [link.as_raw_fd(), program.as_raw_fd()]) }.map(drop)
-}
-
-/// Runs `program` once on `frame` and returns its verdict.
-pub fn test_run(program: BorrowedFd<'_>, frame: &[u8]) -> io::Result<u32> {
+/// Runs `program` once on `frame` and returns its verdict. `first_buffer` is how much of the frame is to
+/// lie there.
+pub fn test_run(
+    program: BorrowedFd<'_>,
+    frame: &[u8],
+    first_buffer: Option<u32>,
+) -> io::Result<u32> {
     #[derive(Default)]
     #[repr(C)]
     struct Attr {
@@ -138,6 +143,9 @@ pub fn test_run(program: BorrowedFd<'_>, frame: &[u8]) -> io::Result<u32> {
         data_out: u64,
         repeat: u32,
         duration: u32,
+        context_len_in: u32,
+        context_len_out: u32,
+        context_in: u64,
     }
     let mut attr = Attr {
         program: program.as_raw_fd(),
@@ -145,7 +153,12 @@ pub fn test_run(program: BorrowedFd<'_>, frame: &[u8]) -> io::Result<u32> {
         data_in: frame.as_ptr() as u64,
         ..Attr::default()
     };
-    // SAFETY: the kernel reads `frame`, and writes only to fields that `attr` includes.
+    let context = first_buffer.map(|data_end| [0, data_end, 0, 0, 0, 0]);
+    if let Some(context) = &context {
+        (attr.context_len_in, attr.context_in) =
+            (size_of_val(context) as u32, context.as_ptr() as u64);
+    }
+    // SAFETY: the kernel reads `frame` and `context`, and writes only to fields that `attr` includes.
     unsafe { bpf(PROG_TEST_RUN, &mut attr) }?;
     Ok(attr.verdict)
 }

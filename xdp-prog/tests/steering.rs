@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 
-use rfx_xdp_prog::{Filter, Program, ROCE_PORT, SocketMap};
+use rfx_xdp_prog::{Filter, Program, ProgramSlot, ROCE_PORT, SocketMap};
 
 const MAC: [u8; 6] = [0x82, 0xf1, 0xe2, 0xd3, 0xc4, 0xb5];
 // Bytes with the top bit set would expose a sign-extended comparison.
@@ -177,4 +177,37 @@ fn a_queue_without_a_socket_passes() {
     let filter = Filter { mac: MAC, addresses: vec![IPV4], vlan: 0, qpns: QPNS };
     let program = Program::load(&filter, &SocketMap::new(1).unwrap()).unwrap();
     assert!(!program.redirects(&frame(IPV4, &[])).unwrap());
+}
+
+/// mlx5 leaves the first buffer empty at a large MTU. The kernel's test run puts at least 14 bytes there.
+#[test]
+#[ignore = "needs Linux 6.18"]
+fn headers_are_found_beyond_the_first_buffer() {
+    let steering = Steering::new(&[IPV4, IPV6], 0);
+    for (address, is_ours) in [(IPV4, true), (IPV6, true), ([192, 0, 2, 9].into(), false)] {
+        for len in [90, 4154] {
+            let mut frame = frame(address, &[]);
+            frame.resize(len, 0);
+            for first_buffer in 14..90 {
+                assert_eq!(
+                    steering.program.redirects_in_parts(&frame, first_buffer).unwrap(),
+                    is_ours
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn an_entry_does_what_the_program_in_its_slot_does() {
+    let slot = ProgramSlot::new().unwrap();
+    let entry = Program::entry(&slot).unwrap();
+    let taken = || [IPV4, IPV6].map(|address| entry.redirects(&frame(address, &[])).unwrap());
+    assert_eq!(taken(), [false, false]);
+    for (address, expected) in [(IPV4, [true, false]), (IPV6, [false, true])] {
+        let steering = Steering::new(&[address], 0);
+        assert!(steering.program.is_multi_buffer());
+        slot.set(&steering.program).unwrap();
+        assert_eq!(taken(), expected);
+    }
 }

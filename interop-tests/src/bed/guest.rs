@@ -1,7 +1,7 @@
-//! A QEMU guest whose kernel provides rxe.
+//! A QEMU guest whose kernel provides rxe, or drivers for emulated NICs.
 
 use std::fs;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
@@ -13,13 +13,16 @@ use crate::{Host, Process, Run, scratch_dir, workspace_dir};
 
 const BOOT_PATIENCE: Duration = Duration::from_secs(180);
 
-/// A running guest with `rxe0` on `eth0`, and an `eth1` that is down. It sees the host's `/usr`
+/// The series whose image has a newer QEMU, and the drivers of its NICs.
+const BACKPORTS: &str = "backports";
+
+/// A running guest, with `rxe0` on `eth0` if it has rxe. Its other interfaces are down. It sees the host's `/usr`
 /// and `target/` read-only, and takes commands over ssh, as real hardware does.
 #[derive(Debug)]
 pub struct Guest {
     _ssh_master: Process,
     qemu: Process,
-    hypervisor: Host,
+    hypervisor: Arc<Host>,
     neighbour: Arc<Host>,
 }
 
@@ -31,8 +34,25 @@ impl Guest {
     /// The other end of `eth1`, on the [hypervisor](Self::hypervisor).
     pub const SPARE_TAP: &str = "spare";
 
+    /// Boots a guest that has these NICs, each given as the name of a tap to make and QEMU's device. Its
+    /// hypervisor is its neighbour too.
+    pub fn with_nics(nics: &[(&str, String)]) -> Self {
+        let host = Arc::new(Host::new(1));
+        for tap in nics.iter().map(|(tap, _)| *tap).chain(["console"]) {
+            host.ip(&format!("tuntap add {tap} mode tap"));
+            host.ip(&format!("link set {tap} mtu {} txqueuelen 10000 up", LINK.mtu));
+        }
+        host.ip(&format!("address add {}/24 dev console", host.ipv4()));
+        Self::boot(BACKPORTS, (host.clone(), "console"), nics, host)
+    }
+
     /// Boots on `hypervisor`, where `tap` must lead to `neighbour`.
-    pub(super) fn boot(series: &str, hypervisor: Host, tap: &str, neighbour: Arc<Host>) -> Self {
+    pub(super) fn boot(
+        series: &str,
+        (hypervisor, tap): (Arc<Host>, &str),
+        nics: &[(&str, String)],
+        neighbour: Arc<Host>,
+    ) -> Self {
         let images = scratch_dir("guest");
         let mut builder = Command::new(workspace_dir().join("scripts/guest-image"));
         builder.arg(series).arg(&images).start().patience(Duration::from_secs(900)).succeed();
@@ -40,6 +60,12 @@ impl Guest {
         let (image, target) = (images.join(series), target_dir());
         let settings = format!("ipv4={} ipv6={} mtu={}", Self::IPV4, Self::IPV6, LINK.mtu);
         let mut qemu = hypervisor.command("qemu-system-x86_64");
+        if series == BACKPORTS {
+            qemu = hypervisor.command(image.join("qemu/usr/bin/qemu-system-x86_64"));
+            qemu.arg("-L")
+                .arg(image.join("qemu/usr/share/qemu"))
+                .args(["-M", "q35", "-cpu", "max"]);
+        }
         // Emulation works everywhere, while many CI machines have a /dev/kvm that does not.
         qemu.args(
             "-accel tcg -m 768 -nodefaults -no-reboot -display none -serial stdio".split(' '),
@@ -49,15 +75,18 @@ impl Guest {
             "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off {settings} target=\"{}\"",
             target.display()
         ));
-        add_interface(&mut qemu, tap);
-        add_interface(&mut qemu, Self::SPARE_TAP);
+        add_interface(&mut qemu, tap, "virtio-net-pci");
+        nics.iter().for_each(|(tap, device)| add_interface(&mut qemu, tap, device));
         lend(&mut qemu, "usr", Path::new("/usr"));
         lend(&mut qemu, "alternatives", Path::new("/etc/alternatives"));
         lend(&mut qemu, "target", &target);
 
         let mut qemu = qemu.start().patience(BOOT_PATIENCE);
         let ready = qemu.wait_for_line("guest ready");
-        assert!(ready.contains(&format!("Linux {series}.")), "not the kernel asked for: {ready}");
+        assert!(
+            series == BACKPORTS || ready.contains(&format!("Linux {series}.")),
+            "not the kernel asked for: {ready}"
+        );
 
         // One connection carries all commands, because a handshake is slow under emulation.
         let _ = fs::remove_file(images.join(control_socket(&neighbour)));
@@ -76,7 +105,8 @@ impl Guest {
         &self.neighbour
     }
 
-    pub(super) fn shared_neighbour(&self) -> Arc<Host> {
+    /// As [`Self::neighbour`], for what must own it.
+    pub fn shared_neighbour(&self) -> Arc<Host> {
         Arc::clone(&self.neighbour)
     }
 
@@ -101,6 +131,20 @@ impl Guest {
         words.extend(options.map(|option| format!("-o{option}")));
         words.push(format!("root@{}", Self::IPV4));
         words
+    }
+
+    /// A command that runs `script` there, with the host's programs rather than busybox's.
+    pub fn shell(&self, script: &str) -> Command {
+        let prelude = r#"PATH=/usr/sbin:/usr/bin:$PATH; ip() { /usr/bin/ip "$@"; }"#;
+        self.machine().command(&["sh", "-ec", &format!("{prelude}; {script}")])
+    }
+
+    /// The guest as a machine that runs programs under `launcher`, which ends in `rfx run FLAGS --`.
+    pub fn with_rfx(&self, addresses: Vec<IpAddr>, launcher: String) -> Machine {
+        let machine = self.machine();
+        Machine::with_rfxdv(addresses, move |words| {
+            machine.command(&Vec::from_iter(launcher.split(' ').chain(words.iter().copied())))
+        })
     }
 
     pub(super) fn machine(&self) -> Machine {
@@ -129,10 +173,10 @@ fn ssh_from(neighbour: &Host, flags: &[&str]) -> Command {
     command
 }
 
-fn add_interface(qemu: &mut Command, tap: &str) {
+fn add_interface(qemu: &mut Command, tap: &str, device: &str) {
     qemu.arg("-netdev")
         .arg(format!("tap,id={tap},ifname={tap},script=no,downscript=no,vnet_hdr=off"));
-    qemu.arg("-device").arg(format!("virtio-net-pci,netdev={tap},romfile="));
+    qemu.arg("-device").arg(format!("{device},netdev={tap},romfile="));
 }
 
 fn lend(qemu: &mut Command, tag: &str, directory: &Path) {

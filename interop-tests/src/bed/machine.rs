@@ -30,14 +30,20 @@ pub struct Machine {
 impl Machine {
     /// A local machine with rfx. `rfx_run` gives the command that runs a program under it.
     pub fn rfx(addresses: Vec<IpAddr>, rfx_run: impl Fn(&str) -> Command + 'static) -> Self {
-        let sources = [&STOCK_SOURCES[..], &["interop-tests/peer/commit.c"]].concat();
-        let launcher = Box::new(move |words: &[&str]| {
+        Self::with_rfxdv(addresses, move |words| {
             let mut command = rfx_run(words[0]);
             command.args(&words[1..]);
             command
-        });
+        })
+    }
+
+    pub(super) fn with_rfxdv(
+        addresses: Vec<IpAddr>,
+        launcher: impl Fn(&[&str]) -> Command + 'static,
+    ) -> Self {
+        let sources = [&STOCK_SOURCES[..], &["interop-tests/peer/commit.c"]].concat();
         let peer_program = CProgram::new("peer-rfx", &sources).with_rfxdv().build();
-        Self { addresses, launcher, peer_program }
+        Self { addresses, launcher: Box::new(launcher), peer_program }
     }
 
     /// A machine that has `peer_program`, and runs a line of shell appended to `ssh`'s command.

@@ -70,7 +70,8 @@ impl Bed {
         }
         middle.ip(&format!("link set far mtu {} txqueuelen 10000 up", LINK.mtu));
         let relay = Relay::between(&middle, ["near", "far"]);
-        let guest = Guest::boot(series, middle, "far", Arc::clone(&near));
+        let spare = [(Guest::SPARE_TAP, "virtio-net-pci".to_owned())];
+        let guest = Guest::boot(series, (Arc::new(middle), "far"), &spare, Arc::clone(&near));
         (Self { rfx: rfx_on(near, "xdp", "on"), peer: guest.machine(), relay: Some(relay) }, guest)
     }
 }

@@ -8,22 +8,15 @@ use rfx_interop::{Host, IFACE, Link, Run, rfx_binary, wait_until};
 
 const PINGPONG: &str = "ibv_rc_pingpong -c -e -n 20 -s 4096";
 
-/// Runs `script` in the guest.
-fn shell(bed: &Bed, script: &str) -> Command {
-    // The shell would prefer its own `ip`, which knows no namespaces.
-    let prelude = r#"PATH=/usr/sbin:/usr/bin:$PATH; ip() { /usr/bin/ip "$@"; }"#;
-    bed.peer.command(&["sh", "-ec", &format!("{prelude}; {script}")])
-}
-
 /// The index that the guest's `device` has for the GID that ends in `tail`.
-fn gid_index(bed: &Bed, device: &str, tail: &str) -> String {
+fn gid_index(guest: &Guest, device: &str, tail: &str) -> String {
     let script = format!("cd /sys/class/infiniband/{device}/ports/1/gids; grep -l '{tail}$' ?");
-    shell(bed, &script).run().stdout.trim().into()
+    guest.shell(&script).run().stdout.trim().into()
 }
 
 /// Runs `server` in the guest, and `client` once that listens.
-fn pass(bed: &Bed, server: &str, mut client: Command) {
-    let mut server = shell(bed, server).start();
+fn pass(bed: &Bed, guest: &Guest, server: &str, mut client: Command) {
+    let mut server = guest.shell(server).start();
     wait_until("the server listens", || bed.peer.listens_on(18515) || !server.is_running());
     assert!(server.is_running(), "{}", server.wait());
     for output in [client.run(), server.succeed()] {
@@ -51,30 +44,30 @@ pub fn rxe_across_a_router(bed: &Bed, guest: &Guest) -> Result<(), Failed> {
         router.ip(&format!("address add {network}1/{len} dev behind"));
         far.ip(&format!("address add {network}9/{len} dev {IFACE}"));
         far.ip(&format!("route add default via {network}1"));
-        shell(bed, &format!("ip route replace {network}9 via {via}")).run();
+        guest.shell(&format!("ip route replace {network}9 via {via}")).run();
     }
     far.wait_for_link(IFACE);
     router.wait_for_link("behind");
 
     for (tail, index) in [("c000:0202", "1"), (":0000:0002", "2")] {
-        let server = format!("{PINGPONG} -d rxe0 -g {}", gid_index(bed, "rxe0", tail));
+        let server = format!("{PINGPONG} -d rxe0 -g {}", gid_index(guest, "rxe0", tail));
         let mut words = PINGPONG.split(' ');
         let mut client = far.rfx(&[], words.next().unwrap());
         client.args(words).args(["-g", index]).arg(Guest::IPV4.to_string());
-        pass(bed, &server, client);
+        pass(bed, guest, &server, client);
     }
 
     let mut server = far.rfx(&[], "stdbuf");
     let mut server = server.args("-oL rping -s -d -V -C 5 -a 203.0.113.9".split(' ')).start();
     server.wait_for_line("rdma_listen");
-    shell(bed, "rping -c -V -C 5 -a 203.0.113.9").run();
+    guest.shell("rping -c -V -C 5 -a 203.0.113.9").run();
     server.succeed();
     forward("0");
     Ok(())
 }
 
 /// Within the guest, rxe and rfx are at the ends of a veth pair, each on VLAN 7.
-pub fn rfx_on_a_vlan_and_a_bond(bed: &Bed, _: &Guest) -> Result<(), Failed> {
+pub fn rfx_on_a_vlan_and_a_bond(bed: &Bed, guest: &Guest) -> Result<(), Failed> {
     let setup = "ip netns add far
         ip link add near up type veth peer name far netns far
         ip link add near.7 link near up type vlan id 7
@@ -83,47 +76,48 @@ pub fn rfx_on_a_vlan_and_a_bond(bed: &Bed, _: &Guest) -> Result<(), Failed> {
         ip -n far link set far up
         ip -n far link add far.7 link far up type vlan id 7 egress-qos-map 6:5
         ip -n far address add 198.18.0.2/24 dev far.7";
-    shell(bed, setup).run();
+    guest.shell(setup).run();
     let rfx = format!("ip netns exec far {} run", rfx_binary().display());
-    let server = format!("{PINGPONG} -d rxe7 -g {}", gid_index(bed, "rxe7", "c612:0001"));
+    let server = format!("{PINGPONG} -d rxe7 -g {}", gid_index(guest, "rxe7", "c612:0001"));
     // Returns the link, and how many frames came through AF_XDP.
     let pingpong = |flags: &str| {
         let settings = "rm -f /tmp/counters; export RFX_COUNTERS=/tmp/counters";
         let client =
             format!("{rfx} --capture /tmp/frames {flags} -- {PINGPONG} -g 1 -l 3 198.18.0.1");
-        pass(bed, &server, shell(bed, &format!("{settings}; {client}")));
+        pass(bed, guest, &server, guest.shell(&format!("{settings}; {client}")));
         let counters: serde_json::Value =
-            serde_json::from_str(&shell(bed, "cat /tmp/counters").run().stdout).unwrap();
+            serde_json::from_str(&guest.shell("cat /tmp/counters").run().stdout).unwrap();
         (counters["link"].as_str().unwrap().to_owned(), counters["xdp_rx_frames"].as_u64().unwrap())
     };
     let assert_tagged = |tag: &str| {
-        shell(bed, &format!("od -An -v -tx1 /tmp/frames | tr -d ' \\n' | grep -q 8100{tag}0800"))
+        guest
+            .shell(&format!("od -An -v -tx1 /tmp/frames | tr -d ' \\n' | grep -q 8100{tag}0800"))
             .run();
     };
 
     // With offload the tag is beside the frame, where only the packet socket finds it.
     assert_eq!(pingpong("--iface far.7"), ("xdp".into(), 0));
-    shell(bed, "ethtool -K near txvlan off").run();
+    guest.shell("ethtool -K near txvlan off").run();
     assert!(pingpong("--iface far.7").1 >= 80);
     assert_tagged("6007");
 
     // A TOS of "low delay" is the socket priority 6, which the interface maps to 5.
-    let mut listener = shell(bed, "stdbuf -oL ucmatose -b 198.18.0.1 -C 2").start();
+    let mut listener = guest.shell("stdbuf -oL ucmatose -b 198.18.0.1 -C 2").start();
     listener.wait_for_line("starting server");
-    shell(
-        bed,
-        &format!("{rfx} --capture /tmp/frames --iface far.7 -- ucmatose -s 198.18.0.1 -C 2 -t 16"),
-    )
-    .run();
+    guest
+        .shell(&format!(
+            "{rfx} --capture /tmp/frames --iface far.7 -- ucmatose -s 198.18.0.1 -C 2 -t 16"
+        ))
+        .run();
     listener.succeed();
     assert_tagged("a007");
 
     // A request passes the input rules on the VLAN's interface, not on the one that rfx reads.
     let is_called_on = |iface: &str| {
         let server = format!("{rfx} --iface {iface} -- stdbuf -oL rping -s -d -C 1 -a 198.18.0.2");
-        let mut listener = shell(bed, &server).start();
+        let mut listener = guest.shell(&server).start();
         listener.wait_for_line("rdma_listen");
-        shell(bed, "rping -c -C 1 -a 198.18.0.2").run();
+        guest.shell("rping -c -C 1 -a 198.18.0.2").run();
         listener.succeed();
     };
     is_called_on("far.7");
@@ -134,7 +128,7 @@ pub fn rfx_on_a_vlan_and_a_bond(bed: &Bed, _: &Guest) -> Result<(), Failed> {
         ip -n far link set far master bond0
         ip -n far link add bond0.7 link bond0 up type vlan id 7
         ip -n far address add 198.18.0.2/24 dev bond0.7";
-    shell(bed, bond).run();
+    guest.shell(bond).run();
     for (flags, link) in [("", "udp"), (" --link packet", "packet")] {
         assert_eq!(pingpong(&format!("--iface bond0.7{flags}")), (link.into(), 0));
         is_called_on(&format!("bond0.7{flags}"));
@@ -143,10 +137,10 @@ pub fn rfx_on_a_vlan_and_a_bond(bed: &Bed, _: &Guest) -> Result<(), Failed> {
         ("--iface bond0 --link xdp", r#"a bond, which carries "bond0""#),
         ("--iface far", r#""far" is a member of the bond "bond0""#),
     ] {
-        let output = shell(bed, &format!("{rfx} {flags} -- ibv_devinfo -d rfx0")).start().wait();
+        let output = guest.shell(&format!("{rfx} {flags} -- ibv_devinfo -d rfx0")).start().wait();
         assert!(!output.status.success() && output.stderr.contains(words), "{output}");
     }
-    shell(bed, "rdma link delete rxe7; ip link delete near; ip netns delete far").run();
+    guest.shell("rdma link delete rxe7; ip link delete near; ip netns delete far").run();
     Ok(())
 }
 
@@ -161,7 +155,7 @@ pub fn rxe_answers_a_ping(_: &Bed, guest: &Guest) -> Result<(), Failed> {
 }
 
 /// The steps of docs/networks.md, between two namespaces in the guest.
-pub fn rfx_over_wireguard(bed: &Bed, _: &Guest) -> Result<(), Failed> {
+pub fn rfx_over_wireguard(_: &Bed, guest: &Guest) -> Result<(), Failed> {
     let setup = r#"cd /tmp
         for n in 1 2; do ip netns add w$n; (umask 077; wg genkey >key$n); done
         ip -n w1 link add eth0 type veth peer name eth0 netns w2
@@ -175,7 +169,7 @@ pub fn rfx_over_wireguard(bed: &Bed, _: &Guest) -> Result<(), Failed> {
             ip -n w$n address add 10.47.0.$n/24 dev wg0
             ip -n w$n link set wg0 up
         done"#;
-    shell(bed, setup).run();
+    guest.shell(setup).run();
     let nobody = |host| {
         format!(
             "ip netns exec w{host} /usr/bin/setpriv --reuid=65534 --regid=65534 --clear-groups {}",
@@ -183,22 +177,22 @@ pub fn rfx_over_wireguard(bed: &Bed, _: &Guest) -> Result<(), Failed> {
         )
     };
     let pingpong = "run --iface wg0 -- ibv_rc_pingpong -g 1 -c -e -s 65536 -n 10";
-    let mut server = shell(bed, &format!("{} {pingpong}", nobody(1))).start();
-    let listeners = || shell(bed, "ip netns exec w1 ss -Htln").run().stdout;
+    let mut server = guest.shell(&format!("{} {pingpong}", nobody(1))).start();
+    let listeners = || guest.shell("ip netns exec w1 ss -Htln").run().stdout;
     wait_until("the server listens", || listeners().contains(":18515") || !server.is_running());
-    let ping = |address| shell(bed, &format!("{} ping {address}", nobody(2))).start().wait();
+    let ping = |address| guest.shell(&format!("{} ping {address}", nobody(2))).start().wait();
     let (inside, outside) = (ping("10.47.0.1"), ping("198.18.0.1"));
     assert!(inside.stdout.contains("on wg0") && inside.stdout.ends_with(" 1024\n"), "{inside}");
     assert!(outside.stderr.contains("port 4791 is closed"), "{outside}");
 
     let counted = "mkdir -pm 777 /tmp/all; export RFX_COUNTERS=/tmp/all/counters";
-    let client = shell(bed, &format!("{counted}; {} {pingpong} 10.47.0.1", nobody(2))).run();
+    let client = guest.shell(&format!("{counted}; {} {pingpong} 10.47.0.1", nobody(2))).run();
     assert!(!client.stdout.contains("invalid") && !server.succeed().stdout.contains("invalid"));
     let counters: serde_json::Value =
-        serde_json::from_str(&shell(bed, "cat /tmp/all/counters").run().stdout).unwrap();
+        serde_json::from_str(&guest.shell("cat /tmp/all/counters").run().stdout).unwrap();
     assert!(counters["udp_rx_frames"].as_u64().unwrap() > 10 * 65536 / 1420, "{counters}");
-    let encrypted = shell(bed, "ip netns exec w2 wg show wg0 transfer | cut -f 2").run().stdout;
+    let encrypted = guest.shell("ip netns exec w2 wg show wg0 transfer | cut -f 2").run().stdout;
     assert!(encrypted.trim().parse::<u64>().unwrap() > 10 * 65536);
-    shell(bed, "ip netns delete w1; ip netns delete w2").run();
+    guest.shell("ip netns delete w1; ip netns delete w2").run();
     Ok(())
 }

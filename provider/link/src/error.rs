@@ -39,6 +39,12 @@ pub enum Error {
     )]
     Bond { interface: String },
 
+    #[error(
+        "native XDP may reset {interface:?}, and generic XDP would {harm}; `--link xdp` takes \
+         AF_XDP all the same"
+    )]
+    Harmful { interface: String, harm: String },
+
     #[error("interface {interface:?} is down; bring it up with `ip link set {interface:?} up`")]
     Down { interface: String },
 
@@ -128,7 +134,7 @@ impl Error {
             Self::PortTaken { .. } => libc::EADDRINUSE,
             Self::Down { .. } => libc::ENETDOWN,
             Self::NotPermitted { .. } | Self::NoRawFrames { .. } => libc::EPERM,
-            Self::KernelTooOld | Self::Bond { .. } => libc::EOPNOTSUPP,
+            Self::KernelTooOld | Self::Bond { .. } | Self::Harmful { .. } => libc::EOPNOTSUPP,
             Self::NoSlot { .. }
             | Self::AnotherRfx { .. }
             | Self::AnotherProgram { .. }

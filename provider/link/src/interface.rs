@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use rfx_xdp_prog::Filter;
 
@@ -75,6 +77,16 @@ impl Interface {
         let netlink = Netlink::open().map_err(failed)?;
         let Some(device) = netlink.device(self.index).map_err(failed)? else { return Ok(None) };
         Ok(Some(Self::describe(&device, &netlink.addresses().map_err(failed)?, self.bonded)))
+    }
+
+    /// Waits for a link that may have been reset, as long as copper can take to negotiate.
+    pub fn await_carrier(&self) -> Result<(), Error> {
+        const PATIENCE: Duration = Duration::from_secs(10);
+        let deadline = Instant::now() + PATIENCE;
+        while self.now()?.is_some_and(|it| !it.up) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(20));
+        }
+        Ok(())
     }
 
     fn describe(device: &Device, addresses: &[(u32, IpAddr)], bonded: bool) -> Self {

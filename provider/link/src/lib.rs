@@ -56,7 +56,7 @@ pub use next_hop::{Effort, FirstHop};
 pub use numa::Node;
 pub use packet::PacketLink;
 pub use slot::{Claim, Slot};
-pub use survey::{Channels, LockedMemory, Survey, XdpSupport};
+pub use survey::{Channels, Forecast, LockedMemory, Nic, Obstacle, Survey, XdpSupport};
 pub use sys::without_cancellation;
 pub use udp::{Offload, UdpLinks};
 pub use vlan::Vlan;

@@ -113,6 +113,9 @@ pub trait Control: Send + Sync {
     /// From now on, a lost frame may not be sent again. So the link gives up no room for speed.
     fn keep_all_room(&self) {}
 
+    /// The process may be about to end. Waits a moment for flushed frames that would be lost then.
+    fn drain(&self) {}
+
     /// Takes the frames for the MAC and addresses that the interface has now.
     fn steer(&self, _: &Interface) -> Result<(), Error> {
         Ok(())

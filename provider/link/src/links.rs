@@ -8,8 +8,8 @@ use rfx_xdp_prog::Mode;
 
 use crate::local::LocalLink;
 use crate::{
-    Claim, Error, Firewall, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, Node, PacketLink, Slot,
-    XdpLink, XdpMode, between_forks,
+    Claim, Error, Firewall, Interface, Link, MAX_FRAME, MAX_JUMBO_FRAME, Nic, Node, PacketLink,
+    Slot, XdpLink, XdpMode, between_forks,
 };
 
 /// How long to wait for a busy queue, with and without another link to fall back on. The queue of
@@ -21,7 +21,7 @@ const OWNER_WAIT_IF_REQUIRED: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum XdpUse {
-    /// In a mode that spares the host's own traffic. Opening fails at once if another device has it.
+    /// In generic mode, where that harms nothing. Opening fails at once if it would, or another device has it.
     Considerate,
     /// In the best mode that the driver has.
     Required,
@@ -43,6 +43,8 @@ pub struct Links {
     pub local: Link,
     pub slot: Arc<Slot>,
     pub xdp_mode: Option<XdpMode>,
+    /// The driver may have a better mode, which was passed over since it could reset the link.
+    pub spares_link: bool,
     /// The longest frame that the buffers hold, whatever the MTU.
     pub max_frame: usize,
     /// Where the NIC is, and so the links' memory.
@@ -62,6 +64,7 @@ impl Links {
             return Err(Error::NotEthernet { interface: interface.name.clone() });
         }
         let slot = Arc::new(Slot::take(interface)?);
+        let spares_link = xdp == XdpUse::Considerate && !interface.device()?.is_virtual;
         let xdp = (xdp != XdpUse::Never).then(|| open_xdp(interface, &slot, xdp)).transpose()?;
         // Cells for the largest frames are twice the size, so there are half as many.
         let cells = if interface.mtu as usize > MAX_FRAME { 1024 } else { 2048 };
@@ -75,7 +78,18 @@ impl Links {
         let (xdp_mode, xdp) = (xdp.as_ref().map(XdpLink::mode), xdp.map(Link::from));
         let (firewall, local) = (Arc::new(firewall), Arc::new(local).into());
         let accepted = firewall.link();
-        Ok(Self { xdp, packet, firewall, accepted, local, slot, xdp_mode, max_frame, node: None })
+        Ok(Self {
+            xdp,
+            packet,
+            firewall,
+            accepted,
+            local,
+            slot,
+            xdp_mode,
+            spares_link,
+            max_frame,
+            node: None,
+        })
     }
 }
 
@@ -88,13 +102,22 @@ fn open_xdp(interface: &Interface, slot: &Slot, wish: XdpUse) -> Result<XdpLink,
     }
     // A process that can never have the queues must not hold the claim, even for a moment.
     XdpLink::check_permission(interface)?;
+    let device = interface.device()?;
     let (mode, owner_wait, queue_wait) = match wish {
         XdpUse::Required => (None, OWNER_WAIT_IF_REQUIRED, QUEUE_WAIT_IF_REQUIRED),
-        // A native program on a veth turns off its peer's segmentation offload, which TCP lives on.
-        _ => (interface.device()?.veth.then_some(Mode::Generic), Duration::ZERO, QUEUE_WAIT),
+        // A native program resets most NICs. On a veth it turns off the segmentation offload that TCP lives on.
+        _ => match Nic::of(&device).harm_of_generic_xdp() {
+            Some(harm) => return Err(Error::Harmful { interface: device.name, harm }),
+            None => (Some(Mode::Generic), Duration::ZERO, QUEUE_WAIT),
+        },
     };
     let claim = claim_queues(interface, slot, owner_wait)?;
-    between_forks(|| Ok(XdpLink::open_in(mode, interface, slot.qpns(), queue_wait)?.holding(claim)))
+    let link = between_forks(|| XdpLink::open_in(mode, interface, slot.qpns(), queue_wait))?;
+    if link.mode() != XdpMode::Generic && !device.is_virtual {
+        // It waits even if there was none before, since the last process's leaving resets the link too.
+        interface.await_carrier()?;
+    }
+    Ok(link.holding(claim))
 }
 
 fn claim_queues(interface: &Interface, slot: &Slot, patience: Duration) -> Result<Claim, Error> {

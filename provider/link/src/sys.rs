@@ -9,6 +9,7 @@ use crate::Private;
 
 const ETHTOOL_GSET: u32 = 0x01;
 const ETHTOOL_GDRVINFO: u32 = 0x03;
+const ETHTOOL_GRINGPARAM: u32 = 0x10;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
 const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
 const CAP_IPC_LOCK: u32 = 14;
@@ -136,6 +137,13 @@ impl Queues {
     pub fn guess(max_rx_queues: u32) -> Self {
         Self { rx: max_rx_queues.max(1), tx: 1 }
     }
+}
+
+/// How many buffers the NIC holds for each RX queue, if the driver tells.
+pub fn rx_ring(interface: &str) -> Option<u32> {
+    // SAFETY: `struct ethtool_ringparam` is nine words.
+    let [.., rx, _, _, _] = unsafe { ethtool::<9>(interface, ETHTOOL_GRINGPARAM) }.ok()?;
+    (rx > 0).then_some(rx)
 }
 
 /// The driver's name, its version and the firmware's.

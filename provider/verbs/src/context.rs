@@ -13,13 +13,13 @@ use crate::address::Ah;
 use crate::boundary::{ENOENT, EOPNOTSUPP, Errno, Result, ensure, guard, pointer, warn};
 use crate::context_files::ContextFiles;
 use crate::cq::Cq;
-use crate::device::Lease;
 use crate::domain::{Pd, Td};
-use crate::events::{EventQueue, EventSource};
+use crate::events::EventQueue;
 use crate::memory::Mr;
 use crate::memory::device::Dm;
 use crate::memory::window::Mw;
 use crate::objects::Objects;
+use crate::on_demand::OnDemand;
 use crate::qp::Qp;
 use crate::srq::Srq;
 use crate::xrc::Xrcd;
@@ -39,9 +39,8 @@ pub struct Context {
     pub cqs: Objects<Cq>,
     pub pds: Objects<Pd>,
     pub tds: Objects<Td>,
-    _port_events: Arc<EventSource>,
     pub events: Arc<EventQueue>,
-    pub device: Lease,
+    pub device: OnDemand,
     _files: ContextFiles,
     /// The start of the C allocation.
     extended: *mut verbs_context,
@@ -86,8 +85,8 @@ pub unsafe extern "C" fn alloc_context(
         let cmd_fd = Private::new(unsafe { OwnedFd::from_raw_fd(cmd_fd) });
         // SAFETY: libibverbs has named the device.
         let number = attach::number_of_uverbs(unsafe { &(*device).dev_name }).ok_or(ENOENT)?;
-        let lease = Lease::take(number)?;
         let (events, async_fd) = EventQueue::asynchronous()?;
+        let on_demand = OnDemand::new(number, events.clone())?;
         // SAFETY: libibverbs is opening this device.
         let (extended, layout) = unsafe { allocate(device, cmd_fd.as_raw_fd()) }?;
         let state = Box::into_raw(Box::new(Context {
@@ -103,9 +102,8 @@ pub unsafe extern "C" fn alloc_context(
             cqs: Objects::default(),
             pds: Objects::default(),
             tds: Objects::default(),
-            _port_events: lease.audience.join(events.clone()),
             events,
-            device: lease,
+            device: on_demand,
             // SAFETY: the context is not shared yet, and is freed after its state.
             _files: unsafe { ContextFiles::install(layout.cast(), cmd_fd, async_fd) },
             extended,

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::{env, process};
 
 use rfx_link::sync::Mutex;
-use rfx_link::{Origin, PerProcess, Private, check_file_limit};
+use rfx_link::{PerProcess, Private, check_file_limit};
 use rfx_rnic::{Config, Counters, Device, LinkInUse, Port};
 use serde::{Serialize, Serializer};
 
@@ -53,7 +53,7 @@ pub fn count() -> usize {
     Config::interfaces_from_env().map_or(1, |names| names.len().max(1))
 }
 
-fn config(number: usize) -> std::result::Result<Config, rfx_rnic::Error> {
+pub fn config(number: usize) -> std::result::Result<Config, rfx_rnic::Error> {
     let mut config = Config::from_env()?;
     config.interface = Config::interfaces_from_env()?.into_iter().nth(number);
     Ok(config)
@@ -78,7 +78,6 @@ pub struct Lease {
     device: Option<Device>,
     pub number: usize,
     pub audience: Audience,
-    origin: Origin,
 }
 
 impl Lease {
@@ -98,17 +97,7 @@ impl Lease {
             }
         };
         shared.leases += 1;
-        Ok(Self {
-            device: Some(shared.device.clone()),
-            number,
-            audience: shared.audience.clone(),
-            origin: Origin::here(),
-        })
-    }
-
-    /// Whether this is a forked child's copy, which must be left as it is.
-    pub fn is_inherited(&self) -> bool {
-        self.origin.is_inherited()
+        Ok(Self { device: Some(shared.device.clone()), number, audience: shared.audience.clone() })
     }
 }
 

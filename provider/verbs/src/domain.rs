@@ -24,7 +24,7 @@ pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     // SAFETY: the context is ours.
     let context = unsafe { Context::of(context) };
     pointer(|| {
-        let domain = context.device.protection_domain().into();
+        let domain = context.device.open()?.protection_domain().into();
         context.pds.insert(|_| Ok((ibv_pd::default(), PdState { domain, _in_use: Vec::new() })))
     })
 }

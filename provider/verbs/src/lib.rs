@@ -25,6 +25,7 @@ mod interpose;
 mod leaving;
 mod memory;
 mod objects;
+mod on_demand;
 mod port_events;
 mod post;
 mod qp;

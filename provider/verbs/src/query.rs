@@ -25,7 +25,7 @@ pub unsafe extern "C" fn query_device_ex(
         ensure(attr_size >= size_of::<ibv_device_attr>(), EINVAL)?;
         // SAFETY: the context is ours.
         let ours =
-            extended_attributes(device_attributes(&unsafe { Context::of(context) }.device.port()));
+            extended_attributes(device_attributes(&unsafe { Context::of(context) }.device.port()?));
         // SAFETY: the program's structure, older or newer than ours, has `attr_size` bytes.
         unsafe {
             attr.write_bytes(0, attr_size);
@@ -124,7 +124,7 @@ pub unsafe extern "C" fn query_rt_values(
     status(|| unsafe {
         ensure((*values).comp_mask & !IBV_VALUES_MASK_RAW_CLOCK == 0, EINVAL)?;
         // As with ConnectX, all the ticks are in one member, to be compared with timestamps.
-        let ticks = Context::of(context).device.clock().as_nanos();
+        let ticks = Context::of(context).device.open()?.clock().as_nanos();
         (*values).raw_clock = libc::timespec { tv_sec: 0, tv_nsec: ticks as _ };
         Ok(())
     })
@@ -148,10 +148,11 @@ pub unsafe extern "C" fn query_port(
         ensure(number == 1, EINVAL)?;
         // SAFETY: the context is ours.
         let device = &unsafe { Context::of(context) }.device;
-        let port = device.port();
+        let port = device.port()?;
         // The carrier comes and goes, not least when an XDP program is attached or detached.
         let up = Port::find(Some(&port.interface)).map_or(port.up, |now| now.up);
-        let bad_pkeys = device.counters().get("dropped_bad_pkey").unwrap_or(0);
+        let bad_pkeys =
+            device.if_open().and_then(|it| it.counters().get("dropped_bad_pkey")).unwrap_or(0);
         let (active_width, active_speed) = lanes(port.speed.unwrap_or(0));
         let ours = ibv_port_attr {
             state: if up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },

@@ -91,7 +91,7 @@ pub unsafe extern "C" fn open_xrcd(
     let (Context { device, xrcds, .. }, attr) = unsafe { (Context::of(context), *attr) };
     pointer(|| {
         ensure(attr.comp_mask == IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, EINVAL)?;
-        let opening = Opening(Shared::open(device, attr.fd, attr.oflags)?);
+        let opening = Opening(Shared::open(device.open()?, attr.fd, attr.oflags)?);
         xrcds.insert(|_| Ok((ibv_xrcd { context }, opening.into())))
     })
 }

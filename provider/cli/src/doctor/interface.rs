@@ -3,15 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use rfx_link::{Channels, Driver, Interface, LockedMemory, Offload, Slot, Survey, XdpSupport};
+use rfx_link::{Driver, Interface, LockedMemory, Offload, Slot, Survey};
 use rfx_rnic::{LinkChoice, Mtu, Port};
 
 use super::Level::{self, Fail, Warn};
-use super::{Finding, fine, firewall, software};
+use super::{Finding, fine, firewall, software, xdp_mode};
 use crate::launch::quoted;
-
-/// The least MTU that fits a path MTU of 4096 behind every header, rounded up.
-const JUMBO: u32 = 4200;
 
 #[derive(Debug)]
 pub struct Patient {
@@ -54,12 +51,11 @@ impl Patient {
         if matches!(self.link, LinkChoice::Auto | LinkChoice::Udp) {
             findings.push(("buffers", buffers(Offload::buffers(&self.interface))));
         }
+        if self.may_use_xdp() || self.spares_host() {
+            findings.push(("xdp-mode", self.mode()));
+        }
         if self.may_use_xdp() {
-            findings.extend([
-                ("xdp-mode", self.mode()),
-                ("queues", self.queues()),
-                ("locked-memory", self.locked_memory()),
-            ]);
+            findings.extend([("queues", self.queues()), ("locked-memory", self.locked_memory())]);
         }
         findings
     }
@@ -71,6 +67,13 @@ impl Patient {
 
     fn may_use_xdp(&self) -> bool {
         self.link != LinkChoice::Packet && !self.gets_udp()
+    }
+
+    /// Whether `auto` passes over AF_XDP that this process may use.
+    fn spares_host(&self) -> bool {
+        self.link == LinkChoice::Auto
+            && self.survey.af_xdp.is_ok()
+            && self.survey.nic.harm_of_generic_xdp().is_some()
     }
 
     /// How bad it is to be left without AF_XDP.
@@ -145,10 +148,18 @@ impl Patient {
             );
         };
         let found = format!("{mtu} gives a path MTU of {}", active_mtu.bytes());
-        if active_mtu < Mtu::B4096 {
+        let [jumbo, ..] = xdp_mode::USUAL_MTUS;
+        let best = if self.link == LinkChoice::Xdp {
+            xdp_mode::largest_mtu(&self.survey.nic)
+        } else {
+            jumbo
+        };
+        if active_mtu < Mtu::B4096 && mtu >= best {
+            fine(found + "; a larger one would cost AF_XDP its mode")
+        } else if active_mtu < Mtu::B4096 {
             let remedy =
-                format!("ip link set {dev} mtu {JUMBO}, if the switches and peers allow it");
-            Warn.found(found + "; 4096 would take fewer frames", remedy)
+                format!("ip link set {dev} mtu {best}, if the switches and peers allow it");
+            Warn.found(found + "; a larger one would take fewer frames", remedy)
         } else if self.may_use_xdp() && !software::kernel_is_at_least(6, 6) {
             Warn.found(found + ", but only 2048 on this kernel's AF_XDP", "use Linux 6.6 or later")
         } else {
@@ -166,7 +177,7 @@ impl Patient {
     }
 
     fn offloads(&self) -> Finding {
-        let on = |name: &&str| self.survey.offloads.iter().any(|offload| offload == name);
+        let on = |name: &&str| self.survey.nic.has_offload(name);
         let merging = ["rx-udp-gro-forwarding", "rx-gro-list"].into_iter().filter(on);
         let merging: Vec<_> = merging.filter(|_| on(&"rx-gro")).collect();
         let dev = &self.carrier;
@@ -231,18 +242,22 @@ impl Patient {
             let remedy = "choose an interface outside any bond with --iface";
             return self.without_xdp().found("none: AF_XDP cannot receive from a bond", remedy);
         }
-        if self.survey.is_veth && self.link == LinkChoice::Auto {
-            return fine("generic, since native XDP would slow a veth pair's other traffic");
+        match self.link {
+            LinkChoice::Auto => xdp_mode::by_default(&self.survey.nic),
+            _ => xdp_mode::at_best(&self.carrier, &self.survey.nic, self.interface.mtu),
         }
-        mode(&self.carrier, &self.driver.name, self.interface.mtu, self.survey.xdp_support)
     }
 
     fn queues(&self) -> Finding {
-        queues(&self.carrier, &self.driver.name, self.survey.queues, self.survey.channels)
+        fine(format!("{} to receive on, each with its own AF_XDP socket", self.survey.queues))
     }
 
     fn locked_memory(&self) -> Finding {
-        let LockedMemory { limit, wanted, planned, least } = self.survey.locked;
+        let LockedMemory { limit, wanted, planned, least } = if self.link == LinkChoice::Xdp {
+            self.survey.locked_at_best
+        } else {
+            self.survey.locked
+        };
         let Some(limit) = limit.filter(|_| planned < wanted || wanted > limit.unwrap_or(0)) else {
             return fine(format!("AF_XDP can have the {} KiB that it wants", wanted >> 10));
         };
@@ -287,39 +302,6 @@ fn buffers(granted: std::io::Result<[usize; 2]>) -> Finding {
     Warn.found(found, format!("sysctl net.core.rmem_max={WANTED} net.core.wmem_max={WANTED}"))
 }
 
-/// A forecast, since attaching to find out would reset many NICs.
-fn mode(dev: &str, driver: &str, mtu: u32, support: Option<XdpSupport>) -> Finding {
-    /// What fits a page beside the kernel's headroom and trailer.
-    const ONE_BUFFER: u32 = 3498;
-    match support {
-        None => fine("not told before Linux 6.3; `rfx run -- ibv_devinfo` shows it as board_id"),
-        Some(XdpSupport { native: false, .. }) => Warn.found(
-            "generic: the driver has no XDP of its own, so every frame is copied",
-            "name the physical interface with --iface, or use a NIC whose driver has XDP",
-        ),
-        Some(XdpSupport { fragments: false, .. }) if mtu > ONE_BUFFER => Warn.found(
-            format!("generic: the driver's XDP may not take an MTU of {mtu}"),
-            format!("ip link set {dev} mtu {ONE_BUFFER}, or use a newer kernel"),
-        ),
-        Some(_) if driver == "virtio_net" => fine(
-            "native, or generic if the hypervisor fixes the guest's offloads; \
-             `rfx run -- ibv_devinfo` shows which as board_id",
-        ),
-        Some(XdpSupport { zero_copy: true, .. }) => fine("native, with zero-copy"),
-        Some(_) => fine("native, in copy mode"),
-    }
-}
-
-fn queues(dev: &str, driver: &str, queues: u32, channels: Option<Channels>) -> Finding {
-    match channels {
-        Some(Channels { used, most }) if driver == "ena" && used > most / 2 => Warn.found(
-            format!("{used} of {most} channels are in use, and ENA refuses XDP above half"),
-            format!("ethtool -L {dev} combined {}", (most / 2).max(1)),
-        ),
-        _ => fine(format!("{queues} to receive on, each with its own AF_XDP socket")),
-    }
-}
-
 /// Its directory in sysfs, which is looked for where libibverbs looks.
 fn kernel_device_on(interface: &str) -> Option<PathBuf> {
     let entries =
@@ -332,18 +314,9 @@ fn kernel_device_on(interface: &str) -> Option<PathBuf> {
     })
 }
 
-/// The rules for drivers that no namespace can have.
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn ena_must_leave_half_its_channels() {
-        let remedy =
-            |driver, used| queues("eth0", driver, used, Some(Channels { used, most: 8 })).remedy;
-        assert_eq!(remedy("ena", 5).unwrap(), "ethtool -L eth0 combined 4");
-        assert_eq!([remedy("ena", 4), remedy("ice", 8)], [None, None]);
-    }
 
     /// No namespace has limits of its own.
     #[test]
@@ -354,17 +327,5 @@ mod tests {
         );
         assert_eq!(remedy.unwrap(), "sysctl net.core.rmem_max=4194304 net.core.wmem_max=4194304");
         assert_eq!(buffers(Ok([4 << 20; 2])).status, Level::Ok);
-    }
-
-    #[test]
-    fn a_jumbo_mtu_needs_fragments() {
-        let status = |mtu, fragments| {
-            let support = XdpSupport { native: true, zero_copy: true, fragments };
-            mode("eth0", "ixgbe", mtu, Some(support)).status
-        };
-        assert_eq!(
-            [status(9000, false), status(9000, true), status(1500, false)],
-            [Warn, Level::Ok, Level::Ok]
-        );
     }
 }

@@ -3,6 +3,7 @@
 mod firewall;
 mod interface;
 mod software;
+mod xdp_mode;
 
 use std::io::{self, Write};
 

@@ -32,7 +32,8 @@ pub struct Device {
     pub vlan: Option<Vlan>,
     /// It is a bond or a team.
     pub bond: bool,
-    pub veth: bool,
+    /// Software made it, as with veth, bridges and macvlan.
+    pub is_virtual: bool,
     /// The bond or bridge that it belongs to.
     pub controller: Option<u32>,
 }
@@ -86,7 +87,7 @@ pub fn parse_device(payload: &[u8]) -> Result<Device, DecodeError> {
                 for info in infos {
                     match info {
                         LinkInfo::Kind(kind) => {
-                            device.veth = kind == InfoKind::Veth;
+                            device.is_virtual = true;
                             device.bond = kind == InfoKind::Bond || kind.to_string() == "team"
                         }
                         LinkInfo::Data(InfoData::Vlan(settings)) => {

@@ -31,6 +31,7 @@ pub struct PacketLink {
     max_frame: usize,
     /// The sum of the kernel's counts, each of which starts again when it is read.
     dropped: AtomicU64,
+    unsent: Arc<AtomicU64>,
     _port: PortGuard,
 }
 
@@ -71,7 +72,15 @@ impl PacketLink {
         let ring = rx::CellRing::new(socket.as_fd(), max_frame, capacity)?;
         let port = PortGuard::hold();
         sys::bind_to_interface(socket.as_fd(), device)?;
-        Ok(Self { ring, socket: Arc::new(socket), qpns, max_frame, dropped: 0.into(), _port: port })
+        Ok(Self {
+            ring,
+            socket: Arc::new(socket),
+            qpns,
+            max_frame,
+            dropped: 0.into(),
+            unsent: Arc::default(),
+            _port: port,
+        })
     }
 }
 
@@ -88,7 +97,8 @@ fn attach_filter(
 impl From<PacketLink> for Link {
     /// Each sender gets a queue of its own in front of the one socket.
     fn from(packet: PacketLink) -> Self {
-        let tx = [(); MAX_TX_QUEUES].map(|()| Arc::new(Queue::new(packet.socket.clone())));
+        let tx = [(); MAX_TX_QUEUES]
+            .map(|()| Arc::new(Queue::new(packet.socket.clone(), packet.unsent.clone())));
         let (max_frame, packet) = (packet.max_frame, Arc::new(packet));
         Self::new(packet.clone(), &tx, packet, max_frame)
     }
@@ -123,6 +133,10 @@ impl Control for PacketLink {
         let [_, lately] =
             sys::option(self.socket.as_fd(), SOL_PACKET, PACKET_STATISTICS).unwrap_or_default();
         self.dropped.fetch_add(lately.into(), Relaxed) + u64::from(lately)
+    }
+
+    fn unsent(&self) -> u64 {
+        self.unsent.load(Relaxed)
     }
 
     fn capacity(&self, _: usize) -> usize {

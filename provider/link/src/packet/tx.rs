@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
@@ -12,12 +13,17 @@ use crate::{Backlog, Build, MAX_FRAME, Private, TxQueue, sys};
 
 /// Frames that can wait.
 pub const CAPACITY: usize = 256;
+/// A full queueing discipline is waited for, as `fq` keeps only 100 frames of a flow. One that takes nothing
+/// for this long is dropping frames on purpose.
+const PATIENCE: Duration = Duration::from_millis(20);
 
 pub struct Queue {
     socket: Arc<Private<Socket>>,
     state: Mutex<State>,
     /// The frames being sent. Holding it keeps them in order.
-    sending: Mutex<VecDeque<Frame>>,
+    sending: Mutex<Sending>,
+    /// How many frames the kernel has refused.
+    unsent: Arc<AtomicU64>,
     /// Frames are waiting or being sent. It changes under the `state` lock.
     pending: AtomicBool,
 }
@@ -28,6 +34,12 @@ struct State {
     spare: Vec<Vec<u8>>,
     /// Buffers are made on demand, so a link that only receives has none.
     buffers: usize,
+}
+
+#[derive(Default)]
+struct Sending {
+    frames: VecDeque<Frame>,
+    refused_since: Option<Instant>,
 }
 
 struct Frame {
@@ -65,13 +77,19 @@ impl TxQueue for Queue {
 }
 
 impl Queue {
-    pub fn new(socket: Arc<Private<Socket>>) -> Self {
-        Self { socket, state: Mutex::default(), sending: Mutex::default(), pending: false.into() }
+    pub fn new(socket: Arc<Private<Socket>>, unsent: Arc<AtomicU64>) -> Self {
+        Self {
+            socket,
+            unsent,
+            state: Mutex::default(),
+            sending: Mutex::default(),
+            pending: false.into(),
+        }
     }
 
     /// Waits for any other sender, so that the caller's frames are out when this returns true.
     fn send(&self) -> bool {
-        let mut sending = self.sending.lock();
+        let Sending { frames: sending, refused_since } = &mut *self.sending.lock();
         sending.append(&mut self.state.lock().waiting);
         let mut done = 0;
         while done < sending.len() {
@@ -79,10 +97,18 @@ impl Queue {
             match sys::send_frames(self.socket.as_fd(), frames)
                 .map_err(|error| error.raw_os_error())
             {
-                Ok(sent) => done += sent,
+                Ok(sent) => (done, *refused_since) = (done + sent, None),
                 Err(Some(libc::EAGAIN | libc::EINTR)) => break,
+                Err(Some(libc::ENOBUFS))
+                    if refused_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE =>
+                {
+                    break;
+                }
                 // Lost as on a wire: it is too long, the interface is down, or a queue dropped it.
-                Err(_) => done += 1,
+                Err(_) => {
+                    self.unsent.fetch_add(1, Ordering::Relaxed);
+                    done += 1;
+                }
             }
         }
         let mut state = self.state.lock();

@@ -5,13 +5,16 @@ use netlink_packet_core::{NLM_F_REQUEST, NetlinkBuffer, NlasIterator};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_GENERIC;
 
+use crate::Private;
+
 /// What the driver says that it can do itself.
 #[derive(Clone, Copy, Debug)]
 pub struct XdpSupport {
     pub native: bool,
     pub zero_copy: bool,
-    /// It takes frames that span several buffers.
+    /// It takes frames that span several buffers: natively, and in zero-copy.
     pub fragments: bool,
+    pub zero_copy_fragments: bool,
 }
 
 /// As `ethtool -l` shows them under "Combined".
@@ -21,59 +24,95 @@ pub struct Channels {
     pub most: u32,
 }
 
-pub fn xdp_support(interface: u32) -> Option<XdpSupport> {
-    const DEV_GET: u8 = 1;
-    const FEATURES: u16 = 3;
-    let reply = generic("netdev", DEV_GET, &attribute(1, &interface.to_ne_bytes()))?;
-    let features = u64::from_ne_bytes(find(&reply, FEATURES)?);
-    let has = |bit: u32| features & 1 << bit != 0;
-    Some(XdpSupport { native: has(0) && has(1), zero_copy: has(3), fragments: has(5) })
+/// Asks about one interface, in the network namespace where it was made.
+pub struct Queries {
+    socket: Option<Private<Socket>>,
+    interface: u32,
 }
 
-pub fn channels(interface: u32) -> Option<Channels> {
-    const CHANNELS_GET: u8 = 17;
-    const COMBINED_MAX: u16 = 5;
-    const COMBINED_COUNT: u16 = 9;
-    let reply = ethtool(CHANNELS_GET, interface)?;
-    let number = |kind| find(&reply, kind).map(u32::from_ne_bytes);
-    Some(Channels { used: number(COMBINED_COUNT)?, most: number(COMBINED_MAX)? })
-}
+const NESTED: u16 = 0x8000;
+/// The parts of a set of bits.
+const BITS: u16 = 3;
+const BIT: u16 = 1;
+const BIT_NAME: u16 = 2;
+const BIT_IS_SET: u16 = 3;
 
-/// The offloads that are on, by the kernel's names for them.
-pub fn offloads(interface: u32) -> Vec<String> {
-    const FEATURES_GET: u8 = 11;
-    const ACTIVE: u16 = 4;
-    const BITS: u16 = 3;
-    const NAME: u16 = 2;
-    let bits = ethtool(FEATURES_GET, interface)
-        .and_then(|reply| find::<Vec<u8>>(&find::<Vec<u8>>(&reply, ACTIVE)?, BITS))
-        .unwrap_or_default();
-    let bits = NlasIterator::new(&bits[..]).map_while(Result::ok);
-    let names = bits.filter_map(|bit| find::<Vec<u8>>(bit.value(), NAME));
-    names.map(|name| String::from_utf8_lossy(&name).trim_end_matches('\0').into()).collect()
-}
+impl Queries {
+    pub fn about(interface: u32) -> Self {
+        Self { socket: Private::open(|| Socket::new(NETLINK_GENERIC)).ok(), interface }
+    }
 
-fn ethtool(command: u8, interface: u32) -> Option<Vec<u8>> {
-    const NESTED_HEADER: u16 = 0x8001;
-    generic("ethtool", command, &attribute(NESTED_HEADER, &attribute(1, &interface.to_ne_bytes())))
-}
+    pub fn xdp_support(&self) -> Option<XdpSupport> {
+        const DEV_GET: u8 = 1;
+        const FEATURES: u16 = 3;
+        const ZERO_COPY_SEGMENTS: u16 = 4;
+        let reply =
+            self.generic("netdev", DEV_GET, &attribute(1, &self.interface.to_ne_bytes()))?;
+        let features = u64::from_ne_bytes(find(&reply, FEATURES)?);
+        let has = |bit: u32| features & 1 << bit != 0;
+        Some(XdpSupport {
+            native: has(0) && has(1),
+            zero_copy: has(3),
+            fragments: has(5),
+            zero_copy_fragments: find(&reply, ZERO_COPY_SEGMENTS).map(u32::from_ne_bytes) > Some(1),
+        })
+    }
 
-/// Returns the attributes of the reply.
-fn generic(family: &str, command: u8, attributes: &[u8]) -> Option<Vec<u8>> {
-    const CONTROLLER: u16 = 0x10;
-    const GET_FAMILY: u8 = 3;
-    let found = call(CONTROLLER, GET_FAMILY, &attribute(2, format!("{family}\0").as_bytes()))?;
-    call(u16::from_ne_bytes(find(&found, 1)?), command, attributes)
-}
+    pub fn channels(&self) -> Option<Channels> {
+        const CHANNELS_GET: u8 = 17;
+        const COMBINED_MAX: u16 = 5;
+        const COMBINED_COUNT: u16 = 9;
+        let reply = self.ethtool(CHANNELS_GET, &[])?;
+        let number = |kind| find(&reply, kind).map(u32::from_ne_bytes);
+        Some(Channels { used: number(COMBINED_COUNT)?, most: number(COMBINED_MAX)? })
+    }
 
-fn call(family: u16, command: u8, attributes: &[u8]) -> Option<Vec<u8>> {
-    let socket = Socket::new(NETLINK_GENERIC).ok()?;
-    let len = (20 + attributes.len() as u32).to_ne_bytes();
-    let header = [&len[..], &family.to_ne_bytes(), &NLM_F_REQUEST.to_ne_bytes(), &[0; 8]].concat();
-    socket.send(&[&header[..], &[command, 1, 0, 0], attributes].concat(), 0).ok()?;
-    let (datagram, _) = socket.recv_from_full().ok()?;
-    let reply = NetlinkBuffer::new_checked(&datagram[..]).ok()?;
-    reply.payload().get(4..).filter(|_| reply.message_type() == family).map(Vec::from)
+    /// The offloads that are on, by the kernel's names for them.
+    pub fn offloads(&self) -> Vec<String> {
+        const FEATURES_GET: u8 = 11;
+        const ACTIVE: u16 = 4;
+        let bits = (self.ethtool(FEATURES_GET, &[]))
+            .and_then(|reply| find::<Vec<u8>>(&find::<Vec<u8>>(&reply, ACTIVE)?, BITS))
+            .unwrap_or_default();
+        let bits = NlasIterator::new(&bits[..]).map_while(Result::ok);
+        let names = bits.filter_map(|bit| find::<Vec<u8>>(bit.value(), BIT_NAME));
+        names.map(|name| String::from_utf8_lossy(&name).trim_end_matches('\0').into()).collect()
+    }
+
+    pub fn turn_on(&self, offload: &str) {
+        const FEATURES_SET: u8 = 12;
+        const WANTED: u16 = 3;
+        let name = attribute(BIT_NAME, format!("{offload}\0").as_bytes());
+        let bit = attribute(NESTED | BIT, &[name, attribute(BIT_IS_SET, &[])].concat());
+        self.ethtool(FEATURES_SET, &attribute(NESTED | WANTED, &attribute(NESTED | BITS, &bit)));
+    }
+
+    fn ethtool(&self, command: u8, attributes: &[u8]) -> Option<Vec<u8>> {
+        let header = attribute(NESTED | 1, &attribute(1, &self.interface.to_ne_bytes()));
+        self.generic("ethtool", command, &[&header, attributes].concat())
+    }
+
+    /// Returns the attributes of the reply.
+    fn generic(&self, family: &str, command: u8, attributes: &[u8]) -> Option<Vec<u8>> {
+        const CONTROLLER: u16 = 0x10;
+        const GET_FAMILY: u8 = 3;
+        let name = attribute(2, format!("{family}\0").as_bytes());
+        let found = self.call(CONTROLLER, GET_FAMILY, &name)?;
+        self.call(u16::from_ne_bytes(find(&found, 1)?), command, attributes)
+    }
+
+    fn call(&self, family: u16, command: u8, attributes: &[u8]) -> Option<Vec<u8>> {
+        let socket = self.socket.as_ref()?.own()?;
+        let len = (20 + attributes.len() as u32).to_ne_bytes();
+        let header =
+            [&len[..], &family.to_ne_bytes(), &NLM_F_REQUEST.to_ne_bytes(), &[0; 8]].concat();
+        socket.send(&[&header[..], &[command, 1, 0, 0], attributes].concat(), 0).ok()?;
+        // The kernel has answered by now, if it is going to.
+        socket.set_non_blocking(true).ok()?;
+        let (datagram, _) = socket.recv_from_full().ok()?;
+        let reply = NetlinkBuffer::new_checked(&datagram[..]).ok()?;
+        reply.payload().get(4..).filter(|_| reply.message_type() == family).map(Vec::from)
+    }
 }
 
 fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {

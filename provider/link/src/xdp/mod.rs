@@ -4,6 +4,7 @@
 
 mod huge;
 mod multi_queue;
+mod offloads;
 mod open;
 mod plan;
 mod refill;
@@ -19,21 +20,26 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use rfx_xdp_prog::{Attachment, Mode, Program, SocketMap};
+use rfx_xdp_prog::{Attachment, Mode, Program, ProgramSlot, SocketMap};
 
 use self::multi_queue::MultiQueue;
+use self::offloads::Offloads;
 pub(crate) use self::plan::Plan;
 use self::rx::Receiver;
 use self::tx::Transmitter;
-use crate::{Claim, Control, Error, Interface, Link, Private, RxQueue, longest_frame};
+use crate::{Claim, Control, Error, Interface, Link, Private, RxQueue, TxQueue, longest_frame};
 
 /// Carries an interface's RoCEv2 frames past the kernel's network stack.
 ///
-/// Dropping it, or the death of the process, leaves nothing on the interface.
+/// Dropping it leaves the interface as it was. So does the death of the process, but for [`Offloads`].
 pub struct XdpLink {
     // First, so that frames stop being redirected before the sockets close.
     attachment: Private<Attachment>,
+    _offloads: Option<Offloads>,
+    slot: Private<ProgramSlot>,
     sockets: Private<SocketMap>,
     qpns: RangeInclusive<u32>,
     receivers: Vec<Arc<Receiver>>,
@@ -44,8 +50,8 @@ pub struct XdpLink {
     claim: Option<Claim>,
 }
 
-/// How AF_XDP runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How AF_XDP runs, from the worst to the best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum XdpMode {
     Generic,
     NativeCopy,
@@ -110,9 +116,22 @@ impl Control for XdpLink {
         self.receivers.iter().for_each(|receiver| receiver.stay_deep());
     }
 
+    /// In zero-copy a flush only wakes the driver, and closing would reset the NIC under the last frames.
+    fn drain(&self) {
+        /// Some drivers report a completion only with later ones.
+        const PATIENCE: Duration = Duration::from_millis(20);
+        let deadline = Instant::now() + PATIENCE;
+        for queue in self.transmitters.iter().filter(|it| it.is_zero_copy()) {
+            while queue.backlog().is_some_and(|it| it.frames > 0) && Instant::now() < deadline {
+                queue.flush();
+                thread::sleep(PATIENCE / 100);
+            }
+        }
+    }
+
     fn steer(&self, interface: &Interface) -> Result<(), Error> {
         Private::open_holder(|| Program::load(&interface.filter(self.qpns.clone()), &self.sockets))
-            .and_then(|program| self.attachment.replace(&program))
+            .and_then(|program| self.slot.set(&program))
             .map_err(Error::system("replace the XDP program"))
     }
 

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use rfx_xdp_prog::{Attachment, Mode, PROGRAM_NAME, Program, SocketMap};
+use rfx_xdp_prog::{Attachment, Mode, PROGRAM_NAME, Program, ProgramSlot, SocketMap};
 use rustix::net::xdp::SocketAddrXdpFlags as BindFlags;
 
 use super::XdpLink;
+use super::offloads::Offloads;
 use super::plan::{CHUNK_DATA, Plan};
 use super::rx::Receiver;
 use super::socket::NewSocket;
@@ -17,7 +18,7 @@ use super::tx::Transmitter;
 use crate::descriptors::briefly;
 use crate::netlink::Device;
 use crate::sys::Queues;
-use crate::{Error, Interface, Private, sys};
+use crate::{Error, Forecast, Interface, Nic, Obstacle, Private, sys};
 
 /// How long to wait for the program of an rfx process that is exiting to leave the interface.
 const PROGRAM_PATIENCE: Duration = Duration::from_millis(200);
@@ -56,26 +57,41 @@ impl XdpLink {
         let filter = interface.filter(qpns.clone());
         let sockets = Private::open_holder(|| SocketMap::new(device.max_rx_queues.max(1)))
             .map_err(explain(&device, "create the map of AF_XDP sockets"))?;
-        let program = Private::open_holder(|| Program::load(&filter, &sockets))
-            .map_err(explain(&device, "load the XDP program"))?;
+        let failed = || explain(&device, "load the XDP program");
+        let slot = Private::open_holder(ProgramSlot::new).map_err(failed())?;
+        let steering =
+            Private::open_holder(|| Program::load(&filter, &sockets)).map_err(failed())?;
+        slot.set(&steering).map_err(failed())?;
+        let program = Private::open_holder(|| Program::entry(&slot)).map_err(failed())?;
+
+        let nic = Nic::of(&device);
+        let offloads = Offloads::remember(&nic, device.index);
+        let is_barred = |it: Forecast| it.obstacle == Some(Obstacle::VirtualFunction);
+        let mode =
+            mode.or(nic.forecast(device.mtu).is_some_and(is_barred).then_some(Mode::Generic));
         let attachment = attach(&program, mode, interface, &device)?;
 
         // Multi-buffer frames are asked for only when needed: many drivers have zero-copy for single buffers alone.
         let max_frame =
             if program.is_multi_buffer() { Plan::frame_room(device.mtu) } else { CHUNK_DATA };
         let multi_buffer = max_frame > CHUNK_DATA;
-        let mut flags = BindFlags::XDP_USE_NEED_WAKEUP;
-        flags.set(BindFlags::XDP_USE_SG, multi_buffer);
-        // Left to itself, the kernel tries zero-copy first, which a generic program cannot feed.
-        flags.set(BindFlags::XDP_COPY, attachment.mode() == Mode::Generic);
 
         // Counted after attaching, which makes some drivers change their queues.
         let counted = Queues::of(&device.name);
         let queues = counted.unwrap_or(Queues::guess(device.max_rx_queues));
-        let plan = Plan::new(queues, max_frame, sys::locked_memory_limit());
+        // A generic program cannot feed zero-copy.
+        let nic_ring = nic.zero_copy_ring(device.mtu).filter(|_| attachment.mode() == Mode::Native);
+        let plan = Plan::new(queues, max_frame, nic_ring, sys::locked_memory_limit());
+        let (plan, unbound) = allocate(plan, multi_buffer, &device)?;
+
+        // There is no `XDP_USE_NEED_WAKEUP`. With it, Intel's drivers stop the whole queue when the RX ring is
+        // full, and the host hears nothing more. Without, they drop that frame.
+        let mut flags = BindFlags::empty();
+        flags.set(BindFlags::XDP_USE_SG, multi_buffer);
+        flags.set(BindFlags::XDP_COPY, plan.spare_chunks == 0);
 
         let (mut receivers, mut transmitters) = (Vec::new(), Vec::new());
-        for (queue, socket) in (0..).zip(allocate(plan, multi_buffer, &device)?) {
+        for (queue, socket) in (0..).zip(unbound) {
             match bind(&socket, device.index, queue, &mut flags, patience) {
                 Ok(()) => {}
                 // A driver that does not count its queues may use fewer than it allocated.
@@ -100,6 +116,8 @@ impl XdpLink {
         let (mtu, guaranteed_chunks) = (device.mtu, receivers[0].guaranteed_chunks());
         Ok(Self {
             attachment,
+            _offloads: offloads,
+            slot,
             sockets,
             qpns,
             receivers,
@@ -152,13 +170,14 @@ fn occupied_error(interface: &Interface) -> Error {
 }
 
 /// Makes every queue's socket, with less memory than planned if the user's other processes hold it.
-fn allocate(mut plan: Plan, multi_buffer: bool, device: &Device) -> Result<Vec<NewSocket>, Error> {
+fn allocate(
+    mut plan: Plan,
+    multi_buffer: bool,
+    device: &Device,
+) -> Result<(Plan, Vec<NewSocket>), Error> {
     loop {
         let sockets = (0..plan.queues).map(|queue| {
-            let tx_chunks = plan.tx_chunks(queue);
-            retry(libc::ENOBUFS, MEMORY_PATIENCE, || {
-                NewSocket::new(plan.rx_chunks, tx_chunks, multi_buffer)
-            })
+            retry(libc::ENOBUFS, MEMORY_PATIENCE, || NewSocket::new(&plan, queue, multi_buffer))
         });
         match sockets.collect() {
             Err(error) if is(&error, libc::ENOBUFS) => {
@@ -167,7 +186,9 @@ fn allocate(mut plan: Plan, multi_buffer: bool, device: &Device) -> Result<Vec<N
                     needed: plan.bytes(),
                 })?;
             }
-            result => return result.map_err(explain(device, "create an AF_XDP socket")),
+            result => {
+                return Ok((plan, result.map_err(explain(device, "create an AF_XDP socket"))?));
+            }
         }
     }
 }

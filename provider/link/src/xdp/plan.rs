@@ -22,6 +22,11 @@ const MIN_TX_BUFFERS: usize = 32;
 const TARGET_BYTES: usize = 64 << 20;
 const AMPLE_RX_CHUNKS: usize = 512;
 
+/// In zero-copy, the kernel's caches can hold this many chunks beyond the NIC's ring.
+const CACHED_CHUNKS: usize = 256;
+/// Zero-copy is given up before the chunks for frames fall below this.
+const MIN_ZERO_COPY_CHUNKS: usize = 256;
+
 /// Where an outgoing frame starts in its buffer, on a link whose longest is `max_frame`.
 pub fn tx_offset(max_frame: usize) -> usize {
     CHUNK - if max_frame > CHUNK_DATA { HEAD } else { CHUNK_DATA }
@@ -35,6 +40,9 @@ pub struct Plan {
     pub tx_queues: u32,
     /// For each queue.
     pub rx_chunks: usize,
+    /// In zero-copy the host's own frames arrive in our chunks too. So each queue has these more than its RX
+    /// ring can hold, and the NIC never runs out. There are none in copy mode.
+    pub spare_chunks: usize,
     /// For each TX queue.
     pub tx_buffers: usize,
     /// Adjacent chunks that together hold one outgoing frame.
@@ -50,13 +58,32 @@ impl Plan {
         }
     }
 
+    pub fn needs_several_chunks(mtu: u32) -> bool {
+        Self::frame_room(mtu) > CHUNK_DATA
+    }
+
+    /// `nic_ring` is how many buffers the NIC holds for each queue, if it may have zero-copy.
+    ///
     /// `limit` is the locked-memory limit. All of a user's processes share it, and the memory of one that
     /// has ended is released late, so the plan takes half if it can.
-    pub fn new(Queues { rx: queues, tx }: Queues, max_frame: usize, limit: Option<usize>) -> Self {
+    pub fn new(
+        Queues { rx: queues, tx }: Queues,
+        max_frame: usize,
+        nic_ring: Option<usize>,
+        limit: Option<usize>,
+    ) -> Self {
         let rx_chunks = RX_CHUNKS * if max_frame > CHUNK_DATA { 2 } else { 1 };
         let buffer_chunks = (tx_offset(max_frame) + max_frame.max(MAX_FRAME)).div_ceil(CHUNK);
         let tx_queues = tx.min(queues).clamp(1, MAX_TX_QUEUES as u32);
-        let mut plan = Self { queues, tx_queues, rx_chunks, tx_buffers: TX_BUFFERS, buffer_chunks };
+        let spare_chunks = nic_ring.map_or(0, |ring| ring + CACHED_CHUNKS);
+        let mut plan = Self {
+            queues,
+            tx_queues,
+            rx_chunks,
+            spare_chunks,
+            tx_buffers: TX_BUFFERS,
+            buffer_chunks,
+        };
         while plan.bytes() > TARGET_BYTES && plan.rx_chunks > AMPLE_RX_CHUNKS {
             plan.rx_chunks /= 2;
         }
@@ -71,8 +98,12 @@ impl Plan {
     /// Halves whichever direction takes more memory, unless both are at their least. TX gives up
     /// queues before it gives up buffers, which a single thread needs too.
     pub fn shrunk(self) -> Option<Self> {
-        let less_rx = (self.rx_chunks > MIN_RX_CHUNKS)
-            .then_some(Self { rx_chunks: self.rx_chunks / 2, ..self });
+        let less_rx = if self.spare_chunks > 0 && self.rx_chunks <= MIN_ZERO_COPY_CHUNKS {
+            Some(Self { spare_chunks: 0, ..self })
+        } else {
+            (self.rx_chunks > MIN_RX_CHUNKS)
+                .then_some(Self { rx_chunks: self.rx_chunks / 2, ..self })
+        };
         let less_tx = if self.tx_queues > 1 {
             Some(Self { tx_queues: self.tx_queues / 2, ..self })
         } else {
@@ -84,7 +115,9 @@ impl Plan {
 
     /// How much memory the kernel locks.
     pub fn bytes(&self) -> usize {
-        (0..self.queues).map(|queue| (self.rx_chunks + self.tx_chunks(queue)) * CHUNK).sum()
+        (0..self.queues)
+            .map(|queue| (self.rx_chunks + self.spare_chunks + self.tx_chunks(queue)) * CHUNK)
+            .sum()
     }
 
     pub fn tx_chunks(&self, queue: u32) -> usize {
@@ -97,12 +130,13 @@ mod tests {
     use super::*;
 
     fn plan(queues: u32, max_frame: usize, limit: Option<usize>) -> Plan {
-        Plan::new(Queues { rx: queues, tx: queues }, max_frame, limit)
+        Plan::new(Queues { rx: queues, tx: queues }, max_frame, None, limit)
     }
 
     #[test]
     fn each_sender_gets_a_queue_that_the_nic_has_while_memory_lasts() {
-        let tx_queues = |rx, tx, limit| Plan::new(Queues { rx, tx }, MAX_FRAME, limit).tx_queues;
+        let tx_queues =
+            |rx, tx, limit| Plan::new(Queues { rx, tx }, MAX_FRAME, None, limit).tx_queues;
         assert_eq!(
             [(4, 1), (2, 4), (4, 4), (64, 64)].map(|(rx, tx)| tx_queues(rx, tx, None)),
             [1, 2, 4, 8]
@@ -136,6 +170,13 @@ mod tests {
     }
 
     #[test]
+    fn zero_copy_has_all_its_spare_chunks_or_is_given_up() {
+        let spare =
+            |limit| Plan::new(Queues { rx: 4, tx: 4 }, CHUNK_DATA, Some(2048), limit).spare_chunks;
+        assert_eq!([None, Some(100 << 20), Some(8 << 20)].map(spare), [2304, 2304, 0]);
+    }
+
+    #[test]
     fn shrinking_has_a_floor() {
         let least = plan(1, MAX_FRAME, Some(0));
         assert_eq!(
@@ -144,6 +185,7 @@ mod tests {
                 queues: 1,
                 tx_queues: 1,
                 rx_chunks: MIN_RX_CHUNKS,
+                spare_chunks: 0,
                 tx_buffers: MIN_TX_BUFFERS,
                 buffer_chunks: 2
             }

@@ -46,6 +46,12 @@ impl Refill {
         }
     }
 
+    /// For a ring that has no entry for some chunks, and so cannot remember spent ones. Each goes back with
+    /// its batch, and none is parked.
+    pub fn eager(entries: usize) -> Self {
+        Self { return_batch: 1, deep_until: u64::MAX, ..Self::new(entries) }
+    }
+
     /// The fewest chunks that the kernel has, or has filled, between batches.
     pub fn least(&self) -> usize {
         self.total.min(SHALLOW) - self.return_batch

@@ -9,8 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::net::xdp::{
-    XSK_UNALIGNED_BUF_ADDR_MASK, XSK_UNALIGNED_BUF_OFFSET_SHIFT, XdpDescOptions, XdpRingFlags,
-    XdpRingOffset,
+    XSK_UNALIGNED_BUF_ADDR_MASK, XSK_UNALIGNED_BUF_OFFSET_SHIFT, XdpDescOptions, XdpRingOffset,
 };
 
 use crate::mapping::Mapping;
@@ -88,7 +87,6 @@ impl Descriptor {
 pub struct Ring<T> {
     producer: *const AtomicU32,
     consumer: *const AtomicU32,
-    flags: *const AtomicU32,
     entries: *const T,
     mask: u32,
     _mapping: Mapping,
@@ -108,13 +106,11 @@ impl<T: Entry> Ring<T> {
         size: u32,
     ) -> io::Result<Self> {
         assert!(size.is_power_of_two() && layout.desc.is_multiple_of(8));
-        let flags = layout.flags.ok_or(io::Error::from_raw_os_error(libc::ENOSYS))?;
         let (first, bytes) = (layout.desc as usize, size as usize * size_of::<T>());
         let mapping = Mapping::at(socket, offset, first + bytes)?;
         Ok(Self {
             producer: mapping.word(layout.producer as usize),
             consumer: mapping.word(layout.consumer as usize),
-            flags: mapping.word(flags as usize),
             entries: mapping.pointer(first, bytes).cast(),
             mask: size - 1,
             _mapping: mapping,
@@ -147,12 +143,6 @@ impl<T: Entry> Ring<T> {
     #[inline]
     pub fn set_consumed(&self, index: u32) {
         self.word(self.consumer).store(index, Release);
-    }
-
-    /// Whether the driver has stopped looking at this ring, and needs a system call to go on.
-    #[inline]
-    pub fn needs_wakeup(&self) -> bool {
-        self.word(self.flags).load(Relaxed) & XdpRingFlags::XDP_RING_NEED_WAKEUP.bits() != 0
     }
 
     #[inline]

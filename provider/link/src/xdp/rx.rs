@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt;
 
 use super::refill::Refill;
@@ -37,7 +36,8 @@ struct State {
     /// batch, and after a panic in one, so that no frame is delivered twice.
     next: u32,
     /// The chunks from this index up to `next` are spent, and only the ring remembers them. The
-    /// kernel cannot overwrite those entries, since the ring has one for every chunk.
+    /// kernel cannot overwrite those entries: the ring has one for every chunk, or else they are recycled
+    /// before the consumer index passes them.
     recycled: u32,
     refill: Refill,
     /// Holds a frame whose parts are not adjacent.
@@ -45,13 +45,11 @@ struct State {
 }
 
 impl Receiver {
-    pub fn new(RxHalf { ring, fill, chunks, socket }: RxHalf) -> Self {
-        let (refill, joined) = (Refill::new(chunks.len()), Vec::with_capacity(MAX_JUMBO_FRAME));
+    pub fn new(RxHalf { ring, fill, chunks, spare_chunks, socket }: RxHalf) -> Self {
+        let refill = if spare_chunks > 0 { Refill::eager(chunks) } else { Refill::new(chunks) };
+        let joined = Vec::with_capacity(MAX_JUMBO_FRAME);
         let state = Mutex::new(State { next: 0, recycled: 0, refill, joined });
-        let receiver = Self { ring, fill, socket, wants_all_room: false.into(), state };
-        receiver.give_to_kernel(&chunks);
-        receiver.wake_driver();
-        receiver
+        Self { ring, fill, socket, wants_all_room: false.into(), state }
     }
 
     /// How many chunks the kernel can always fill before the next `receive`.
@@ -70,7 +68,6 @@ impl Receiver {
         if let Some(mut state) = self.state.try_lock() {
             state.refill.deepen();
             self.recycle(&mut state, 0);
-            self.wake_driver();
         }
     }
 
@@ -116,14 +113,13 @@ impl Receiver {
         if self.wants_all_room.load(Relaxed) {
             state.refill.stay_deep();
         }
-        // After a panic in a batch, the consumer index is still behind.
-        self.ring.set_consumed(state.next);
         let spent = indices(state.recycled, state.next).map(|index| self.ring.entry(index).chunk());
         state.recycled = state.next;
         self.give_to_kernel(state.refill.recycle(spent, waiting as usize));
+        self.ring.set_consumed(state.next);
     }
 
-    /// The caller holds `state`, or is the constructor. The fill ring has room for every chunk.
+    /// The caller holds `state`. The fill ring has room for every chunk.
     fn give_to_kernel(&self, chunks: &[u64]) {
         let mut index = self.fill.produced();
         for &chunk in chunks {
@@ -132,23 +128,12 @@ impl Receiver {
         }
         self.fill.set_produced(index);
     }
-
-    /// A zero-copy driver that found no chunk sleeps until it is told of more.
-    #[inline]
-    fn wake_driver(&self) {
-        if self.fill.needs_wakeup() {
-            // On failure the flag stays set, and the next call tries again.
-            let _ = poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default()));
-        }
-    }
 }
 
 impl RxQueue for Receiver {
-    /// A zero-copy driver that has run out of chunks counts too, since frames wait in the NIC until
-    /// `receive` wakes it.
     #[inline]
     fn has_frames(&self) -> bool {
-        self.ring.produced() != self.ring.consumed() || self.fill.needs_wakeup()
+        self.ring.produced() != self.ring.consumed()
     }
 
     fn receive(&self, deliver: Deliver) -> Result<usize, Busy> {
@@ -180,11 +165,11 @@ impl RxQueue for Receiver {
             frames += 1;
         }
 
-        self.ring.set_consumed(next);
         if state.refill.end_batch(next.wrapping_sub(state.recycled) as usize) {
             self.recycle(state, produced.wrapping_sub(first));
+        } else {
+            self.ring.set_consumed(next);
         }
-        self.wake_driver();
         Ok(frames)
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::net::xdp::{
     SocketAddrXdp, SocketAddrXdpFlags, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING,
@@ -13,7 +13,7 @@ use rustix::net::xdp::{
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::huge;
-use super::plan::{CHUNK, CHUNK_DATA};
+use super::plan::{CHUNK, CHUNK_DATA, Plan};
 use super::ring::{Descriptor, Ring};
 use crate::Private;
 use crate::mapping::Mapping;
@@ -33,11 +33,13 @@ impl AsFd for Socket {
     }
 }
 
-/// The receiving half of a socket. Only it uses `chunks`, none of which the kernel has yet.
+/// The receiving half of a socket. Only it uses its chunks, which are all on the fill ring.
 pub struct RxHalf {
     pub ring: Ring<Descriptor>,
     pub fill: Ring<AtomicU64>,
-    pub chunks: Vec<u64>,
+    /// How many of the chunks `ring` has an entry for, and how many more there are.
+    pub chunks: usize,
+    pub spare_chunks: usize,
     pub socket: Arc<Socket>,
 }
 
@@ -57,19 +59,22 @@ pub struct NewSocket {
     tx: Ring<Descriptor>,
     completions: Ring<AtomicU64>,
     rx_chunks: usize,
+    spare_chunks: usize,
     tx_chunks: usize,
-    multi_buffer: bool,
 }
 
 impl NewSocket {
     /// Fails with `ENOBUFS` at the locked-memory limit.
-    pub fn new(rx_chunks: usize, tx_chunks: usize, multi_buffer: bool) -> io::Result<Self> {
+    pub fn new(plan: &Plan, queue: u32, multi_buffer: bool) -> io::Result<Self> {
+        let (spare_chunks, tx_chunks) = (plan.spare_chunks, plan.tx_chunks(queue));
+        let rx_chunks = plan.rx_chunks + spare_chunks;
         let open =
             || net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None);
         let fd = Private::open(open)?;
         let memory = register_memory(fd.as_fd(), tx_chunks + rx_chunks, multi_buffer)?;
 
-        let (rx_size, fill_size) = (rx_chunks as u32, 2 * rx_chunks as u32);
+        let (rx_size, fill_size) =
+            (plan.rx_chunks as u32, (2 * rx_chunks as u32).next_power_of_two());
         // Twice the chunks, because the kernel may complete a batch before it frees the batch's
         // entries in the TX ring. Some drivers refuse tiny rings, even unused ones.
         let tx_size = (2 * tx_chunks as u32).next_power_of_two().max(64);
@@ -79,15 +84,25 @@ impl NewSocket {
         sockopt::set_xdp_umem_completion_ring_size(&fd, tx_size)?;
 
         let (file, layout) = (fd.as_fd(), sockopt::xdp_mmap_offsets(&fd)?);
+        let fill: Ring<AtomicU64> =
+            Ring::map(file, XDP_UMEM_PGOFF_FILL_RING, layout.fr, fill_size)?;
+        // In copy mode the kernel leaves a chunk's headroom alone. So that can overlap the end of the
+        // chunk before, and a frame in neighbouring chunks then arrives in one piece.
+        let stride = if multi_buffer && spare_chunks == 0 { CHUNK_DATA } else { CHUNK };
+        // A zero-copy driver looks for chunks as soon as the socket is bound.
+        for index in 0..rx_chunks {
+            fill.entry(index as u32).store((tx_chunks * CHUNK + index * stride) as u64, Relaxed);
+        }
+        fill.set_produced(rx_chunks as u32);
         Ok(Self {
             rx: Ring::map(file, XDP_PGOFF_RX_RING, layout.rx, rx_size)?,
-            fill: Ring::map(file, XDP_UMEM_PGOFF_FILL_RING, layout.fr, fill_size)?,
+            fill,
             tx: Ring::map(file, XDP_PGOFF_TX_RING, layout.tx, tx_size)?,
             completions: Ring::map(file, XDP_UMEM_PGOFF_COMPLETION_RING, layout.cr, tx_size)?,
             socket: Socket { fd, memory, zero_copy: false },
-            rx_chunks,
+            rx_chunks: plan.rx_chunks,
+            spare_chunks,
             tx_chunks,
-            multi_buffer,
         })
     }
 
@@ -98,17 +113,12 @@ impl NewSocket {
 
     /// Divides a socket that has been bound.
     pub fn split(self) -> io::Result<(RxHalf, TxHalf)> {
-        let Self { socket, rx, fill, tx, completions, rx_chunks, tx_chunks, multi_buffer } = self;
+        let Self { socket, rx, fill, tx, completions, rx_chunks, spare_chunks, tx_chunks } = self;
         let zero_copy =
             sockopt::xdp_options(&socket)?.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY);
         let socket = Arc::new(Socket { zero_copy, ..socket });
-
-        // In copy mode the kernel leaves a chunk's headroom alone. So that can overlap the end of the
-        // chunk before, and a frame in neighbouring chunks then arrives in one piece.
-        let stride = if multi_buffer && !zero_copy { CHUNK_DATA } else { CHUNK };
-        let chunks = (0..rx_chunks).map(|index| (tx_chunks * CHUNK + index * stride) as u64);
         Ok((
-            RxHalf { ring: rx, fill, chunks: chunks.collect(), socket: socket.clone() },
+            RxHalf { ring: rx, fill, chunks: rx_chunks, spare_chunks, socket: socket.clone() },
             TxHalf { ring: tx, completions, chunks: tx_chunks, socket },
         ))
     }

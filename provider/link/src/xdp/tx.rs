@@ -7,8 +7,8 @@
 use std::mem::replace;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
@@ -142,10 +142,7 @@ impl Transmitter {
     /// In zero-copy mode the driver drains the ring by itself, once it is awake.
     #[inline(never)]
     fn wake_driver(&self) -> bool {
-        // Either the driver sees the new frames, or this thread sees it go to sleep.
-        fence(SeqCst);
-        let is_awake = !self.ring.needs_wakeup() && !self.down.load(Relaxed);
-        is_awake || self.kick() != Kick::Refused
+        self.kick() != Kick::Refused
     }
 
     /// In copy mode each kick sends a few dozen frames, or stops at one that the device drops. The

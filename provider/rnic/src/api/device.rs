@@ -54,6 +54,9 @@ impl Device {
         let capture = capture.transpose().map_err(Error::link)?;
         let (links, slot, max_frame) =
             open_links(&interface, config.link, capture.as_ref()).map_err(Error::link)?;
+        // AF_XDP may have waited for the link to come back.
+        let up = interface.now().map_err(Error::link)?.is_some_and(|it| it.up);
+        let interface = Interface { up, ..interface };
         let port = Port::new(&interface, max_frame)?;
         let monitor = Monitor::new(changes, &interface);
         let nic = Nic::new(config, mandate, port, links, slot)?;

@@ -62,7 +62,10 @@ impl Opener<'_> {
     /// `why` says why there is no AF_XDP, if there is none.
     fn raw(&self, mut links: Links, why: &str, offload: Option<Offload>) -> Opened {
         self.capture.inspect(|capture| capture.tap(&mut links));
-        let reason = links.xdp_mode.map_or(why.into(), |mode| mode.to_string());
+        let mut reason = links.xdp_mode.map_or(why.into(), |mode| mode.to_string());
+        if links.spares_link {
+            reason += ", since native XDP may reset the link";
+        }
         let (slot, max_frame) = (links.slot.clone(), links.max_frame);
         (LinkSet::ethernet(links, offload, reason), slot, max_frame)
     }

@@ -84,7 +84,10 @@ fn device_attribute(number: usize, path: &str) -> Result<Entry> {
     match path.split('/').collect::<Vec<_>>()[..] {
         ["node_type"] => text("1: CA"),
         ["node_guid"] => text(in_groups(&device::port(number)?.guid)),
-        ["board_id"] => text(board_id(&device::link(number).ok_or(ENOENT)?)),
+        ["board_id"] => match device::link(number) {
+            Some(link) => text(board_id(&link)),
+            None => text(crate::on_demand::forecast(number).ok_or(ENOENT)?),
+        },
         ["ports", "1", "pkeys", "0"] => text("0xffff"),
         ["ports", "1", "gids", index] => {
             text(in_groups(&gid(&device::port(number)?, index)?.octets()))

@@ -62,7 +62,8 @@ unsafe extern "C" fn read_completion_wallclock_ns(cq: *mut ibv_cq_ex) -> u64 {
     let (context, then) =
         unsafe { (Context::of((*cq)._plain.context), Cq::at(cq).cursor.with(|at| at.timestamp)) };
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    now.saturating_sub(context.device.clock().saturating_sub(then)).as_nanos() as u64
+    let clock = context.device.if_open().map_or(then, |device| device.clock());
+    now.saturating_sub(clock.saturating_sub(then)).as_nanos() as u64
 }
 
 unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *const ibv_poll_cq_attr) -> c_int {

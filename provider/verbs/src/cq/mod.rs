@@ -80,7 +80,7 @@ unsafe fn create(
         unsafe { (Context::of(context), (!channel.is_null()).then(|| (*channel).fd)) };
     ensure(vector == 0, EINVAL)?;
     let channel = fd.map(events::channel).transpose()?;
-    let queue = Arc::new(context.device.completion_queue(capacity)?);
+    let queue = Arc::new(context.device.open()?.completion_queue(capacity)?);
     context.cqs.insert(|cq| {
         let errors = EventSource::new(context.events.clone(), cq);
         queue.on_overrun(errors.waker(IBV_EVENT_CQ_ERR));

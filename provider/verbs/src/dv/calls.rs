@@ -175,7 +175,7 @@ pub unsafe extern "C" fn read_counters(
     count(|| {
         // SAFETY: the context is ours, and the array is null or has room for `max`.
         let (context, slots) = unsafe { (Context::of(context), output(into, max)?) };
-        let counters = context.device.counters();
+        let counters = context.device.open()?.counters();
         for (slot, (name, value)) in slots.iter_mut().zip(counters.iter()) {
             slot.write(rfxdv_counter { name: c_text(name), value });
         }
