@@ -61,7 +61,7 @@ pub fn the_doctor_forecasts_the_mode(nic: &Nic) {
         while let Some(&mtu) = mtus.get(done) {
             nic.set_mtu(mtu);
             let doctor = format!(
-                "{} doctor --iface $dev --link {link} --json || true",
+                "RFX_LINK={link} {} doctor --iface $dev --json || true",
                 rfx_binary().display()
             );
             let report: Value = serde_json::from_str(&nic.shell(&doctor)).unwrap();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rfx_link::{
-    Capture, Error, Interface, Links, MAX_JUMBO_FRAME, Offload, Slot, UdpLinks, XdpMode, XdpUse,
+    Capture, Error, Interface, Links, MAX_JUMBO_FRAME, Offload, Slot, UdpLinks, XdpUse,
 };
 
 use crate::LinkChoice;
@@ -39,10 +39,7 @@ impl Opener<'_> {
     /// AF_XDP, or else the UDP link. The packet link is left for when UDP's port is taken.
     fn fastest(&self) -> Result<Opened, Error> {
         let no_xdp = match Links::open(self.interface, XdpUse::Considerate) {
-            Ok(links) => {
-                let copies = links.xdp_mode != Some(XdpMode::ZeroCopy);
-                return Ok(self.raw(links, "", copies.then(|| self.offload()).flatten()));
-            }
+            Ok(links) => return Ok(self.raw(links, "", self.offload())),
             Err(error) => error,
         };
         let why = no_xdp.cause();
