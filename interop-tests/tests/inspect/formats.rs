@@ -10,7 +10,7 @@ use rfx_wire::{Frame, Qpn};
 use crate::recorded::rxe;
 use crate::{Report, inspect, tshark};
 
-fn save(name: &str, bytes: &[u8]) -> PathBuf {
+pub fn save(name: &str, bytes: &[u8]) -> PathBuf {
     let path = scratch_dir("inspect").join(name);
     fs::write(&path, bytes).unwrap();
     path
@@ -20,9 +20,15 @@ fn words(words: &[usize]) -> Vec<u8> {
     words.iter().flat_map(|&word| (word as u32).to_be_bytes()).collect()
 }
 
-fn big_endian_pcap(link_type: usize, frames: &[Vec<u8>]) -> Vec<u8> {
-    let records =
-        frames.iter().flat_map(|frame| [words(&[0, 0, frame.len(), frame.len()]), frame.clone()]);
+pub fn big_endian_pcap(link_type: usize, frames: &[Vec<u8>]) -> Vec<u8> {
+    timed_pcap(link_type, frames.iter().map(|frame| (0, frame.clone())))
+}
+
+/// Each frame comes with its time in microseconds.
+pub fn timed_pcap(link_type: usize, frames: impl Iterator<Item = (usize, Vec<u8>)>) -> Vec<u8> {
+    let records = frames.flat_map(|(time, frame)| {
+        [words(&[time / 1_000_000, time % 1_000_000, frame.len(), frame.len()]), frame]
+    });
     [words(&[0xa1b2_c3d4, 0x0002_0004, 0, 0, 65535, link_type])]
         .into_iter()
         .chain(records)
@@ -43,7 +49,7 @@ fn big_endian_pcapng(frames: &[Vec<u8>]) -> Vec<u8> {
     bytes
 }
 
-fn editcap(name: &str, flags: &str, file: &Path) -> PathBuf {
+pub fn editcap(name: &str, flags: &str, file: &Path) -> PathBuf {
     let path = scratch_dir("inspect").join(name);
     Command::new("editcap").args(flags.split(' ')).arg(file).arg(&path).run();
     path
@@ -126,6 +132,29 @@ fn a_changed_bit_is_a_bad_icrc_and_then_a_gap() {
 }
 
 #[test]
+fn a_cause_is_suggested_where_every_icrc_is_bad() {
+    let good = capture::read(&rxe("rc_send_multi"));
+    let good: Vec<_> = good.into_iter().filter(|frame| Frame::parse(frame).is_ok()).collect();
+    type Change = fn(&mut [u8]);
+    let changes: [(Change, &str); 6] = [
+        (|frame| frame.last_chunk_mut::<4>().unwrap().fill(0), "blank"),
+        (|frame| frame.last_chunk_mut::<4>().unwrap().reverse(), "reverse order"),
+        (|frame| frame[18] ^= 0x5a, "IPv4 ID"),
+        (|frame| frame[20] ^= 0x40, "DF flag"),
+        (|frame| frame[35] ^= 0x17, "UDP source port"),
+        (|frame| frame[26] = 10, "rewrote addresses"),
+    ];
+    for (change, cause) in changes {
+        let mut frames = good.clone();
+        frames.iter_mut().for_each(|frame| change(frame));
+        let notes = Report::of(&save("all-bad", &big_endian_pcap(1, &frames))).notes();
+        assert!(notes.starts_with("every ICRC is bad") && notes.contains(cause), "{notes}");
+        frames.push(good[0].clone());
+        assert_eq!(Report::of(&save("one-good", &big_endian_pcap(1, &frames))).notes(), "");
+    }
+}
+
+#[test]
 fn a_queue_pair_that_starts_over_has_neither_a_gap_nor_retransmits() {
     let once = capture::read(&rxe("rc_send_single"));
     let shifted = |by: u32| {
@@ -155,7 +184,11 @@ fn each_kind_of_bad_input_has_its_status_and_remedy() {
         (editcap("radio", "-Tieee-802-11", &rxe("cm_rping")), 1, "Ethernet"),
         (save("empty", b""), 125, "it is empty"),
         (save("text", b"hello, world\n"), 125, "neither pcap nor pcapng"),
-        (save("gzip", &[0x1f, 0x8b, 8, 0]), 125, "gzip"),
+        (save("gzip", &[0x1f, 0x8b, 8, 0]), 125, "its gzip stream is cut short"),
+        (save("zip", b"PK\x03\x04"), 125, "a zip archive"),
+        (save("tar", &[&[b'a'; 257][..], b"ustar"].concat()), 125, "a tar archive"),
+        (editcap("snoop", "-Fsnoop", &rxe("cm_rping")), 125, "a snoop capture"),
+        (save("bare-erf", &words(&[0, 0, 0x0204_0050, 60])), 125, "ERF"),
         (scratch_dir("inspect"), 125, "directory"),
     ];
     for (file, status, words) in cases {

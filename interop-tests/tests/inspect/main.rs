@@ -1,8 +1,12 @@
 //! `rfx inspect` and the Wireshark dissector, against tshark and against what programs really did.
 
+mod compressed;
+mod duplicates;
 mod formats;
 mod live;
+mod offload;
 mod recorded;
+mod tunnels;
 
 use std::path::Path;
 use std::process::Command;
@@ -26,6 +30,11 @@ impl Report {
 
     fn events(&self, kind: &str) -> Vec<&Value> {
         self.0.iter().filter(|line| line["event"] == kind).collect()
+    }
+
+    /// The text of all notes.
+    fn notes(&self) -> String {
+        self.0.iter().filter_map(|line| line["text"].as_str()).collect()
     }
 
     fn connections(&self) -> Vec<&Value> {

@@ -1,20 +1,29 @@
 //! Takes a capture's frames in turn, and says what they mean.
 
+use std::collections::BTreeMap;
+
 use rfx_wire::delivery::{self, Chunk, DATA};
 use rfx_wire::{Opcode, Operation, Packet, Report, Service, Syndrome, Times, cm};
 
+use super::duplicates::{Duplicates, Verdict};
 use super::file::Record;
 use super::flow::Flow;
-use super::frame::{self, Found, Roce};
-use super::legacy;
+use super::frame::Roce;
+use super::icrc::Icrcs;
+use super::layers::{self, NoRoce};
 use super::management::Management;
+use super::offload::Offload;
 use super::paths::Paths;
 use super::report::{Connection, Event, Line, Occurrence, Pairing, Side, Summary};
 use super::stream::Stream;
 use super::table::{Key, Table};
+use super::unread::Unread;
+use super::{legacy, segments};
 
 /// Past this many bytes, the connections so far are reported and forgotten.
 const MEMORY: usize = 64 << 20;
+/// How many kinds of unread frames are named.
+const MAX_UNREAD_KINDS: usize = 16;
 
 #[derive(Debug, Default)]
 pub struct Analysis {
@@ -22,6 +31,10 @@ pub struct Analysis {
     pub summary: Summary,
     /// What there is to print.
     pub lines: Vec<Line>,
+    pub unread: BTreeMap<Unread, u64>,
+    duplicates: Duplicates,
+    icrcs: Icrcs,
+    offload: Offload,
     table: Table,
     management: Management,
     paths: Paths,
@@ -39,12 +52,20 @@ impl Analysis {
             self.time = (time - *self.start.get_or_insert(time)) as f64 / 1e9;
             self.summary.seconds = self.summary.seconds.max(self.time);
         }
-        match frame::find(record) {
-            Found::Roce(roce) => self.roce(&roce, scratch),
-            Found::Pause => self.summary.pauses += 1,
-            Found::Cut => self.summary.too_short += 1,
-            Found::UnknownLink => self.summary.unknown_link += 1,
-            Found::Other => {}
+        match layers::find(record) {
+            Ok((datagram, tunnels)) => {
+                tunnels.iter().for_each(|name| *self.summary.tunnels.entry(name).or_default() += 1);
+                self.datagram(datagram, record.is_own, scratch);
+            }
+            Err(NoRoce::Pause) => self.summary.pauses += 1,
+            Err(NoRoce::Cut) => self.summary.too_short += 1,
+            Err(NoRoce::Unread(what)) => {
+                self.summary.unknown_link += u64::from(matches!(what, Unread::Link(_)));
+                if self.unread.len() < MAX_UNREAD_KINDS || self.unread.contains_key(&what) {
+                    *self.unread.entry(what).or_default() += 1;
+                }
+            }
+            Err(NoRoce::Other) => {}
         }
         if self.weight + self.table.lanes.len() * Table::LANE > MEMORY {
             self.note(
@@ -58,25 +79,62 @@ impl Analysis {
         self.lines.push(Line::Note { frame: self.summary.frames, text: text.into() });
     }
 
-    fn roce(&mut self, roce: &Roce, scratch: &mut Vec<u8>) {
-        self.summary.roce += 1;
-        self.summary.roce_v1 += u64::from(roce.source_port.is_none());
-        self.summary.snapped += u64::from(roce.is_snapped());
-        let intact = self.ignore_icrc || roce.icrc_matches(scratch) != Some(false);
-        let packet = roce.packet(scratch);
-        let key = |packet: &Packet| Key {
-            source: roce.source,
-            destination: roce.destination,
-            qpn: packet.headers.bth.dest_qp,
+    fn datagram(&mut self, datagram: Roce, is_own: bool, scratch: &mut Vec<u8>) {
+        let matches = datagram.icrc_matches(scratch);
+        let stride = (matches != Some(true)).then(|| segments::stride(&datagram, scratch));
+        let Some(stride) = stride.flatten() else {
+            return self.roce(&datagram, matches, is_own, scratch);
         };
+        self.summary.segmented += 1;
+        for roce in segments::split(datagram, stride) {
+            self.roce(&roce, roce.icrc_matches(scratch), is_own, scratch);
+        }
+    }
+
+    /// Returns whether the frame has been counted before.
+    fn is_duplicate(&mut self, roce: &Roce, key: Key) -> bool {
+        match self.duplicates.judge(roce, self.time) {
+            Verdict::Sent { is_guess } => {
+                self.summary.guessed_repeats += u64::from(is_guess);
+                false
+            }
+            Verdict::Duplicate { is_guess, newly_congested } => {
+                self.summary.duplicates += 1;
+                self.summary.guessed_duplicates += u64::from(is_guess);
+                // A switch marks a frame between the mirror of its ingress and that of its egress.
+                if let Some(lane) = self.table.find(key) {
+                    self.table.lanes[lane].flow.counts.ecn_marked += u64::from(newly_congested);
+                }
+                true
+            }
+        }
+    }
+
+    fn roce(
+        &mut self,
+        roce: &Roce,
+        icrc_matches: Option<bool>,
+        is_own: bool,
+        scratch: &mut Vec<u8>,
+    ) {
+        self.summary.roce += 1;
+        self.summary.roce_v1 += u64::from(roce.way.source_port.is_none());
+        self.summary.snapped += u64::from(roce.is_snapped());
+        self.summary.offloaded += u64::from(roce.way.offload_port.is_some());
+        self.offload.take(roce, is_own);
+        let icrc_matches = icrc_matches.filter(|_| !self.ignore_icrc);
+        icrc_matches.inspect(|&matches| self.icrcs.take(roce, matches, scratch));
+        let intact = icrc_matches != Some(false);
+        let packet = roce.packet(scratch);
+        let (source, destination) = (roce.way.ip.source(), roce.way.ip.destination());
+        let key = |packet: &Packet| Key { source, destination, qpn: packet.headers.bth.dest_qp };
         if !intact {
             // Its receiver drops it, and any of its fields may be wrong.
             self.summary.bad_icrc += 1;
             let lane = packet.and_then(|(packet, _)| self.table.find(key(&packet)));
             lane.inspect(|&lane| self.table.lanes[lane].flow.counts.bad_icrc += 1);
-            let ends = lane.map_or([roce.source, roce.destination].map(Into::into), |lane| {
-                self.table.ends(lane)
-            });
+            let ends =
+                lane.map_or([source, destination].map(Into::into), |lane| self.table.ends(lane));
             return self.lines.push(Occurrence::line(
                 self.summary.frames,
                 self.time,
@@ -88,6 +146,9 @@ impl Analysis {
 
         if delivery::OffloadSignal::of(packet.headers.bth.opcode).is_some() {
             return self.summary.management += 1;
+        }
+        if !is_own && self.is_duplicate(roce, key(&packet)) {
+            return;
         }
         if delivery::is_frame(packet.headers.bth.opcode) {
             return if whole { self.path_frame(roce, &packet) } else { self.summary.unread += 1 };
@@ -102,7 +163,7 @@ impl Analysis {
             if let Some(event) =
                 whole.then(|| self.management.read(&mut self.table, key, &packet)).flatten()
             {
-                let ends = [roce.source, roce.destination].map(Into::into);
+                let ends = [source, destination].map(Into::into);
                 self.lines.push(Occurrence::line(self.summary.frames, self.time, ends, event));
             }
         } else if !legacy::is_frame(packet.headers.bth.opcode) {
@@ -118,13 +179,13 @@ impl Analysis {
     fn count_frame(&mut self, key: Key, roce: &Roce) -> Option<usize> {
         let index = self.table.lane(key);
         let lane = &mut self.table.lanes[index];
-        if *lane.vantage.get_or_insert(roce.vantage) != roce.vantage {
+        if *lane.vantage.get_or_insert(roce.way.vantage) != roce.way.vantage {
             return None;
         }
-        lane.source_port = roce.source_port;
+        lane.source_port = roce.way.source_port;
         let counts = &mut lane.flow.counts;
-        (counts.frames, counts.vlan) = (counts.frames + 1, roce.vlan);
-        counts.ecn_marked += u64::from(roce.congested);
+        (counts.frames, counts.vlan) = (counts.frames + 1, roce.way.vlan);
+        counts.ecn_marked += u64::from(roce.way.congested);
         Some(index)
     }
 
@@ -213,7 +274,8 @@ impl Analysis {
             let Ok(Chunk { qpn, tag, offset, bytes }) = chunk else {
                 return self.summary.malformed += 1;
             };
-            let key = Key { source: roce.source, destination: roce.destination, qpn };
+            let key =
+                Key { source: roce.way.ip.source(), destination: roce.way.ip.destination(), qpn };
             let Some(lane) = self.count_frame(key, roce) else { return self.summary.copies += 1 };
             // A capture that has the hellos has the stream from its start, be that lost at first.
             let has_start =
@@ -266,23 +328,57 @@ impl Analysis {
         let mut stream = self.table.lanes[lane].stream.take();
         self.weight -= stream.as_ref().map_or(0, Stream::weight);
         work(&mut stream);
+        let (told, skipped) = (self.lines.len(), self.table.lanes[lane].flow.counts.skipped);
         while let Some(bytes) = stream.as_mut().and_then(Stream::next_packet) {
             match Packet::parse(bytes) {
                 Ok(packet) => self.packet(lane, &packet, true),
                 Err(_) => self.summary.malformed += 1,
             }
         }
+        if self.table.lanes[lane].flow.counts.skipped > skipped && self.offload.explains_gap() {
+            self.table.lanes[lane].flow.counts.skipped = skipped;
+            let is_gap = |line: &mut Line| {
+                matches!(line, Line::Event(Occurrence { event: Event::Gap { .. }, .. }))
+            };
+            self.lines.extract_if(told.., is_gap).for_each(drop);
+        }
         self.weight += stream.as_ref().map_or(0, Stream::weight);
         self.table.lanes[lane].stream = stream;
     }
 
-    /// Reports the connections, and forgets them.
-    pub fn close(&mut self) {
-        let lanes = 0..self.table.lanes.len();
-        for lane in lanes.clone() {
+    /// Reports what is wrong with the capture as a whole, the connections, and the totals.
+    pub fn finish(&mut self) {
+        self.close_streams();
+        if let Some(suggestion) = self.icrcs.suggestion() {
+            self.note(suggestion);
+        }
+        if let Some(warning) = self.offload.warning() {
+            self.note(warning);
+        }
+        let Summary { guessed_duplicates, guessed_repeats, .. } = self.summary;
+        if guessed_duplicates + guessed_repeats > 0 {
+            self.note(format!(
+                "cannot tell for sure whether some frames were sent twice or recorded twice, since \
+                 no IP ID tells them apart: {guessed_duplicates} count as recorded twice, and \
+                 {guessed_repeats} as sent twice; capture at one place to be sure"
+            ));
+        }
+        self.close();
+        let names = self.unread.iter().map(|(what, count)| (what.to_string(), *count));
+        self.summary.not_read = names.collect();
+        self.lines.push(Line::Summary(self.summary.clone()));
+    }
+
+    fn close_streams(&mut self) {
+        for lane in 0..self.table.lanes.len() {
             self.with_stream(lane, |stream| stream.iter_mut().for_each(Stream::close));
         }
-        for lane in lanes.clone() {
+    }
+
+    /// Reports the connections, and forgets them.
+    fn close(&mut self) {
+        self.close_streams();
+        for lane in 0..self.table.lanes.len() {
             self.with_flow(lane, |flow, time, tell| flow.close(time, tell));
         }
         let table = std::mem::take(&mut self.table);

@@ -1,5 +1,6 @@
 //! What `rfx inspect` says. These types are its JSON; `text` has the words for people.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use serde::Serialize;
@@ -145,4 +146,15 @@ pub struct Summary {
     pub unread: u64,
     pub too_short: u64,
     pub unknown_link: u64,
+    /// Further records of a frame that has been counted, and how many of those are guesses.
+    pub duplicates: u64,
+    pub guessed_duplicates: u64,
+    /// Requests that count as sent again, and may only have been recorded again.
+    pub guessed_repeats: u64,
+    pub offloaded: u64,
+    /// Datagrams that held several frames. Each of those counts in `roce`.
+    pub segmented: u64,
+    /// The RoCE in each kind of tunnel, and the frames of each kind that is not read.
+    pub tunnels: BTreeMap<&'static str, u64>,
+    pub not_read: BTreeMap<String, u64>,
 }

@@ -45,7 +45,7 @@ fn damaged_captures_are_survived() {
         let (json, ignore_icrc) = (random.bool(), random.u8(..8) > 0);
         let (options, mut out) =
             (Options { all: true, json, ignore_icrc, ..Options::default() }, Vec::new());
-        let (_, damage) = explain(reader, &options, &mut out).unwrap();
+        let Ending { damage, .. } = explain(reader, &options, &mut out).unwrap();
         assert!(
             out.iter().all(|&byte| byte == b'\n' || (b' '..=b'~').contains(&byte)),
             "seed {seed}"

@@ -175,8 +175,15 @@ impl Display for Summary {
             ("snapped and so not checked", self.snapped),
             ("not read for want of their rest or their requests", self.unread),
             ("too short to tell", self.too_short),
-            ("of an unknown link type", self.unknown_link),
+            ("recorded twice and counted once", self.duplicates),
+            ("to an rfx offload port", self.offloaded),
+            ("datagrams of several frames", self.segmented),
         ];
-        list(f, "\n  ", &counts)
+        list(f, "\n  ", &counts)?;
+        let tunnels: Vec<_> = self.tunnels.iter().map(|(name, count)| (*name, *count)).collect();
+        list(f, "\n  carried in ", &tunnels)?;
+        self.not_read
+            .iter()
+            .try_for_each(|(what, count)| write!(f, "\n  not read: {what}, frames {count}"))
     }
 }

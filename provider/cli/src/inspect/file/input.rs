@@ -14,7 +14,7 @@ pub type Parsed<'a, T> = IResult<&'a [u8], T, PcapError<&'a [u8]>>;
 /// A file or pipe, and the block that is being read. No read waits for more than that block.
 #[derive(Debug)]
 pub struct Input<R> {
-    source: R,
+    pub source: R,
     pub block: Vec<u8>,
 }
 

@@ -1,5 +1,7 @@
 //! Reads pcap and pcapng one frame at a time, and forgives all that does not hide where frames lie.
 
+pub mod compression;
+mod foreign;
 mod input;
 mod pcapng;
 #[cfg(test)]
@@ -13,7 +15,7 @@ use self::input::{Input, Parsed, damaged, whole};
 use self::pcapng::Section;
 
 const SECOND: i128 = 1_000_000_000;
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+const PCAP_MAGICS: [u32; 3] = [0xa1b2_c3d4, 0xa1b2_3c4d, 0xa1b2_cd34];
 
 type FrameParser = fn(&[u8]) -> Parsed<LegacyPcapBlock>;
 
@@ -29,6 +31,10 @@ pub struct Record<'a> {
     /// Nanoseconds since 1970.
     pub time: Option<i128>,
     pub link_type: u16,
+    /// The number of its interface in a pcapng section.
+    pub interface: u32,
+    /// rfx itself recorded it, and so once for each direction.
+    pub is_own: bool,
     /// 1 is in, 2 is out, and 0 is not known.
     pub direction: u8,
     pub bytes: &'a [u8],
@@ -52,12 +58,14 @@ impl<R: Read> Reader<R> {
         if !input.start_block()? {
             return Err(damaged("it is empty"));
         }
-        if input.block.starts_with(&GZIP_MAGIC) {
-            return Err(damaged("it is compressed with gzip"));
-        }
         if Section::starts(&input.block) {
             let format = Format::Pcapng(Section::read(&mut input)?);
             return Ok(Self { input, format });
+        }
+        let is_magic =
+            |magic: &u32| input.block == magic.to_le_bytes() || input.block == magic.to_be_bytes();
+        if !PCAP_MAGICS.iter().any(is_magic) {
+            return Err(damaged(&foreign::describe(&input.block, input.source)));
         }
         let header =
             input.finish_block(pcap::parse_pcap_header, "it is neither pcap nor pcapng")?;
@@ -67,6 +75,8 @@ impl<R: Read> Reader<R> {
             _ => pcap::parse_pcap_frame,
         };
         let interface = Interface {
+            number: 0,
+            is_own: false,
             link_type: header.network.0 as u16,
             ticks_per_second: if header.is_nanosecond_precision() { SECOND } else { 1_000_000 },
             offset_seconds: 0,
@@ -98,6 +108,8 @@ fn next_in_pcap(
 
 #[derive(Debug, Clone, Copy)]
 struct Interface {
+    number: u32,
+    is_own: bool,
     link_type: u16,
     ticks_per_second: i128,
     offset_seconds: i128,
@@ -109,6 +121,7 @@ impl Interface {
     }
 
     fn frame(self, time: Option<i128>, direction: u8, bytes: &[u8]) -> Item<'_> {
-        Item::Frame(Record { time, link_type: self.link_type, direction, bytes })
+        let Self { number: interface, is_own, link_type, .. } = self;
+        Item::Frame(Record { time, link_type, interface, is_own, direction, bytes })
     }
 }

@@ -11,6 +11,7 @@ use super::{Interface, Item};
 const MAX_INTERFACES: usize = 1 << 16;
 /// The forerunner of the enhanced packet block, which `pcap-parser` does not know.
 const OLD_PACKET_MAGIC: u32 = 2;
+const INTERFACE_NAME: OptionCode = OptionCode(2);
 const PACKET_FLAGS: OptionCode = OptionCode(2);
 
 /// A part of a pcapng file, with a byte order and interfaces of its own.
@@ -84,7 +85,10 @@ impl Section {
         // `pcap-parser` refuses binary resolutions, and reads every offset as little-endian.
         let base: i128 = if block.if_tsresol & 0x80 == 0 { 10 } else { 2 };
         let offset = self.numeric_option(&block.options, OptionCode::IfTsoffset);
+        let name = option(&block.options, INTERFACE_NAME);
         self.interfaces.push(Interface {
+            number: self.interfaces.len() as u32,
+            is_own: matches!(name, Some(b"xdp" | b"packet" | b"local")),
             link_type: block.linktype.0 as u16,
             ticks_per_second: base.saturating_pow((block.if_tsresol & 0x7f).into()),
             offset_seconds: offset.cast_signed().into(),
