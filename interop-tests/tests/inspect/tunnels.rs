@@ -152,6 +152,22 @@ fn frames_that_a_mirror_cut_short_are_still_counted() {
 }
 
 #[test]
+fn a_mirrored_frame_in_fragments_is_read_as_far_as_the_first_goes() {
+    let fragments = frames().into_iter().flat_map(|frame| {
+        let whole = erspan_2(1, &frame);
+        let (head, tail) = whole[34..].split_at(72);
+        let (mut first, mut second) = (ipv4(47, head), ipv4(47, tail));
+        (first[20], second[21]) = (0x20, 72 / 8);
+        [first, second]
+    });
+    let file = save("fragments", &big_endian_pcap(ETHERNET, &fragments.collect::<Vec<_>>()));
+    let mut report = Report::of(&file);
+    assert_eq!([report.total("sends"), report.summary("bad_icrc")], [8, 0]);
+    let summary = report.0.pop().unwrap();
+    assert_eq!(summary["not_read"]["later fragments of IP datagrams"], frames().len());
+}
+
+#[test]
 fn what_is_not_read_is_named() {
     let deep = |frame: &[u8]| (0..12).fold(frame.to_vec(), |frame, _| vxlan(&frame));
     for (bytes, name) in [
