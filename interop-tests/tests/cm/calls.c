@@ -214,7 +214,33 @@ static void echoed_depths(void) {
     struct rdma_cm_event event = expect(server->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
     CHECK(!rdma_accept(with_qp(event.id), &event.param.conn));
     expect(active->channel, RDMA_CM_EVENT_ESTABLISHED);
-    CHECK(query(active).max_rd_atomic == 32 && query(event.id).max_dest_rd_atomic == 32);
+    CHECK(query(active).max_rd_atomic == 16 && query(event.id).max_dest_rd_atomic == 16);
+    CHECK(query(active).max_dest_rd_atomic == 16 && query(event.id).max_rd_atomic == 16);
+}
+
+static void extra_depth(void) {
+    struct rdma_cm_id *id = with_qp(routed(NULL, RDMA_PS_TCP));
+    struct ibv_device_attr device;
+    CHECK(!ibv_query_device(id->verbs, &device));
+    CHECK(device.max_qp_rd_atom == 16 && device.max_qp_init_rd_atom == 16);
+
+    struct ibv_qp_attr attr = {
+        .qp_state = IBV_QPS_RTR,
+        .path_mtu = IBV_MTU_1024,
+        .dest_qp_num = id->qp->qp_num,
+        .ah_attr = {.is_global = 1, .port_num = 1, .grh = {.sgid_index = 1, .hop_limit = 1}},
+        .max_rd_atomic = 128,
+        .max_dest_rd_atomic = 32,
+    };
+    CHECK(!ibv_query_gid(id->verbs, 1, 1, &attr.ah_attr.grh.dgid));
+    CHECK(!ibv_modify_qp(id->qp, &attr,
+                         IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                             IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
+    attr.qp_state = IBV_QPS_RTS;
+    CHECK(!ibv_modify_qp(id->qp, &attr,
+                         IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+                             IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
+    CHECK(query(id).max_rd_atomic == 128 && query(id).max_dest_rd_atomic == 32);
 }
 
 static void refusal(void) {
@@ -402,11 +428,12 @@ int main(int argc, char **argv) {
         const char *name;
         void (*run)(void);
     } cases[] = {
-        {"binding", binding},       {"channels", channels},
-        {"handshake", handshake},   {"refusal", refusal},
-        {"datagrams", datagrams},   {"departure", departure},
-        {"transports", transports}, {"serve_cycles", serve_cycles},
-        {"run_cycles", run_cycles}, {"echoed_depths", echoed_depths},
+        {"binding", binding},         {"channels", channels},
+        {"handshake", handshake},     {"refusal", refusal},
+        {"datagrams", datagrams},     {"departure", departure},
+        {"transports", transports},   {"serve_cycles", serve_cycles},
+        {"run_cycles", run_cycles},   {"echoed_depths", echoed_depths},
+        {"extra_depth", extra_depth},
     };
     for (size_t i = 0; argc == 3 && i < sizeof cases / sizeof *cases; i++) {
         if (!strcmp(argv[1], cases[i].name)) {

@@ -19,7 +19,17 @@ macro_rules! cases {
     )*};
 }
 
-cases!(binding, channels, handshake, echoed_depths, refusal, transports, datagrams, departure);
+cases!(
+    binding,
+    channels,
+    handshake,
+    echoed_depths,
+    extra_depth,
+    refusal,
+    transports,
+    datagrams,
+    departure
+);
 
 #[test]
 fn twenty_thousand_connections_leak_nothing() {

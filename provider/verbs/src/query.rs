@@ -14,6 +14,9 @@ use crate::post::builder;
 const VENDOR_ID: u32 = 0x02_7266;
 /// Nothing but memory limits these objects.
 const PLENTY: u32 = 1 << 20;
+/// The READs and atomics in flight that a device advertises, each way. A queue pair takes more, but
+/// older perftest sets its own to the peer's figure, and mlx5 refuses more than this.
+pub const ADVERTISED_RD_ATOMIC: u8 = 16;
 
 pub unsafe extern "C" fn query_device_ex(
     context: *mut ibv_context,
@@ -70,7 +73,7 @@ fn extended_attributes(orig_attr: ibv_device_attr) -> ibv_device_attr_ex {
 }
 
 fn device_attributes(port: &Port) -> ibv_device_attr {
-    let rd_atomic = limits::MAX_RD_ATOMIC.into();
+    let rd_atomic = ADVERTISED_RD_ATOMIC.into();
     ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
         node_guid: u64::from_ne_bytes(port.guid),
@@ -99,7 +102,7 @@ fn device_attributes(port: &Port) -> ibv_device_attr {
         max_pd: PLENTY,
         max_qp_rd_atom: rd_atomic,
         max_res_rd_atom: rd_atomic * limits::MAX_QUEUE_PAIRS,
-        max_qp_init_rd_atom: limits::MAX_INIT_RD_ATOMIC.into(),
+        max_qp_init_rd_atom: rd_atomic,
         atomic_cap: IBV_ATOMIC_HCA,
         max_mcast_grp: limits::MAX_GROUPS,
         max_mcast_qp_attach: limits::MAX_GROUP_MEMBERS,

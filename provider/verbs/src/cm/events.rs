@@ -4,13 +4,13 @@ use std::os::fd::RawFd;
 
 use rfx_rnic::Address;
 use rfx_rnic::cm::{Event, Notice, Offer, QKEY, Service};
-use rfx_rnic::limits::{MAX_INIT_RD_ATOMIC, MAX_RD_ATOMIC};
 
 use super::convert;
 use super::table::{Context, Table};
 use crate::abi::rdma_cm::*;
 use crate::boundary::{ENOENT, Result};
 use crate::device::Lease;
+use crate::query::ADVERTISED_RD_ATOMIC;
 
 const MULTICAST_QPN: u32 = 0xff_ffff;
 
@@ -76,8 +76,8 @@ pub fn report(table: &mut Table, fd: RawFd, notice: Notice) -> Result<rdma_ucm_e
     Ok(response)
 }
 
-/// An event gives the depths as its receiver needs them, so they change places. They are within the
-/// device's limits, since a program may pass them straight to `rdma_accept`.
+/// An event gives the depths as its receiver needs them, so they change places. They are within
+/// the advertised limits, since a program may pass them straight to `rdma_accept`, which checks that.
 fn conn_param(theirs: &Offer) -> rdma_ucm_conn_param {
     let (private_data, private_data_len) = padded(&theirs.private_data);
     rdma_ucm_conn_param {
@@ -85,8 +85,8 @@ fn conn_param(theirs: &Offer) -> rdma_ucm_conn_param {
         private_data,
         private_data_len,
         srq: theirs.srq.into(),
-        responder_resources: theirs.initiator_depth.min(MAX_RD_ATOMIC),
-        initiator_depth: theirs.responder_resources.min(MAX_INIT_RD_ATOMIC),
+        responder_resources: theirs.initiator_depth.min(ADVERTISED_RD_ATOMIC),
+        initiator_depth: theirs.responder_resources.min(ADVERTISED_RD_ATOMIC),
         flow_control: theirs.flow_control.into(),
         retry_count: theirs.retry_count,
         rnr_retry_count: theirs.rnr_retry,
