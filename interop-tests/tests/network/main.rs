@@ -13,3 +13,4 @@ mod roce_v1;
 mod sources;
 mod stateful;
 mod stock;
+mod unequal;

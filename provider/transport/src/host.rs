@@ -9,7 +9,7 @@ use crate::negotiation::Negotiation;
 use crate::seq::Seq;
 use crate::{
     Arrival, Binding, Claim, Completion, DigestMode, Params, ReceiveRequest, Remote, Sge, Snapshot,
-    SnapshotError, Time,
+    SnapshotError, Time, UnequalMtu,
 };
 
 bitflags::bitflags! {
@@ -165,6 +165,9 @@ pub trait Host {
     fn raise(&mut self, event: Event);
 
     fn count(&mut self, _counter: Counter) {}
+
+    /// It is told of each such packet, and on UC there is no end to them.
+    fn met_unequal_mtu(&mut self, _unequal: UnequalMtu) {}
 
     /// A message is committed, this long after it was placed.
     fn committed_after(&mut self, _waited: Duration) {}

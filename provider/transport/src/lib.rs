@@ -32,6 +32,7 @@ mod snapshots;
 mod stages;
 mod time;
 mod timer;
+mod unequal_mtu;
 mod work;
 
 pub use chunks::{Coverage, Selection};
@@ -50,6 +51,7 @@ pub use responder::{GRH_LEN, Shadow};
 pub use snapshots::{Snapshot, SnapshotError, Snapshots};
 pub use stages::StageTimes;
 pub use time::Time;
+pub use unequal_mtu::UnequalMtu;
 pub use work::{
     Arrival, Binding, Completion, Data, Kind, ReceiveRequest, Remote, SendFlags, SendOp,
     SendRequest, SgList, Sge, Status, Target,

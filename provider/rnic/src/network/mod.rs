@@ -9,6 +9,7 @@ mod pause;
 mod prefix;
 mod source_port;
 mod strangers;
+mod unequal_mtu;
 
 use std::hint::cold_path;
 use std::net::{IpAddr, Ipv6Addr};
@@ -30,6 +31,7 @@ pub(crate) use self::next_hop::{Ends, Narrows, NextHop};
 use self::pause::Pauses;
 pub use self::prefix::Prefix;
 use self::strangers::Contacts;
+use self::unequal_mtu::UnequalMtus;
 use crate::counters::Stat;
 use crate::error::Error;
 use crate::port::{Port, gid_of};
@@ -48,7 +50,7 @@ pub enum PortEvent {
     /// [`Port::active_mtu`] has changed. Queue pairs keep their path MTU.
     MtuChanged,
     /// One line for people to read, with the cause and the remedy: of a path that is too narrow
-    /// for a queue pair's frames, or of a pause storm.
+    /// for a queue pair's frames, of a peer with another path MTU, or of a pause storm.
     Warning(String),
 }
 
@@ -68,6 +70,7 @@ pub(crate) struct Network {
     pub has_outage: AtomicBool,
     pub pauses: Pauses,
     pub contacts: Contacts,
+    pub unequal_mtus: UnequalMtus,
     handler: Mutex<Option<Handler>>,
     /// The next hops that the monitor is to look at.
     pub lookups: Mutex<Vec<(Arc<NextHop>, Effort)>>,
@@ -87,6 +90,7 @@ impl Network {
             has_outage: AtomicBool::new(false),
             pauses: Pauses::default(),
             contacts: Contacts::default(),
+            unequal_mtus: UnequalMtus::default(),
             handler: Mutex::default(),
             lookups: Mutex::default(),
             monitor_wakeup: EventFd::new()?,

@@ -92,7 +92,7 @@ impl Callbacks {
 fn run_each(callbacks: &mut Option<List>, workers: &Workers) {
     let mut callbacks = callbacks.take().unwrap_or_default();
     // Events go first, so that a program which is woken by a failure finds its event too.
-    callbacks.sort_by_key(|callback| !matches!(callback, Callback::Events(_)));
+    callbacks.sort_by_key(|callback| !matches!(callback, Callback::Events(_) | Callback::Port(_)));
     let nic = &workers.nic;
     let run = |callback| match callback {
         Callback::Wake(waker) => waker.wake(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rfx_transport::{
     Access, Arrival, Atomic, Binding, Claim, Completion, Counter, Event, Fault, Host, Inspector,
-    Overrun, ReceiveRequest, Remote, Sge, Snapshot, SnapshotError, Status, Time,
+    Overrun, ReceiveRequest, Remote, Sge, Snapshot, SnapshotError, Status, Time, UnequalMtu,
 };
 
 use super::chained::Chain;
@@ -216,6 +216,14 @@ impl Host for QpEnv<'_> {
 
     fn raise(&mut self, event: Event) {
         self.qp.events.raise(event, self.qp.id, &mut self.worker.callbacks);
+    }
+
+    fn met_unequal_mtu(&mut self, unequal: UnequalMtu) {
+        if let Some(peer) = self.qp.av.map(|av| av.envelope.ip.destination())
+            && let Some(line) = self.nic.network.unequal_mtus.warning(self.qp.qpn, peer, unequal)
+        {
+            self.worker.callbacks.raise(line);
+        }
     }
 
     fn clock(&self) -> Time {

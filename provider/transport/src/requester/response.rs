@@ -217,6 +217,9 @@ impl Requester {
             && operation.position().is_last() == (end == wqe.end)
             && bytes.len() == len as usize;
         if !fits {
+            if operation.is_read_response() {
+                cx.report_unequal_mtu(bytes.len() as u32, operation.position().is_last());
+            }
             return Err(self.fail(cx, Status::BadResponse));
         }
         if wqe.place(cx.host, offset, bytes).is_err() {

@@ -355,7 +355,8 @@ fn end_of<H>(cx: &Context<H>, packet: &PacketView, offset: u32) -> Result<u32, R
     let (len, mtu) = (packet.payload.len(), cx.params.mtu.bytes() as usize);
     let fits = len <= mtu && (packet.is_last() || len == mtu);
     if !fits || offset > 0 && (len == 0 || offset + len as u32 > MAX_MESSAGE) {
-        return Err(invalid());
+        cold_path();
+        return Err(Refusal::WrongLength { len: len as u32, is_last: packet.is_last() });
     }
     Ok(offset + len as u32)
 }

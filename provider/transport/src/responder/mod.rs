@@ -300,6 +300,10 @@ impl Responder {
                 self.owed.rnr = true;
             }
             Refusal::Fatal(nak, event) => self.fail(cx, nak, event),
+            Refusal::WrongLength { len, is_last } => {
+                cx.report_unequal_mtu(len, is_last);
+                self.fail(cx, Nak::InvalidRequest, Event::InvalidRequest);
+            }
             Refusal::Reject(reason, event) => {
                 self.fail(cx, Nak::RemoteOperation, event);
                 self.explain(cx, reason, cx.now);

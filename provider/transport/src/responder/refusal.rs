@@ -13,6 +13,11 @@ pub(super) enum Refusal {
     /// No receive is posted.
     NotReady,
     Fatal(Nak, Event),
+    /// As [`INVALID`], for a payload that does not suit its place in the message.
+    WrongLength {
+        len: u32,
+        is_last: bool,
+    },
     /// Fatal, and an rfx requester learns why its message was not committed.
     Reject(Reason, Event),
     /// Fatal, and told to the program by the completion of the receive that it was for.

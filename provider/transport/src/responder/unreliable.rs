@@ -115,6 +115,7 @@ impl Responder {
                 cx.host.raise(Event::Fatal);
                 self.close_at_next(None);
             }
+            Refusal::WrongLength { len, is_last } => cx.report_unequal_mtu(len, is_last),
             _ => {}
         }
     }
