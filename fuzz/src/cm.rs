@@ -79,6 +79,12 @@ impl Host<()> for Device {
                 self.waiting.push(id);
                 (Depth::REQUESTED, Depth::all())
             }
+            Event::Retried { successor, .. } => {
+                let so_far = self.open.remove(&id).expect("a released exchange asks again");
+                assert!(so_far.is_empty(), "a retry after {so_far:?}");
+                assert!(self.open.insert(successor, so_far).is_none(), "an ID is used twice");
+                return;
+            }
             Event::Replied(_) => (Depth::REPLIED, Depth::all()),
             Event::Answered(_) => (Depth::ANSWERED, Depth::all()),
             Event::Established => (Depth::ESTABLISHED, !Depth::REQUESTED),
@@ -163,7 +169,8 @@ fn take(manager: &mut Manager<()>, device: &mut Device, now: &mut Time, step: St
             assert!(manager.deadline().is_none_or(|deadline| deadline > *now));
         }
         Step::Connect { peer } => {
-            let id = manager.connect(at, device, route(peer), Req::default(), 0);
+            let req = Req { mtu: Mtu::B1024 as u8, ..Req::default() };
+            let id = manager.connect(at, device, route(peer), req, 0);
             device.open.insert(id, Depth::empty());
         }
         Step::Ask => {

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use rfx_interop::{Host, IFACE, Output, Pair, Run};
+use rfx_interop::{Host, IFACE, Link, Output, Pair, Run};
 use rfx_wire::cm::PortSpace::{self, Ib, Ipoib, Tcp, Udp};
 
 use crate::{PORT, command, in_both_places};
@@ -41,6 +41,15 @@ fn rping_over_both_versions_of_ip() {
         rping(hosts, Ipv4Addr::UNSPECIFIED.into(), ipv4);
         rping(hosts, Ipv6Addr::UNSPECIFIED.into(), ipv4);
     });
+}
+
+#[test]
+fn hosts_with_different_mtus_settle_on_the_smaller() {
+    let Pair { a, b } = Pair::with(Link { mtu: 4200, ..Link::default() });
+    a.ip(&format!("link set {IFACE} mtu 1500"));
+    // Its messages take two packets at the smaller MTU, and one at the larger.
+    rping([&a, &b], a.ipv4().into(), a.ipv4().into());
+    rping([&b, &a], b.ipv4().into(), b.ipv4().into());
 }
 
 #[test]

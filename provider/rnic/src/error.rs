@@ -121,7 +121,7 @@ fn refusal(code: u16) -> String {
     match code {
         reason::CONSUMER => "the peer's program rejected it".into(),
         reason::INVALID_SERVICE_ID => "nothing listens there".into(),
-        reason::INVALID_MTU => "the peer's MTU is smaller; make the two the same".into(),
+        reason::INVALID_MTU => "the peer takes no path MTU, not even 256".into(),
         reason::STALE_CONNECTION => "the queue pair was still connected; try again".into(),
         reason::TIMEOUT => "the peer gave up waiting".into(),
         _ => format!("reason {code}"),

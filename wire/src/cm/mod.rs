@@ -130,6 +130,19 @@ impl Req {
     }
 }
 
+impl Rej {
+    /// Names the largest path MTU that its sender takes, for [`reason::INVALID_MTU`].
+    pub fn set_largest_mtu(&mut self, mtu: Mtu) {
+        (self.detail_len, self.detail.0[0]) = (1, (mtu as u8) << 4);
+    }
+
+    /// That MTU, if it names one. The code is taken from either half of its byte.
+    pub fn largest_mtu(&self) -> Option<Mtu> {
+        let byte = (self.detail_len > 0).then_some(self.detail.0[0])?;
+        Mtu::ALL.into_iter().find(|&mtu| [byte >> 4, byte].contains(&(mtu as u8)))
+    }
+}
+
 impl Rep {
     /// The sender's queue pair, in a connection of this transport.
     pub fn queue_pair(&self, transport: Service) -> Qpn {

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use rfx_wire::cm::{
-    Datagram, Drep, Dreq, Message, Mra, Opaque, Rej, Rep, Rtu, SidrRep, reason, status, subject,
+    Datagram, Drep, Dreq, Message, Mra, Opaque, Rej, Rep, Req, Rtu, SidrRep, reason, status,
+    subject,
 };
-use rfx_wire::{Psn, Qpn, Service};
+use rfx_wire::{Mtu, Psn, Qpn, Service};
 
 use super::{Event, Host, Route, WrongState};
 use crate::Time;
@@ -159,6 +160,11 @@ impl<V: Copy> Exchange<V> {
             Lingering => Some(now + LINGER),
             _ => None,
         };
+    }
+
+    /// Ends it without a word to anyone.
+    pub fn close(&mut self) {
+        (self.state, self.timer) = (Closed, None);
     }
 
     fn finish(&mut self, now: Time, host: &mut impl Host<V>, state: State, event: Event<V>) {
@@ -355,6 +361,20 @@ impl<V: Copy> Exchange<V> {
         let rej = Rej { reason: reason::STALE_CONNECTION, ..Rej::default() };
         self.refuse(now, host, rej);
         host.raise(self.id, Event::Rejected(&rej));
+    }
+
+    /// The REQ to send next, with its attribute modifier, if `rej` refuses ours for a path MTU that
+    /// can still be lowered.
+    pub fn smaller_request(&self, rej: &Rej) -> Option<(Req, u32)> {
+        let is_refused = self.state == ReqSent && rej.reason == reason::INVALID_MTU;
+        let Datagram { message: Message::Req(req), modifier, .. } =
+            self.last.filter(|_| is_refused)?
+        else {
+            return None;
+        };
+        let (refused, largest) = (req.path_mtu()?, rej.largest_mtu().unwrap_or(Mtu::B4096));
+        let mtu = Mtu::ALL.into_iter().rfind(|&mtu| mtu < refused && mtu <= largest)?;
+        Some((Req { mtu: mtu as u8, ..req }, modifier))
     }
 
     /// Takes the first REP. The manager tells the program, unless it finds it stale.

@@ -169,9 +169,7 @@ impl<V: Copy> Manager<V> {
         if self.released.len() > MAX_LINGERING
             && let Some(&(_, oldest)) = self.released.first()
         {
-            let _ = self.with(oldest, |exchange| {
-                (exchange.state, exchange.timer) = (State::Closed, None);
-            });
+            let _ = self.with(oldest, Exchange::close);
         }
     }
 
@@ -260,6 +258,14 @@ impl<V: Copy> Manager<V> {
                     host.raise(id, Event::Replied(datagram));
                 }
             }
+            (Some(refused), Message::Rej(rej))
+                if let Some((req, options)) = refused.smaller_request(rej) =>
+            {
+                let successor = self.connect(now, host, refused.route, req, options);
+                let _ = self.with(id, Exchange::close);
+                self.release(now, host, id);
+                host.raise(id, Event::Retried { successor, req: &req });
+            }
             (Some(_), _) => {
                 if self.with(id, |known| known.receive(now, host, sender, datagram)) != Ok(true) {
                     disown(host, &from, datagram);
@@ -319,7 +325,7 @@ impl<V: Copy> Manager<V> {
                 reason::INVALID_TRANSPORT
             }
             _ if req.path_mtu().is_none_or(|mtu| mtu > host.mtu()) => {
-                (rej.detail_len, rej.detail.0[0]) = (1, (host.mtu() as u8) << 4);
+                rej.set_largest_mtu(host.mtu());
                 reason::INVALID_MTU
             }
             _ if self.end_stale(now, host, peer_qp) => reason::STALE_CONNECTION,

@@ -10,7 +10,7 @@ mod terms;
 
 use std::net::IpAddr;
 
-use rfx_wire::cm::{Datagram, Rej, SidrRep};
+use rfx_wire::cm::{Datagram, Rej, Req, SidrRep};
 use rfx_wire::{Mtu, Psn, Qpn, Service};
 
 pub use self::exchange::{CM_RETRIES, CM_TIMEOUT};
@@ -39,6 +39,12 @@ pub enum Event<'a, V> {
     /// The peer that we accepted is ready.
     Established,
     Rejected(&'a Rej),
+    /// The peer refused the path MTU, so this exchange is released and `successor` asks for less.
+    /// It has a new ID so that a repeated refusal cannot be taken for the answer to `req`.
+    Retried {
+        successor: u32,
+        req: &'a Req,
+    },
     /// The peer never answered.
     TimedOut,
     /// If the peer began this, it is answered by a disconnect of our own, or by a release.

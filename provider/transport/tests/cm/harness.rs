@@ -20,6 +20,8 @@ pub enum Seen {
     Replied,
     Established,
     Rejected(u16),
+    /// With the path MTU that is asked for next.
+    Retried(Mtu),
     TimedOut,
     Disconnected,
     TimeWaitOver,
@@ -50,6 +52,7 @@ impl Host<()> for Device {
             Event::Replied(datagram) => (Seen::Replied, qpn(datagram)),
             Event::Established => (Seen::Established, 0),
             Event::Rejected(rej) => (Seen::Rejected(rej.reason), 0),
+            Event::Retried { req, .. } => (Seen::Retried(req.path_mtu().unwrap()), 0),
             Event::TimedOut => (Seen::TimedOut, 0),
             Event::Disconnected => (Seen::Disconnected, 0),
             Event::TimeWaitOver => (Seen::TimeWaitOver, 0),

@@ -147,7 +147,7 @@ fn every_connection_is_made_once_and_ended_once() {
 fn under_heavy_loss_and_desertion_events_keep_their_order_and_nothing_is_left() {
     use Seen::*;
     let rank = |seen: &Seen| match seen {
-        Requested | Replied => 0,
+        Requested | Retried(_) | Replied => 0,
         Established => 1,
         Rejected(_) | TimedOut | Disconnected | Answered(_) => 2,
         TimeWaitOver => 3,

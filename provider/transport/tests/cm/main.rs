@@ -164,7 +164,6 @@ fn unusable_requests_are_refused_without_state() {
         (Req { service: 5, ..req(10) }, vec![Rejected(reason::INVALID_SERVICE_ID)]),
         (Req { basic_transport: uc, ..req(10) }, vec![Rejected(reason::INVALID_TRANSPORT)]),
         (Req { service: UD_SERVICE, ..req(10) }, vec![Rejected(reason::INVALID_TRANSPORT)]),
-        (Req { mtu: Mtu::B4096 as u8, ..req(10) }, vec![Rejected(reason::INVALID_MTU)]),
         (Req { mtu: 0, ..req(10) }, vec![Rejected(reason::INVALID_MTU)]),
         (Req { service: SOMEONE_ELSES, ..req(10) }, vec![]),
     ] {
@@ -172,6 +171,42 @@ fn unusable_requests_are_refused_without_state() {
         pair.a.connect(req);
         pair.run(1);
         assert_eq!((pair.a.seen(), pair.b.cm.exchanges()), (expected, 0));
+    }
+}
+
+#[test]
+fn a_request_is_tried_again_with_the_mtu_that_the_peer_names() {
+    let mut pair = Pair::new();
+    pair.a.connect(Req { mtu: Mtu::B4096 as u8, ..req(10) });
+    // The request comes twice, and so does its refusal.
+    let first = pair.a.lose();
+    pair.a.device.outbox.extend([first; 2]);
+    pair.deliver();
+    let passive = pair.b.request();
+    assert!(pair.b.accept(passive, 20));
+    pair.deliver();
+    assert_eq!(pair.a.seen(), [Retried(Mtu::B1024), Replied]);
+    assert_eq!((pair.a.cm.exchanges(), pair.b.cm.exchanges()), (1, 1));
+}
+
+#[test]
+fn a_peer_that_refuses_every_mtu_is_asked_down_to_256() {
+    let ends = [Retried(Mtu::B256), Rejected(reason::INVALID_MTU)];
+    let halving = [Mtu::B2048, Mtu::B1024, Mtu::B512].map(Retried);
+    // It names none, nonsense, the one that it has refused, or 512 in the byte's low half.
+    for (detail_len, code, steps) in
+        [(0, 0x10, &halving[..]), (1, 0xff, &halving), (1, 0x50, &halving), (1, 2, &halving[2..])]
+    {
+        let Pair { mut a, .. } = Pair::new();
+        a.connect(Req { mtu: Mtu::B4096 as u8, ..req(10) });
+        while let Some(datagram) = a.device.outbox.pop_front() {
+            let Message::Req(Req { local_id: remote_id, .. }) = datagram.message else { panic!() };
+            let mut rej =
+                Rej { remote_id, reason: reason::INVALID_MTU, detail_len, ..Rej::default() };
+            rej.detail.0[0] = code;
+            a.receive(&Datagram { message: rej.into(), ..datagram });
+        }
+        assert_eq!((a.seen(), a.cm.exchanges()), ([steps, &ends].concat(), 1));
     }
 }
 

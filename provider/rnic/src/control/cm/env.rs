@@ -8,7 +8,7 @@ use std::time::Duration;
 use rfx_link::Slot;
 use rfx_transport::Time;
 use rfx_transport::cm::{self, Addressee, Host, Manager, Route, Terms};
-use rfx_wire::cm::{Datagram, IpHeader, Message, PortSpace, QPN, status};
+use rfx_wire::cm::{Datagram, IpHeader, Message, PortSpace, QPN, Req, status};
 use rfx_wire::{Envelope, Mtu, Psn, Qpn, UDP_PORT};
 
 use super::ports::{Ports, claim_name};
@@ -153,6 +153,14 @@ impl CmEnv<'_> {
         self.tell(listener, Event::Request { key, offer });
     }
 
+    /// Moves an ID to the exchange that asks again. The program hears nothing, and its timeout stands.
+    fn follow_retry(&mut self, key: Key, (old, new): (u32, u32), req: &Req) {
+        self.ids.by_exchange.remove(&old);
+        self.ids.by_exchange.insert(new, key);
+        let record = self.record(key);
+        (record.stage, record.req) = (Stage::Active(new), Some(Box::new(*req)));
+    }
+
     fn awaits_acks(&self, qpn: Qpn) -> bool {
         self.is_true_of(qpn, |qp| qp.transport.deadline().is_some())
     }
@@ -189,6 +197,9 @@ impl Host<Hop> for CmEnv<'_> {
             return self.admit(id, listener, route, datagram);
         }
         let Some(&key) = self.ids.by_exchange.get(&id) else { return };
+        if let cm::Event::Retried { successor, req } = event {
+            return self.follow_retry(key, (id, successor), req);
+        }
         self.unpin_port(key);
         // A timeout is called off, but a disconnect that was held back keeps its place.
         if let Some(Event::Disconnected) = self.take_alarm(key) {
@@ -226,7 +237,9 @@ impl Host<Hop> for CmEnv<'_> {
                 }
                 _ => Event::NotFound { status: rep.status, private_data: rep.private.to_vec() },
             },
-            cm::Event::Requested { .. } | cm::Event::Replied(_) => return,
+            cm::Event::Requested { .. } | cm::Event::Retried { .. } | cm::Event::Replied(_) => {
+                return;
+            }
         };
         self.tell(key, event);
     }
