@@ -96,10 +96,10 @@ fn work_survives_an_outage_of_our_link_that_outlasts_its_retries() {
 }
 
 #[test]
-fn work_fails_once_an_outage_outlasts_its_limit_or_the_interface_is_gone() {
+fn work_fails_once_an_outage_outlasts_its_limit() {
     let Pair { a, b } = Pair::new();
     let (near, far) = End::connected(&a, &b, |config| config.outage_limit = Some(OUTAGE / 10));
-    a.ip(&format!("link delete {IFACE}"));
+    a.ip(&format!("link set {IFACE} down"));
     near.wait_for(PortEvent::Down);
     assert_eq!(near.write_to(&far), Status::RetryExceeded);
 }

@@ -9,6 +9,7 @@ mod marks;
 mod narrow;
 mod net;
 mod ping;
+mod removal;
 mod roce_v1;
 mod sources;
 mod stateful;

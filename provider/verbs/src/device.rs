@@ -1,7 +1,7 @@
 //! The devices that all contexts of a process share, by the number that ends their names.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
+use std::collections::btree_map::{Entry, OccupiedEntry};
 use std::fs::File;
 use std::io::Write;
 use std::ops::Deref;
@@ -66,8 +66,9 @@ pub fn link(number: usize) -> Option<LinkInUse> {
 
 /// The open device's port, or else the one that it would have.
 pub fn port(number: usize) -> Result<Port> {
-    if let Some(Shared { device, .. }) = shared().get(&number) {
-        return Ok(device.port());
+    let open = shared().get(&number).map(|shared| shared.device.port());
+    if let Some(port) = open.filter(|port| !port.removed) {
+        return Ok(port);
     }
     Ok(Port::find(config(number)?.interface.as_deref())?)
 }
@@ -83,6 +84,12 @@ pub struct Lease {
 impl Lease {
     pub fn take(number: usize) -> Result<Self> {
         let mut shared = shared();
+        // A failed device makes way at once, since some library may never close its context.
+        if let Entry::Occupied(held) = shared.entry(number)
+            && held.get().device.port().removed
+        {
+            retire(held);
+        }
         let shared = match shared.entry(number) {
             Entry::Occupied(shared) => shared.into_mut(),
             Entry::Vacant(place) => {
@@ -114,13 +121,20 @@ impl Drop for Lease {
         self.device = None;
         let mut shared = shared();
         let Entry::Occupied(mut held) = shared.entry(self.number) else { return };
-        held.get_mut().leases -= 1;
-        if held.get().leases == 0 {
-            let mut closing = held.remove();
-            closing.finish();
-            leaving::forget(self.number);
+        if held.get().audience.is(&self.audience) {
+            held.get_mut().leases -= 1;
+            if held.get().leases == 0 {
+                retire(held);
+            }
         }
     }
+}
+
+/// Stops sharing a device, which closes unless a lease still has it.
+fn retire(held: OccupiedEntry<usize, Shared>) {
+    let (number, mut closing) = held.remove_entry();
+    closing.finish();
+    leaving::forget(number);
 }
 
 fn open(number: usize) -> Result<Device> {

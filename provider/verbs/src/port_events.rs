@@ -6,7 +6,9 @@ use std::sync::{Arc, Weak};
 use rfx_link::sync::Mutex;
 use rfx_rnic::{Device, PortEvent};
 
-use crate::abi::verbs::{IBV_EVENT_GID_CHANGE, IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR};
+use crate::abi::verbs::{
+    IBV_EVENT_DEVICE_FATAL, IBV_EVENT_GID_CHANGE, IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR,
+};
 use crate::boundary::warn;
 use crate::events::{EventQueue, EventSource};
 
@@ -31,10 +33,16 @@ impl Audience {
         source
     }
 
+    /// Whether the two are those of one device.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     fn tell(&self, event: PortEvent) {
         let code = match event {
             PortEvent::Up => IBV_EVENT_PORT_ACTIVE,
             PortEvent::Down => IBV_EVENT_PORT_ERR,
+            PortEvent::Removed => IBV_EVENT_DEVICE_FATAL,
             PortEvent::GidsChanged => IBV_EVENT_GID_CHANGE,
             PortEvent::Warning(line) => return warn(line),
             _ => return,

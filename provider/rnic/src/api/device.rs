@@ -88,8 +88,9 @@ impl Device {
         if let Some(monitor) = monitor {
             // A device that cannot be watched still works.
             running.server = Server::start(engine.clone()).ok();
-            let thread =
-                sys::spawn_without_signals("rfx-network", move || monitor.run(&engine.workers));
+            let thread = sys::spawn_without_signals("rfx-network", move || {
+                monitor.run(&engine.workers, &engine.qp1)
+            });
             running.threads.push(thread.map_err(Error::system("start the network thread"))?);
         }
         Ok(Self(Arc::new(running)))

@@ -5,6 +5,7 @@ pub(crate) mod cm;
 pub(crate) mod echo;
 mod groups;
 mod monitor;
+mod removal;
 
 pub(crate) use self::cm::Qp1;
 pub(crate) use self::echo::Echoes;

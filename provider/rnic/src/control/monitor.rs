@@ -15,6 +15,7 @@ use rfx_link::{Changed, Changes, Effort, Icmp, IcmpMessage, Interface};
 use rustc_hash::FxHashMap;
 
 use super::black_hole::{BlackHoleSearch, Step};
+use super::{Qp1, removal};
 use crate::counters::Stat;
 use crate::network::{Ends, Narrows, NextHop, PortEvent};
 use crate::nic::Nic;
@@ -39,7 +40,7 @@ impl Monitor {
         Self { changes, icmp: Icmp::open(interface) }
     }
 
-    pub fn run(&self, workers: &Workers) {
+    pub fn run(&self, workers: &Workers, qp1: &Qp1) {
         let nic = &*workers.nic;
         sys::prefer_prompt_wakeups();
         let network = &nic.network;
@@ -49,6 +50,7 @@ impl Monitor {
         let mut tracker = Tracker {
             nic,
             workers,
+            qp1,
             icmp: &self.icmp,
             searches,
             narrowed,
@@ -76,6 +78,7 @@ impl Monitor {
 struct Tracker<'a> {
     nic: &'a Nic,
     workers: &'a Workers,
+    qp1: &'a Qp1,
     icmp: &'a Icmp,
     searches: FxHashMap<IpAddr, BlackHoleSearch>,
     /// The next hops that a router has complained of.
@@ -173,9 +176,11 @@ impl Tracker<'_> {
     /// Returns what the program is to be told, unless nothing has changed.
     fn follow_interface(&mut self) -> Option<Vec<PortEvent>> {
         let (nic, old) = (self.nic, self.nic.port());
-        let gone = || Interface { up: false, addresses: Vec::new(), ..old.ethernet.clone() };
+        if old.removed {
+            return None;
+        }
         let found = old.ethernet.now().inspect_err(|_| self.retry_later()).ok()?;
-        let new = Arc::new(old.after(found.unwrap_or_else(gone)));
+        let new = Arc::new(found.map_or_else(|| old.after_removal(), |found| old.after(found)));
         if new == old {
             return None;
         }
@@ -201,7 +206,12 @@ impl Tracker<'_> {
             let limit = nic.config.outage_limit.unwrap_or(OUTAGE_LIMIT);
             self.outage_ends = Some(Instant::now() + limit.min(Duration::from_secs(1 << 24)));
         }
-        nic.network.set_port(new);
+        nic.network.set_port(new.clone());
+        if new.removed {
+            removal::fail_device(self.workers, self.qp1);
+            self.outage_ends = Some(Instant::now());
+            events.push(PortEvent::Removed);
+        }
         Some(events)
     }
 

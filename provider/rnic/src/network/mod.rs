@@ -45,12 +45,15 @@ pub enum PortEvent {
     Up,
     /// It went down, lost its carrier, or was removed.
     Down,
+    /// The interface is gone, and every queue pair has failed. Only a new device can work again.
+    Removed,
     /// [`Port::gids`] has changed.
     GidsChanged,
     /// [`Port::active_mtu`] has changed. Queue pairs keep their path MTU.
     MtuChanged,
     /// One line for people to read, with the cause and the remedy: of a path that is too narrow
-    /// for a queue pair's frames, of a peer with another path MTU, or of a pause storm.
+    /// for a queue pair's frames, of a peer with another path MTU, of a pause storm, or of the
+    /// interface's removal.
     Warning(String),
 }
 

@@ -47,6 +47,8 @@ pub struct Port {
     pub active_mtu: Mtu,
     /// Whether the interface is up and has a carrier.
     pub up: bool,
+    /// Whether the interface is gone. That is final: one that takes its name needs a new device.
+    pub removed: bool,
     /// In Mbit/s, if the driver tells.
     pub speed: Option<u32>,
     /// The longest frame that the link's buffers hold.
@@ -80,6 +82,25 @@ impl Port {
         Self { guid: self.guid, ..Self::describe(interface, &self.table, self.frame_limit) }
     }
 
+    /// The same port once its interface is gone.
+    pub(crate) fn after_removal(&self) -> Self {
+        let gone = Interface { up: false, addresses: Vec::new(), ..self.ethernet.clone() };
+        Self { removed: true, ..self.after(gone) }
+    }
+
+    pub(crate) fn refuse_if_removed(&self) -> Result<(), Error> {
+        if self.removed { Err(self.removal()) } else { Ok(()) }
+    }
+
+    /// What the program is told once the interface is gone.
+    pub(crate) fn removal(&self) -> Error {
+        let message = format!(
+            "{:?} was removed, so its device has failed; open the device again once it is back",
+            self.interface
+        );
+        Error::System { message, errno: libc::ENODEV }
+    }
+
     fn describe(mut interface: Interface, table: &Gids, frame_limit: usize) -> Self {
         let room = room(&interface, frame_limit);
         let active_mtu = Mtu::ALL.into_iter().rfind(|&mtu| frame_len(mtu) <= room);
@@ -96,6 +117,7 @@ impl Port {
             gids: table.present.repeat(2),
             active_mtu: active_mtu.unwrap_or(Mtu::B256),
             up: interface.up,
+            removed: false,
             speed: interface.speed,
             frame_limit,
             ethernet: interface,

@@ -147,6 +147,9 @@ impl Attributes {
     /// Checks these changes to a queue pair in state `from`, and returns its next state.
     pub(crate) fn check(&self, kind: QpType, from: State, port: &Port) -> Result<State, Error> {
         let to = self.state.unwrap_or(from);
+        if !matches!(to, State::Reset | State::Error) {
+            port.refuse_if_removed()?;
+        }
         let refuse = |why: &str| Err(Error::invalid(format!("{from:?} to {to:?} {why}")));
         let Some((needed, allowed)) = transition(kind, from, to) else {
             return refuse("is not a change of state that a queue pair can make");

@@ -61,6 +61,7 @@ mirror! {
     const IBV_EVENT_QP_ACCESS_ERR: u32 = 3;
     const IBV_EVENT_COMM_EST: u32 = 4;
     const IBV_EVENT_SQ_DRAINED: u32 = 5;
+    const IBV_EVENT_DEVICE_FATAL: u32 = 8;
     const IBV_EVENT_PORT_ACTIVE: u32 = 9;
     const IBV_EVENT_PORT_ERR: u32 = 10;
     const IBV_EVENT_SRQ_LIMIT_REACHED: u32 = 15;

@@ -284,6 +284,7 @@ pub enum EventType {
     Rejected = 8,
     Established = 9,
     Disconnected = 10,
+    DeviceRemoval = 11,
     MulticastJoin = 12,
     TimewaitExit = 15,
 }

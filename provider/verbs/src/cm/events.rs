@@ -48,6 +48,7 @@ pub fn report(table: &mut Table, fd: RawFd, notice: Notice) -> Result<rdma_ucm_e
         Event::TimedOut => (EventType::Unreachable, -libc::ETIMEDOUT),
         Event::Disconnected => (EventType::Disconnected, 0),
         Event::TimeWaitOver => (EventType::TimewaitExit, 0),
+        Event::DeviceRemoved => (EventType::DeviceRemoval, 0),
         Event::Found { offer: theirs, address: at } => {
             (offer, address) = (theirs, Some(at));
             (EventType::Established, 0)

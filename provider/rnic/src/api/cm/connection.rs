@@ -201,6 +201,7 @@ impl Shared {
             }
             Event::TimedOut => Some(Error::TimedOut),
             Event::Disconnected => Some(aborted()),
+            Event::DeviceRemoved => Some(self.qp.device().nic().port().removal()),
             _ => return,
         };
         if failure.is_some() {

@@ -13,6 +13,7 @@ impl Id {
     /// a minute, and `timeout` can report that sooner.
     pub fn connect(&self, offer: &Offer, timeout: Option<Duration>) -> Result<(), Error> {
         let req = self.with(|manager, env| {
+            env.nic.port().refuse_if_removed()?;
             let record = env.record(self.key);
             record.expect(&[Stage::Routed])?;
             let (Some(source), Some(peer), Some(route)) =

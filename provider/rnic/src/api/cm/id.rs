@@ -217,6 +217,7 @@ impl Drop for Id {
 impl CmEnv<'_> {
     fn bind(&mut self, key: Key, mut at: SocketAddr) -> Result<(), Error> {
         let (port, ip) = (self.nic.port(), at.ip().to_canonical());
+        port.refuse_if_removed()?;
         if !(ip.is_unspecified() || ip.is_loopback() || port.index_of(ip).is_some()) {
             let why = format!("{ip} is not an address of {:?}", port.interface);
             return Err(refusal(libc::EADDRNOTAVAIL, why));

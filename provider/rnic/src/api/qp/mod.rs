@@ -147,7 +147,8 @@ impl QueuePair {
             self.hang_up();
         }
         self.with(|qp| {
-            // The state may have changed while the lock was not held.
+            // The state and the port may have changed while the lock was not held.
+            let port = nic.port();
             let state = changes.check(self.kind, qp.transport.state(), &port)?;
             if state == State::Reset {
                 qp.forget();

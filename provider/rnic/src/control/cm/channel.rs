@@ -61,6 +61,8 @@ pub enum Event {
     TimedOut,
     Disconnected,
     TimeWaitOver,
+    /// The interface is gone, so the ID is of no more use.
+    DeviceRemoved,
     /// A datagram service has answered.
     Found {
         offer: Offer,

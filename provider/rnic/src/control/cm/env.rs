@@ -111,6 +111,19 @@ impl CmEnv<'_> {
         }
     }
 
+    /// Ends every exchange, and tells every ID that the interface is gone.
+    pub fn on_removal(&mut self, manager: &mut Manager<Hop>) {
+        for key in self.ids.records.keys().copied().collect::<Vec<_>>() {
+            let record = self.record(key);
+            let is_request = |event: &Event| matches!(event, Event::Request { .. });
+            record.channel.withdraw(|notice| notice.key == key && is_request(&notice.event));
+            if let Ok(id) = record.exchange() {
+                self.release(manager, id, key);
+            }
+            self.tell(key, Event::DeviceRemoved);
+        }
+    }
+
     fn unpin_port(&mut self, key: Key) {
         let record = self.record(key);
         if let Some(port) = record.port().filter(|_| record.pins_port) {
