@@ -12,10 +12,10 @@ fn packet_for(qpn: u32) -> Vec<u8> {
 }
 
 /// A counter of the one device that is open.
-fn count(nic: &Nic, name: &str) -> u32 {
-    let stat = nic.shell(&format!("{} stat --json", rfx_binary().display()));
-    let (_, after) = stat.split_once(&format!("\"{name}\":")).unwrap_or_else(|| panic!("{stat}"));
-    after.trim_start().split(|c: char| !c.is_ascii_digit()).next().unwrap().parse().unwrap()
+fn count(nic: &Nic, name: &str) -> u64 {
+    let stat = nic.shell(&format!("{} stat --json --all --interval 0.01", rfx_binary().display()));
+    let stat: serde_json::Value = serde_json::from_str(&stat).unwrap();
+    stat["devices"][0]["counters"][name]["total"].as_u64().unwrap_or_else(|| panic!("{stat}"))
 }
 
 /// In zero-copy, the host's frames need the buffers that the process is not emptying.

@@ -9,8 +9,9 @@ use crate::{XdpMode, sys};
 
 /// The offloads that any generic program turns off for good, and some drivers' native ones.
 pub(crate) const MERGING: [&str; 2] = ["rx-lro", "rx-gro-hw"];
-/// Up to this many Mbit/s, a core takes in a link's TCP without GRO.
+/// Up to this many Mbit/s, a core keeps up with a link frame by frame.
 const SLOW: u32 = 2500;
+const GIGABIT: [&str; 3] = ["e1000", "e1000e", "igb"];
 /// The MTU that fits a page beside the kernel's headroom and trailer.
 const ONE_PAGE: u32 = 3498;
 /// The largest MTUs of native XDP, where they are less than that.
@@ -64,9 +65,10 @@ impl Nic {
         let is_virtio =
             driver == "virtio_net" && file("ifindex") == Some(format!("{}\n", device.index));
         Self {
+            // A link that is being reset has no speed.
+            speed: sys::speed(name).or(GIGABIT.contains(&&*driver).then_some(1000)),
             driver,
             is_virtual: device.is_virtual,
-            speed: sys::speed(name),
             offloads: queries.offloads(),
             xdp: queries.xdp_support(),
             channels: queries.channels(),
@@ -84,8 +86,18 @@ impl Nic {
         if let Some(offload) = MERGING.into_iter().find(|name| self.has_offload(name)) {
             return Some(format!("turn off {offload}"));
         }
-        let is_slow = self.speed.is_some_and(|speed| speed <= SLOW);
-        (self.has_offload("rx-gro") && !self.is_virtual && !is_slow).then(|| "suspend GRO".into())
+        (self.has_offload("rx-gro") && !self.is_virtual && !self.is_slow())
+            .then(|| "suspend GRO".into())
+    }
+
+    /// Whether to send it no UDP datagram that needs cutting up. It would do that itself, which QEMU's igb gets
+    /// wrong without a word, and at its speed there is little to gain.
+    pub(crate) fn wants_single_datagrams(&self) -> bool {
+        self.has_offload("tx-udp-segmentation") && !self.is_virtual && self.is_slow()
+    }
+
+    fn is_slow(&self) -> bool {
+        self.speed.is_some_and(|speed| speed <= SLOW)
     }
 
     /// `None` if the kernel is too old to tell.

@@ -13,7 +13,7 @@ use socket2::{Domain, Socket, Type};
 use super::messages::HOP_LIMIT;
 use crate::port::PortGuard;
 use crate::sync::Mutex;
-use crate::{Error, Interface, Private, sys};
+use crate::{Error, Interface, Nic, Private, sys};
 
 /// What each buffer asks for. The kernel doubles it, after capping it at `net.core.rmem_max` or `wmem_max`.
 pub const BUFFER: usize = 4 << 20;
@@ -25,6 +25,7 @@ pub struct UdpSocket {
     /// The interface's index.
     pub interface: u32,
     pub port: u16,
+    pub may_segment: bool,
     /// The frames that the kernel has refused, as for a rule or for want of a route.
     pub unsent: AtomicU64,
     addresses: Mutex<Arc<[IpAddr]>>,
@@ -73,6 +74,7 @@ impl UdpSocket {
             port: socket.local_addr()?.as_socket().map_or(0, |address| address.port()),
             socket,
             interface: interface.index,
+            may_segment: !interface.device().is_ok_and(|it| Nic::of(&it).wants_single_datagrams()),
             unsent: 0.into(),
             addresses: Mutex::new(interface.addresses.as_slice().into()),
         })

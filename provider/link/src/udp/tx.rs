@@ -64,6 +64,7 @@ enum Segmentation {
     Doubted,
     /// As on some interfaces, and under IPsec.
     Refused(Instant),
+    Unwanted,
 }
 
 /// Frames that go in one message.
@@ -81,7 +82,9 @@ impl Sender {
     /// A queue for each of the device's senders.
     pub fn all(socket: &Arc<UdpSocket>, port: Port) -> [Arc<Self>; MAX_TX_QUEUES] {
         [(); _].map(|()| {
-            let outbox = Mutex::new(Outbox::new(port));
+            let segmentation =
+                if socket.may_segment { Segmentation::Works } else { Segmentation::Unwanted };
+            let outbox = Mutex::new(Outbox { segmentation, ..Outbox::new(port) });
             Arc::new(Self { socket: socket.clone(), outbox, pending: false.into() })
         })
     }

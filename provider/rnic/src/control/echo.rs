@@ -73,7 +73,8 @@ impl Echoes {
         if let Some((_, sender)) =
             self.awaited.lock().take_if(|(awaited, _)| *awaited == echo.transaction)
         {
-            let _ = sender.try_send((echo, now));
+            // The batch that has the reply can be older than the request.
+            let _ = sender.try_send((echo, nic.now()));
         }
         Ok(())
     }

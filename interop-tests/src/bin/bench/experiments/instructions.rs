@@ -54,6 +54,8 @@ fn count(pair: &Pair) -> (Output, Vec<Dump>) {
     let output = Rfx::extended(pair)
         .command(&pair.b, "valgrind")
         .args(["--tool=callgrind", "--quiet", "--collect-bus=yes", "--collect-atstart=no"])
+        // A thread that spins on the stopped clock must not keep the others from running.
+        .arg("--fair-sched=yes")
         .arg(format!("--callgrind-out-file={}/%p", directory.display()))
         .arg(program)
         .args(["instructions", &pair.a.namespace_path()])
