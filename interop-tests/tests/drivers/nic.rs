@@ -84,7 +84,7 @@ pub fn boot() -> Guest {
             .run();
     }
     // Two queues, with rings as large as those of fast NICs.
-    guest.shell("ethtool -L igb combined 2; ethtool -G igb rx 2048").run();
+    guest.shell("ethtool -L igb combined 2; ethtool -G igb rx 2048; ethtool -N igb rx-flow-hash udp4 sdfn").run();
     guest
 }
 

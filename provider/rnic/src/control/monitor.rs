@@ -64,6 +64,7 @@ impl Monitor {
             if catch_unwind(AssertUnwindSafe(|| nic.recorder.watch(turn))).is_err() {
                 // The turn may have lost the news that would end it.
                 tracker.outage_ends = None;
+                network.inquiry.end(|| nic.now());
                 tracker.end_outage();
             }
             let next = [tracker.outage_ends, tracker.lesson_ends, tracker.retry]
@@ -95,6 +96,10 @@ struct Tracker<'a> {
 impl Tracker<'_> {
     fn turn(&mut self, mut changed: Changed) {
         let (network, start) = (&self.nic.network, Instant::now());
+        // With no time allowed for an outage, a stall is none either.
+        if self.nic.config.outage_limit != Some(Duration::ZERO) {
+            network.inquiry.begin(self.nic.now());
+        }
         if self.retry.take_if(|at| *at <= start).is_some() {
             (changed.interface, changed.routes) = (true, true);
         }
@@ -135,7 +140,10 @@ impl Tracker<'_> {
         if std::mem::take(&mut self.review) || events.is_some() {
             self.update_queue_pairs();
         }
-        if self.outage_ends.take_if(|at| self.nic.port().up || *at <= Instant::now()).is_some() {
+        let had_stall = network.inquiry.end(|| self.nic.now());
+        let is_over =
+            self.outage_ends.take_if(|at| self.nic.port().up || *at <= Instant::now()).is_some();
+        if is_over || had_stall && self.outage_ends.is_none() {
             self.end_outage();
         }
         events.into_iter().flatten().for_each(|event| network.raise(event));

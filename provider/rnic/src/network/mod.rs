@@ -3,6 +3,7 @@
 //! The locks here come after a worker's, and none is held while another is taken.
 
 mod address;
+mod inquiry;
 mod links;
 mod next_hop;
 mod pause;
@@ -71,6 +72,7 @@ pub(crate) struct Network {
     pub next_hops: NextHops,
     /// Our own link is down, so no retry could succeed.
     pub has_outage: AtomicBool,
+    pub inquiry: inquiry::Inquiry,
     pub pauses: Pauses,
     pub contacts: Contacts,
     pub unequal_mtus: UnequalMtus,
@@ -91,6 +93,7 @@ impl Network {
             allowed_peers,
             next_hops: NextHops::default(),
             has_outage: AtomicBool::new(false),
+            inquiry: Default::default(),
             pauses: Pauses::default(),
             contacts: Contacts::default(),
             unequal_mtus: UnequalMtus::default(),

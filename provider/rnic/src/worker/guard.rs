@@ -154,9 +154,11 @@ impl<'a> QpGuard<'a> {
 
     /// Answers its timer. A peer's silence makes the monitor check the way to it.
     pub(super) fn on_timer(&mut self) -> usize {
-        let QpEnv { qp, worker, nic, .. } = &mut self.env;
+        let QpEnv { qp, worker, nic, now, .. } = &mut self.env;
+        let may_be_resetting =
+            || nic.network.inquiry.is_stalled(*now) && self.transport.answer_is_overdue(*now);
         // While our own link is down no retry can succeed, so the timer waits for its return.
-        if qp.next_hop.is_some() && nic.network.has_outage.load(Relaxed) {
+        if qp.next_hop.is_some() && (nic.network.has_outage.load(Relaxed) || may_be_resetting()) {
             worker.scheduler.parked.push(qp.id.key);
             return 0;
         }
