@@ -57,7 +57,7 @@ pub use numa::Node;
 pub use packet::PacketLink;
 pub use slot::{Claim, Slot};
 pub use survey::{Channels, Forecast, LockedMemory, Nic, Obstacle, Survey, XdpSupport};
-pub use sys::without_cancellation;
+pub use sys::{kernel_is_at_least, without_cancellation};
 pub use udp::{Offload, UdpLinks};
 pub use vlan::Vlan;
 pub use xdp::{XdpLink, XdpMode};

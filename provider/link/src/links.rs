@@ -113,7 +113,7 @@ fn open_xdp(interface: &Interface, slot: &Slot, wish: XdpUse) -> Result<XdpLink,
     };
     let claim = claim_queues(interface, slot, owner_wait)?;
     let link = between_forks(|| XdpLink::open_in(mode, interface, slot.qpns(), queue_wait))?;
-    if link.mode() != XdpMode::Generic && !device.is_virtual {
+    if wish == XdpUse::Required && !device.is_virtual {
         // It waits even if there was none before, since the last process's leaving resets the link too.
         interface.await_carrier()?;
     }

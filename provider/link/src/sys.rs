@@ -168,6 +168,14 @@ pub fn speed(interface: &str) -> Option<u32> {
     (speed != 0 && speed != u32::MAX).then_some(speed)
 }
 
+/// Whether Linux's release is this one or a later.
+pub fn kernel_is_at_least(major: u32, minor: u32) -> bool {
+    let name = rustix::system::uname();
+    let release = name.release().to_string_lossy();
+    let numbers = release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
+    numbers.take(2).ge([major, minor])
+}
+
 /// How many bytes this thread's user may lock, unless no limit applies.
 pub fn locked_memory_limit() -> Option<usize> {
     let mut header = [CAPABILITY_VERSION_3, 0];

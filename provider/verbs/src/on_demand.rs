@@ -6,7 +6,7 @@
 use std::sync::{Arc, OnceLock};
 
 use rfx_link::{Interface, Origin, Survey};
-use rfx_rnic::{LinkChoice, Port};
+use rfx_rnic::{LinkChoice, Mtu, Port};
 
 use crate::boundary::Result;
 use crate::device::{self, Lease};
@@ -47,7 +47,15 @@ impl OnDemand {
     }
 
     pub fn port(&self) -> Result<Port> {
-        self.if_open().map_or_else(|| device::port(self.number), |lease| Ok(lease.port()))
+        if let Some(lease) = self.if_open() {
+            return Ok(lease.port());
+        }
+        let mut port = device::port(self.number)?;
+        // AF_XDP takes no frame of several buffers there.
+        if !rfx_link::kernel_is_at_least(6, 6) {
+            port.active_mtu = port.active_mtu.min(Mtu::B2048);
+        }
+        Ok(port)
     }
 
     /// Whether this is a forked child's copy, which must be left as it is.
@@ -59,7 +67,7 @@ impl OnDemand {
 /// What the link of a device that is not yet open will be.
 pub fn forecast(number: usize) -> Option<String> {
     let (interface, survey) = nic_at_stake(number)?;
-    Some(match survey.nic.forecast(interface.mtu) {
+    Some(match survey.forecast(interface.mtu) {
         Some(forecast) => format!("xdp link: {}, as forecast", forecast.mode),
         None => "xdp link: its mode is known once it is used".into(),
     })
@@ -70,8 +78,5 @@ fn nic_at_stake(number: usize) -> Option<(Interface, Survey)> {
     let config = device::config(number).ok().filter(|config| config.link == LinkChoice::Xdp)?;
     let interface = Interface::find(config.interface.as_deref()).ok()?;
     let survey = rfx_link::descriptors::briefly(|| interface.survey()).ok()?;
-    // On an old kernel, only the open device knows whether it has the largest path MTU.
-    let knows_port = survey.nic.xdp.is_some() || (interface.mtu as usize) < 4096;
-    (knows_port && !survey.nic.is_virtual && survey.allows_xdp(&interface))
-        .then_some((interface, survey))
+    (!survey.nic.is_virtual && survey.allows_xdp(&interface)).then_some((interface, survey))
 }

@@ -160,7 +160,7 @@ impl Patient {
             let remedy =
                 format!("ip link set {dev} mtu {best}, if the switches and peers allow it");
             Warn.found(found + "; a larger one would take fewer frames", remedy)
-        } else if self.may_use_xdp() && !software::kernel_is_at_least(6, 6) {
+        } else if self.may_use_xdp() && !rfx_link::kernel_is_at_least(6, 6) {
             Warn.found(found + ", but only 2048 on this kernel's AF_XDP", "use Linux 6.6 or later")
         } else {
             fine(found)
@@ -244,7 +244,12 @@ impl Patient {
         }
         match self.link {
             LinkChoice::Auto => xdp_mode::by_default(&self.survey.nic),
-            _ => xdp_mode::at_best(&self.carrier, &self.survey.nic, self.interface.mtu),
+            _ => xdp_mode::at_best(
+                &self.carrier,
+                &self.survey.nic,
+                self.interface.mtu,
+                self.survey.forecast(self.interface.mtu),
+            ),
         }
     }
 

@@ -18,15 +18,9 @@ fn kernel_release() -> String {
     }
 }
 
-pub fn kernel_is_at_least(major: u32, minor: u32) -> bool {
-    let release = kernel_release();
-    let numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|n| n.parse::<u32>().ok());
-    numbers.ge([major, minor])
-}
-
 pub fn kernel() -> Finding {
     let found = format!("Linux {} on {}", kernel_release(), std::env::consts::ARCH);
-    if kernel_is_at_least(5, 14) {
+    if rfx_link::kernel_is_at_least(5, 14) {
         fine(found)
     } else {
         Fail.found(found + " cannot fault in registered memory", "use Linux 5.14 or later")

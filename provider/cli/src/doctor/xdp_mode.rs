@@ -23,8 +23,8 @@ pub fn by_default(nic: &Nic) -> Finding {
 }
 
 /// What `--link xdp` takes.
-pub fn at_best(dev: &str, nic: &Nic, mtu: u32) -> Finding {
-    let Some(Forecast { mode, obstacle }) = nic.forecast(mtu) else {
+pub fn at_best(dev: &str, nic: &Nic, mtu: u32, forecast: Option<Forecast>) -> Finding {
+    let Some(Forecast { mode, obstacle }) = forecast else {
         return fine("not told before Linux 6.3");
     };
     match obstacle {
@@ -40,9 +40,21 @@ pub fn at_best(dev: &str, nic: &Nic, mtu: u32) -> Finding {
                 format!("ip link set {dev} mtu {}", largest_mtu(nic)),
             )
         }
-        Some(Obstacle::Channels) => Warn.found(
-            format!("{mode}: the driver refuses XDP while more than half of its channels are in use"),
-            format!("ethtool -L {dev} combined {}", nic.channels.map_or(1, |it| it.most / 2).max(1)),
+        Some(Obstacle::Channels) => {
+            let half = nic.channels.map_or(1, |it| it.most / 2).max(1);
+            let kinds = if nic.channels.is_none_or(|it| it.are_combined) { format!("combined {half}") } else { format!("rx {half} tx {half}") };
+            Warn.found(
+                format!("{mode}: the driver refuses XDP while more than half of its channels are in use"),
+                format!("ethtool -L {dev} {kinds}"),
+            )
+        }
+        Some(Obstacle::Offload(name)) => Warn.found(
+            format!("{mode}: the driver refuses XDP while {name} is on"),
+            format!("ethtool -K {dev} {name} off"),
+        ),
+        Some(Obstacle::LockedMemory) => Warn.found(
+            format!("{mode}: the locked-memory limit leaves no room for zero-copy"),
+            "follow the remedy under locked-memory",
         ),
         Some(Obstacle::VirtualFunction) => {
             fine(format!("{mode}: a native program would lose the frames of Hyper-V's virtual function"))
@@ -77,16 +89,29 @@ mod tests {
         Nic { driver: driver.into(), xdp: Some(xdp), ..Nic::default() }
     }
 
+    fn remedy(nic: &Nic, mtu: u32) -> String {
+        at_best("eth0", nic, mtu, nic.forecast(mtu)).remedy.unwrap()
+    }
+
+    #[test]
+    fn mlx5_must_merge_no_frames() {
+        let nic = Nic { offloads: vec!["rx-lro".into()], ..nic("mlx5_core", true) };
+        assert_eq!(remedy(&nic, 1500), "ethtool -K eth0 rx-lro off");
+    }
+
     #[test]
     fn ena_must_leave_half_its_channels() {
-        let nic = Nic { channels: Some(Channels { used: 5, most: 8 }), ..nic("ena", false) };
-        assert_eq!(at_best("eth0", &nic, 1500).remedy.unwrap(), "ethtool -L eth0 combined 4");
+        let nic = Nic {
+            channels: Some(Channels { used: 5, most: 8, are_combined: true }),
+            ..nic("ena", false)
+        };
+        assert_eq!(remedy(&nic, 1500), "ethtool -L eth0 combined 4");
     }
 
     #[test]
     fn the_mtu_that_is_advised_keeps_zero_copy() {
         let nics = [nic("ice", true), nic("ixgbe", false), nic("igc", false)];
         assert_eq!(nics.each_ref().map(largest_mtu), USUAL_MTUS);
-        assert_eq!(at_best("eth0", &nics[1], 9000).remedy.unwrap(), "ip link set eth0 mtu 2200");
+        assert_eq!(remedy(&nics[1], 9000), "ip link set eth0 mtu 2200");
     }
 }

@@ -34,6 +34,8 @@ pub struct Device {
     pub bond: bool,
     /// Software made it, as with veth, bridges and macvlan.
     pub is_virtual: bool,
+    /// It shows none of the offloads of the NIC under it, though a generic program would change those.
+    pub is_ipvlan: bool,
     /// The bond or bridge that it belongs to.
     pub controller: Option<u32>,
 }
@@ -88,6 +90,7 @@ pub fn parse_device(payload: &[u8]) -> Result<Device, DecodeError> {
                     match info {
                         LinkInfo::Kind(kind) => {
                             device.is_virtual = true;
+                            device.is_ipvlan = matches!(kind, InfoKind::IpVlan | InfoKind::IpVtap);
                             device.bond = kind == InfoKind::Bond || kind.to_string() == "team"
                         }
                         LinkInfo::Data(InfoData::Vlan(settings)) => {

@@ -14,7 +14,7 @@ pub(crate) use self::queries::Queries;
 pub use self::queries::{Channels, XdpSupport};
 use crate::sys::Queues;
 use crate::xdp::Plan;
-use crate::{Error, Interface, Slot, sys};
+use crate::{Error, Interface, Slot, XdpMode, sys};
 
 #[derive(Debug)]
 pub struct Survey {
@@ -25,6 +25,8 @@ pub struct Survey {
     /// Whether it can load the steering program and make an AF_XDP socket.
     pub af_xdp: io::Result<()>,
     pub nic: Nic,
+    /// Whether the locked-memory limit leaves room for zero-copy, if the NIC has that.
+    pub affords_zero_copy: bool,
     /// The id of the attached program, and its name if we may read it.
     pub xdp_program: Option<(u32, Option<String>)>,
     /// How many rfx devices are open, and whether one of them has AF_XDP.
@@ -47,6 +49,15 @@ pub struct LockedMemory {
 }
 
 impl Survey {
+    /// What `--link xdp` gets in this process, if the kernel tells.
+    pub fn forecast(&self, mtu: u32) -> Option<Forecast> {
+        let forecast = self.nic.forecast(mtu)?;
+        let is_too_dear = forecast.mode == XdpMode::ZeroCopy && !self.affords_zero_copy;
+        let copying =
+            Forecast { mode: XdpMode::NativeCopy, obstacle: Some(Obstacle::LockedMemory) };
+        Some(if is_too_dear { copying } else { forecast })
+    }
+
     /// Whether a device that opens `interface` now, with default settings, gets AF_XDP.
     pub fn offers_xdp(&self, interface: &Interface) -> bool {
         self.allows_xdp(interface) && self.nic.harm_of_generic_xdp().is_none()
@@ -85,6 +96,14 @@ impl Interface {
             devices,
             rfx_has_xdp,
             queues: queues.rx,
+            affords_zero_copy: Plan::new(
+                queues,
+                Plan::frame_room(device.mtu),
+                nic.zero_copy_ring(device.mtu),
+                limit,
+            )
+            .spare_chunks
+                > 0,
             locked: locked(None),
             locked_at_best: locked(nic.zero_copy_ring(device.mtu)),
             nic,

@@ -15,8 +15,8 @@ const GIGABIT: [&str; 3] = ["e1000", "e1000e", "igb"];
 /// The MTU that fits a page beside the kernel's headroom and trailer.
 const ONE_PAGE: u32 = 3498;
 /// The largest MTUs of native XDP, where they are less than that.
-const NATIVE_MTUS: [(&str, u32); 4] =
-    [("igb", 3046), ("ixgbe", 3050), ("igc", 1500), ("gve", 2030)];
+const NATIVE_MTUS: [(&str, u32); 5] =
+    [("igb", 3046), ("ixgbe", 3050), ("igc", 1500), ("gve", 2030), ("vmxnet3", 3494)];
 
 /// The device that carries an interface's frames.
 #[derive(Clone, Debug, Default)]
@@ -24,6 +24,7 @@ pub struct Nic {
     pub driver: String,
     /// Software made it, so it has no link to reset.
     pub is_virtual: bool,
+    pub is_ipvlan: bool,
     /// In Mbit/s.
     pub speed: Option<u32>,
     /// The offloads that are on, by the kernel's names.
@@ -54,6 +55,9 @@ pub enum Obstacle {
     /// A native program would run on the virtual function too, whose frames no socket here can take.
     VirtualFunction,
     Hypervisor,
+    /// The driver has no XDP while this offload is on.
+    Offload(&'static str),
+    LockedMemory,
 }
 
 impl Nic {
@@ -69,6 +73,7 @@ impl Nic {
             speed: sys::speed(name).or(GIGABIT.contains(&&*driver).then_some(1000)),
             driver,
             is_virtual: device.is_virtual,
+            is_ipvlan: device.is_ipvlan,
             offloads: queries.offloads(),
             xdp: queries.xdp_support(),
             channels: queries.channels(),
@@ -81,10 +86,17 @@ impl Nic {
         self.offloads.iter().any(|offload| offload == name)
     }
 
+    fn merging(&self) -> Option<&'static str> {
+        MERGING.into_iter().find(|name| self.has_offload(name))
+    }
+
     /// What a generic program would do to the host, if that is any harm.
     pub fn harm_of_generic_xdp(&self) -> Option<String> {
-        if let Some(offload) = MERGING.into_iter().find(|name| self.has_offload(name)) {
+        if let Some(offload) = self.merging() {
             return Some(format!("turn off {offload}"));
+        }
+        if self.is_ipvlan {
+            return Some("turn off the LRO of the NIC under it".into());
         }
         (self.has_offload("rx-gro") && !self.is_virtual && !self.is_slow())
             .then(|| "suspend GRO".into())
@@ -107,6 +119,11 @@ impl Nic {
             return found(XdpMode::Generic, Obstacle::VirtualFunction);
         }
         let xdp = self.xdp?;
+        if let Some(offload) =
+            self.merging().filter(|_| ["gve", "mlx5_core"].contains(&&*self.driver))
+        {
+            return found(XdpMode::Generic, Obstacle::Offload(offload));
+        }
         let native_mtu = NATIVE_MTUS.iter().find(|(driver, _)| *driver == self.driver);
         let native_mtu =
             native_mtu.map_or(if xdp.fragments { u32::MAX } else { ONE_PAGE }, |it| it.1);
@@ -130,7 +147,8 @@ impl Nic {
     /// How many buffers the NIC would keep for each queue, if it may have zero-copy at this MTU.
     pub(crate) fn zero_copy_ring(&self, mtu: u32) -> Option<usize> {
         const LARGEST_DEFAULT: u32 = 2048;
-        let may = self.forecast(mtu).map_or(!self.is_virtual, |it| it.mode == XdpMode::ZeroCopy);
+        let unforeseen = !self.is_virtual && !Plan::needs_several_chunks(mtu);
+        let may = self.forecast(mtu).map_or(unforeseen, |it| it.mode == XdpMode::ZeroCopy);
         may.then_some(self.rx_ring.unwrap_or(LARGEST_DEFAULT) as usize)
     }
 
@@ -189,7 +207,7 @@ mod tests {
     #[test]
     fn ena_and_gve_need_half_of_their_channels() {
         let mode = |driver, used| {
-            let channels = Some(Channels { used, most: 8 });
+            let channels = Some(Channels { used, most: 8, are_combined: driver != "gve" });
             Nic { channels, ..nic(driver, false, false) }.forecast(1500).unwrap().mode
         };
         assert_eq!([mode("ena", 5), mode("gve", 8)], [Generic; 2]);

@@ -5,7 +5,7 @@ use netlink_packet_core::{NLM_F_REQUEST, NetlinkBuffer, NlasIterator};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_GENERIC;
 
-use crate::Private;
+use crate::{Private, sys};
 
 /// What the driver says that it can do itself.
 #[derive(Clone, Copy, Debug)]
@@ -17,11 +17,12 @@ pub struct XdpSupport {
     pub zero_copy_fragments: bool,
 }
 
-/// As `ethtool -l` shows them under "Combined".
+/// As `ethtool -l` shows them under "Combined", or else under "RX".
 #[derive(Clone, Copy, Debug)]
 pub struct Channels {
     pub used: u32,
     pub most: u32,
+    pub are_combined: bool,
 }
 
 /// Asks about one interface, in the network namespace where it was made.
@@ -54,17 +55,22 @@ impl Queries {
             native: has(0) && has(1),
             zero_copy: has(3),
             fragments: has(5),
-            zero_copy_fragments: find(&reply, ZERO_COPY_SEGMENTS).map(u32::from_ne_bytes) > Some(1),
+            zero_copy_fragments: find(&reply, ZERO_COPY_SEGMENTS).map(u32::from_ne_bytes) > Some(1)
+                // Before, a frame that half fitted a full RX ring left its first buffer with two owners.
+                && sys::kernel_is_at_least(7, 0),
         })
     }
 
     pub fn channels(&self) -> Option<Channels> {
         const CHANNELS_GET: u8 = 17;
-        const COMBINED_MAX: u16 = 5;
-        const COMBINED_COUNT: u16 = 9;
+        const RX: [u16; 2] = [6, 2];
+        const COMBINED: [u16; 2] = [9, 5];
         let reply = self.ethtool(CHANNELS_GET, &[])?;
         let number = |kind| find(&reply, kind).map(u32::from_ne_bytes);
-        Some(Channels { used: number(COMBINED_COUNT)?, most: number(COMBINED_MAX)? })
+        let of = |[count, max]: [u16; 2], are_combined| {
+            Some(Channels { used: number(count)?, most: number(max)?, are_combined })
+        };
+        of(COMBINED, true).or_else(|| of(RX, false))
     }
 
     /// The offloads that are on, by the kernel's names for them.

@@ -92,6 +92,9 @@ impl Plan {
         {
             plan = smaller;
         }
+        if nic_ring.is_some() && plan.spare_chunks == 0 {
+            return Self::new(Queues { rx: queues, tx }, max_frame, None, limit);
+        }
         plan
     }
 

@@ -64,7 +64,7 @@ impl Monitor {
             if catch_unwind(AssertUnwindSafe(|| nic.recorder.watch(turn))).is_err() {
                 // The turn may have lost the news that would end it.
                 tracker.outage_ends = None;
-                network.inquiry.end(|| nic.now());
+                network.reset.end_inquiry(|| nic.now());
                 tracker.end_outage();
             }
             let next = [tracker.outage_ends, tracker.lesson_ends, tracker.retry]
@@ -98,7 +98,7 @@ impl Tracker<'_> {
         let (network, start) = (&self.nic.network, Instant::now());
         // With no time allowed for an outage, a stall is none either.
         if self.nic.config.outage_limit != Some(Duration::ZERO) {
-            network.inquiry.begin(self.nic.now());
+            network.reset.begin_inquiry(self.nic.now());
         }
         if self.retry.take_if(|at| *at <= start).is_some() {
             (changed.interface, changed.routes) = (true, true);
@@ -140,7 +140,7 @@ impl Tracker<'_> {
         if std::mem::take(&mut self.review) || events.is_some() {
             self.update_queue_pairs();
         }
-        let had_stall = network.inquiry.end(|| self.nic.now());
+        let had_stall = network.reset.end_inquiry(|| self.nic.now());
         let is_over =
             self.outage_ends.take_if(|at| self.nic.port().up || *at <= Instant::now()).is_some();
         if is_over || had_stall && self.outage_ends.is_none() {
@@ -207,6 +207,7 @@ impl Tracker<'_> {
         events.extend((new.active_mtu != old.active_mtu).then_some(PortEvent::MtuChanged));
         if new.up && !old.up {
             events.push(PortEvent::Up);
+            self.outage_ends.inspect(|_| nic.network.reset.on_link_back(nic.now()));
         } else if old.up && !new.up {
             events.insert(0, PortEvent::Down);
             nic.network.has_outage.store(true, Relaxed);

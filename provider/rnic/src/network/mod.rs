@@ -3,11 +3,11 @@
 //! The locks here come after a worker's, and none is held while another is taken.
 
 mod address;
-mod inquiry;
 mod links;
 mod next_hop;
 mod pause;
 mod prefix;
+mod reset;
 mod source_port;
 mod strangers;
 mod unequal_mtu;
@@ -72,7 +72,7 @@ pub(crate) struct Network {
     pub next_hops: NextHops,
     /// Our own link is down, so no retry could succeed.
     pub has_outage: AtomicBool,
-    pub inquiry: inquiry::Inquiry,
+    pub reset: reset::ResetSigns,
     pub pauses: Pauses,
     pub contacts: Contacts,
     pub unequal_mtus: UnequalMtus,
@@ -93,7 +93,7 @@ impl Network {
             allowed_peers,
             next_hops: NextHops::default(),
             has_outage: AtomicBool::new(false),
-            inquiry: Default::default(),
+            reset: Default::default(),
             pauses: Pauses::default(),
             contacts: Contacts::default(),
             unequal_mtus: UnequalMtus::default(),

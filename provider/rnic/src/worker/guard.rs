@@ -156,11 +156,17 @@ impl<'a> QpGuard<'a> {
     pub(super) fn on_timer(&mut self) -> usize {
         let QpEnv { qp, worker, nic, now, .. } = &mut self.env;
         let may_be_resetting =
-            || nic.network.inquiry.is_stalled(*now) && self.transport.answer_is_overdue(*now);
+            || nic.network.reset.is_stalled(*now) && self.transport.answer_is_overdue(*now);
         // While our own link is down no retry can succeed, so the timer waits for its return.
         if qp.next_hop.is_some() && (nic.network.has_outage.load(Relaxed) || may_be_resetting()) {
             worker.scheduler.parked.push(qp.id.key);
             return 0;
+        }
+        if let Some(until) = nic.network.reset.settling(*now)
+            && qp.next_hop.is_some()
+            && self.transport.answer_is_overdue(*now)
+        {
+            self.transport.postpone_retries(*now, until);
         }
         qp.av.iter_mut().for_each(|av| av.on_timer(nic.links().in_use.kind));
         let timeouts = worker.counts.get(Stat::Timeout);
