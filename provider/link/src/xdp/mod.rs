@@ -34,7 +34,8 @@ use crate::{Claim, Control, Error, Interface, Link, Private, RxQueue, TxQueue, l
 
 /// Carries an interface's RoCEv2 frames past the kernel's network stack.
 ///
-/// Dropping it leaves the interface as it was. So does the death of the process, but for [`Offloads`].
+/// Dropping it leaves the interface as it was. So does the death of the process, but for the offloads
+/// that the program has turned off.
 pub struct XdpLink {
     // First, so that frames stop being redirected before the sockets close.
     attachment: Private<Attachment>,
