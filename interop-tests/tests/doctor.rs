@@ -158,9 +158,19 @@ fn the_reading_of_the_firewall_agrees_with_the_kernel() {
 fn the_forecast_of_the_xdp_mode_comes_true() {
     let Pair { a, b: _b } = healthy();
     a.ip("link add bridge0 up type bridge");
-    for (iface, status, mode) in [(IFACE, "ok", "generic"), ("bridge0", "warn", "generic")] {
-        finds(doctor(&a, "").args(["--iface", iface]), "xdp-mode", status, mode);
-        let devinfo = a.rfx(&["--iface", iface], "ibv_devinfo").run();
+    for (iface, link, status, mode) in [
+        (IFACE, "auto", "ok", "generic"),
+        (IFACE, "xdp", "ok", "native"),
+        ("bridge0", "auto", "ok", "generic"),
+        ("bridge0", "xdp", "warn", "generic"),
+    ] {
+        finds(
+            doctor(&a, "").env("RFX_LINK", link).args(["--iface", iface]),
+            "xdp-mode",
+            status,
+            mode,
+        );
+        let devinfo = a.rfx(&["--iface", iface, "--link", link], "ibv_devinfo").run();
         assert!(devinfo.stdout.contains(&format!("{mode} XDP")), "{devinfo}");
     }
 }

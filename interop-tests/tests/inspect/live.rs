@@ -134,7 +134,7 @@ fn the_shipped_capture_shows_the_same_and_survives_snapping() {
 fn a_lossy_stream_gives_each_message_once() {
     let Pair { a, b } = Pair::new();
     let file = scratch_dir("inspect").join("lossy.pcapng");
-    // The packet link's frames pass through the queue, which a burst overflows.
+    // The UDP link's frames pass through the queue, which a burst overflows.
     let queue = "qdisc add dev veth0 root tbf rate 50mbit burst 4k limit 8k";
     b.command("tc").args(queue.split(' ')).run();
     let pingpong = |host: &Host, flags: &[&str]| {
@@ -144,7 +144,7 @@ fn a_lossy_stream_gives_each_message_once() {
     };
     let mut server = pingpong(&a, &["--capture", file.to_str().unwrap()]).start();
     server.wait_for_port(18515);
-    pingpong(&b, &["--link", "packet"]).arg(a.ipv4().to_string()).run();
+    pingpong(&b, &["--link", "udp"]).arg(a.ipv4().to_string()).run();
     server.wait();
 
     let report = Report::of(&file);

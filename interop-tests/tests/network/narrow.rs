@@ -6,18 +6,18 @@ use rfx_rnic::{Features, Status};
 use crate::end::End;
 use crate::net::{FAR_V4, Net, assert_says, rfx};
 
-/// What a client prints whose longest frames never arrive. Over IPv4 they are standard packets, so it
-/// fails. Over IPv6 it uses delivery, which cuts its frames shorter once it knows the path's MTU.
-fn output(a: &Host, b: &Host, gid: u8, address: &str) -> Output {
+/// What a client prints whose longest frames never arrive. With standard packets it fails. With
+/// `delivery` it succeeds, since that cuts its frames to fit.
+fn output(a: &Host, b: &Host, (gid, delivery): (u8, bool), address: &str) -> Output {
     let line = format!("ib_write_bw -n 5 -s 8192 -F -u 15 -m 4096 -x {gid}");
     let mut server = rfx(b, &[], &line).start();
     server.wait_for_port(18515);
     let output = rfx(a, &[], &line)
         .arg(address)
-        .env("RFX_EXTENSIONS", if gid == 1 { "off" } else { "on" })
+        .env("RFX_EXTENSIONS", if delivery { "on" } else { "off" })
         .start()
         .wait();
-    assert_eq!(output.status.success(), gid != 1, "{output}");
+    assert_eq!(output.status.success(), delivery, "{output}");
     output
 }
 
@@ -29,7 +29,7 @@ fn by_a_router() {
     }
     middle.ip("link set near mtu 4200");
     for (gid, router) in [(1, "192.0.2.254"), (2, "2001:db8::254")] {
-        let output = output(a, b, gid, FAR_V4);
+        let output = output(a, b, (gid, gid == 2), FAR_V4);
         assert_says(&output, &format!("router {router} reports an MTU of 1500"));
         assert_says(&output, "or use a path MTU of 1024");
     }
@@ -44,7 +44,9 @@ fn by_a_switch_that_says_nothing() {
     middle.ip("link set near mtu 4200");
     middle.ip("link set far mtu 2500");
     for (gid, peer) in [(1, "192.0.2.2"), (2, "2001:db8::2")] {
-        let output = output(a, b, gid, "192.0.2.2");
+        // Delivery may never lose a frame that it needs, and then has nothing to say.
+        output(a, b, (gid, true), "192.0.2.2");
+        let output = output(a, b, (gid, false), "192.0.2.2");
         assert_says(&output, &format!("the path to {peer} is too small for a path MTU of 4096"));
         assert_says(
             &output,

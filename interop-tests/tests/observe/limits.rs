@@ -5,7 +5,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use rfx_interop::{Host, IFACE, Pair, Run, wait_until};
-use rfx_rnic::{CommitMode, Device, Features, QpType, Records, Work};
+use rfx_rnic::{CommitMode, Device, Features, LinkChoice, QpType, Records, Work};
 use serde_json::Value;
 
 use crate::{End, config, rfx};
@@ -35,8 +35,12 @@ struct Seen {
 
 impl Bed {
     fn new(extensions: Features) -> Self {
+        Self::on(LinkChoice::Packet, extensions)
+    }
+
+    fn on(link: LinkChoice, extensions: Features) -> Self {
         let (hosts, mut config) = (Pair::new(), config(Records::Off));
-        config.extensions = extensions;
+        (config.link, config.extensions) = (link, extensions);
         let open = |host: &Host| host.enter(|| Device::open(&config)).unwrap();
         Self { sender: open(&hosts.a), receiver: open(&hosts.b), hosts }
     }
@@ -155,7 +159,8 @@ fn the_commit_window() {
 #[test]
 fn the_network_window() {
     for extensions in [Features::empty(), Features::all()] {
-        let bed = Bed::new(extensions);
+        // The packet link would wait for the queue, and lose nothing.
+        let bed = Bed::on(LinkChoice::Udp, extensions);
         // A longer queue could take all that the program has outstanding.
         bed.shape("256k");
         let seen = bed.watch(&End::new(&bed.sender), &End::new(&bed.receiver), FLOOD);
