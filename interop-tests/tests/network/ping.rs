@@ -31,11 +31,12 @@ fn finish(mut ping: Process, verdict: &str, words: &str) -> Value {
     report
 }
 
-/// Pings over both IP versions at once, as an ordinary user. `words` are in the line for each.
+/// Pings over both IP versions, as an ordinary user. `words` are in the line for each. They take turns,
+/// since a process that leaves the shared port can take another's reply with it.
 #[track_caller]
 fn finds(net: &Net, verdict: &str, words: [&str; 2]) -> [Value; 2] {
-    let [v4, v6] = [FAR_V4, FAR_V6].map(|address| start(&net.a, false, address));
-    [finish(v4, verdict, words[0]), finish(v6, verdict, words[1])]
+    [(FAR_V4, words[0]), (FAR_V6, words[1])]
+        .map(|(address, words)| finish(start(&net.a, false, address), verdict, words))
 }
 
 fn add_rule(host: &Host, chain: &str, rule: &str) {
@@ -54,7 +55,8 @@ fn a_host_on_any_link_answers_once() {
             assert!(
                 report["answered_by"] == "rfx"
                     && report["answered"] == 3
-                    && report["path_mtu"] == 1024
+                    && report["path_mtu"] == 1024,
+                "{link:?} {report}"
             );
             assert!(report["round_trip_us"].as_f64().unwrap() > 1.0, "{report}");
         }
