@@ -43,7 +43,8 @@ pub fn rfx_runs_beside_rxe(bed: &Bed, guest: &Guest) -> Result<(), Failed> {
         wait_until("the server listens", || bed.peer.listens_on(PORT) || !server.is_running());
         assert!(server.is_running(), "on {device}: {}", server.wait());
         if device == "rfx0" {
-            wait_until("packet memory is on huge pages", || free_huge_pages() == 3);
+            // A kernel that does not tell whether the driver has zero-copy is given room for that.
+            wait_until("packet memory is on huge pages", || (2..=3).contains(&free_huge_pages()));
         }
         client.args(pingpong.split(' ')).arg(address).run();
         let server = server.succeed();
