@@ -57,6 +57,7 @@ pub fn report(table: &mut Table, fd: RawFd, notice: Notice) -> Result<rdma_ucm_e
             offer = carrying(private_data);
             (EventType::Unreachable, status.into())
         }
+        Event::Posted { .. } => return Err(ENOENT),
         Event::Joined { tag, address: group } => {
             let member = table.groups.get_mut(&tag).ok_or(ENOENT)?;
             member.reported += 1;

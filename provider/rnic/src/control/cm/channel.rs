@@ -1,7 +1,7 @@
 //! Events, and the queue in which they wait for the program.
 
 use std::collections::VecDeque;
-use std::io::{self, Read, Write};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -9,6 +9,8 @@ use std::task::Waker;
 
 use rfx_link::Private;
 use rfx_link::descriptors::briefly;
+use rustix::net::sockopt::set_socket_send_buffer_size;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use crate::Address;
 use crate::sync::Mutex;
@@ -76,6 +78,10 @@ pub enum Event {
         tag: u32,
         address: Address,
     },
+    /// Holds the place of an event that the channel's owner has [posted](Channel::post), and keeps itself.
+    Posted {
+        tag: u32,
+    },
 }
 
 #[derive(Debug)]
@@ -108,12 +114,35 @@ struct Signal {
     writer: Private<UnixStream>,
 }
 
+impl Signal {
+    const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+
+    fn new() -> io::Result<Self> {
+        let pair = || UnixStream::pair().map(|ends| <[_; 2]>::from(ends).map(Private::new));
+        let [reader, writer] = briefly(pair)?;
+        // The kernel's channel never polls as writable. Nor does a socket whose buffer is full.
+        set_socket_send_buffer_size(&reader, 0)?;
+        while send(&reader, &[0; 2048], Self::SEND).is_ok() {}
+        Ok(Self { reader, writer })
+    }
+
+    /// Each new event sends a byte, even if one waits already: edge-triggered epoll wakes only for that.
+    fn follow(&self, before: usize, after: usize) {
+        let (Some(reader), Some(writer)) = (self.reader.own(), self.writer.own()) else { return };
+        // With two bytes at most in the socket, neither call can fail.
+        if after > before {
+            let _ = send(writer, &[0], Self::SEND);
+        }
+        if before > 0 && (after > before || after == 0) {
+            let _ = recv(reader, &mut [0], RecvFlags::DONTWAIT);
+        }
+    }
+}
+
 impl Channel {
     /// A channel with a [descriptor](Self::descriptor).
     pub fn pollable() -> io::Result<Self> {
-        let pair = || UnixStream::pair().map(|ends| <[_; 2]>::from(ends).map(Private::new));
-        let [reader, writer] = briefly(pair)?;
-        let signal = Some(Signal { reader, writer });
+        let signal = Some(Signal::new()?);
         Ok(Self(Arc::new(Shared { signal, ..Shared::default() })))
     }
 
@@ -148,7 +177,13 @@ impl Channel {
         });
     }
 
-    pub(crate) fn withdraw(&self, unwanted: impl Fn(&Notice) -> bool) -> VecDeque<Notice> {
+    /// Adds an event to a channel that is waited for only through its descriptor.
+    pub fn post(&self, notice: Notice) {
+        self.change(|queue| queue.notices.push_back(notice));
+    }
+
+    /// Takes out the waiting events that are `unwanted`, oldest first.
+    pub fn withdraw(&self, unwanted: impl Fn(&Notice) -> bool) -> VecDeque<Notice> {
         self.change(|queue| {
             let withdrawn;
             (withdrawn, queue.notices) = queue.notices.drain(..).partition(unwanted);
@@ -158,17 +193,10 @@ impl Channel {
 
     fn change<T>(&self, change: impl FnOnce(&mut Queue) -> T) -> T {
         let queue = &mut *self.0.queue.lock();
-        let was_empty = queue.notices.is_empty();
+        let before = queue.notices.len();
         let result = change(queue);
-        if let Some(Signal { reader, writer }) = &self.0.signal
-            && let (Some(mut reader), Some(mut writer)) = (reader.own(), writer.own())
-        {
-            // With one byte at most in the socket, neither call can block or fail.
-            let _ = match (was_empty, queue.notices.is_empty()) {
-                (true, false) => writer.write(&[0]),
-                (false, true) => reader.read(&mut [0]),
-                _ => Ok(0),
-            };
+        if let Some(signal) = &self.0.signal {
+            signal.follow(before, queue.notices.len());
         }
         result
     }
