@@ -60,6 +60,7 @@ silent_scenarios! {
     contexts_share_the_device another_vendors_objects
 
     shared_channel channel_closed_by_the_program destroy_waits_for_acks cq_overrun
+    arming_a_queue_with_entries arming_after_messages
     no_event_outlives_its_object solicited_only connection_events forked_child
     cancelled_thread no_verb_is_a_cancellation_point exit_in_a_signal_handler a_child_holds_nothing
     descriptors_closed descriptors_closed_amid_calls descriptors_closed_by_a_child

@@ -58,6 +58,36 @@ static void shared_channel(void) {
 }
 ALONE(shared_channel)
 
+/* Arms the queue, and returns how many events there are then. */
+static int events_on_arming(bool solicited_only) {
+    int events = 0;
+    OK(ibv_req_notify_cq(cq, solicited_only));
+    for (; readable(channel->fd); events++)
+        CHECK(next_notified() == cq);
+    return events;
+}
+
+static void arming_a_queue_with_entries(void) {
+    struct ibv_qp *qp = failed_qp(cq);
+    OK(post_receive(qp, 1, piece(0, 1)));
+    OK(post_receive(qp, 2, piece(0, 1)));
+    EQUAL(events_on_arming(false), 1);
+    /* A poll has left one behind. */
+    COMPLETES(cq, 1, IBV_WC_WR_FLUSH_ERR);
+    EQUAL(events_on_arming(false), 1);
+    /* One has come since the event, and a failure counts as solicited. */
+    OK(post_receive(qp, 3, piece(0, 1)));
+    EQUAL(events_on_arming(true), 1);
+    /* The usual order is to take the event, arm, and only then poll. That costs no second event. */
+    EQUAL(events_on_arming(false), 0);
+    COMPLETES(cq, 2, IBV_WC_WR_FLUSH_ERR);
+    COMPLETES(cq, 3, IBV_WC_WR_FLUSH_ERR);
+    EQUAL(events_on_arming(false), 0);
+    OK(post_receive(qp, 4, piece(0, 1)));
+    CHECK(next_notified() == cq && !readable(channel->fd));
+}
+ALONE(arming_a_queue_with_entries)
+
 static void channel_closed_by_the_program(void) {
     struct ibv_qp *qp = failed_qp(cq);
     OK(close(channel->fd));
@@ -198,6 +228,33 @@ static void solicited_only_responder(void) {
     COMPLETES(cq, 2, IBV_WC_SUCCESS);
 }
 PAIRED(solicited_only)
+
+static void arming_after_messages_requester(void) {
+    struct ibv_qp *qp = connect_qp(new_qp(cq));
+    for (int id = 1; id <= 2; id++) {
+        meet();
+        struct ibv_sge element = piece(0, 8);
+        struct ibv_send_wr wr = request(id, IBV_WR_SEND, &element);
+        wr.send_flags |= id == 2 ? IBV_SEND_SOLICITED : 0;
+        OK(post(qp, wr));
+        COMPLETES(cq, id, IBV_WC_SUCCESS);
+        meet();
+    }
+}
+
+static void arming_after_messages_responder(void) {
+    struct ibv_qp *qp = connect_qp(new_qp(cq));
+    OK(post_receive(qp, 1, piece(0, 8)));
+    OK(post_receive(qp, 2, piece(0, 8)));
+    meet();
+    meet();
+    EQUAL(events_on_arming(true), 0);
+    EQUAL(events_on_arming(false), 1);
+    meet();
+    meet();
+    EQUAL(events_on_arming(true), 1);
+}
+PAIRED(arming_after_messages)
 
 static void connection_events_requester(void) {
     struct ibv_qp *qp = connect_qp(new_qp(cq));

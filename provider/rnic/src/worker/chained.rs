@@ -80,6 +80,17 @@ impl<T: Copy> ChainedQueue<T> {
         self.slots[self.index(self.head)].entry.as_ref()
     }
 
+    /// Oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        (self.head..self.tail)
+            .filter_map(|position| self.slots[self.index(position)].entry.as_ref())
+    }
+
+    /// A value that differs after any entry has come or gone.
+    pub fn version(&self) -> (u64, usize) {
+        (self.tail, self.len())
+    }
+
     /// Whether an entry can be [appended](Self::append) as it is.
     #[inline(always)]
     pub fn has_room(&self) -> bool {

@@ -57,6 +57,8 @@ pub(super) struct CqState {
     overrun_waker: Option<Waker>,
     wakers: Vec<Waker>,
     solicited_only: bool,
+    /// What it held when the wakers were last woken.
+    announced: [(u64, usize); 2],
     /// No worker may own it any more.
     is_shared: bool,
 }
@@ -78,6 +80,11 @@ pub(crate) struct Cq {
 #[inline]
 fn worker_in(index: u8) -> Option<u8> {
     (index != NO_WORKER).then_some(index)
+}
+
+/// A plain WRITE cannot be marked as solicited, yet its sender waits for this program.
+fn is_urgent(arrival: &Arrival) -> bool {
+    arrival.solicited || arrival.receive.is_none()
 }
 
 /// Where its state is.
@@ -195,14 +202,12 @@ impl Cq {
 
 /// For the queue pairs that use it.
 impl Cq {
-    /// A completion that `is_urgent` also wakes those who wait for solicited events only.
     #[inline(always)]
     pub(super) fn push(
         &self,
         nic: &Nic,
         worker: &mut Resources,
         chain: &Chain,
-        is_urgent: bool,
         cqe: impl FnOnce() -> Cqe,
     ) -> Result<(), Overrun> {
         // With room in the worker's own ring and nobody waiting, nothing else is needed.
@@ -214,7 +219,7 @@ impl Cq {
             return Ok(());
         }
         cold_path();
-        self.push_and_notify(nic, worker, chain, is_urgent, &cqe())
+        self.push_and_notify(nic, worker, chain, &cqe())
     }
 
     #[inline(never)]
@@ -223,7 +228,6 @@ impl Cq {
         nic: &Nic,
         worker: &mut Resources,
         chain: &Chain,
-        is_urgent: bool,
         cqe: &Cqe,
     ) -> Result<(), Overrun> {
         let Resources { index, cqs, callbacks, .. } = worker;
@@ -232,7 +236,7 @@ impl Cq {
                 return Err(self.overrun(state, *index, nic, callbacks));
             }
             self.append(state, *index, chain, || *cqe);
-            state.notify(is_urgent, &nic.activity, callbacks);
+            state.notify(cqe.is_urgent(), &nic.activity, callbacks);
             Ok(())
         })
     }
@@ -283,8 +287,7 @@ impl Cq {
         self.change(cqs, |state| {
             state.arrivals.push(chain, || (qp, arrival));
             self.publish_arrivals(state);
-            // A plain WRITE cannot be marked as solicited, yet its sender waits for this program.
-            state.notify(arrival.solicited || arrival.receive.is_none(), &nic.activity, callbacks);
+            state.notify(is_urgent(&arrival), &nic.activity, callbacks);
         });
     }
 }
@@ -327,16 +330,23 @@ impl Cq {
 
     pub fn arm(&self, workers: &Workers, solicited_only: bool, waker: &Waker) {
         let mut waker = Some(waker.clone());
-        self.locked(workers, |state| {
-            if state.wakers.is_empty() {
-                workers.nic.activity.armed();
-                state.solicited_only = true;
-            }
-            state.solicited_only &= solicited_only;
-            let new = waker.take_if(|new| !state.wakers.iter().any(|armed| armed.will_wake(new)));
-            state.wakers.extend(new);
-        });
+        self.locked(workers, |state| state.arm(solicited_only, &mut waker, &workers.nic.activity));
         workers.nic.thread.program_waits();
+    }
+
+    /// As [`Self::arm`], but entries that are here count too, unless the queue is just as it was
+    /// when the wakers were last woken: the program has yet to act on that.
+    pub fn arm_or_wake(&self, workers: &Workers, solicited_only: bool, waker: &Waker) {
+        let (mut waker, mut callbacks) = (Some(waker.clone()), Callbacks::default());
+        let has_news = self.locked(workers, |state| {
+            state.arm(solicited_only, &mut waker, &workers.nic.activity);
+            let has_news = state.has_news();
+            if has_news {
+                state.wake(&workers.nic.activity, &mut callbacks);
+            }
+            has_news
+        });
+        if has_news { callbacks.run(workers) } else { workers.nic.thread.program_waits() }
     }
 
     /// Takes back `waker`, or with `None` every waker.
@@ -365,6 +375,28 @@ impl CqState {
         }
     }
 
+    /// Takes `waker`, unless it has one like it.
+    fn arm(&mut self, solicited_only: bool, waker: &mut Option<Waker>, activity: &Activity) {
+        if self.wakers.is_empty() {
+            activity.armed();
+            self.solicited_only = true;
+        }
+        self.solicited_only &= solicited_only;
+        let new = waker.take_if(|new| !self.wakers.iter().any(|armed| armed.will_wake(new)));
+        self.wakers.extend(new);
+    }
+
+    fn version(&self) -> [(u64, usize); 2] {
+        [self.completions.version(), self.arrivals.version()]
+    }
+
+    /// Whether it holds an entry that the wakers wait for, and has changed since they were woken.
+    fn has_news(&self) -> bool {
+        let completions = self.completions.iter().map(Cqe::is_urgent);
+        let mut urgencies = completions.chain(self.arrivals.iter().map(|(_, it)| is_urgent(it)));
+        self.announced != self.version() && urgencies.any(|urgent| urgent || !self.solicited_only)
+    }
+
     #[inline(always)]
     fn notify(&mut self, solicited: bool, activity: &Activity, callbacks: &mut Callbacks) {
         if !self.wakers.is_empty() && (solicited || !self.solicited_only) {
@@ -375,6 +407,7 @@ impl CqState {
     #[cold]
     #[inline(never)]
     fn wake(&mut self, activity: &Activity, callbacks: &mut Callbacks) {
+        self.announced = self.version();
         callbacks.wake(self.wakers.drain(..));
         activity.disarmed();
     }

@@ -64,8 +64,8 @@ pub struct Wc {
     pub slid: u16,
     pub sl: u8,
     pub dlid_path_bits: u8,
-    /// With no gap at the end, one store writes all the short members.
-    padding: u16,
+    /// It lies in C's padding. With no gap at the end, one store writes all the short members.
+    solicited: u16,
 }
 
 impl Wc {
@@ -110,7 +110,7 @@ impl Cqe {
             slid: 0,
             sl: if grh == Some(Grh::Ipv4) { Wc::SL_IPV4 } else { 0 },
             dlid_path_bits: 0,
-            padding: 0,
+            solicited: done.solicited.into(),
         };
         Self { wc, at, held: done.held.unwrap_or(0), qp: qp.id }
     }
@@ -120,6 +120,11 @@ impl Cqe {
         let wc = &mut self.wc;
         (wc.opcode, wc.status, self.held) = (Kind::Receive, Status::Flushed, 0);
         (wc.byte_len, wc.vendor_err, wc.imm_data, wc.wc_flags) = (0, 0, 0, 0);
+    }
+
+    /// Whether it is for those who wait for solicited events only.
+    pub(super) fn is_urgent(&self) -> bool {
+        self.wc.solicited != 0 || self.wc.status != Status::Success
     }
 
     #[inline]

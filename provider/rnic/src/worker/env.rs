@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rfx_transport::{
     Access, Arrival, Atomic, Binding, Claim, Completion, Counter, Event, Fault, Host, Inspector,
-    Overrun, ReceiveRequest, Remote, Sge, Snapshot, SnapshotError, Status, Time, UnequalMtu,
+    Overrun, ReceiveRequest, Remote, Sge, Snapshot, SnapshotError, Time, UnequalMtu,
 };
 
 use super::chained::Chain;
@@ -192,13 +192,11 @@ impl Host for QpEnv<'_> {
                 (cq, &unchained)
             }
         };
-        let is_urgent = completion.solicited || completion.status != Status::Success;
         let now = self.now;
         cq.push(
             self.nic,
             self.worker,
             chain,
-            is_urgent,
             #[inline(always)]
             || Cqe::new(&completion, qp, now),
         )

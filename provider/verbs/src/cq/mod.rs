@@ -127,7 +127,7 @@ pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -
     status(|| {
         context.refuse_if_inherited()?;
         if let Some((_, waker)) = &cq.notices {
-            cq.queue.arm(solicited_only != 0, waker);
+            cq.queue.arm_or_wake(solicited_only != 0, waker);
         }
         Ok(())
     })

@@ -251,6 +251,13 @@ impl CompletionQueue {
         self.shared().arm(self.device().workers(), solicited_only, waker);
     }
 
+    /// As [`Self::arm`], by the rule of `ibv_req_notify_cq`: an entry that is here already wakes
+    /// `waker` at once, unless nothing has come or been polled since the last wake.
+    #[doc(hidden)]
+    pub fn arm_or_wake(&self, solicited_only: bool, waker: &Waker) {
+        self.shared().arm_or_wake(self.device().workers(), solicited_only, waker);
+    }
+
     /// Has `waker` woken when the queue overruns, as [`Self::arm`] would wake it.
     pub fn on_overrun(&self, waker: Waker) {
         self.shared().on_overrun(self.device().workers(), Some(waker));
