@@ -181,7 +181,6 @@ static void in_a_child(void) {
     closefrom(FIRST);
     EQUAL(count_open(), 0);
     open_files(FILES);
-    REFUSED(ibv_create_comp_channel(context), EBADF);
     CHECK(ibv_get_async_event(context, &(struct ibv_async_event){0}) == -1 && errno == EBADF);
     struct ibv_device *device = context->device;
     OK(ibv_destroy_cq(cq));

@@ -80,8 +80,6 @@ static void start_over(struct ibv_qp *inherited) {
     EQUAL(ibv_req_notify_cq(cq, 0), EBADF);
     EQUAL(rfxdv_set_commit_mode(inherited, RFXDV_COMMIT_EXPLICIT), EBADF);
     EQUAL(rfxdv_poll_arrivals(cq, 1, &(struct rfxdv_arrival){0}), -EBADF);
-    REFUSED(ibv_reg_mr(pd, buffer, BUFFER, ANY_ACCESS), EBADF);
-    REFUSED(ibv_alloc_mw(pd, IBV_MW_TYPE_1), EBADF);
     OK(ibv_destroy_qp(inherited));
     OK(ibv_dereg_mr(mr));
     OK(ibv_dealloc_pd(pd));

@@ -34,8 +34,7 @@ pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *
 pub unsafe extern "C" fn destroy_ah(ah: *mut ibv_ah) -> c_int {
     // SAFETY: the handle is ours, and the program gives it up.
     status(|| unsafe {
-        let context = Context::of((*ah).context);
-        context.destroy(|| {
+        Ah::destroy(ah, |context| {
             context.ahs.remove(ah);
             Ok(())
         })

@@ -52,8 +52,7 @@ pub unsafe extern "C" fn alloc_parent_domain(
 pub unsafe extern "C" fn dealloc_pd(pd: *mut ibv_pd) -> c_int {
     // SAFETY: the domain is ours, and is not touched once removed.
     status(|| unsafe {
-        let context = Context::of((*pd).context);
-        context.destroy(|| {
+        Pd::destroy(pd, |context| {
             ensure(Arc::strong_count(&Pd::at(pd).domain) == 1, EBUSY)?;
             context.pds.remove(pd);
             Ok(())
@@ -75,8 +74,7 @@ pub unsafe extern "C" fn alloc_td(
 pub unsafe extern "C" fn dealloc_td(td: *mut ibv_td) -> c_int {
     // SAFETY: the domain is ours, and is not touched once removed.
     status(|| unsafe {
-        let context = Context::of((*td).context);
-        context.destroy(|| {
+        Td::destroy(td, |context| {
             ensure(Arc::strong_count(Td::at(td)) == 1, EBUSY)?;
             context.tds.remove(td);
             Ok(())

@@ -6,10 +6,12 @@ use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use rfx_link::Origin;
 use rfx_link::sync::Mutex;
 
 use crate::abi::verbs::ibv_context;
 use crate::boundary::{EINVAL, Result, ensure};
+use crate::context::Context;
 
 /// Shares in the objects that one was made from. They refuse to be destroyed while it has them.
 pub type InUse = Vec<Arc<dyn Any>>;
@@ -19,6 +21,7 @@ pub type InUse = Vec<Arc<dyn Any>>;
 pub struct Object<C, T> {
     c: UnsafeCell<C>,
     state: T,
+    origin: Origin,
 }
 
 impl<C, T> Object<C, T> {
@@ -44,7 +47,37 @@ impl<C, T> Object<C, T> {
         // SAFETY: the caller's promise, and what a context of ours has made is ours.
         unsafe {
             ensure(pointer.cast::<*mut ibv_context>().as_ref() == Some(&context), EINVAL)?;
-            Ok(Self::at(pointer))
+            Self::at(pointer).refuse_if_inherited().map(|()| Self::at(pointer))
+        }
+    }
+
+    /// Whether this is a forked child's copy, which must be left as it is.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
+    #[inline]
+    pub fn refuse_if_inherited(&self) -> Result<()> {
+        if self.is_inherited() { Err(rfx_rnic::Error::Inherited.into()) } else { Ok(()) }
+    }
+
+    /// Runs the body of a call that destroys the object. If that is inherited, the call succeeds
+    /// without effect, because it is still the parent's.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::at`], and the C object starts with its context.
+    pub unsafe fn destroy<Head>(
+        pointer: *mut Head,
+        body: impl FnOnce(&Context) -> Result<()>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if Self::at(pointer).is_inherited() {
+                return Ok(());
+            }
+            body(Context::of(*pointer.cast()))
         }
     }
 }
@@ -71,7 +104,8 @@ impl<C, T> Objects<Object<C, T>> {
     pub fn insert(&self, build: impl FnOnce(*mut C) -> Result<(C, T)>) -> Result<*mut C> {
         let mut place = Box::<Object<C, T>>::new_uninit();
         let (c, state) = build(place.as_mut_ptr().cast())?;
-        let object = Box::into_raw(Box::write(place, Object { c: c.into(), state }));
+        let object =
+            Box::into_raw(Box::write(place, Object { c: c.into(), state, origin: Origin::here() }));
         self.0.lock().insert(object);
         Ok(object.cast())
     }

@@ -91,8 +91,8 @@ pub unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> c_i
 pub unsafe extern "C" fn destroy_srq(srq: *mut ibv_srq) -> c_int {
     // SAFETY: the queue is ours, and is not touched once removed.
     status(|| unsafe {
-        let (context, state) = (Context::of((*srq).context), Srq::at(srq));
-        context.destroy(|| {
+        Srq::destroy(srq, |context| {
+            let state = Srq::at(srq);
             ensure(Arc::strong_count(&state.queue) == 1, EBUSY)?;
             let read = state.events.retire();
             let acknowledged = &raw const (*srq).events_completed;

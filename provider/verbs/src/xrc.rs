@@ -99,8 +99,7 @@ pub unsafe extern "C" fn open_xrcd(
 pub unsafe extern "C" fn close_xrcd(xrcd: *mut ibv_xrcd) -> c_int {
     // SAFETY: the domain is ours, and is not touched once removed.
     status(|| unsafe {
-        let context = Context::of((*xrcd).context);
-        context.destroy(|| {
+        Xrcd::destroy(xrcd, |context| {
             ensure(Arc::strong_count(Xrcd::at(xrcd)) == 1, EBUSY)?;
             context.xrcds.remove(xrcd);
             Ok(())

@@ -107,8 +107,8 @@ pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, capacity: c_int) -> c_int {
 pub unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
     // SAFETY: the queue is ours, and is not touched once removed.
     status(|| unsafe {
-        let (context, state) = (Context::of((*cq).context), Cq::at(cq));
-        context.destroy(|| {
+        Cq::destroy(cq, |context| {
+            let state = Cq::at(cq);
             ensure(Arc::strong_count(&state.queue) == 1, EBUSY)?;
             let notices = state.notices.as_ref().map_or(0, |(source, _)| source.retire());
             let errors = state.errors.retire();
@@ -122,10 +122,10 @@ pub unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
 }
 
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
-    // SAFETY: the queue and its context are ours.
-    let (context, cq) = unsafe { (Context::of((*cq).context), Cq::at(cq)) };
+    // SAFETY: the queue is ours.
+    let cq = unsafe { Cq::at(cq) };
     status(|| {
-        context.refuse_if_inherited()?;
+        cq.refuse_if_inherited()?;
         if let Some((_, waker)) = &cq.notices {
             cq.queue.arm_or_wake(solicited_only != 0, waker);
         }

@@ -119,10 +119,9 @@ pub unsafe extern "C" fn poll_arrivals(
     into: *mut rfxdv_arrival,
 ) -> c_int {
     data_path_count(|| {
-        // SAFETY: the queue and its context are ours, and the array is null or has room for `max`.
-        let (context, cq, slots) =
-            unsafe { (Context::of((*cq).context), Cq::at(cq), output(into, max)?) };
-        context.refuse_if_inherited()?;
+        // SAFETY: the queue is ours, and the array is null or has room for `max`.
+        let (cq, slots) = unsafe { (Cq::at(cq), output(into, max)?) };
+        cq.refuse_if_inherited()?;
         let mut taken = 0;
         while taken < slots.len()
             && let Some(arrival) = cq.queue.poll_numbered_arrival()

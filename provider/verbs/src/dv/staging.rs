@@ -31,8 +31,8 @@ unsafe fn with_staged<T>(
     work: impl FnOnce(&rfx_rnic::MemoryRegion) -> Result<T>,
 ) -> Result<T> {
     // SAFETY: the caller's promise.
-    let (context, mr) = unsafe { (Context::of((*mr).context), Mr::at(mr)) };
-    context.refuse_if_inherited()?;
+    let mr = unsafe { Mr::at(mr) };
+    mr.refuse_if_inherited()?;
     let region = &mr.lock().region;
     ensure(region.is_staged(), EINVAL)?;
     work(region)
@@ -98,8 +98,7 @@ pub unsafe extern "C" fn read_guard(
 pub unsafe extern "C" fn close_guard(guard: *mut rfxdv_guard) -> c_int {
     // SAFETY: the guard is ours, and the program gives it up.
     status(|| unsafe {
-        let context = Context::of((*guard).context);
-        context.destroy(|| {
+        Guard::destroy(guard, |context| {
             context.guards.remove(guard);
             Ok(())
         })

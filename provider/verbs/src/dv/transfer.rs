@@ -49,12 +49,10 @@ pub unsafe extern "C" fn wait(
     bitmap: *mut u8,
     size: usize,
 ) -> c_int {
-    // SAFETY: the transfer is ours, and so is its context.
-    let (context, needed, transfer) = unsafe {
-        (Context::of((*transfer).context), (*transfer).bitmap_size as usize, Transfer::at(transfer))
-    };
+    // SAFETY: the transfer is ours.
+    let (needed, transfer) = unsafe { ((*transfer).bitmap_size as usize, Transfer::at(transfer)) };
     count(|| {
-        context.refuse_if_inherited()?;
+        transfer.refuse_if_inherited()?;
         ensure(size == 0 || size >= needed && !bitmap.is_null(), EINVAL)?;
         let arrived = transfer.wait(Duration::from_micros(quiet_us.into()));
         if size > 0 {
@@ -69,8 +67,7 @@ pub unsafe extern "C" fn wait(
 pub unsafe extern "C" fn destroy(transfer: *mut rfxdv_transfer) -> c_int {
     // SAFETY: the transfer is ours, and the program gives it up.
     status(|| unsafe {
-        let context = Context::of((*transfer).context);
-        context.destroy(|| {
+        Transfer::destroy(transfer, |context| {
             context.transfers.remove(transfer);
             Ok(())
         })

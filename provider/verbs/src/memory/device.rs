@@ -62,8 +62,7 @@ pub unsafe extern "C" fn alloc_dm(
 pub unsafe extern "C" fn free_dm(dm: *mut ibv_dm) -> c_int {
     // SAFETY: the memory is ours, and is not touched once removed.
     status(|| unsafe {
-        let context = Context::of((*dm).context);
-        context.destroy(|| {
+        Dm::destroy(dm, |context| {
             ensure(Arc::strong_count(Dm::at(dm)) == 1, EBUSY)?;
             context.dms.remove(dm);
             Ok(())

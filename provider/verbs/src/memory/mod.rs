@@ -120,7 +120,9 @@ pub unsafe extern "C" fn rereg_mr(
 ) -> c_int {
     status(|| {
         // SAFETY: the region is ours.
-        let (context, mut current) = unsafe { ((*mr).mr.context, Mr::at(mr).lock()) };
+        let (context, mr) = unsafe { ((*mr).mr.context, Mr::at(mr)) };
+        mr.refuse_if_inherited()?;
+        let mut current = mr.lock();
         let mut request = current.request.clone();
         ensure(changes != 0 && request.memory.is_none(), EINVAL)?;
         if changes & IBV_REREG_MR_CHANGE_TRANSLATION != 0 {
@@ -145,8 +147,7 @@ pub unsafe extern "C" fn rereg_mr(
 pub unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {
     // SAFETY: the region is ours, and is not touched once removed.
     status(|| unsafe {
-        let context = Context::of((*mr).context);
-        context.destroy(|| {
+        Mr::destroy(mr, |context| {
             ensure(!Mr::at(mr).lock().region.has_windows(), EBUSY)?;
             context.mrs.remove(mr);
             Ok(())

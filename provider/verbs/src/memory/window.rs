@@ -40,8 +40,7 @@ pub unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, type_: u32) -> *mut ibv_mw {
 pub unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
     // SAFETY: the window is ours, and the program gives it up.
     status(|| unsafe {
-        let context = Context::of((*mw).context);
-        context.destroy(|| {
+        Mw::destroy(mw, |context| {
             context.mws.remove(mw);
             Ok(())
         })

@@ -13,7 +13,6 @@ use rfx_rnic::{Attributes, CongestionSettings, Event, QueuePair, State};
 use crate::abi::driver::verbs_qp;
 use crate::abi::verbs::*;
 use crate::boundary::{EBUSY, EINVAL, ensure, status, warn};
-use crate::context::Context;
 use crate::events::{EventSource, await_acks};
 use crate::held::Held;
 use crate::objects::{InUse, Object};
@@ -117,8 +116,7 @@ fn event_type(event: Event) -> u32 {
 pub unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the queue pair is ours, and is not touched once removed.
     status(|| unsafe {
-        let context = Context::of((*qp).context);
-        context.destroy(|| {
+        Qp::destroy(qp, |context| {
             ensure(!Qp::at(qp).pair.is_attached(), EBUSY)?;
             let read = Qp::at(qp).events.retire();
             let acknowledged = &raw const (*qp).events_completed;
