@@ -95,6 +95,29 @@ fn the_users_preload_stays_and_ours_is_added_once() {
 }
 
 #[test]
+fn address_sanitizer_starts_whoever_sets_its_options() {
+    let Pair { a, b: _b } = Pair::new();
+    let build = |name, flag| {
+        let program = CProgram::new(name, &["interop-tests/tests/cli/overflow.c"]);
+        program.flag("-fsanitize=address").flag(flag).build()
+    };
+    let (plain, with_defaults) = (build("overflow", "-O0"), build("overflow-own", "-DOWN_OPTIONS"));
+    for (program, outside, script, status) in [
+        (&plain, "", r#""$0""#, 1),
+        (&plain, "exitcode=7", r#""$0""#, 7),
+        (&plain, "", r#"ASAN_OPTIONS=exitcode=8 "$0""#, 8),
+        (&with_defaults, "", r#""$0""#, 9),
+        (&with_defaults, "exitcode=7", r#""$0""#, 7),
+    ] {
+        let mut shell = a.rfx(&[], "sh");
+        let output = shell.args(["-c", script]).arg(program).env("ASAN_OPTIONS", outside);
+        let output = output.start().wait();
+        assert_eq!((&*output.stdout, output.status.code()), ("rfx0\n", Some(status)), "{output}");
+        assert!(output.stderr.contains("heap-buffer-overflow"), "{output}");
+    }
+}
+
+#[test]
 fn flags_override_variables() {
     let Pair { a, b: _b } = Pair::new();
     let settings = |flags| {

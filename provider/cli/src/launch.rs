@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
@@ -124,6 +124,7 @@ impl Settings {
         };
         let mut variables = vec![
             ("LD_PRELOAD", preload(users)?),
+            ("ASAN_OPTIONS", asan_options()),
             ("RFX_IFACE", interfaces.join(",").into()),
             ("RFX_COMMIT", word(self.commit.unwrap_or(commit))),
             ("RFX_LINK", word(self.link.unwrap_or(link))),
@@ -157,7 +158,18 @@ fn word(choice: impl ValueEnum) -> OsString {
     choice.to_possible_value().expect("no choice is hidden").get_name().into()
 }
 
-/// The user's list stays in front: a sanitizer's runtime insists on being first.
+/// The library tells AddressSanitizer that it may be ahead of it, but is not asked in a program that
+/// has default options of its own. The user's options come last, and so prevail.
+fn asan_options() -> OsString {
+    const OURS: &str = "verify_asan_link_order=0";
+    match env::var_os("ASAN_OPTIONS").filter(|theirs| !theirs.is_empty()) {
+        None => OURS.into(),
+        Some(theirs) if theirs.as_bytes().starts_with(OURS.as_bytes()) => theirs,
+        Some(theirs) => [OURS.into(), theirs].join(OsStr::new(":")),
+    }
+}
+
+/// The user's list stays in front, where a sanitizer's runtime would rather be.
 pub fn preload(users: Users) -> Result<OsString, Failure> {
     let existing = env::var_os("LD_PRELOAD").unwrap_or_default();
     let library = library::path(users)?.into_os_string();

@@ -6,6 +6,7 @@
 //!
 //! This library's own calls arrive here too, those of Rust's standard library included.
 
+mod asan;
 mod close;
 mod exit;
 mod next;
