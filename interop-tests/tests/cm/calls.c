@@ -1,95 +1,15 @@
-/* Cases for librdmacm's calls. Usage: calls CASE ADDRESS, where the server has ADDRESS. */
-#define _GNU_SOURCE
-#include <arpa/inet.h>
-#include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <malloc.h>
-#include <poll.h>
-#include <pthread.h>
-#include <rdma/rdma_verbs.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/wait.h>
-#include <unistd.h>
+/* Cases for librdmacm's calls. */
+#include "rig.h"
 
-#define CHECK(condition) check(condition, #condition, __LINE__)
-#define FAILS(call, code) CHECK((call) == -1 && errno == (code))
+#include <dirent.h>
+#include <malloc.h>
 
 enum {
-    PORT = 7174,
-    PATIENCE_MS = 30000,
     CYCLES = 20000,
     /* Enough for the tables to grow to the most connections that are in time-wait at once. */
     WARM_UP = 3000,
-    AT_ONCE = 50
+    AT_ONCE = BACKLOG
 };
-
-static const char *host;
-
-static void check(int holds, const char *text, int line) {
-    if (!holds) {
-        fprintf(stderr, "line %d: %s (errno: %s)\n", line, text, strerror(errno));
-        _exit(1);
-    }
-}
-
-static struct sockaddr *address(const char *ip, int port) {
-    static struct sockaddr_in result;
-    result = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(port)};
-    CHECK(inet_pton(AF_INET, ip, &result.sin_addr) == 1);
-    return (struct sockaddr *)&result;
-}
-
-static struct rdma_cm_id *new_id(struct rdma_event_channel *channel, enum rdma_port_space space) {
-    struct rdma_cm_id *id = NULL;
-    CHECK(!rdma_create_id(channel ? channel : rdma_create_event_channel(), &id, NULL, space));
-    return id;
-}
-
-static int readable(struct rdma_event_channel *channel, int wait_ms) {
-    return poll(&(struct pollfd){.fd = channel->fd, .events = POLLIN}, 1, wait_ms) == 1;
-}
-
-/* The next event, acknowledged. Its private data lasts until the next call. */
-static struct rdma_cm_event expect(struct rdma_event_channel *channel,
-                                   enum rdma_cm_event_type type) {
-    static char data[256];
-    struct rdma_cm_event *event = NULL;
-    CHECK(readable(channel, PATIENCE_MS) && !rdma_get_cm_event(channel, &event));
-    struct rdma_cm_event copy = *event;
-    if (copy.event != type)
-        fprintf(stderr, "%s (%d) for %s\n", rdma_event_str(copy.event), copy.status,
-                rdma_event_str(type));
-    CHECK(copy.event == type);
-    if (copy.param.conn.private_data_len)
-        copy.param.conn.private_data =
-            memcpy(data, copy.param.conn.private_data, copy.param.conn.private_data_len);
-    CHECK(!rdma_ack_cm_event(event));
-    return copy;
-}
-
-static struct rdma_cm_id *listener(enum rdma_port_space space) {
-    struct rdma_cm_id *id = new_id(NULL, space);
-    CHECK(!rdma_bind_addr(id, address(host, PORT)) && !rdma_listen(id, AT_ONCE));
-    return id;
-}
-
-static struct rdma_cm_id *routed(struct rdma_event_channel *channel, enum rdma_port_space space) {
-    struct rdma_cm_id *id = new_id(channel, space);
-    CHECK(!rdma_resolve_addr(id, NULL, address(host, PORT), PATIENCE_MS));
-    expect(id->channel, RDMA_CM_EVENT_ADDR_RESOLVED);
-    CHECK(!rdma_resolve_route(id, PATIENCE_MS));
-    expect(id->channel, RDMA_CM_EVENT_ROUTE_RESOLVED);
-    return id;
-}
-
-static struct rdma_cm_id *with_qp(struct rdma_cm_id *id) {
-    struct ibv_qp_init_attr attr = {.cap = {1, 1, 1, 1, 0}, .qp_type = id->qp_type};
-    CHECK(!rdma_create_qp(id, NULL, &attr));
-    return id;
-}
 
 static struct ibv_qp_attr query(struct rdma_cm_id *id) {
     struct ibv_qp_attr attr;
@@ -424,23 +344,10 @@ static void run_cycles(void) {
 }
 
 int main(int argc, char **argv) {
-    static const struct {
-        const char *name;
-        void (*run)(void);
-    } cases[] = {
-        {"binding", binding},         {"channels", channels},
-        {"handshake", handshake},     {"refusal", refusal},
-        {"datagrams", datagrams},     {"departure", departure},
-        {"transports", transports},   {"serve_cycles", serve_cycles},
-        {"run_cycles", run_cycles},   {"echoed_depths", echoed_depths},
-        {"extra_depth", extra_depth},
+    static const struct test_case cases[] = {
+        CASE(binding),    CASE(channels),      CASE(handshake),   CASE(refusal),
+        CASE(datagrams),  CASE(departure),     CASE(transports),  CASE(serve_cycles),
+        CASE(run_cycles), CASE(echoed_depths), CASE(extra_depth), {0},
     };
-    for (size_t i = 0; argc == 3 && i < sizeof cases / sizeof *cases; i++) {
-        if (!strcmp(argv[1], cases[i].name)) {
-            host = argv[2];
-            cases[i].run();
-            return 0;
-        }
-    }
-    return 2;
+    return run_case(cases, argc, argv);
 }

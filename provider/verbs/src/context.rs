@@ -1,19 +1,26 @@
 //! Opening and closing a context.
+//!
+//! A forked child can go on using a context, as librdmacm does with the one that it keeps. The child
+//! gets a [`Context`] of its own behind it on first use, and leaves the parent's as it is.
 
 use std::ffi::{c_int, c_void};
+use std::fs::File;
 use std::mem::offset_of;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
-use rfx_link::Private;
+use rfx_link::sync::Mutex;
+use rfx_link::{PerProcess, Private};
 
 use crate::abi::driver::{VERBS_CONTEXT_ROOM, verbs_context};
 use crate::abi::verbs::{ibv_context, ibv_device};
 use crate::address::Ah;
 use crate::boundary::{ENOENT, EOPNOTSUPP, Errno, Result, ensure, guard, pointer, warn};
-use crate::context_files::ContextFiles;
+use crate::context_files::{self, ContextFiles};
 use crate::cq::Cq;
-use crate::domain::{Pd, Td};
+use crate::domain::{PdObject, Successors, Td};
 use crate::events::EventQueue;
 use crate::memory::Mr;
 use crate::memory::device::Dm;
@@ -37,7 +44,8 @@ pub struct Context {
     pub mrs: Objects<Mr>,
     pub dms: Objects<Dm>,
     pub cqs: Objects<Cq>,
-    pub pds: Objects<Pd>,
+    pub pds: Objects<PdObject>,
+    pub successors: Successors,
     pub tds: Objects<Td>,
     pub events: Arc<EventQueue>,
     pub device: OnDemand,
@@ -52,27 +60,102 @@ pub struct Layout {
     public: ibv_context,
     /// Another copy of librfx, of any release, finds it at this offset.
     pub calls: *const dv::Table,
-    state: *mut Context,
+    state: AtomicPtr<Context>,
 }
 
+/// Held while a context is renewed, or taken off the list of those that may be.
+static RENEWAL: PerProcess<Mutex<()>> = PerProcess::new();
+
 impl Context {
+    /// It is the parent's only if a child could not get its own. Then it makes nothing.
+    ///
     /// # Safety
     ///
     /// `context` is ours, and outlives the result.
     pub unsafe fn of<'a>(context: *mut ibv_context) -> &'a Self {
         // SAFETY: the caller's promise.
-        unsafe { &*(*context.cast::<Layout>()).state }
+        unsafe {
+            if (*state_of(context)).device.is_inherited() {
+                let _ = guard(|| {
+                    let _turn = RENEWAL.get().lock();
+                    renew(context)
+                });
+            }
+            &*state_of(context)
+        }
     }
 
-    pub fn refuse_if_inherited(&self) -> Result<()> {
-        if self.device.is_inherited() { Err(rfx_rnic::Error::Inherited.into()) } else { Ok(()) }
+    /// Gives `layout` a new state, and its descriptors.
+    ///
+    /// # Safety
+    ///
+    /// `layout` lies within `extended`, and no other thread is changing it.
+    unsafe fn install(
+        (extended, layout): (*mut verbs_context, *mut Layout),
+        device: OnDemand,
+        events: Arc<EventQueue>,
+        [cmd_fd, async_fd]: [Private<OwnedFd>; 2],
+    ) {
+        let state = Box::into_raw(Box::new(Self {
+            transfers: Objects::default(),
+            guards: Objects::default(),
+            qps: Objects::default(),
+            srqs: Objects::default(),
+            ahs: Objects::default(),
+            xrcds: Objects::default(),
+            mws: Objects::default(),
+            mrs: Objects::default(),
+            dms: Objects::default(),
+            cqs: Objects::default(),
+            pds: Objects::default(),
+            successors: Successors::default(),
+            tds: Objects::default(),
+            events,
+            device,
+            // SAFETY: the caller's promise, and the context is freed after its state.
+            _files: unsafe { ContextFiles::install(layout.cast(), cmd_fd, async_fd) },
+            extended,
+        }));
+        // SAFETY: the caller's promise.
+        unsafe { (*layout).state.store(state, Release) };
     }
+}
 
-    /// The body of a call that destroys something. In a forked child it succeeds without effect,
-    /// because the object is still the parent's.
-    pub fn destroy(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
-        if self.device.is_inherited() { Ok(()) } else { body() }
+/// # Safety
+///
+/// `context` is ours.
+unsafe fn state_of(context: *mut ibv_context) -> *mut Context {
+    // SAFETY: the caller's promise.
+    unsafe { (*context.cast::<Layout>()).state.load(Acquire) }
+}
+
+/// Gives the context a state of this process's, unless it has one. The device opens when it is needed.
+///
+/// # Safety
+///
+/// `context` is ours, and [`RENEWAL`] is held.
+#[cold]
+unsafe fn renew(context: *mut ibv_context) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let Context { device, extended, .. } = unsafe { &*state_of(context) };
+    if device.is_inherited() {
+        let cmd_fd = Private::open(|| File::open("/dev/null").map(OwnedFd::from))?;
+        let (events, async_fd) = EventQueue::asynchronous()?;
+        let device = OnDemand::closed(device.number, events.clone());
+        // SAFETY: the caller's promise.
+        unsafe {
+            Context::install((*extended, context.cast()), device, events, [cmd_fd, async_fd])
+        };
     }
+    Ok(())
+}
+
+/// Renews every inherited context. librdmacm hands its own out with no call that we would see, and
+/// a program may then go straight to `async_fd`.
+pub fn renew_all() -> Result<()> {
+    let _turn = RENEWAL.get().lock();
+    // SAFETY: a context is taken off the list before it is freed, and not during our turn.
+    context_files::listed().into_iter().try_for_each(|context| unsafe { renew(context) })
 }
 
 pub unsafe extern "C" fn alloc_context(
@@ -89,30 +172,11 @@ pub unsafe extern "C" fn alloc_context(
         let on_demand = OnDemand::new(number, events.clone())?;
         // SAFETY: libibverbs is opening this device.
         let (extended, layout) = unsafe { allocate(device, cmd_fd.as_raw_fd()) }?;
-        let state = Box::into_raw(Box::new(Context {
-            transfers: Objects::default(),
-            guards: Objects::default(),
-            qps: Objects::default(),
-            srqs: Objects::default(),
-            ahs: Objects::default(),
-            xrcds: Objects::default(),
-            mws: Objects::default(),
-            mrs: Objects::default(),
-            dms: Objects::default(),
-            cqs: Objects::default(),
-            pds: Objects::default(),
-            tds: Objects::default(),
-            events,
-            device: on_demand,
-            // SAFETY: the context is not shared yet, and is freed after its state.
-            _files: unsafe { ContextFiles::install(layout.cast(), cmd_fd, async_fd) },
-            extended,
-        }));
         // SAFETY: the allocation has room for a `Layout`, and is not shared yet.
         unsafe {
             (*layout).public.num_comp_vectors = 1;
             (&raw mut (*layout).calls).write(&dv::TABLE);
-            (*layout).state = state;
+            Context::install((extended, layout), on_demand, events, [cmd_fd, async_fd]);
         }
         Ok(extended)
     })
@@ -172,7 +236,11 @@ unsafe fn release(extended: *mut verbs_context) {
 pub unsafe extern "C" fn free_context(context: *mut ibv_context) {
     // SAFETY: the context is ours, and the program gives it up.
     let _ = guard(|| unsafe {
-        let state = (*context.cast::<Layout>()).state;
+        {
+            let _turn = RENEWAL.get().lock();
+            context_files::unlist(context);
+        }
+        let state = state_of(context);
         if !(*state).device.is_inherited() {
             let extended = (*state).extended;
             drop(Box::from_raw(state));

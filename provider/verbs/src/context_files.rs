@@ -17,24 +17,33 @@ fn contexts() -> MutexGuard<'static, BTreeSet<usize>> {
     CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The contexts that have yet to be closed, inherited ones too.
+pub fn listed() -> Vec<*mut ibv_context> {
+    between_forks(|| contexts().iter().copied().map(with_exposed_provenance_mut).collect())
+}
+
+pub fn unlist(context: *mut ibv_context) {
+    between_forks(|| contexts().remove(&context.addr()));
+}
+
 pub struct ContextFiles {
     context: usize,
     _descriptors: [Private<OwnedFd>; 2],
 }
 
 impl ContextFiles {
-    /// Lends the descriptors to `context`.
+    /// Lends the descriptors to `context`, and lists it.
     ///
     /// # Safety
     ///
-    /// `context` is not shared yet, and outlives the result.
+    /// No other thread is changing `context`. It outlives the result, and is [unlisted](unlist) before it is freed.
     pub unsafe fn install(
         context: *mut ibv_context,
         commands: Private<OwnedFd>,
         events: Private<OwnedFd>,
     ) -> Self {
         static HANDLES_FORKS: AtomicBool = AtomicBool::new(false);
-        // SAFETY: the library is never unloaded, and the context is the caller's alone.
+        // SAFETY: the library is never unloaded, and only the caller changes the context.
         unsafe {
             if !HANDLES_FORKS.swap(true, Relaxed) {
                 libc::pthread_atfork(None, None, Some(in_child));
@@ -49,7 +58,6 @@ impl ContextFiles {
 
 impl Drop for ContextFiles {
     fn drop(&mut self) {
-        between_forks(|| contexts().remove(&self.context));
         // SAFETY: the context outlives this value.
         unsafe { withdraw(self.context) };
     }

@@ -20,6 +20,7 @@ mod domain;
 mod driver;
 mod dv;
 mod events;
+mod fork;
 mod held;
 mod interpose;
 mod leaving;

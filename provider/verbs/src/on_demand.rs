@@ -15,14 +15,14 @@ use crate::events::{EventQueue, EventSource};
 pub struct OnDemand {
     /// The port's events, and the lease that they need.
     held: OnceLock<(Arc<EventSource>, Lease)>,
-    number: usize,
+    pub number: usize,
     events: Arc<EventQueue>,
     origin: Origin,
 }
 
 impl OnDemand {
     pub fn new(number: usize, events: Arc<EventQueue>) -> Result<Self> {
-        let this = Self { held: OnceLock::new(), number, events, origin: Origin::here() };
+        let this = Self::closed(number, events);
         match nic_at_stake(number).filter(|_| device::link(number).is_none()) {
             // The last process's leaving may have reset the link, and programs give up on a port that is down.
             Some((interface, _)) => _ = interface.await_carrier(),
@@ -31,12 +31,17 @@ impl OnDemand {
         Ok(this)
     }
 
+    /// As [`Self::new`], but it leaves the device alone whatever its link.
+    pub fn closed(number: usize, events: Arc<EventQueue>) -> Self {
+        Self { held: OnceLock::new(), number, events, origin: Origin::here() }
+    }
+
     pub fn open(&self) -> Result<&Lease> {
-        if let Some(lease) = self.if_open() {
-            return Ok(lease);
-        }
         if self.is_inherited() {
             return Err(rfx_rnic::Error::Inherited.into());
+        }
+        if let Some(lease) = self.if_open() {
+            return Ok(lease);
         }
         let lease = Lease::take(self.number)?;
         Ok(&self.held.get_or_init(|| (lease.audience.join(self.events.clone()), lease)).1)

@@ -7,7 +7,21 @@ use libc::sockaddr_in6;
 pub union event_param {
     pub conn: rdma_ucm_conn_param,
     pub ud: rdma_ucm_ud_param,
+    pub arg32: [u32; 2],
 }
+
+/// The start of a command that is newer than the headers which the others are checked against.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct rdma_ucm_write_cm_event {
+    pub id: u32,
+    pub reserved: u32,
+    pub event: u32,
+    pub status: i32,
+    pub arg32: [u32; 2],
+}
+
+pub const RDMA_USER_CM_CMD_WRITE_CM_EVENT: u32 = 24;
 
 mirror! {
     struct rdma_ucm_cmd_hdr {
@@ -287,4 +301,7 @@ pub enum EventType {
     DeviceRemoval = 11,
     MulticastJoin = 12,
     TimewaitExit = 15,
+    User = 18,
+    /// librdmacm sends it to itself, to end `rdma_resolve_addrinfo`.
+    Internal = 19,
 }

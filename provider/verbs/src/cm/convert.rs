@@ -1,6 +1,6 @@
 //! Addresses, routes and attributes, to and from the kernel's structures.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use libc::sockaddr_in6;
 use rfx_rnic::cm::{Info, Offer, Service};
@@ -21,6 +21,16 @@ pub fn transport(qp_type: u8) -> Result<Service> {
     }
 }
 
+/// The kernel's rdma_cm only tells datagrams, XRC and the rest apart, and takes either XRC type.
+pub fn qp_type(transport: Service) -> u8 {
+    match transport {
+        Service::Uc => 3,
+        Service::Ud => 4,
+        Service::Xrc => 9,
+        _ => 2,
+    }
+}
+
 /// The structure may hold a `sockaddr_in`, whose address lies where the flow label would.
 pub fn from_sockaddr(raw: &sockaddr_in6) -> Result<Option<SocketAddr>> {
     let port = u16::from_be(raw.sin6_port);
@@ -36,19 +46,28 @@ pub fn from_sockaddr(raw: &sockaddr_in6) -> Result<Option<SocketAddr>> {
     }
 }
 
-fn fill_sockaddr(raw: &mut sockaddr_in6, address: Option<SocketAddr>, port: &Port) {
-    let Some(address) = address else { return };
+pub fn to_sockaddr(address: SocketAddr) -> sockaddr_in6 {
+    let mut raw = rdma_ucm_bind_ip::default().addr;
     raw.sin6_port = address.port().to_be();
-    match address.ip() {
-        IpAddr::V4(ip) => {
+    match address {
+        SocketAddr::V4(at) => {
             (raw.sin6_family, raw.sin6_flowinfo) =
-                (libc::AF_INET as _, u32::from_ne_bytes(ip.octets()));
+                (libc::AF_INET as _, u32::from_ne_bytes(at.ip().octets()));
         }
-        IpAddr::V6(ip) => {
-            (raw.sin6_family, raw.sin6_addr.s6_addr) = (libc::AF_INET6 as _, ip.octets());
-            raw.sin6_scope_id = if ip.is_unicast_link_local() { port.index } else { 0 };
+        SocketAddr::V6(at) => {
+            (raw.sin6_family, raw.sin6_addr.s6_addr) = (libc::AF_INET6 as _, at.ip().octets());
+            raw.sin6_scope_id = at.scope_id();
         }
     }
+    raw
+}
+
+fn fill_sockaddr(raw: &mut sockaddr_in6, address: Option<SocketAddr>, port: &Port) {
+    let Some(mut address) = address else { return };
+    if let SocketAddr::V6(at) = &mut address {
+        at.set_scope_id(if at.ip().is_unicast_link_local() { port.index } else { 0 });
+    }
+    *raw = to_sockaddr(address);
 }
 
 pub fn route(info: &Info, port: &Port) -> rdma_ucm_query_route_resp {

@@ -1,12 +1,12 @@
 //! Events, as librdmacm takes them from a channel.
 
-use std::os::fd::RawFd;
-
 use rfx_rnic::Address;
 use rfx_rnic::cm::{Event, Notice, Offer, QKEY, Service};
 
+use super::context::Context;
 use super::convert;
-use super::table::{Context, Table};
+use super::file::FileId;
+use super::table::{Posted, Table};
 use crate::abi::rdma_cm::*;
 use crate::boundary::{ENOENT, Result};
 use crate::device::Lease;
@@ -15,9 +15,12 @@ use crate::query::ADVERTISED_RD_ATOMIC;
 const MULTICAST_QPN: u32 = 0xff_ffff;
 
 /// Counts an event as reported, and describes it.
-pub fn report(table: &mut Table, fd: RawFd, notice: Notice) -> Result<rdma_ucm_event_resp> {
+pub fn report(table: &mut Table, file: FileId, notice: Notice) -> Result<rdma_ucm_event_resp> {
+    if let Event::Posted { tag } = notice.event {
+        return report_posted(table, file, tag);
+    }
     let handle = table.handle_of(notice.key)?;
-    let context = table.context(fd, handle)?;
+    let context = table.context(file, handle)?;
     let (uid, space, transport) = (context.uid.ok_or(ENOENT)?, context.space, context.transport);
     let mut response = rdma_ucm_event_resp { uid, id: handle, ..Default::default() };
     let carrying = |private_data| Offer { private_data, ..Offer::default() };
@@ -31,7 +34,7 @@ pub fn report(table: &mut Table, fd: RawFd, notice: Notice) -> Result<rdma_ucm_e
             let listener = context.live.iter().find(|(id, _)| id.key() == notice.key);
             let (listener, lease) = listener.ok_or(ENOENT)?;
             let (id, lease) = (listener.adopt(key).ok_or(ENOENT)?, Lease::take(lease.number)?);
-            response.id = table.add(Context::new(None, fd, space, transport));
+            response.id = table.add(Context::new(None, file, space, transport));
             table.enliven(response.id, id, lease);
             offer = theirs;
             (EventType::ConnectRequest, 0)
@@ -57,7 +60,7 @@ pub fn report(table: &mut Table, fd: RawFd, notice: Notice) -> Result<rdma_ucm_e
             offer = carrying(private_data);
             (EventType::Unreachable, status.into())
         }
-        Event::Posted { .. } => return Err(ENOENT),
+        Event::Posted { .. } => unreachable!("it has been reported"),
         Event::Joined { tag, address: group } => {
             let member = table.groups.get_mut(&tag).ok_or(ENOENT)?;
             member.reported += 1;
@@ -66,7 +69,7 @@ pub fn report(table: &mut Table, fd: RawFd, notice: Notice) -> Result<rdma_ucm_e
             (EventType::MulticastJoin, 0)
         }
     };
-    table.context(fd, handle)?.reported += 1;
+    table.context(file, handle)?.reported += 1;
 
     (response.event, response.status) = (kind as u32, status);
     response.ece = rdma_ucm_ece { vendor_id: offer.vendor, attr_mod: offer.options };
@@ -74,6 +77,27 @@ pub fn report(table: &mut Table, fd: RawFd, notice: Notice) -> Result<rdma_ucm_e
         response.param.ud = ud_param(&offer, address);
     } else {
         response.param.conn = conn_param(&offer);
+    }
+    Ok(response)
+}
+
+/// Gives the oldest event that was posted for a context or a group the program's names.
+fn report_posted(table: &mut Table, file: FileId, handle: u32) -> Result<rdma_ucm_event_resp> {
+    let Posted { mut response, request } = table.take_posted(handle)?;
+    let (owner, group_uid) = match table.groups.get_mut(&handle) {
+        Some(group) => {
+            group.reported += 1;
+            (group.context, Some(group.uid))
+        }
+        None => (handle, None),
+    };
+    let context = table.context(file, owner)?;
+    (response.uid, response.id) = (group_uid.or(context.uid).ok_or(ENOENT)?, handle);
+    context.reported += 1;
+    if request.is_some() {
+        let mut new = Context::new(None, file, context.space, context.transport);
+        new.kernel = request;
+        response.id = table.add(new);
     }
     Ok(response)
 }

@@ -3,9 +3,11 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use super::commands::{self, Outcome};
+use super::file::FileId;
 use super::message::Message;
 use super::table;
 use crate::boundary::{Errno, guard};
+use crate::context;
 
 // A thread can be cancelled in these, which unwinds through their callers.
 unsafe extern "C-unwind" {
@@ -35,7 +37,7 @@ pub fn replacement(import: &[u8]) -> Option<*const ()> {
 unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
     // SAFETY: librdmacm passes a C string.
     if unsafe { CStr::from_ptr(path) } == c"/dev/infiniband/rdma_cm" {
-        return guard(|| table::lock().open()).unwrap_or(-1);
+        return guard(|| context::renew_all().and_then(|()| table::lock().open())).unwrap_or(-1);
     }
     // SAFETY: librdmacm's own call.
     unsafe { libc::open(path, flags, mode) }
@@ -46,7 +48,8 @@ unsafe extern "C" fn fstat(fd: c_int, status: *mut libc::stat) -> c_int {
     // SAFETY: librdmacm's own call, which fills `status` if it succeeds.
     unsafe {
         let result = libc::fstat(fd, status);
-        if result == 0 && guard(|| Ok(table::lock().knows(fd))) == Ok(true) {
+        let is_channel = || Ok(FileId::of(fd).is_some_and(|file| table::lock().knows(file)));
+        if result == 0 && guard(is_channel) == Ok(true) {
             (*status).st_mode = (*status).st_mode & !libc::S_IFMT | libc::S_IFCHR;
         }
         result
@@ -62,9 +65,14 @@ unsafe extern "C" fn versioned_fstat(_: c_int, fd: c_int, status: *mut libc::sta
 unsafe extern "C-unwind" fn write(fd: c_int, bytes: *const c_void, len: usize) -> isize {
     // SAFETY: it is read only if `fd` is a channel, to which librdmacm writes only commands.
     let message = unsafe { Message::new(bytes, len) };
+    // Looked up once, since the number may pass to another channel while this thread waits.
+    let Some(file) = FileId::of(fd) else {
+        // SAFETY: librdmacm's own call.
+        return unsafe { plain_write(fd, bytes, len) };
+    };
     let mut waited = false;
     loop {
-        match guard(|| commands::execute(fd, message)) {
+        match guard(|| commands::execute(file, message)) {
             Err(_) => return -1,
             Ok(Outcome::Done) => return len.cast_signed(),
             // SAFETY: librdmacm's own call.
@@ -101,7 +109,7 @@ unsafe fn plain_write(fd: c_int, bytes: *const c_void, len: usize) -> isize {
 
 unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
     let _ = guard(|| {
-        table::lock().close(fd);
+        FileId::of(fd).inspect(|&file| table::lock().close(file));
         Ok(())
     });
     // SAFETY: librdmacm's own call.

@@ -1,7 +1,7 @@
 //! The program's memory that a command lies in and points to.
 
 use std::ffi::c_void;
-use std::ptr;
+use std::{ptr, slice};
 
 use crate::abi::rdma_cm::rdma_ucm_cmd_hdr as Header;
 use crate::boundary::{EINVAL, Errno, Result, ensure};
@@ -28,7 +28,17 @@ impl Message {
     }
 
     pub fn body<T: Default + Copy>(self) -> T {
-        self.read(size_of::<Header>())
+        self.member(0)
+    }
+
+    /// What lies at `offset` in the body.
+    pub fn member<T: Default + Copy>(self, offset: usize) -> T {
+        self.read(size_of::<Header>() + offset)
+    }
+
+    pub fn to_vec(self) -> Vec<u8> {
+        // SAFETY: `len` bytes are readable, and librdmacm clears a command before it fills it in.
+        unsafe { slice::from_raw_parts(self.bytes, self.len) }.to_vec()
     }
 
     fn read<T: Default + Copy>(self, offset: usize) -> T {
