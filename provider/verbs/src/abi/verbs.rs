@@ -378,6 +378,8 @@ mirror! {
         comp_mask: u32,
     }
 
+    /// Programs such as libiscsi keep one in a packed structure, at any address.
+    #[repr(packed)]
     struct ibv_sge {
         addr: u64,
         length: u32,
