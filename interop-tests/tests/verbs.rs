@@ -56,7 +56,7 @@ macro_rules! silent_scenarios {
 }
 
 silent_scenarios! {
-    queries advertised_limits unsupported_features bad_memory objects_in_use
+    queries advertised_limits advertised_counts unsupported_features bad_memory objects_in_use
     contexts_share_the_device another_vendors_objects
 
     shared_channel channel_closed_by_the_program destroy_waits_for_acks cq_overrun
@@ -70,6 +70,7 @@ silent_scenarios! {
     local_access_errors bad_receives retries_run_out out_of_sequence no_allocation_per_message
 
     datagrams multicast shared_receives xrc_domains xrc_between_hosts
+    long_datagrams srq_in_another_domain timestamps_are_stable_and_ordered
     built_requests all_or_nothing built_datagrams timestamps parent_domains
     offset_regions reregistration on_demand windows device_memory
 
@@ -152,6 +153,19 @@ fn on_one_host_and_on_the_packet_link() {
     {
         play(name, &a, &a);
         a.rfx(&["--link", "packet"], scenarios()).args([name, &b.namespace_path()]).run();
+    }
+}
+
+/// With `STACK_KIB`, both sides do everything on a thread with such a stack, from opening the device on.
+#[test]
+fn a_stack_of_64_kib_is_enough_on_every_link() {
+    let Pair { a, b } = Pair::new();
+    let links = [("xdp", &b), ("packet", &b), ("udp", &b), ("auto", &a)];
+    for (link, responder) in links {
+        for name in ["every_operation", "digests", "remote_access_errors"] {
+            let mut command = a.rfx(&["--link", link], scenarios());
+            command.args([name, &responder.namespace_path()]).env("STACK_KIB", "64").run();
+        }
     }
 }
 

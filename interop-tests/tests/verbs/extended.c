@@ -1,6 +1,8 @@
 /* ibv_wr_*, extended completion queues, and parent domains. */
 #include "rig.h"
 
+#include <pthread.h>
+
 #include <time.h>
 
 enum {
@@ -217,6 +219,48 @@ static void timestamps_responder(void) {
     ibv_end_poll(queue);
 }
 PAIRED(timestamps)
+
+enum {
+    STAMPERS = 4,
+    STAMPS = 10000,
+};
+
+/* Each receive completes at once, as flushed. */
+static void *flush_receives(void *queue) {
+    struct ibv_qp *qp = new_qp(queue);
+    OK(move_to(qp, IBV_QPS_INIT, INIT_MASK));
+    OK(move_to(qp, IBV_QPS_ERR, IBV_QP_STATE));
+    for (int i = 0; i < STAMPS; i++)
+        OK(post_receive(qp, i, piece(0, 1)));
+    return NULL;
+}
+
+static void timestamps_are_stable_and_ordered(void) {
+    struct ibv_cq_init_attr_ex shape = {
+        .cqe = STAMPERS * STAMPS,
+        .wc_flags =
+            IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
+    };
+    struct ibv_cq_ex *queue = ibv_create_cq_ex(context, &shape);
+    pthread_t threads[STAMPERS];
+    for (int i = 0; i < STAMPERS; i++)
+        OK(pthread_create(&threads[i], NULL, flush_receives, ibv_cq_ex_to_cq(queue)));
+    for (int i = 0; i < STAMPERS; i++)
+        OK(pthread_join(threads[i], NULL));
+
+    OK(ibv_start_poll(queue, &(struct ibv_poll_cq_attr){0}));
+    uint64_t previous = ibv_wc_read_completion_ts(queue);
+    uint64_t offset = ibv_wc_read_completion_wallclock_ns(queue) - previous;
+    for (int i = 1; i < STAMPERS * STAMPS; i++) {
+        OK(ibv_next_poll(queue));
+        uint64_t stamp = ibv_wc_read_completion_ts(queue);
+        CHECK(previous <= stamp);
+        EQUAL(ibv_wc_read_completion_wallclock_ns(queue) - stamp, offset);
+        previous = stamp;
+    }
+    ibv_end_poll(queue);
+}
+ALONE(timestamps_are_stable_and_ordered)
 
 static void parent_domains(void) {
     struct ibv_pd *inner = ibv_alloc_pd(context);

@@ -66,6 +66,34 @@ static void advertised_limits(void) {
 }
 ALONE(advertised_limits)
 
+/* `make` succeeds `room` times, and once more after one of its objects has been destroyed. */
+#define FILLS_UP(room, make, destroy)                                                              \
+    do {                                                                                           \
+        void *last = NULL;                                                                         \
+        for (int made = 0; made < (room); made++)                                                  \
+            CHECK(last = (make));                                                                  \
+        REFUSED(make, ENOMEM);                                                                     \
+        OK(destroy(last));                                                                         \
+        CHECK(make);                                                                               \
+    } while (0)
+
+/* The limits are the device's, so the first context's objects count in the second. */
+static void advertised_counts(void) {
+    struct ibv_device_attr device;
+    OK(ibv_query_device(context, &device));
+    OK(ibv_query_gid(context, 1, 1, &settings.ah_attr.grh.dgid));
+    struct ibv_context *second = ibv_open_device(context->device);
+    FILLS_UP(device.max_pd - 1, ibv_alloc_pd(second), ibv_dealloc_pd);
+    OK(ibv_close_device(second));
+    second = ibv_open_device(context->device);
+    FILLS_UP(device.max_cq - 1, ibv_create_cq(second, 1, NULL, NULL, 0), ibv_destroy_cq);
+    OK(ibv_close_device(second));
+    FILLS_UP(device.max_srq, new_srq(pd, 1), ibv_destroy_srq);
+    FILLS_UP(device.max_ah, ibv_create_ah(pd, &settings.ah_attr), ibv_destroy_ah);
+    FILLS_UP(device.max_mw - 1, ibv_alloc_mw(pd, IBV_MW_TYPE_1), ibv_dealloc_mw);
+}
+ALONE(advertised_counts)
+
 static void unsupported_features(void) {
     struct ibv_qp_init_attr raw = {.qp_type = IBV_QPT_RAW_PACKET, .send_cq = cq, .recv_cq = cq};
     REFUSED(ibv_create_qp(pd, &raw), EOPNOTSUPP);

@@ -1,6 +1,7 @@
 /* Usage: scenarios NAME NAMESPACE, where the responder is to run in the network NAMESPACE. */
 #include "rig.h"
 
+#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
@@ -35,7 +36,7 @@ struct ibv_qp_attr settings = {
 static struct scenario {
     const char *name;
     void (*requester)(void), (*responder)(void);
-} scenarios[128];
+} scenarios[256];
 static int scenario_count;
 static const char *role = "requester";
 static int other_side;
@@ -76,6 +77,10 @@ struct ibv_qp *new_qp(struct ibv_cq *completions) {
     struct ibv_qp *qp = ibv_create_qp(pd, &shape);
     CHECK(qp);
     return qp;
+}
+
+struct ibv_srq *new_srq(struct ibv_pd *domain, uint32_t capacity) {
+    return ibv_create_srq(domain, &(struct ibv_srq_init_attr){.attr = {capacity, 1, 0}});
 }
 
 int move_to(struct ibv_qp *qp, enum ibv_qp_state state, int mask) {
@@ -144,6 +149,11 @@ int post_receive(struct ibv_qp *qp, uint64_t id, struct ibv_sge element) {
     int error = ibv_post_recv(qp, &wr, &bad);
     CHECK(bad == (error ? &wr : NULL));
     return error;
+}
+
+int post_to_srq(struct ibv_srq *srq, uint64_t id, struct ibv_sge element) {
+    struct ibv_recv_wr *bad, wr = {.wr_id = id, .sg_list = &element, .num_sge = 1};
+    return ibv_post_srq_recv(srq, &wr, &bad);
 }
 
 struct ibv_wc next_completion(struct ibv_cq *queue) {
@@ -247,8 +257,8 @@ static void play_both(const struct scenario *scenario, const char *namespace) {
     EQUAL(status, responder_signal);
 }
 
-int main(int argc, char **argv) {
-    EQUAL(argc, 3);
+static void *run(void *arguments) {
+    char **argv = arguments;
     const struct scenario *scenario = scenarios;
     while (scenario->name && strcmp(scenario->name, argv[1]) != 0)
         scenario++;
@@ -259,5 +269,23 @@ int main(int argc, char **argv) {
         set_up();
         scenario->requester();
     }
+    return NULL;
+}
+
+int main(int argc, char **argv) {
+    EQUAL(argc, 3);
+    const char *stack_kib = getenv("STACK_KIB");
+    if (!stack_kib) {
+        run(argv);
+        return 0;
+    }
+    pthread_attr_t attributes;
+    pthread_t thread;
+    OK(pthread_attr_init(&attributes));
+    OK(pthread_attr_setstacksize(&attributes, strtoul(stack_kib, NULL, 10) << 10));
+    /* No frame can reach past a guard of this size. */
+    OK(pthread_attr_setguardsize(&attributes, 1 << 20));
+    OK(pthread_create(&thread, &attributes, run, argv));
+    OK(pthread_join(thread, NULL));
     return 0;
 }

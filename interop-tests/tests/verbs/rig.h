@@ -80,6 +80,7 @@ void meet(void);
 struct remote trade(const struct ibv_mr *region);
 
 struct ibv_qp *new_qp(struct ibv_cq *completions);
+struct ibv_srq *new_srq(struct ibv_pd *domain, uint32_t capacity);
 /* Connects it to the one that the other side passes. */
 struct ibv_qp *connect_qp(struct ibv_qp *qp);
 void connect_to(struct ibv_qp *qp, union ibv_gid gid, uint32_t qpn);
@@ -92,6 +93,7 @@ struct ibv_send_wr request(uint64_t id, enum ibv_wr_opcode opcode, struct ibv_sg
 int post(struct ibv_qp *qp, struct ibv_send_wr wr);
 int post_simple(struct ibv_qp *qp, uint64_t id, enum ibv_wr_opcode opcode, uint32_t length);
 int post_receive(struct ibv_qp *qp, uint64_t id, struct ibv_sge element);
+int post_to_srq(struct ibv_srq *srq, uint64_t id, struct ibv_sge element);
 
 /* These wait for ever: the harness has the deadline. */
 struct ibv_wc next_completion(struct ibv_cq *queue);

@@ -6,9 +6,9 @@ enum {
     GRH = 40,
 };
 
-static struct ibv_qp *datagram_qp(void) {
+static struct ibv_qp *datagram_qp_on(struct ibv_srq *srq) {
     struct ibv_qp_init_attr shape = {
-        .qp_type = IBV_QPT_UD, .send_cq = cq, .recv_cq = cq, .cap = {DEPTH, DEPTH, 1, 1, 0}};
+        .qp_type = IBV_QPT_UD, .send_cq = cq, .recv_cq = cq, .srq = srq, .cap = {DEPTH, DEPTH, 1, 1, 0}};
     struct ibv_qp *qp = ibv_create_qp(pd, &shape);
     CHECK(qp);
     settings.qkey = QKEY;
@@ -16,6 +16,10 @@ static struct ibv_qp *datagram_qp(void) {
     OK(move_to(qp, IBV_QPS_RTR, IBV_QP_STATE));
     OK(move_to(qp, IBV_QPS_RTS, IBV_QP_STATE | IBV_QP_SQ_PSN));
     return qp;
+}
+
+static struct ibv_qp *datagram_qp(void) {
+    return datagram_qp_on(NULL);
 }
 
 static struct ibv_ah *handle_for(union ibv_gid gid) {
@@ -107,10 +111,62 @@ static void multicast_responder(void) {
 }
 PAIRED(multicast)
 
+static void long_datagrams(void) {
+    struct ibv_ah *ah = handle_for(ipv4(192, 0, 2, 1));
+    struct ibv_qp *qp = datagram_qp();
+    OK(post_receive(qp, 2, piece(0, GRH + 100)));
+    OK(send_to(qp, ah, qp->qp_num, QKEY, 101));
+    OK(send_to(qp, ah, qp->qp_num, QKEY, 100));
+    expect_datagram(100);
+
+    /* A shared receive stays in its queue, for any queue pair. */
+    struct ibv_srq *srq = new_srq(pd, 1);
+    struct ibv_qp *first = datagram_qp_on(srq), *second = datagram_qp_on(srq);
+    OK(post_to_srq(srq, 2, piece(0, GRH + 50)));
+    OK(send_to(qp, ah, first->qp_num, QKEY, 51));
+    OK(send_to(qp, ah, second->qp_num, QKEY, 50));
+    EQUAL(expect_datagram(50).qp_num, second->qp_num);
+}
+ALONE(long_datagrams)
+
+static void srq_in_another_domain_requester(void) {
+    struct ibv_qp *qp = connect_qp(new_qp(cq));
+    fill(buffer, 3000, 1);
+    OK(post_simple(qp, 1, IBV_WR_SEND, 3000));
+    COMPLETES(cq, 1, IBV_WC_SUCCESS);
+    OK(post_simple(qp, 2, IBV_WR_RDMA_WRITE_WITH_IMM, 3000));
+    COMPLETES(cq, 2, IBV_WC_SUCCESS);
+    meet();
+    OK(post_simple(qp, 3, IBV_WR_SEND, 8));
+    COMPLETES(cq, 3, IBV_WC_REM_OP_ERR);
+}
+
+/* Receives lie in the queue's domain, and all else in the queue pair's. */
+static void srq_in_another_domain_responder(void) {
+    struct ibv_pd *other = ibv_alloc_pd(context);
+    uint8_t *inbox = map(4096, PROT_READ | PROT_WRITE);
+    uint32_t key = ibv_reg_mr(other, inbox, 4096, ANY_ACCESS)->lkey;
+    struct ibv_srq *srq = new_srq(other, 3);
+    OK(post_to_srq(srq, 1, (struct ibv_sge){(uintptr_t)inbox, 4096, key}));
+    OK(post_to_srq(srq, 2, (struct ibv_sge){(uintptr_t)inbox, 4096, key}));
+    OK(post_to_srq(srq, 3, piece(0, 8)));
+    struct ibv_qp_init_attr shape = {
+        .qp_type = IBV_QPT_RC, .send_cq = cq, .recv_cq = cq, .srq = srq, .cap = {1, 0, 1, 0, 0}};
+    struct ibv_qp *qp = connect_qp(ibv_create_qp(pd, &shape));
+    COMPLETES(cq, 1, IBV_WC_SUCCESS);
+    COMPLETES(cq, 2, IBV_WC_SUCCESS);
+    CHECK(filled(inbox, 3000, 1) && filled(buffer, 3000, 1));
+    struct ibv_sge copy = piece(4096, 3000);
+    OK(post(qp, request(4, IBV_WR_RDMA_READ, &copy)));
+    COMPLETES(cq, 4, IBV_WC_SUCCESS);
+    CHECK(filled(buffer + 4096, 3000, 1));
+    meet();
+    COMPLETES(cq, 3, IBV_WC_LOC_PROT_ERR);
+}
+PAIRED(srq_in_another_domain)
+
 static int post_shared(struct ibv_srq *srq, uint64_t id) {
-    struct ibv_sge element = piece(id * 4096, 4096);
-    struct ibv_recv_wr *bad, wr = {.wr_id = id, .sg_list = &element, .num_sge = 1};
-    return ibv_post_srq_recv(srq, &wr, &bad);
+    return post_to_srq(srq, id, piece(id * 4096, 4096));
 }
 
 static void shared_receives_requester(void) {
@@ -125,7 +181,7 @@ static void shared_receives_requester(void) {
 }
 
 static void shared_receives_responder(void) {
-    struct ibv_srq *srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {2, 1, 0}});
+    struct ibv_srq *srq = new_srq(pd, 2);
     struct ibv_qp_init_attr shape = {
         .qp_type = IBV_QPT_RC, .send_cq = cq, .recv_cq = cq, .srq = srq};
     struct ibv_qp *qps[2];

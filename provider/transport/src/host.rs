@@ -144,6 +144,17 @@ pub trait Host {
     /// The last byte must become visible last.
     fn write(&mut self, key: u32, addr: u64, bytes: &[u8], access: Access) -> Result<(), Fault>;
 
+    /// As [`Self::write`], into a posted receive. A shared queue's lie in that queue's domain.
+    #[inline(always)]
+    fn write_receive(&mut self, key: u32, addr: u64, bytes: &[u8]) -> Result<(), Fault> {
+        self.write(key, addr, bytes, Access::LOCAL_WRITE)
+    }
+
+    /// Reads back what [`Self::write_receive`] has placed.
+    fn read_receive(&mut self, key: u32, addr: u64, into: &mut [u8]) -> Result<(), Fault> {
+        self.read(key, addr, into, Access::empty())
+    }
+
     /// Needs [`Access::REMOTE_ATOMIC`]. Returns the original value.
     fn atomic(&mut self, key: u32, addr: u64, op: Atomic) -> Result<u64, Fault>;
 
@@ -195,6 +206,11 @@ pub trait Host {
     /// The oldest receive of the shared queue.
     fn take_receive(&mut self) -> Option<ReceiveRequest> {
         None
+    }
+
+    /// As [`Self::take_receive`], but one of fewer than `len` bytes is best left in the queue.
+    fn take_receive_for(&mut self, _len: u32) -> Option<ReceiveRequest> {
+        self.take_receive()
     }
 
     /// Exchanges `claim` for one on `ranges`, so that no other message is placed there. A host

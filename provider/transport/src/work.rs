@@ -131,6 +131,34 @@ impl SgList {
         }
     }
 
+    /// As [`Self::scatter`], for the list of a receive.
+    #[inline(always)]
+    pub(crate) fn receive(
+        &self,
+        host: &mut impl Host,
+        offset: u32,
+        bytes: &[u8],
+    ) -> Result<(), Fault> {
+        match self.only_place(offset, bytes.len()) {
+            Some((key, addr)) => host.write_receive(key, addr, bytes),
+            None => self.walk(offset, bytes.len(), |key, addr, part| {
+                host.write_receive(key, addr, &bytes[part])
+            }),
+        }
+    }
+
+    /// Reads back what [`Self::receive`] has placed.
+    pub(crate) fn read_received(
+        &self,
+        host: &mut impl Host,
+        offset: u32,
+        into: &mut [u8],
+    ) -> Result<(), Fault> {
+        self.walk(offset, into.len(), |key, addr, part| {
+            host.read_receive(key, addr, &mut into[part])
+        })
+    }
+
     /// The key and address of the `len` bytes at `offset`, if the list is one entry that has them.
     #[inline(always)]
     fn only_place(&self, offset: u32, len: usize) -> Option<(u32, u64)> {

@@ -10,12 +10,14 @@ use crate::boundary::{EINVAL, Result, ensure, pointer, status, warn};
 use crate::context::Context;
 use crate::domain::Pd;
 use crate::objects::Object;
+use crate::objects::quota::{self, Share};
 
 pub type Ah = Object<ibv_ah, AhState>;
 
 pub struct AhState {
     pub handle: AddressHandle,
     _in_use: Arc<ProtectionDomain>,
+    _share: Share,
 }
 
 pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {
@@ -24,9 +26,10 @@ pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *
         unsafe { (Context::of((*pd).context), &Pd::at(pd).domain, &*attr) };
     pointer(|| {
         ensure(attr.port_num == 1, EINVAL)?;
+        let _share = quota::AHS.take(context.device.open()?)?;
         let explain = |error: &_| warn(format_args!("cannot create an address handle: {error}"));
         let handle = domain.address_handle(&from_c(attr)?).inspect_err(explain)?;
-        let state = AhState { handle, _in_use: Arc::clone(domain) };
+        let state = AhState { handle, _in_use: Arc::clone(domain), _share };
         context.ahs.insert(|_| Ok((ibv_ah::default(), state)))
     })
 }

@@ -8,12 +8,11 @@ use crate::abi::verbs::*;
 use crate::boundary::{EINVAL, ensure, status};
 use crate::context::Context;
 use crate::memory;
+use crate::objects::quota;
 use crate::post::builder;
 
 /// A locally administered OUI, so that no program takes us for a vendor that it knows.
 const VENDOR_ID: u32 = 0x02_7266;
-/// Nothing but memory limits these objects.
-const PLENTY: u32 = 1 << 20;
 /// The READs and atomics in flight that a device advertises, each way. A queue pair takes more, but
 /// older perftest sets its own to the peer's figure, and mlx5 refuses more than this.
 pub const ADVERTISED_RD_ATOMIC: u8 = 16;
@@ -95,11 +94,11 @@ fn device_attributes(port: &Port) -> ibv_device_attr {
             | IBV_DEVICE_XRC,
         max_sge: limits::MAX_SGES,
         max_sge_rd: limits::MAX_SGES,
-        max_cq: PLENTY,
+        max_cq: quota::CQS.limit,
         max_cqe: limits::MAX_COMPLETIONS,
         max_mr: limits::MAX_REGIONS,
         max_mw: limits::MAX_REGIONS,
-        max_pd: PLENTY,
+        max_pd: quota::PDS.limit,
         max_qp_rd_atom: rd_atomic,
         max_res_rd_atom: rd_atomic * limits::MAX_QUEUE_PAIRS,
         max_qp_init_rd_atom: rd_atomic,
@@ -107,8 +106,8 @@ fn device_attributes(port: &Port) -> ibv_device_attr {
         max_mcast_grp: limits::MAX_GROUPS,
         max_mcast_qp_attach: limits::MAX_GROUP_MEMBERS,
         max_total_mcast_qp_attach: limits::MAX_GROUPS * limits::MAX_GROUP_MEMBERS,
-        max_ah: PLENTY,
-        max_srq: limits::MAX_QUEUE_PAIRS,
+        max_ah: quota::AHS.limit,
+        max_srq: quota::SRQS.limit,
         max_srq_wr: limits::MAX_WORK_REQUESTS,
         max_srq_sge: limits::MAX_SGES,
         max_pkeys: 1,

@@ -11,6 +11,7 @@ use crate::context::Context;
 use crate::cq::Cq;
 use crate::domain::Pd;
 use crate::events::{EventSource, await_acks};
+use crate::objects::quota::{self, Share};
 use crate::objects::{InUse, Object};
 use crate::xrc::{Opening, Xrcd};
 
@@ -22,6 +23,7 @@ pub struct SrqState {
     pub max_sge: u32,
     events: Arc<EventSource>,
     _in_use: InUse,
+    _share: Share,
 }
 
 pub unsafe extern "C" fn create_srq(pd: *mut ibv_pd, init: *mut ibv_srq_init_attr) -> *mut ibv_srq {
@@ -74,10 +76,11 @@ unsafe fn create(
     let (mutex, cond) = (libc::PTHREAD_MUTEX_INITIALIZER, libc::PTHREAD_COND_INITIALIZER);
     let public = ibv_srq { context, srq_context, pd, mutex, cond, ..Default::default() };
     // SAFETY: the domain's context is ours too.
-    let Context { srqs, events, .. } = unsafe { Context::of(context) };
+    let Context { srqs, events, device, .. } = unsafe { Context::of(context) };
+    let _share = quota::SRQS.take(device.open()?)?;
     srqs.insert(|srq| {
         let events = EventSource::new(events.clone(), srq);
-        Ok((public, SrqState { queue: queue.into(), max_sge, events, _in_use }))
+        Ok((public, SrqState { queue: queue.into(), max_sge, events, _in_use, _share }))
     })
 }
 

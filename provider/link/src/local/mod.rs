@@ -51,12 +51,13 @@ pub struct LocalLink {
 
 struct Receiving {
     channels: Vec<Arc<Channel>>,
-    frame: [u8; MAX_JUMBO_FRAME],
+    /// Boxed, as is all that is large: a device may be opened on a small stack.
+    frame: Box<[u8; MAX_JUMBO_FRAME]>,
 }
 
 impl LocalLink {
     pub fn open(slot: Arc<Slot>) -> io::Result<Self> {
-        let receiving = Mutex::new(Receiving { channels: Vec::new(), frame: [0; _] });
+        let receiving = Mutex::new(Receiving { channels: Vec::new(), frame: Box::new([0; _]) });
         let (received, dropped) = Default::default();
         Ok(Self { peers: Peers::open(slot)?, receiving, unused: true.into(), received, dropped })
     }

@@ -43,7 +43,7 @@ pub struct Turnover {
 
 /// Lock order: `directory`, then a sender.
 pub struct Peers {
-    pub senders: [Mutex<Option<Sender>>; SLOTS],
+    pub senders: Box<[Mutex<Option<Sender>>]>,
     /// Channels have opened or closed since the last [`take_added`](Self::take_added).
     pub changed: AtomicBool,
     pub peek_table: Arc<PeekTable>,
@@ -71,7 +71,7 @@ impl Peers {
         // A connection that fails is retried silently, so report here a limit that would fail all.
         crate::check_file_limit(super::ring::FILE_LEN as u64)?;
         let peers = Self {
-            senders: std::array::from_fn(|_| Mutex::default()),
+            senders: (0..SLOTS).map(|_| Mutex::default()).collect(),
             changed: false.into(),
             peek_table: PeekTable::new(MAX_CONNECTIONS)?,
             directory: Mutex::default(),

@@ -74,6 +74,10 @@ impl SharedReceiveQueue {
         &self.0.srq
     }
 
+    pub(crate) fn device(&self) -> &Device {
+        &self.0.domain.device
+    }
+
     /// The number by which XRC senders name it.
     pub fn number(&self) -> Option<u32> {
         self.0.xrc.as_ref().map(|(_, number)| *number)

@@ -2,6 +2,7 @@
 
 mod activity;
 mod thread;
+mod wall_clock;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -75,6 +76,11 @@ impl Nic {
     pub fn now(&self) -> Time {
         // Loom replays each execution, so it cannot have a clock.
         if cfg!(loom) { Time(0) } else { Time(sys::monotonic_nanos() - self.epoch) }
+    }
+
+    /// The time since the Unix epoch at a time of [`Self::now`].
+    pub fn wall_clock(&self, at: Time) -> std::time::Duration {
+        wall_clock::at(self.epoch + at.0)
     }
 
     /// Whether this is a forked child's copy. Dropping anything made from it must do nothing.

@@ -31,7 +31,8 @@ pub struct Completion {
     pub invalidated: Option<u32>,
     /// What the first 40 bytes of a datagram's receive hold. They count in `len`.
     pub grh: Option<Grh>,
-    /// When it completed, by [`Device::clock`](crate::Device::clock).
+    /// When it completed, by [`Device::clock`](crate::Device::clock). It is never earlier than that
+    /// of the completion before it in its queue.
     pub timestamp: Duration,
 }
 
@@ -81,7 +82,7 @@ impl Wc {
 #[derive(Debug, Clone, Copy)]
 pub struct Cqe {
     pub wc: Wc,
-    at: Time,
+    pub(crate) at: Time,
     /// The number of the undecided message that this receive holds, or 0.
     pub(super) held: u64,
     pub(super) qp: QpRef,
@@ -127,11 +128,6 @@ impl Cqe {
         self.wc.solicited != 0 || self.wc.status != Status::Success
     }
 
-    #[inline]
-    pub fn timestamp(&self) -> Duration {
-        Duration::from_nanos(self.at.0)
-    }
-
     #[inline(always)]
     pub(crate) fn completion(&self) -> Completion {
         let wc = &self.wc;
@@ -147,7 +143,7 @@ impl Cqe {
             peer_qpn: wc.src_qp,
             invalidated: has(Wc::WITH_INV).then_some(wc.imm_data),
             grh: has(Wc::GRH).then_some(if wc.sl == Wc::SL_IPV4 { Grh::Ipv4 } else { Grh::Ipv6 }),
-            timestamp: self.timestamp(),
+            timestamp: Duration::from_nanos(self.at.0),
         }
     }
 }

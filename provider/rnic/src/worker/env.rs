@@ -41,6 +41,17 @@ impl Host for QpEnv<'_> {
         self.regions.write(self.qp.user(), Place { key, addr }, bytes, access)
     }
 
+    #[inline(always)]
+    fn write_receive(&mut self, key: u32, addr: u64, bytes: &[u8]) -> Result<(), Fault> {
+        #[cfg(feature = "corruption")]
+        let bytes = &*self.regions.corrupter.copy(crate::memory::Site::Placing, bytes);
+        self.regions.write(self.qp.receiver(), Place { key, addr }, bytes, Access::LOCAL_WRITE)
+    }
+
+    fn read_receive(&mut self, key: u32, addr: u64, into: &mut [u8]) -> Result<(), Fault> {
+        self.regions.read(self.qp.receiver(), Place { key, addr }, into, Access::empty())
+    }
+
     fn atomic(&mut self, key: u32, addr: u64, op: Atomic) -> Result<u64, Fault> {
         self.regions.atomic(self.qp.user(), Place { key, addr }, op)
     }
@@ -120,9 +131,13 @@ impl Host for QpEnv<'_> {
     }
 
     fn take_receive(&mut self) -> Option<ReceiveRequest> {
+        self.take_receive_for(0)
+    }
+
+    fn take_receive_for(&mut self, len: u32) -> Option<ReceiveRequest> {
         let srq = self.qp.srq.as_ref()?;
         self.qp.xrc_cq.clone_from(&srq.cq);
-        srq.take(&mut self.worker.callbacks)
+        srq.take(len, &mut self.worker.callbacks)
     }
 
     #[inline]
@@ -133,9 +148,10 @@ impl Host for QpEnv<'_> {
         access: Access,
         is_staged: bool,
     ) -> bool {
+        let user = if access == Access::LOCAL_WRITE { self.qp.receiver() } else { self.qp.user() };
         // A range that cannot be found cannot be written either.
         let locate = |Sge { addr, len, key }| {
-            let start = self.regions.locate(self.qp.user(), Place { key, addr }, access).ok()?;
+            let start = self.regions.locate(user, Place { key, addr }, access).ok()?;
             Some(start..start.saturating_add(len.into()))
         };
         let wanted = ranges.filter_map(locate).collect::<Claim>().staged(is_staged);
@@ -172,7 +188,8 @@ impl Host for QpEnv<'_> {
     fn select(&mut self, srq: u32) -> Result<(), Fault> {
         let queues = self.qp.xrc.as_ref().ok_or(Fault)?.read();
         let srq = queues.get(&srq).ok_or(Fault)?;
-        (self.qp.domain, self.qp.srq) = (srq.domain, Some(srq.clone()));
+        (self.qp.domain, self.qp.receive_domain) = (srq.domain, srq.domain);
+        self.qp.srq = Some(srq.clone());
         Ok(())
     }
 

@@ -49,8 +49,10 @@ pub(crate) struct QpData {
     pub id: QpRef,
     pub qpn: Qpn,
     pub kind: QpType,
-    /// Whose memory it uses. A shared queue's receives lie in that queue's domain.
+    /// Whose memory it uses. An XRC target uses that of the queue which the last request named.
     pub(super) domain: u64,
+    /// Where its receives lie. Those of a shared queue lie in that queue's domain.
+    pub(super) receive_domain: u64,
     pub context: u64,
 
     /// All that was set since the last reset.
@@ -102,7 +104,8 @@ impl QpState {
             id,
             qpn,
             kind,
-            domain: srq.as_ref().map_or(domain, |srq| srq.domain),
+            domain,
+            receive_domain: srq.as_ref().map_or(domain, |srq| srq.domain),
             context,
             attributes: Attributes::default(),
             peer_qpn: Qpn::default(),
@@ -141,5 +144,11 @@ impl QpData {
     #[inline]
     pub fn user(&self) -> User {
         User { domain: self.domain, qpn: self.qpn }
+    }
+
+    /// Who it is when it fills a receive.
+    #[inline]
+    pub(super) fn receiver(&self) -> User {
+        User { domain: self.receive_domain, qpn: self.qpn }
     }
 }

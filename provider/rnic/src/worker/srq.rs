@@ -37,9 +37,10 @@ impl Srq {
         Self { domain, cq, claims: SharedClaims::default(), max_slices, contents }
     }
 
-    pub fn take(&self, callbacks: &mut Callbacks) -> Option<ReceiveRequest> {
+    /// Takes the oldest receive, if it has room for `len` bytes.
+    pub fn take(&self, len: u32, callbacks: &mut Callbacks) -> Option<ReceiveRequest> {
         let mut contents = self.contents.lock();
-        let receive = contents.receives.pop_front()?;
+        let receive = contents.receives.pop_front_if(|it| it.buffers.bytes() >= len.into())?;
         let left = contents.receives.len();
         callbacks.wake(contents.limit.take_if(|(limit, _)| left < *limit as usize).map(|(_, w)| w));
         Some(receive)

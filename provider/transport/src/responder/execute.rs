@@ -265,7 +265,9 @@ impl Responder {
                 let addr = reth.addr.wrapping_add(offset.into());
                 cx.host.read(reth.rkey, addr, into, Access::REMOTE_WRITE)
             }
-            None => self.receives.front().ok_or(Fault)?.buffers.gather(cx.host, offset, into),
+            None => {
+                self.receives.front().ok_or(Fault)?.buffers.read_received(cx.host, offset, into)
+            }
         });
         sum.or(Err(DENIED))?.verify(cx.host, packet).map_err(Refusal::unsound)
     }
@@ -283,7 +285,7 @@ impl Responder {
             return Err(Refusal::BadReceive(Nak::InvalidRequest, Status::LocalLength));
         }
         buffers
-            .scatter(cx.host, offset, payload)
+            .receive(cx.host, offset, payload)
             .map_err(|_| Refusal::BadReceive(Nak::RemoteOperation, Status::LocalProtection))
     }
 

@@ -75,6 +75,15 @@ impl Responder {
             return Err(Refusal::NotReady);
         }
         let len = (GRH_LEN + payload.len()) as u32;
+        if self.receives.is_empty()
+            && let Some(receive) = cx.host.take_receive_for(len)
+        {
+            self.receives.push_back(receive);
+        }
+        // Anyone can send a datagram, so one that is too long must not use the receive up.
+        if self.receives.front().is_none_or(|receive| receive.buffers.bytes() < len.into()) {
+            return Err(Refusal::NotReady);
+        }
         if self.claims_places(cx) {
             self.claim_buffers(cx.host, len)?;
         }

@@ -1,14 +1,12 @@
 //! Polling an extended queue: one completion at a time, read member by member.
 
 use std::ffi::c_int;
-use std::time::{Duration, SystemTime};
 
 use rfx_rnic::{Cqe, Sink};
 
 use super::{Cq, work_completion};
 use crate::abi::verbs::*;
 use crate::boundary::{EINVAL, ENOENT, data_path_status, ensure};
-use crate::context::Context;
 
 /// What a queue can be asked to report.
 pub const FIELDS: u64 = IBV_WC_STANDARD_FLAGS
@@ -19,7 +17,7 @@ pub const FIELDS: u64 = IBV_WC_STANDARD_FLAGS
 #[derive(Default)]
 pub struct Cursor {
     wc: ibv_wc,
-    timestamp: Duration,
+    timestamp: u64,
 }
 
 macro_rules! readers {
@@ -54,16 +52,12 @@ readers! {
     read_slid -> u32 = |at| at.wc.slid.into();
     read_sl -> u8 = |at| at.wc.sl;
     read_dlid_path_bits -> u8 = |at| at.wc.dlid_path_bits;
-    read_completion_ts -> u64 = |at| at.timestamp.as_nanos() as u64;
+    read_completion_ts -> u64 = |at| at.timestamp;
 }
 
 unsafe extern "C" fn read_completion_wallclock_ns(cq: *mut ibv_cq_ex) -> u64 {
     // SAFETY: the queue is ours, and the program reads only while it is polling.
-    let (context, then) =
-        unsafe { (Context::of((*cq)._plain.context), Cq::at(cq).cursor.with(|at| at.timestamp)) };
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let clock = context.device.if_open().map_or(then, |device| device.clock());
-    now.saturating_sub(clock.saturating_sub(then)).as_nanos() as u64
+    unsafe { Cq::at(cq).queue.wall_clock(read_completion_ts(cq)).as_nanos() as u64 }
 }
 
 unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *const ibv_poll_cq_attr) -> c_int {
@@ -94,7 +88,7 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
         // SAFETY: this thread started the poll, so it has the lock for the cursor and these members.
         unsafe {
             ((*cq).status, (*cq).wr_id) = (wc.status, wc.wr_id);
-            state.cursor.with(|at| *at = Cursor { wc, timestamp: cqe.timestamp() });
+            state.cursor.with(|at| *at = Cursor { wc, timestamp: state.queue.timestamp(cqe) });
         }
     });
     let outcome = data_path_status(|| {

@@ -18,6 +18,7 @@ use crate::context::Context;
 use crate::domain::Pd;
 use crate::events::{self, EventSource, await_acks};
 use crate::held::Held;
+use crate::objects::quota::{self, Share};
 use crate::objects::{InUse, Object};
 
 pub type Cq = Object<ibv_cq_ex, CqState>;
@@ -30,6 +31,7 @@ pub struct CqState {
     errors: Arc<EventSource>,
     cursor: Held<extended::Cursor>,
     _in_use: InUse,
+    _share: Share,
 }
 
 pub unsafe extern "C" fn create_cq(
@@ -80,7 +82,8 @@ unsafe fn create(
         unsafe { (Context::of(context), (!channel.is_null()).then(|| (*channel).fd)) };
     ensure(vector == 0, EINVAL)?;
     let channel = fd.map(events::channel).transpose()?;
-    let queue = Arc::new(context.device.open()?.completion_queue(capacity)?);
+    let device = context.device.open()?;
+    let (_share, queue) = (quota::CQS.take(device)?, Arc::new(device.completion_queue(capacity)?));
     context.cqs.insert(|cq| {
         let errors = EventSource::new(context.events.clone(), cq);
         queue.on_overrun(errors.waker(IBV_EVENT_CQ_ERR));
@@ -91,7 +94,7 @@ unsafe fn create(
         });
         let public = extended::extend(ibv_cq { cqe: capacity.cast_signed(), ..Default::default() });
         let cursor = Held::new(extended::Cursor::default());
-        Ok((public, CqState { queue, notices, errors, cursor, _in_use }))
+        Ok((public, CqState { queue, notices, errors, cursor, _in_use, _share }))
     })
 }
 

@@ -4,11 +4,13 @@ mod ready;
 
 use std::hint::cold_path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Waker;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
+use rfx_transport::Time;
 
 pub use self::ready::Notifier;
 use crate::engine::{Engine, Polls};
@@ -29,6 +31,8 @@ struct Handle {
     device: Device,
     cq: Arc<Cq>,
     polls: Polls,
+    /// The timestamp of the last completion that was polled.
+    latest: AtomicU64,
 }
 
 impl Drop for Handle {
@@ -99,6 +103,7 @@ impl CompletionQueue {
             device,
             cq: Arc::new(Cq::new(capacity)),
             polls: Polls::default(),
+            latest: AtomicU64::new(0),
         })))
     }
 
@@ -136,7 +141,11 @@ impl CompletionQueue {
         let mut batch = Batch { queue: self, cqes: ArrayVec::new(), delivered: 0 };
         let mut count = 0;
         loop {
-            let store = |cqe: &Cqe| batch.cqes.push(*cqe);
+            let store = |cqe: &Cqe| {
+                let mut cqe = *cqe;
+                cqe.at = Time(self.timestamp(&cqe));
+                batch.cqes.push(cqe);
+            };
             match self.poll_into(&mut Sink::new(BATCH.min(max - count), store)) {
                 Ok(()) => {}
                 Err(_) if count > 0 => return Ok(count),
@@ -155,7 +164,7 @@ impl CompletionQueue {
     #[doc(hidden)]
     #[inline(always)]
     pub fn poll_into(&self, sink: &mut Sink<impl FnMut(&Cqe)>) -> Result<(), Error> {
-        let Handle { device, cq, polls } = &*self.0;
+        let Handle { device, cq, polls, .. } = &*self.0;
         let (cq, engine) = (&**cq, device.engine());
         let workers = &engine.workers;
         workers.nic.refuse_if_inherited()?;
@@ -196,6 +205,23 @@ impl CompletionQueue {
             }
         }
         Ok(())
+    }
+
+    /// The time in nanoseconds of the completion that a sink is being given.
+    ///
+    /// A thread reads the clock before it takes a worker's lock, and so may have been overtaken.
+    #[doc(hidden)]
+    #[inline]
+    pub fn timestamp(&self, cqe: &Cqe) -> u64 {
+        let timestamp = cqe.at.0.max(self.0.latest.load(Relaxed));
+        self.0.latest.store(timestamp, Relaxed);
+        timestamp
+    }
+
+    /// A [timestamp](Self::timestamp) as the time since the Unix epoch.
+    #[doc(hidden)]
+    pub fn wall_clock(&self, timestamp: u64) -> Duration {
+        self.device().nic().wall_clock(Time(timestamp))
     }
 
     /// The oldest completion, if there is one.

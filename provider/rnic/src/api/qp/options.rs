@@ -15,7 +15,8 @@ use crate::{CompletionQueue, Error, ProtectionDomain, QpType, SharedReceiveQueue
 pub struct QpOptions {
     /// Its type. RC by default.
     pub kind: QpType,
-    /// Where its receives come from, if it is to have no queue of its own.
+    /// Where its receives come from, if it is to have no queue of its own. Their buffers lie in
+    /// that queue's protection domain, which may be another.
     pub srq: Option<SharedReceiveQueue>,
     /// Where sends complete.
     pub send_cq: CompletionQueue,
@@ -57,9 +58,9 @@ impl QpOptions {
         domain: &ProtectionDomain,
     ) -> Result<Option<Arc<Srq>>, Error> {
         let Some(srq) = &self.srq else { return Ok(None) };
-        if srq.shared().domain != domain.id || srq.number().is_some() {
+        if !srq.device().is(&domain.device) || srq.number().is_some() {
             return Err(Error::invalid(
-                "the shared receive queue is for XRC, or in another protection domain",
+                "the shared receive queue is for XRC, or belongs to another device",
             ));
         }
         Ok(Some(srq.shared().clone()))

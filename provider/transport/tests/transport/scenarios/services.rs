@@ -106,8 +106,13 @@ fn no_packet_makes_an_unreliable_queue_pair_answer_or_fail() {
             assert_eq!((side.qp.pending(), side.qp.state()), (Pending::Nothing, State::Rts));
             statuses.extend(side.received());
         }
-        for status in [Success, LocalLength] {
-            assert!(statuses.iter().filter(|&&it| it == status).count() > 100, "{service:?}");
-        }
+        let count = |status| statuses.iter().filter(|&&it| it == status).count();
+        assert!(count(Success) > 100, "{service:?}");
+        // A datagram that is too long for its receive is dropped.
+        assert!(if service == Service::Uc {
+            count(LocalLength) > 100
+        } else {
+            count(LocalLength) == 0
+        });
     }
 }

@@ -1,5 +1,7 @@
 //! Objects that C holds by pointer.
 
+pub mod quota;
+
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::collections::BTreeSet;
