@@ -7,8 +7,11 @@ enum {
 };
 
 static struct ibv_qp *datagram_qp_on(struct ibv_srq *srq) {
-    struct ibv_qp_init_attr shape = {
-        .qp_type = IBV_QPT_UD, .send_cq = cq, .recv_cq = cq, .srq = srq, .cap = {DEPTH, DEPTH, 1, 1, 0}};
+    struct ibv_qp_init_attr shape = {.qp_type = IBV_QPT_UD,
+                                     .send_cq = cq,
+                                     .recv_cq = cq,
+                                     .srq = srq,
+                                     .cap = {DEPTH, DEPTH, 1, 1, 0}};
     struct ibv_qp *qp = ibv_create_qp(pd, &shape);
     CHECK(qp);
     settings.qkey = QKEY;

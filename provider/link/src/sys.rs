@@ -43,7 +43,12 @@ pub fn attach_reuseport_program(
     socket: BorrowedFd<'_>,
     code: &[libc::sock_filter],
 ) -> io::Result<()> {
-    let program = libc::sock_fprog { len: code.len() as u16, filter: code.as_ptr().cast_mut() };
+    /// `sock_fprog` with its padding spelled out, which valgrind wants to be initialised.
+    #[repr(C)]
+    struct Program(u16, [u16; 3], *const libc::sock_filter);
+    const { assert!(size_of::<Program>() == size_of::<libc::sock_fprog>()) };
+
+    let program = Program(code.len() as u16, [0; 3], code.as_ptr());
     let (value, len) = ((&raw const program).cast(), size_of_val(&program) as libc::socklen_t);
     let (level, name) = (libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF);
     // SAFETY: `value` is readable for `len` bytes, and the kernel only reads the code that it names.

@@ -9,6 +9,7 @@ use std::{ptr, thread};
 
 use rfx_link::EventFd;
 pub use rfx_link::without_cancellation;
+use rfx_usermem::checkers::sanitizers;
 
 /// A number that a peer cannot guess.
 pub(crate) fn random() -> u32 {
@@ -117,7 +118,7 @@ pub fn spawn_without_signals(
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), old.as_mut_ptr());
     }
-    let thread = thread::Builder::new().name(name.into()).spawn(run);
+    let thread = thread::Builder::new().name(name.into()).spawn(|| sanitizers::unseen(run));
     // SAFETY: `old` was initialised above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, old.as_ptr(), ptr::null_mut()) };
     thread

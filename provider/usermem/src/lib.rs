@@ -20,6 +20,7 @@
 
 mod arch;
 mod calls;
+pub mod checkers;
 mod copy;
 mod faults;
 mod lent;

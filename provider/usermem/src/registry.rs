@@ -125,9 +125,11 @@ impl Registration {
     /// An empty range takes no place, and loses nothing.
     pub fn new(addresses: Range<usize>) -> Self {
         let pages = pages_of(&addresses);
+        // Where one thread cannot fence the others, each access has to fence itself. And a tool
+        // that checks accesses sees only the C library's copies, not our short ones.
+        let needs_care = !sys::can_fence_all_threads() || crate::checkers::watch_accesses();
         let entry = Arc::new(Entry {
-            // Where one thread cannot fence the others, each access has to fence itself.
-            suspect: AtomicBool::new(!pages.is_empty() && !sys::can_fence_all_threads()),
+            suspect: AtomicBool::new(!pages.is_empty() && needs_care),
             lost: (0..pages.len().div_ceil(64)).map(|_| AtomicU64::new(0)).collect(),
             pages,
             link: RBTreeAtomicLink::new(),

@@ -6,6 +6,8 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 
+use rfx_usermem::checkers::sanitizers::never_leaked;
+
 struct Imported;
 
 #[global_allocator]
@@ -16,19 +18,19 @@ unsafe impl GlobalAlloc for Imported {
     #[inline(never)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: The caller's contract is the same.
-        unsafe { System.alloc(layout) }
+        never_leaked(|| unsafe { System.alloc(layout) })
     }
 
     #[inline(never)]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: The caller's contract is the same.
-        unsafe { System.alloc_zeroed(layout) }
+        never_leaked(|| unsafe { System.alloc_zeroed(layout) })
     }
 
     #[inline(never)]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: The caller's contract is the same.
-        unsafe { System.realloc(block, layout, size) }
+        never_leaked(|| unsafe { System.realloc(block, layout, size) })
     }
 
     #[inline(never)]

@@ -49,7 +49,12 @@ impl From<rfx_rnic::Error> for Errno {
 /// The thread cannot be cancelled meanwhile: unwinding through Rust would abort the process.
 #[inline]
 pub fn guard<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    without_cancellation(|| guard_data_path(body))
+    control_path(|| guard_data_path(body))
+}
+
+#[inline]
+fn control_path<T>(body: impl FnOnce() -> T) -> T {
+    without_cancellation(|| crate::races::call(body))
 }
 
 /// As [`guard`], for a post, a poll or a verdict. Those reach no cancellation point unless the
@@ -70,7 +75,7 @@ pub fn guard_data_path<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
 /// For calls that return 0 or an errno.
 #[inline]
 pub fn status(body: impl FnOnce() -> Result<()>) -> c_int {
-    without_cancellation(|| data_path_status(body))
+    control_path(|| data_path_status(body))
 }
 
 #[inline(always)]
@@ -81,7 +86,7 @@ pub fn data_path_status(body: impl FnOnce() -> Result<()>) -> c_int {
 /// For calls that return a count or a negative errno.
 #[inline]
 pub fn count(body: impl FnOnce() -> Result<usize>) -> c_int {
-    without_cancellation(|| data_path_count(body))
+    control_path(|| data_path_count(body))
 }
 
 #[inline]

@@ -11,7 +11,7 @@ use rfx_rnic::ProtectionDomain;
 use crate::abi::verbs::*;
 use crate::boundary::{EBUSY, EINVAL, EOPNOTSUPP, Result, ensure, guard, pointer, status};
 use crate::context::Context;
-use crate::objects::{InUse, Object};
+use crate::objects::{InUse, Object, quota};
 
 pub type PdObject = Object<ibv_pd, Pd>;
 /// A promise that lets a provider skip locks. We keep ours, for the background thread.
@@ -72,10 +72,12 @@ fn successor(context: &Context, root: *mut ibv_pd) -> Result<*mut ibv_pd> {
 }
 
 fn allocate(context: &Context, root: Option<*mut ibv_pd>) -> Result<*mut ibv_pd> {
-    let domain = context.device.open()?.protection_domain().into();
-    context.pds.insert(|pd| {
-        Ok((ibv_pd::default(), Pd { domain, root: root.unwrap_or(pd), _in_use: Vec::new() }))
-    })
+    let device = context.device.open()?;
+    let _in_use: InUse = vec![Arc::new(quota::PDS.take(device)?)];
+    let domain = device.protection_domain().into();
+    context
+        .pds
+        .insert(|pd| Ok((ibv_pd::default(), Pd { domain, root: root.unwrap_or(pd), _in_use })))
 }
 
 pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {

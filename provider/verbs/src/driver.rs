@@ -1,10 +1,12 @@
 //! What libibverbs knows of this provider: how to claim a device, and the operations on it.
 
+use std::ffi::{c_int, c_void};
 use std::ptr::null;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::abi::driver::{verbs_device, verbs_device_ops, verbs_sysfs_dev};
-use crate::abi::verbs::ibv_context_ops;
+use crate::abi::verbs::*;
+use crate::races::entry;
 use crate::{address, attach, context, cq, device, domain, memory, post, qp, query, srq, xrc};
 
 pub static OPERATIONS: verbs_device_ops = verbs_device_ops {
@@ -29,11 +31,13 @@ pub fn operation(name: &str) -> Option<*const ()> {
         "alloc_parent_domain" => domain::alloc_parent_domain as _,
         "alloc_pd" => domain::alloc_pd as _,
         "alloc_td" => domain::alloc_td as _,
-        "async_event" => context::async_event as _,
+        "async_event" => {
+            entry!(context::async_event, (context: *mut ibv_context, event: *mut c_void), call)
+        }
         "attach_mcast" => qp::attach_mcast as _,
         "bind_mw" => memory::window::bind_mw as _,
         "close_xrcd" => xrc::close_xrcd as _,
-        "cq_event" => cq::cq_event as _,
+        "cq_event" => entry!(cq::cq_event, (cq: *mut ibv_cq), call),
         "create_ah" => address::create_ah as _,
         "create_cq" => cq::create_cq as _,
         "create_cq_ex" => cq::create_cq_ex as _,
@@ -58,10 +62,26 @@ pub fn operation(name: &str) -> Option<*const ()> {
         "modify_srq" => srq::modify_srq as _,
         "open_qp" => qp::create::open_qp as _,
         "open_xrcd" => xrc::open_xrcd as _,
-        "poll_cq" => cq::poll_cq as _,
-        "post_recv" => post::post_recv as _,
-        "post_send" => post::post_send as _,
-        "post_srq_recv" => post::post_srq_recv as _,
+        "poll_cq" => entry!(
+            cq::poll_cq,
+            (cq: *mut ibv_cq, max: c_int, into: *mut ibv_wc) -> c_int,
+            poll, |&count| count > 0
+        ),
+        "post_recv" => entry!(
+            post::post_recv,
+            (qp: *mut ibv_qp, list: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int,
+            post
+        ),
+        "post_send" => entry!(
+            post::post_send,
+            (qp: *mut ibv_qp, list: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr) -> c_int,
+            post
+        ),
+        "post_srq_recv" => entry!(
+            post::post_srq_recv,
+            (srq: *mut ibv_srq, list: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int,
+            post
+        ),
         "query_device_ex" => query::query_device_ex as _,
         "query_port" => query::query_port as _,
         "query_qp" => qp::query_qp as _,

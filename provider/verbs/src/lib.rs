@@ -31,5 +31,6 @@ mod port_events;
 mod post;
 mod qp;
 mod query;
+mod races;
 mod srq;
 mod xrc;

@@ -18,7 +18,10 @@ pub(super) fn open_links(
     capture: Option<&Arc<Capture>>,
 ) -> Result<Opened, Error> {
     let opener = Opener { interface, capture };
+    let is_memchecked = rfx_usermem::checkers::memcheck::is_running();
     match choice {
+        // Valgrind does not know the call that attaches the program, and prints a warning of that.
+        LinkChoice::Auto if is_memchecked => opener.without_xdp("valgrind is running"),
         LinkChoice::Auto => opener.fastest(),
         LinkChoice::Xdp => Ok(opener.raw(Links::open(interface, XdpUse::Required)?, "", None)),
         LinkChoice::Packet => Ok(opener.raw(
@@ -42,18 +45,21 @@ impl Opener<'_> {
             Ok(links) => return Ok(self.raw(links, "", self.offload())),
             Err(error) => error,
         };
-        let why = no_xdp.cause();
-        let mut opened = match self.udp(&why) {
-            Err(taken @ Error::PortTaken { .. }) => {
-                let links = Links::open(self.interface, XdpUse::Never).map_err(|_| taken)?;
-                self.raw(links, &format!("{why}, and UDP port 4791 is taken"), self.offload())
-            }
-            opened => opened?,
-        };
+        let mut opened = self.without_xdp(&no_xdp.cause())?;
         if let Error::AnotherProgram { .. } = no_xdp {
             (opened.0.in_use.obstructed, opened.0.in_use.reason) = (true, no_xdp.to_string());
         }
         Ok(opened)
+    }
+
+    fn without_xdp(&self, why: &str) -> Result<Opened, Error> {
+        match self.udp(why) {
+            Err(taken @ Error::PortTaken { .. }) => {
+                let links = Links::open(self.interface, XdpUse::Never).map_err(|_| taken)?;
+                Ok(self.raw(links, &format!("{why}, and UDP port 4791 is taken"), self.offload()))
+            }
+            opened => opened,
+        }
     }
 
     /// `why` says why there is no AF_XDP, if there is none.

@@ -41,6 +41,7 @@ impl<'a> FromIterator<&'a [u8]> for Buffers {
     fn from_iter<T: IntoIterator<Item = &'a [u8]>>(pieces: T) -> Self {
         let mut bytes = smallvec::SmallVec::new();
         pieces.into_iter().for_each(|piece| bytes.extend_from_slice(piece));
+        rfx_usermem::checkers::memcheck::accept(&bytes);
         Self(Data::Inline(bytes))
     }
 }

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::{io, ptr};
 
 use rfx_transport::Fault;
+use rfx_usermem::checkers::memcheck;
 use rfx_usermem::{Lent, last_unit, page_size};
 
 use crate::{Access, Error};
@@ -20,6 +21,8 @@ pub(crate) struct Foreign {
     lent: Lent,
     /// A peer may name any address in the range, mapped or not, so the kernel makes the copies.
     on_demand: bool,
+    /// A read is nothing but a copy. One test thus passes over all the rare cases.
+    reads_plainly: bool,
 }
 
 // SAFETY: `register`'s caller has lent the memory to every thread of the device.
@@ -42,7 +45,7 @@ impl Foreign {
             }
         })?;
         let lent = Lent::pages(base.addr()..base.addr() + len).map_err(Error::Unhooked)?;
-        Ok(Self { base, len, lent, on_demand: false })
+        Ok(Self { base, len, lent, on_demand: false, reads_plainly: !memcheck::is_running() })
     }
 
     /// # Safety
@@ -50,7 +53,7 @@ impl Foreign {
     /// As for [`ProtectionDomain::register_on_demand`](crate::ProtectionDomain::register_on_demand).
     pub unsafe fn on_demand(base: *mut u8, len: usize) -> Result<Self, Error> {
         base.addr().checked_add(len).ok_or(Error::BadAddress)?;
-        Ok(Self { base, len, lent: Lent::on_demand(), on_demand: true })
+        Ok(Self { base, len, lent: Lent::on_demand(), on_demand: true, reads_plainly: false })
     }
 
     #[inline(always)]
@@ -75,11 +78,23 @@ impl Foreign {
     #[inline(always)]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
         let from = self.at(offset, into.len())?;
-        if self.on_demand {
-            return kernel_copy(into.as_mut_ptr(), from, into.len());
+        if !self.reads_plainly {
+            return self.read_with_care(from, into);
         }
         // SAFETY: the range is inside the lent memory.
         unsafe { self.lent.read(from, into) }.or(Err(Fault))
+    }
+
+    /// `from` is the result of [`Self::at`].
+    #[inline(never)]
+    fn read_with_care(&self, from: *const u8, into: &mut [u8]) -> Result<(), Fault> {
+        let result = match self.on_demand {
+            true => kernel_copy(into.as_mut_ptr(), from, into.len()),
+            // SAFETY: the range is inside the lent memory.
+            false => unsafe { self.lent.read(from, into) }.or(Err(Fault)),
+        };
+        memcheck::accept(into);
+        result
     }
 
     /// The caller has checked that the region may be written. The [`last_unit`] is stored last.
@@ -141,7 +156,8 @@ fn kernel_write(to: *mut u8, bytes: &[u8]) -> Result<(), Fault> {
     kernel_copy(to.wrapping_add(body.len()), tail.as_ptr(), tail.len())
 }
 
-/// Copies within this process, and fails where a plain copy would crash.
+/// Copies within this process, and fails where a plain copy would crash. The call is a read, since
+/// memcheck knows only of what happens on the local side.
 #[inline(never)]
 fn kernel_copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
     let mut done = 0;
@@ -153,7 +169,7 @@ fn kernel_copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
         };
         let (to, from) = (rest(to), rest(from.cast_mut()));
         // SAFETY: the kernel checks both ranges, and each caller passes a `to` that it may write.
-        match unsafe { libc::process_vm_writev(libc::gettid(), &from, 1, &to, 1, 0) } {
+        match unsafe { libc::process_vm_readv(libc::gettid(), &to, 1, &from, 1, 0) } {
             ..=0 => return Err(Fault),
             copied => done += copied.cast_unsigned(),
         }

@@ -132,6 +132,26 @@ fn number_of(instruction: u32) -> Option<Option<c_long>> {
     }
 }
 
+/// Makes a client request. Without Valgrind, or a tool that knows the request, the answer is 0.
+///
+/// # Safety
+///
+/// The arguments suit the request.
+pub unsafe fn valgrind_request(code: usize, [a, b, c]: [usize; 3]) -> usize {
+    let (request, mut answer) = ([code, a, b, c, 0, 0], 0);
+    // SAFETY: these instructions, by which Valgrind knows a request, change nothing without it.
+    unsafe {
+        asm!(
+            "ror x12, x12, #3; ror x12, x12, #13; ror x12, x12, #51; ror x12, x12, #61",
+            "orr x10, x10, x10",
+            in("x4") &raw const request,
+            inout("x3") answer,
+            options(nostack),
+        );
+    }
+    answer
+}
+
 /// Whether a function starts with a jump, as those do that another library has hooked.
 pub fn is_jump(entry: [u8; 24]) -> bool {
     // br, after the instructions that load its register

@@ -199,16 +199,27 @@ impl Site {
 /// Valgrind would go on running its translation of the old code.
 fn tell_valgrind_of_new_code(start: usize, len: usize) {
     const DISCARD_TRANSLATIONS: usize = 0x1002;
-    let request = [DISCARD_TRANSLATIONS, start, len, 0, 0, 0];
+    // SAFETY: it touches no memory.
+    unsafe { valgrind_request(DISCARD_TRANSLATIONS, [start, len, 0]) };
+}
+
+/// Makes a client request. Without Valgrind, or a tool that knows the request, the answer is 0.
+///
+/// # Safety
+///
+/// The arguments suit the request.
+pub unsafe fn valgrind_request(code: usize, [a, b, c]: [usize; 3]) -> usize {
+    let (request, mut answer) = ([code, a, b, c, 0, 0], 0);
     // SAFETY: these instructions, by which Valgrind knows a request, change nothing without it.
     unsafe {
         asm!(
             "rol rdi, 3; rol rdi, 13; rol rdi, 61; rol rdi, 51; xchg rbx, rbx",
             in("rax") &raw const request,
-            inout("rdx") 0usize => _,
+            inout("rdx") answer,
             options(nostack),
         );
     }
+    answer
 }
 
 fn jump(from: usize, to: usize) -> [u8; JUMP_LEN] {

@@ -7,6 +7,7 @@ use rfx_rnic::{Cqe, Sink};
 use super::{Cq, work_completion};
 use crate::abi::verbs::*;
 use crate::boundary::{EINVAL, ENOENT, data_path_status, ensure};
+use crate::races::entry;
 
 /// What a queue can be asked to report.
 pub const FIELDS: u64 = IBV_WC_STANDARD_FLAGS
@@ -30,8 +31,12 @@ macro_rules! readers {
         pub fn extend(plain: ibv_cq) -> ibv_cq_ex {
             ibv_cq_ex {
                 _plain: plain,
-                start_poll: start_poll as _,
-                next_poll: next_poll as _,
+                start_poll: entry!(
+                    start_poll,
+                    (cq: *mut ibv_cq_ex, attr: *const ibv_poll_cq_attr) -> c_int,
+                    poll, |&error| error == 0
+                ),
+                next_poll: entry!(next_poll, (cq: *mut ibv_cq_ex) -> c_int, poll, |&error| error == 0),
                 end_poll: end_poll as _,
                 read_completion_wallclock_ns: read_completion_wallclock_ns as _,
                 $($name: $name as _,)*

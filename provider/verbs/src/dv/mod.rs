@@ -13,11 +13,13 @@ pub mod transfer;
 
 use std::ffi::{c_int, c_void};
 
+use rfx_usermem::checkers::sanitizers::checks_threads;
+
 use crate::abi::rfxdv::*;
 use crate::abi::verbs::{ibv_context, ibv_cq, ibv_device, ibv_mr, ibv_qp, ibv_send_wr, ibv_sge};
 use crate::boundary::{EINVAL, EOPNOTSUPP, Result, count, ensure, pointer, status};
 use crate::context::Layout;
-use crate::driver;
+use crate::{driver, races};
 
 /// Makes the exports, and the table through which they call. Each row has the version of the table
 /// that added it, the export, the function that does the work, and how the export reports failure.
@@ -40,6 +42,9 @@ macro_rules! exports {
                 // SAFETY: the header's contract, and a table of that version has this member.
                 unsafe {
                     match table($object.context(), $version) {
+                        Ok(table) if checks_threads() => {
+                            races::call(|| ((*table).$name)($object $(, $argument)*))
+                        }
                         Ok(table) => ((*table).$name)($object $(, $argument)*),
                         Err(errno) => $report(|| Err(errno)),
                     }

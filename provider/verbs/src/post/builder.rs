@@ -13,6 +13,7 @@ use crate::boundary::{
 };
 use crate::memory::window::binding;
 use crate::qp::Qp;
+use crate::races::entry;
 
 /// A request has no buffers until a later call gives it some.
 const NOTHING: [Slice; 0] = [];
@@ -82,7 +83,7 @@ pub fn extend(qp_base: ibv_qp) -> Result<verbs_qp> {
         wr_set_sge: set_sge as _,
         wr_set_sge_list: set_sge_list as _,
         wr_start: start as _,
-        wr_complete: complete as _,
+        wr_complete: entry!(complete, (qp: *mut ibv_qp_ex) -> c_int, post),
         wr_abort: abort as _,
         ..Default::default()
     };
