@@ -78,6 +78,7 @@ define("uint32", "hello.taken_untagged", "PSNs taken without a tag")
 define("uint32", "hello.path_qpn", "Path's end, number", base.HEX)
 define("uint32", "hello.path_id", "Path's end, id", base.HEX)
 define("uint16", "hello.offload_port", "Offload port")
+define("uint16", "hello.presence_port", "Presence port")
 define("uint8", "report.syndrome", "Syndrome", base.HEX, syndromes)
 define("uint24", "report.msn", "Message sequence number")
 define("bool", "report.waiting", "Go on waiting", 8, nil, 1)
@@ -150,7 +151,7 @@ local function hello(tvb, pinfo, root)
     if tvb(mad + 3, 1):uint() ~= 1 then
         kind = tvb(mad + 4, 2):uint() == 0 and "answer" or "refusal"
     end
-    local tree = root:add(rfx, tvb(mad, math.min(90, tvb:len() - mad)), "rfx Hello")
+    local tree = root:add(rfx, tvb(mad, math.min(92, tvb:len() - mad)), "rfx Hello")
     tree:add(fields["hello.kind"], tvb(mad + 3, 3), kind)
     add(tree, tvb(mad):tvb(), {
         "hello.from", 40, 4, "hello.to", 44, 4,
@@ -160,6 +161,7 @@ local function hello(tvb, pinfo, root)
         "hello.has_tag", 65, 1, "hello.filters", 65, 1, "hello.tag", 66, 2,
         "hello.first_psn", 68, 4, "hello.sent_untagged", 72, 4, "hello.taken_untagged", 76, 4,
         "hello.path_qpn", 80, 4, "hello.path_id", 84, 4, "hello.offload_port", 88, 2,
+        "hello.presence_port", 90, 2,
     })
     announce(pinfo, ("Hello (%s) from QP=0x%06x"):format(kind, tvb(mad + 40, 4):uint()))
 end

@@ -1,16 +1,20 @@
 //! CM datagrams: through the parser, and into a manager whose program does anything at any time.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use arbitrary::{Arbitrary, Unstructured};
 use rfx_transport::Time;
-use rfx_transport::cm::{Addressee, Event, Host, MAX_LINGERING, Manager, Route};
+use rfx_transport::cm::{Addressee, Event, Host, MAX_LINGERING, Manager, Presence, Route};
 use rfx_wire::cm::{Datagram, IpHeader, Message, Rej, Rep, Req, SidrRep, SidrReq};
-use rfx_wire::{Mtu, Psn, Qpn, Service};
+use rfx_wire::{KeepAlive, KeepAliveKind, Mtu, Psn, Qpn, Service};
 
 const BACKLOG: u32 = 3;
+const PRESENCES: [Presence; 5] =
+    [Presence::Unknown, Presence::Running, Presence::Slow, Presence::Stopped, Presence::Absent];
+const KINDS: [KeepAliveKind; 3] =
+    [KeepAliveKind::Ask, KeepAliveKind::Connected, KeepAliveKind::NotConnected];
 
 bitflags::bitflags! {
     /// The events that an input brought about.
@@ -29,7 +33,8 @@ bitflags::bitflags! {
 
 #[derive(Debug, Arbitrary)]
 enum Step {
-    /// A valid datagram with small IDs, and then any two of its bytes set to anything.
+    /// A valid datagram with small IDs, and then any two of its bytes set to anything. With
+    /// the top bit of `qpn`, its sender is an rfx device, and with the next a keep-alive follows.
     Receive {
         peer: bool,
         kind: u8,
@@ -59,6 +64,7 @@ struct Device {
     last_id: u32,
     has_data: bool,
     sent: usize,
+    presence: usize,
     /// The exchanges that the program has not released, each with its events so far.
     open: BTreeMap<u32, Depth>,
     waiting: Vec<u32>,
@@ -69,6 +75,14 @@ impl Host<()> for Device {
     fn send(&mut self, _: &Route<()>, datagram: &Datagram) {
         assert_eq!(Datagram::parse(&datagram.encode()), Ok(*datagram));
         self.sent += 1;
+    }
+
+    fn send_keep_alive(&mut self, _: &Route<()>, _: KeepAlive) {
+        self.sent += 1;
+    }
+
+    fn presence(&mut self, _: SocketAddr, _: u32) -> Presence {
+        PRESENCES[self.presence % PRESENCES.len()]
     }
 
     fn raise(&mut self, id: u32, event: Event<()>) {
@@ -155,21 +169,36 @@ fn take(manager: &mut Manager<()>, device: &mut Device, now: &mut Time, step: St
     let at = *now;
     match step {
         Step::Receive { peer, kind, ids, qpn, edits } => {
-            let mut bytes = datagram(kind, ids.map(|id| u32::from(id % 16)), qpn % 4).encode();
+            let [from, to] = ids.map(|id| u32::from(id % 16));
+            let mut arrived = datagram(kind, [from, to], qpn % 4);
+            if let Message::Req(Req { qkey, .. }) | Message::Rep(Rep { qkey, .. }) =
+                &mut arrived.message
+                && qpn & 0x80 != 0
+            {
+                *qkey = KeepAlive::announce((qpn % 2).into());
+            }
+            let mut bytes = arrived.encode();
             for (index, value) in edits.into_iter().filter(|&(index, _)| index >= 24) {
                 bytes[usize::from(index)] = value;
             }
             let before = device.sent;
             manager.receive(at, device, route(peer), &Datagram::parse(&bytes).unwrap());
             assert!(device.sent - before <= 2, "one datagram draws many");
+            if qpn & 0x40 != 0 {
+                let keep_alive = KeepAlive { kind: KINDS[usize::from(kind / 9 % 3)], from, to };
+                let before = device.sent;
+                manager.receive_keep_alive(at, device, route(peer), keep_alive, kind % 2 == 0);
+                assert!(device.sent - before <= 1, "one keep-alive draws many");
+            }
         }
         Step::Wait { quarter_seconds } => {
             *now = at + Duration::from_millis(250) * quarter_seconds.into();
+            device.presence = quarter_seconds.into();
             manager.on_timeout(*now, device);
             assert!(manager.deadline().is_none_or(|deadline| deadline > *now));
         }
         Step::Connect { peer } => {
-            let req = Req { mtu: Mtu::B1024 as u8, ..Req::default() };
+            let req = Req { mtu: Mtu::B1024 as u8, qkey: KeepAlive::announce(1), ..Req::default() };
             let id = manager.connect(at, device, route(peer), req, 0);
             device.open.insert(id, Depth::empty());
         }
@@ -179,7 +208,8 @@ fn take(manager: &mut Manager<()>, device: &mut Device, now: &mut Time, step: St
         }
         Step::DataArrives(has_data) => device.has_data = has_data,
         Step::Accept(n) => {
-            act(manager, device, n, |m, d, id| m.accept(at, d, id, Rep::default(), 0))
+            let rep = Rep { qkey: KeepAlive::announce(1), ..Rep::default() };
+            act(manager, device, n, |m, d, id| m.accept(at, d, id, rep, 0))
         }
         Step::Confirm(n) => act(manager, device, n, |m, d, id| m.confirm(at, d, id)),
         Step::Establish(n) => act(manager, device, n, |m, d, id| m.establish(at, d, id)),

@@ -98,6 +98,8 @@ pub struct Hello {
     pub taken_untagged: u32,
     /// The sender's end of the path that it offers for this connection.
     pub end: Option<End>,
+    /// The TCP port at which the sender's kernel tells whether its process is stopped, or 0.
+    pub presence_port: u16,
 }
 
 impl Hello {
@@ -140,6 +142,7 @@ impl Hello {
                 offload_port: get(bytes, 88),
             })
             .filter(|end| end.id != 0),
+            presence_port: get(bytes, 90),
         };
         (hello.epoch != 0).then_some(hello)
     }
@@ -167,6 +170,7 @@ impl Hello {
         put(bytes, 68, self.first_psn.get());
         put(bytes, 72, self.sent_untagged);
         put(bytes, 76, self.taken_untagged);
+        put(bytes, 90, self.presence_port);
         if let Some(end) = self.end {
             put(bytes, 80, end.qpn.get());
             put(bytes, 84, end.id);

@@ -63,6 +63,7 @@ pub struct Pattern {
 }
 
 /// What makes a packet a hello. That goes to QP1, but is for one queue pair, which its payload names.
+/// A keep-alive matches too, and has communication IDs there, which lie in the same slots.
 pub const HELLO: [Pattern; 5] = [
     // A UD SEND Only.
     Pattern { offset: 0, mask: 0xff00_0000, value: 0x6400_0000 },
@@ -70,7 +71,7 @@ pub const HELLO: [Pattern; 5] = [
     // The base version, the vendor class, and the method Get or GetResp.
     Pattern { offset: MAD, mask: 0xffff_007f, value: 0x014e_0001 },
     // The attribute, and then the OUI.
-    Pattern { offset: MAD + 16, mask: 0xffff_0000, value: 0x0010_0000 },
+    Pattern { offset: MAD + 16, mask: 0xfffd_0000, value: 0x0010_0000 },
     Pattern { offset: MAD + 36, mask: 0x00ff_ffff, value: 0x0002_7266 },
 ];
 /// The method and the status. With its top bit set and a status other than zero, the hello is a

@@ -116,7 +116,9 @@ fn no_process_minds_another_being_stopped_or_killed() {
         doomed.iter_mut().for_each(|doomed| doomed.process.signal(signal));
         for (index, link) in ["udp", "local"].into_iter().enumerate() {
             let records = [clients[index].finish(), servers[index].finish()];
-            assert_eq!(records[1].links(), [link]);
+            // When a process leaves the UDP port, the others briefly pass frames on to each other.
+            let links = records[1].links();
+            assert!(links == [link] || links == ["udp", "local"] && link == "udp", "{links:?}");
             // The client repeats its last ACK as it leaves, perhaps after the server's queue pair
             // has gone. The others' traffic would be many frames.
             let strays = records[1].0["dropped_unknown_qp"].as_u64().unwrap();

@@ -1,9 +1,11 @@
 //! A device's share of an interface: a slot, which forms the top bits of its QP numbers, and names.
 //!
 //! Both are abstract Unix socket addresses. Those belong to a network namespace, and the kernel
-//! frees them however their holder ends.
+//! frees them however their holder ends. It does the same for locks on the namespace's own file, which
+//! stand for *numbers*: any count of those takes one descriptor.
 
 use std::collections::HashSet;
+use std::fs::File;
 use std::io;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -38,6 +40,8 @@ enum Scope {
         index: u32,
         listener: Private<OwnedFd>,
         _marker: Claim,
+        /// The network namespace's file. Without `/proc` there is none, and numbers are names.
+        namespace: Option<Arc<Private<File>>>,
     },
     Process(Names),
 }
@@ -52,6 +56,7 @@ pub struct Claim(Holder);
 #[derive(Debug)]
 enum Holder {
     Kernel { _socket: Private<OwnedFd> },
+    Byte(Arc<Private<File>>, i64),
     Process(Names, String),
 }
 
@@ -79,7 +84,9 @@ impl Slot {
         let Some(marker) = Claim::bind(&address)? else { return Ok(None) };
         let Some(listener) = bind(SocketType::SEQPACKET, &address)? else { return Ok(None) };
         net::listen(&listener, BACKLOG)?;
-        Ok(Some(Self { number, scope: Scope::Interface { index, listener, _marker: marker } }))
+        let namespace = Private::open(|| File::open("/proc/thread-self/ns/net")).ok().map(Arc::new);
+        let scope = Scope::Interface { index, listener, _marker: marker, namespace };
+        Ok(Some(Self { number, scope }))
     }
 
     /// The slot of a device that has no interface, and shares nothing.
@@ -157,6 +164,35 @@ impl Slot {
         }
     }
 
+    /// Takes `number`, unless another device on the interface has it. The kernel searches a list, in
+    /// which numbers that follow each other share an entry.
+    pub fn claim_number(&self, number: u32) -> io::Result<Option<Claim>> {
+        // The file opens only for reading, so its locks can be shared. The name keeps two devices
+        // from both finding the number free.
+        let name = self.claim(&number_name(number))?;
+        let Some((file, offset)) = self.byte_of(number).filter(|_| name.is_some()) else {
+            return Ok(name);
+        };
+        if sys::is_byte_locked(file.as_fd(), offset)? {
+            return Ok(None);
+        }
+        sys::lock_byte(file.as_fd(), offset, true)?;
+        Ok(Some(Claim(Holder::Byte(file.clone(), offset))))
+    }
+
+    /// Whether another device on the interface has `number`, which this one does not have.
+    pub fn is_number_claimed(&self, number: u32) -> bool {
+        let is_locked = |(file, offset): (&Arc<Private<File>>, _)| {
+            sys::is_byte_locked(file.as_fd(), offset).unwrap_or(true)
+        };
+        self.is_claimed(&number_name(number)) || self.byte_of(number).is_some_and(is_locked)
+    }
+
+    fn byte_of(&self, number: u32) -> Option<(&Arc<Private<File>>, i64)> {
+        let Scope::Interface { index, namespace, .. } = &self.scope else { return None };
+        Some((namespace.as_ref()?, i64::from(*index) << 32 | i64::from(number)))
+    }
+
     /// For asking about many names.
     pub(crate) fn names(&self) -> io::Result<NameReader> {
         match &self.scope {
@@ -229,10 +265,19 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if let Holder::Process(names, name) = &self.0 {
-            names.lock().remove(name);
+        match &self.0 {
+            Holder::Kernel { .. } => {}
+            // It fails only if the kernel has no memory, and the number is then free once we end.
+            Holder::Byte(file, offset) => {
+                _ = file.own().map(|file| sys::lock_byte(file.as_fd(), *offset, false));
+            }
+            Holder::Process(names, name) => _ = names.lock().remove(name),
         }
     }
+}
+
+fn number_name(number: u32) -> String {
+    format!("number/{number:x}")
 }
 
 fn slot_address(interface: u32, number: u8) -> io::Result<SocketAddrUnix> {

@@ -18,6 +18,25 @@ fn check(result: libc::c_int) -> io::Result<libc::c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
+fn byte_lock(file: BorrowedFd<'_>, command: i32, kind: i32, offset: i64) -> io::Result<i32> {
+    let (l_type, l_whence) = (kind as i16, libc::SEEK_SET as i16);
+    let mut lock = libc::flock { l_type, l_whence, l_start: offset, l_len: 1, l_pid: 0 };
+    // SAFETY: both commands take a `flock`, which outlives the call.
+    check(unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) })?;
+    Ok(lock.l_type.into())
+}
+
+/// Takes or gives up a shared lock, which belongs to this opening of the file.
+pub fn lock_byte(file: BorrowedFd<'_>, offset: i64, is_wanted: bool) -> io::Result<()> {
+    let kind = if is_wanted { libc::F_RDLCK } else { libc::F_UNLCK };
+    byte_lock(file, libc::F_OFD_SETLK, kind, offset).map(drop)
+}
+
+/// Whether another opening of the file has a lock there.
+pub fn is_byte_locked(file: BorrowedFd<'_>, offset: i64) -> io::Result<bool> {
+    Ok(byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, offset)? != libc::F_UNLCK)
+}
+
 /// Sets a socket option that holds no address.
 pub fn set_option<T>(socket: BorrowedFd<'_>, level: i32, name: i32, value: T) -> io::Result<()> {
     let (value, len) = ((&raw const value).cast(), size_of::<T>() as libc::socklen_t);

@@ -1,23 +1,27 @@
 //! Sends the ACKs that are owed before the process ends, is stopped, or becomes another program.
+//! One that ends in good order then ends its rdma_cm connections too.
 //!
 //! That may be asked in a signal handler whose thread holds a lock of ours or of the allocator's.
 //! So the work falls to a thread that sleeps while any device is open, and is awaited only so long.
 
 use std::collections::BTreeMap;
 use std::process;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rfx_link::PerProcess;
 use rfx_link::sync::Mutex;
-use rfx_rnic::{Device, spawn_without_signals};
+use rfx_rnic::{Device, cm, spawn_without_signals};
 use rustix::thread::futex::{self, Flags, Timespec};
 
 use crate::boundary::{Result, guard};
 use crate::interpose::sees_every_exit;
 
+/// How long the thread may be stuck. The wait is cut into steps, of which a late one counts no more
+/// than a punctual one, so that a busy host does not look like a held lock.
 const PATIENCE: Duration = Duration::from_secs(1);
+const STEP: Duration = Duration::from_millis(10);
 
 type Job = fn();
 
@@ -27,6 +31,10 @@ static THREAD: PerProcess<Mutex<Option<JoinHandle<()>>>> = PerProcess::new();
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 /// How many threads are about to end the process.
 static LEAVING: AtomicU32 = AtomicU32::new(0);
+/// The process is ending, so its peers are to be told.
+static HANGING_UP: AtomicBool = AtomicBool::new(false);
+/// It grows while they are.
+static PROGRESS: AtomicU32 = AtomicU32::new(0);
 /// The number of the last request to the thread, and of the last that it has served.
 static ASKED: AtomicU32 = AtomicU32::new(0);
 static SERVED: AtomicU32 = AtomicU32::new(0);
@@ -80,6 +88,26 @@ pub fn after_acks<T>(leave: impl FnOnce() -> T) -> T {
     result
 }
 
+/// As [`after_acks`], for a call that ends the process in good order.
+pub fn after_hanging_up<T>(end: impl FnOnce() -> T) -> T {
+    if is_watched() {
+        HANGING_UP.store(true, SeqCst);
+    }
+    after_acks(end)
+}
+
+/// After the program's exit handlers, which may still use their connections.
+#[used]
+// SAFETY: the section holds functions of this type.
+#[unsafe(link_section = ".fini_array")]
+static AT_UNLOAD: extern "C" fn() = {
+    extern "C" fn hang_up() {
+        // It stays raised, as in `before_exit`.
+        after_hanging_up(|| LEAVING.fetch_add(1, SeqCst));
+    }
+    hang_up
+};
+
 /// Has another thread run `job` for an exit handler, if a device is open.
 pub fn before_exit(job: Job) {
     if is_watched() {
@@ -100,12 +128,16 @@ fn ask() -> u32 {
 }
 
 fn await_count(counter: &AtomicU32, wanted: u32) {
-    let start = Instant::now();
+    let step = Timespec { tv_sec: 0, tv_nsec: STEP.subsec_nanos().into() };
+    let (mut stuck, mut progress) = (Duration::ZERO, PROGRESS.load(SeqCst));
     while let count = counter.load(SeqCst)
         && wanted.wrapping_sub(count).cast_signed() > 0
-        && let Some(Ok(left)) = PATIENCE.checked_sub(start.elapsed()).map(Timespec::try_from)
+        && stuck < PATIENCE
     {
-        let _ = futex::wait(counter, Flags::PRIVATE, count, Some(&left));
+        let start = Instant::now();
+        let _ = futex::wait(counter, Flags::PRIVATE, count, Some(&step));
+        let before = std::mem::replace(&mut progress, PROGRESS.load(SeqCst));
+        stuck = if before == progress { stuck + start.elapsed().min(STEP) } else { Duration::ZERO };
     }
 }
 
@@ -131,6 +163,15 @@ fn serve() {
         for device in devices.values() {
             device.defer_acks(!leaving && sees_every_exit());
             let _ = guard(|| Ok(leaving.then(|| device.flush())));
+        }
+        if HANGING_UP.swap(false, SeqCst) {
+            for device in devices.values() {
+                let _ = guard(|| {
+                    device.flush();
+                    cm::hang_up(device, &|| _ = PROGRESS.fetch_add(1, SeqCst));
+                    Ok(())
+                });
+            }
         }
         drop(devices);
         SERVED.store(request, SeqCst);

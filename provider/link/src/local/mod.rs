@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use parking_lot::Mutex;
-use rfx_wire::{Frame, Hello};
+use rfx_wire::{Frame, Hello, KeepAlive};
 
 use self::channel::Channel;
 use self::peers::Peers;
@@ -267,11 +267,14 @@ pub fn destination(frame: &[u8]) -> Option<u32> {
     let &[.., a, b, c] = bth.first_chunk::<8>()?;
     Some(match u32::from_be_bytes([0, a, b, c]) {
         _ if is_group => MULTICAST_QP,
-        MANAGEMENT_QP => hello_addressee(frame).unwrap_or(MANAGEMENT_QP),
+        MANAGEMENT_QP => addressee(frame).unwrap_or(MANAGEMENT_QP),
         qpn => qpn,
     })
 }
 
-fn hello_addressee(frame: &[u8]) -> Option<u32> {
-    Some(Hello::from_packet(&Frame::parse(frame).ok()?.packet)?.addressee().get())
+/// Who a hello or a keep-alive is for.
+fn addressee(frame: &[u8]) -> Option<u32> {
+    let packet = &Frame::parse(frame).ok()?.packet;
+    let of_hello = Hello::from_packet(packet).map(|hello| hello.addressee());
+    Some(of_hello.or_else(|| Some(KeepAlive::from_packet(packet)?.addressee()))?.get())
 }

@@ -1,6 +1,7 @@
 //! An open device, and the life of its threads.
 
 use std::net::Ipv4Addr;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -88,6 +89,14 @@ impl Device {
         if let Some(monitor) = monitor {
             // A device that cannot be watched still works.
             running.server = Server::start(engine.clone()).ok();
+            let nic = engine.workers.nic.clone();
+            if nic.network.presence.is_some() {
+                let thread = sys::spawn_without_signals("rfx-presence", move || {
+                    let is_closing = || nic.network.closing.load(Relaxed);
+                    nic.network.presence.iter().for_each(|socket| socket.run(is_closing));
+                });
+                running.threads.push(thread.map_err(Error::system("start the presence thread"))?);
+            }
             let thread = sys::spawn_without_signals("rfx-network", move || {
                 monitor.run(&engine.workers, &engine.qp1)
             });
@@ -210,6 +219,7 @@ impl Drop for Running {
             server.stop();
         }
         self.engine.flush();
+        self.engine.qp1.hang_up(&self.engine.workers, &|| {});
         self.engine.nic().network.close();
         self.engine.nic().thread.stop();
         // The last handle can be dropped by a waker, on one of these threads.

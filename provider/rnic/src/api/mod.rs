@@ -13,7 +13,7 @@ mod srq;
 mod work;
 
 pub use self::arrival::Arrival;
-pub use self::cm::{ConnectRequest, Connection, Id, Listener, abandon_all};
+pub use self::cm::{ConnectRequest, Connection, Id, Listener, abandon_all, hang_up};
 pub use self::cq::{CompletionQueue, Notifier};
 pub use self::device::Device;
 #[cfg(test)]

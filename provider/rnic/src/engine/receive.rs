@@ -3,12 +3,15 @@
 use std::any::Any;
 use std::hint::cold_path;
 use std::mem::replace;
+use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rfx_link::{Busy, RxQueue};
 use rfx_transport::Time;
 use rfx_wire::delivery::{OffloadSignal, PathFrame};
-use rfx_wire::{Echo, Error, Frame, FrameView, Hello, PacketView, Qpn, Service, delivery};
+use rfx_wire::{
+    Echo, Error, Frame, FrameView, Hello, KeepAlive, PacketView, Qpn, Service, delivery,
+};
 
 use super::{Caller, Engine};
 use crate::control::echo;
@@ -301,6 +304,18 @@ impl Engine {
             // QP1's lock comes before a worker's.
             batch.unlock();
         }
+        if let Some(keep_alive) = KeepAlive::from_packet(&frame.packet) {
+            let (arrived, is_admitted) =
+                ((&frame.envelope, keep_alive), link.source != Source::Wire);
+            return without_cancellation(|| {
+                self.qp1.receive_keep_alive(
+                    &self.workers,
+                    arrived,
+                    is_admitted,
+                    &mut batch.callbacks,
+                )
+            });
+        }
         // As on rxe, no firewall sees this host's own frames. A hello is taken only from a peer.
         let needs_consent = link.source == Source::Wire && hello.is_none();
         if needs_consent && !self.is_expected(frame)? && !network.screen_stranger(frame, bytes)? {
@@ -349,8 +364,10 @@ impl Engine {
         let now = batch.now;
         let worker = batch.worker(index);
         if let Some(qp) = worker.find(hello.addressee())
-            && worker.qp(qp).is_some_and(|state| state.data.kind == QpType::Rc)
+            && let Some(state) = worker.qp(qp).filter(|state| state.data.kind == QpType::Rc)
         {
+            let process = SocketAddr::new(frame.ip().source(), hello.presence_port);
+            state.data.stopped_peer.on_hello(hello, process, state.data.av.as_ref());
             let _ = worker.receive(qp, now, frame);
         }
     }

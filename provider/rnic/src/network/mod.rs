@@ -7,13 +7,14 @@ mod links;
 mod next_hop;
 mod pause;
 mod prefix;
+mod presence;
 mod reset;
 mod source_port;
 mod strangers;
 mod unequal_mtu;
 
 use std::hint::cold_path;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -21,6 +22,7 @@ use std::{fmt, io};
 
 use rfx_link::sync::{Mutex, RwLock};
 use rfx_link::{Effort, EventFd, Interface, Membership};
+use rfx_transport::cm::Presence;
 use rfx_wire::FrameView;
 
 pub use self::address::Address;
@@ -31,6 +33,7 @@ use self::next_hop::NextHops;
 pub(crate) use self::next_hop::{Ends, Narrows, NextHop};
 use self::pause::Pauses;
 pub use self::prefix::Prefix;
+use self::presence::PresenceSocket;
 use self::strangers::Contacts;
 use self::unequal_mtu::UnequalMtus;
 use crate::counters::Stat;
@@ -75,6 +78,8 @@ pub(crate) struct Network {
     pub reset: reset::ResetSigns,
     pub pauses: Pauses,
     pub contacts: Contacts,
+    /// A device without one works, but its peers cannot tell a stop of it from its end.
+    pub presence: Option<PresenceSocket>,
     pub unequal_mtus: UnequalMtus,
     handler: Mutex<Option<Handler>>,
     /// The next hops that the monitor is to look at.
@@ -96,6 +101,7 @@ impl Network {
             reset: Default::default(),
             pauses: Pauses::default(),
             contacts: Contacts::default(),
+            presence: None,
             unequal_mtus: UnequalMtus::default(),
             handler: Mutex::default(),
             lookups: Mutex::default(),
@@ -109,6 +115,23 @@ impl Network {
     /// Otherwise one other device lies beyond the link, in memory.
     pub fn is_on_ethernet(&self) -> bool {
         self.links.in_use.kind != LinkKind::Memory
+    }
+
+    /// Lets rfx peers ask whether this process is stopped, and this one ask about theirs.
+    pub fn open_presence_socket(&mut self) {
+        if self.is_on_ethernet() {
+            self.presence = PresenceSocket::open(&self.port().ethernet).ok();
+        }
+    }
+
+    pub fn presence_port(&self) -> u16 {
+        self.presence.as_ref().map_or(0, |socket| socket.port)
+    }
+
+    /// See [`PresenceSocket::ask`].
+    pub fn presence_of(&self, process: SocketAddr) -> Presence {
+        let socket = self.presence.as_ref().filter(|_| process.port() != 0);
+        socket.map_or(Presence::Unknown, |socket| socket.ask(process))
     }
 
     /// Has the network and the interface pass on the frames for `group`, until the result drops.
@@ -186,9 +209,10 @@ impl Network {
         self.monitor_wakeup.signal();
     }
 
-    /// Ends the monitor.
+    /// Ends the monitor, and the thread of the presence socket.
     pub fn close(&self) {
         self.closing.store(true, Relaxed);
+        self.presence.iter().for_each(PresenceSocket::wake);
         self.monitor_wakeup.signal();
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rfx_link::{Control, Origin, Slot};
 use rfx_transport::{Floor, Offer, Time};
-use rfx_wire::Qpn;
+use rfx_wire::{KeepAlive, Qpn};
 
 pub(crate) use self::activity::Activity;
 pub(crate) use self::thread::{BackgroundThread, Sleep};
@@ -56,11 +56,16 @@ impl Nic {
         let driver = (kind != LinkKind::Memory).then(|| port.ethernet.driver()).flatten();
         let allowed_peers = [config.allowed_peers.clone(), mandate.allowed_peers];
         let no_eventfd = Error::system("create an eventfd");
+        let recorder = Recorder::new(&config.records, &port.interface, kind, driver);
+        let mut network = Network::new(port, links, allowed_peers).map_err(&no_eventfd)?;
+        if !config.extensions.is_empty() {
+            network.open_presence_socket();
+        }
         Ok(Self {
-            recorder: Recorder::new(&config.records, &port.interface, kind, driver),
+            recorder,
             config: config.clone(),
             floor: mandate.floor,
-            network: Network::new(port, links, allowed_peers).map_err(&no_eventfd)?,
+            network,
             slot,
             thread: BackgroundThread::new().map_err(&no_eventfd)?,
             activity: Activity::default(),
@@ -117,7 +122,14 @@ impl Nic {
     /// What a new queue pair tells its peers.
     pub fn offer(&self, qpn: Qpn) -> Offer {
         let max_frame = self.links().wire.link.max_frame() as u32;
-        Offer { qpn, features: self.config.extensions, max_frame, epoch: sys::random() }
+        let (epoch, presence_port) = (sys::random(), self.network.presence_port());
+        Offer { qpn, features: self.config.extensions, max_frame, epoch, presence_port }
+    }
+
+    /// The Q_Key of its REQs and REPs, which tells an rfx peer that it answers keep-alives.
+    pub fn cm_qkey(&self) -> u32 {
+        let has_extensions = !self.config.extensions.is_empty();
+        if has_extensions { KeepAlive::announce(self.network.presence_port()) } else { 0 }
     }
 
     pub fn counters(&self) -> Counters {

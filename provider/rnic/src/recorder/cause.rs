@@ -29,7 +29,7 @@ impl Cause {
     }
 
     #[cold]
-    fn of_status(status: Status) -> Self {
+    pub fn of_status(status: Status) -> Self {
         let (name, words) = match status {
             Status::LocalLength => {
                 ("local_length", "a message was longer than the receive that was posted for it")

@@ -1,6 +1,7 @@
 //! A queue pair's events, on their way to the program's handler.
 
 use std::collections::VecDeque;
+use std::task::Waker;
 
 use rfx_transport::Event;
 
@@ -27,6 +28,8 @@ pub(crate) struct Events {
     undelivered: VecDeque<Event>,
     pub failure: Option<Event>,
     pub report_drained: bool,
+    /// Woken if the peer stops answering, for the connection that owns the queue pair.
+    pub on_giving_up: Option<Waker>,
     /// The first thing to go wrong since the queue pair was last worked on.
     pub cause: Option<Cause>,
     /// This connection's failure has its flight record.

@@ -3,8 +3,9 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
+use std::time::Duration;
 
-use rfx_transport::{QueuePair as Transport, State, Time};
+use rfx_transport::{QueuePair as Transport, State, Status, Time};
 use rfx_wire::{Bth, Envelope, Extension, FrameView, Ip, Operation, PacketView, Psn};
 
 use super::{Attributes, Grh, QpEnv, QpState, QpType, Resources, Routes, Task};
@@ -12,8 +13,11 @@ use crate::counters::Stat;
 use crate::memory::Regions;
 use crate::network::AddressVector;
 use crate::nic::Nic;
-use crate::recorder::{Connection, Failure, PacketTrace};
+use crate::recorder::{Cause, Connection, Failure, PacketTrace};
 use crate::sys::{self, contain, without_cancellation};
+
+/// A timer that runs this late shows that the process has been stopped.
+const STOPPED: Duration = Duration::from_secs(1);
 
 pub(crate) struct QpGuard<'a> {
     pub transport: &'a mut Transport,
@@ -155,6 +159,9 @@ impl<'a> QpGuard<'a> {
     /// Answers its timer. A peer's silence makes the monitor check the way to it.
     pub(super) fn on_timer(&mut self) -> usize {
         let QpEnv { qp, worker, nic, now, .. } = &mut self.env;
+        if qp.timer != Time::NEVER && qp.timer + STOPPED < *now {
+            self.transport.on_resumed(*now);
+        }
         let may_be_resetting =
             || nic.network.reset.is_stalled(*now) && self.transport.answer_is_overdue(*now);
         // While our own link is down no retry can succeed, so the timer waits for its return.
@@ -186,7 +193,7 @@ impl<'a> QpGuard<'a> {
             self.env.qp.take_timer();
         }
         self.follow_path();
-        self.wait_for_local_peer();
+        self.wait_for_stopped_peer();
         if let Some(routes) = &mut self.routes {
             routes.paths.on_timeout(self.env.now, self.transport, &mut self.env);
             // It may have set its path's timer for a probe.
@@ -195,11 +202,12 @@ impl<'a> QpGuard<'a> {
         self.transmit_patiently()
     }
 
-    fn wait_for_local_peer(&mut self) {
+    fn wait_for_stopped_peer(&mut self) {
         let QpEnv { qp, worker, nic, now, .. } = &mut self.env;
-        if let Some(av) = qp.av.filter(|av| av.is_loopback)
-            && self.transport.answer_is_overdue(*now)
-            && let Some(unread) = nic.links().local.link.tx(worker.index).unread(av.remote.get())
+        let Some(av) = qp.av.filter(|_| self.transport.answer_is_overdue(*now)) else { return };
+        if !av.is_loopback {
+            qp.stopped_peer.on_overdue(*now, self.transport, &av, &nic.network);
+        } else if let Some(unread) = nic.links().local.link.tx(worker.index).unread(av.remote.get())
             && let Some(until) = qp.local_peer.on_overdue(*now, unread)
         {
             self.transport.postpone_retries(*now, until);
@@ -255,8 +263,11 @@ impl<'a> QpGuard<'a> {
     /// Has a flight record made, unless what went wrong is part of a working connection's life.
     #[cold]
     fn record(&mut self) {
-        let QpEnv { qp, nic, now, .. } = &mut self.env;
+        let QpEnv { qp, worker, nic, now, .. } = &mut self.env;
         let Some(cause) = qp.events.cause.take() else { return };
+        if cause == Cause::of_status(Status::RetryExceeded) {
+            worker.callbacks.wake(qp.events.on_giving_up.take());
+        }
         if self.transport.state() != State::Error
             || std::mem::replace(&mut qp.events.recorded, true)
         {

@@ -1,15 +1,14 @@
-//! Waiting for a peer on this host that has not had a core.
+//! Waiting for a peer on this host that is stopped, or has not had a core.
 //!
 //! A frame in the local link's ring cannot get lost. While the peer has not read it, sending it again
-//! would only add to the load that keeps the peer from running, and use up the retries.
+//! would only add to the load that keeps the peer from running, and use up the retries. The
+//! ring goes when the peer's process ends, and the retries then go on as on a wire.
 
 use std::ops::Range;
 use std::time::Duration;
 
 use rfx_transport::Time;
 
-/// A peer that has not caught up after this long counts as silent, and retries go on as on a wire.
-const PATIENCE: Duration = Duration::from_secs(2);
 /// Each wait is as long as all before it, within these bounds.
 const FIRST_WAIT: Duration = Duration::from_millis(4);
 const LONGEST_WAIT: Duration = Duration::from_millis(64);
@@ -27,7 +26,7 @@ impl LocalPeer {
         let ahead = |position: u32| position.wrapping_sub(unread.start);
         let awaited = self.awaited.unwrap_or((unread.end, now));
         self.awaited = (1..=ahead(unread.end)).contains(&ahead(awaited.0)).then_some(awaited);
-        let waited = Some(now - self.awaited?.1).filter(|&waited| waited < PATIENCE)?;
+        let waited = now - self.awaited?.1;
         Some(now + waited.clamp(FIRST_WAIT, LONGEST_WAIT))
     }
 
@@ -42,12 +41,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_peer_that_reads_nothing_is_excused_only_for_a_while() {
+    fn a_peer_that_reads_nothing_is_waited_for() {
         let (mut peer, mut now) = (LocalPeer::default(), Time(0));
-        while let Some(until) = peer.on_overdue(now, Range { start: u32::MAX - 63, end: 64 }) {
-            now = until;
+        while now < Time(0) + Duration::from_secs(3600) {
+            now = peer.on_overdue(now, Range { start: u32::MAX - 63, end: 64 }).unwrap();
         }
-        assert!((PATIENCE..PATIENCE + LONGEST_WAIT).contains(&(now - Time(0))));
     }
 
     #[test]

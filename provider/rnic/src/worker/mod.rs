@@ -23,6 +23,7 @@ mod routes;
 mod scheduler;
 mod shared_claims;
 mod srq;
+mod stopped_peer;
 mod transfers;
 mod transmit;
 

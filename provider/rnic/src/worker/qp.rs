@@ -9,6 +9,7 @@ use rfx_wire::{Psn, Qpn};
 use super::chained::Chain;
 use super::events::Events;
 use super::local_peer::LocalPeer;
+use super::stopped_peer::StoppedPeer;
 use super::transfers::Transfers;
 use super::transmit::Turns;
 use super::{Attributes, Cq, Grh, QpType, Srq, XrcQueues};
@@ -62,6 +63,7 @@ pub(crate) struct QpData {
     /// Keeps `av` up to date, if that leaves this host.
     pub next_hop: Option<Arc<NextHop>>,
     pub(super) local_peer: LocalPeer,
+    pub stopped_peer: StoppedPeer,
     /// What `connect` starts at. It is new after each reset, or the peer could take new messages
     /// for duplicates of old ones, and acknowledge them unplaced.
     pub first_psn: Psn,
@@ -112,6 +114,7 @@ impl QpState {
             av: None,
             next_hop: None,
             local_peer: LocalPeer::default(),
+            stopped_peer: StoppedPeer::default(),
             first_psn: Psn::new(sys::random()),
             set_retries: None,
             datagrams: VecDeque::new(),

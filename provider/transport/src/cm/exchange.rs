@@ -1,12 +1,13 @@
 //! One side of one connection, or of one search for a datagram service.
 
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rfx_wire::cm::{
     Datagram, Drep, Dreq, Message, Mra, Opaque, Rej, Rep, Req, Rtu, SidrRep, reason, status,
     subject,
 };
-use rfx_wire::{Mtu, Psn, Qpn, Service};
+use rfx_wire::{KeepAlive, KeepAliveKind, Mtu, Psn, Qpn, Service};
 
 use super::{Event, Host, Route, WrongState};
 use crate::Time;
@@ -20,6 +21,9 @@ const SERVICE_TIMEOUT: u8 = 24;
 /// Retries start sooner than the timeout and back off to it, so that one loss costs little.
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const SLOWEST_RETRY: Duration = timeout(CM_TIMEOUT);
+/// Each wait is up to half as long again as its interval, so that clients which were turned away
+/// together do not come back together.
+const LONGEST_INTERVAL: Duration = SLOWEST_RETRY.saturating_mul(2).checked_div(3).unwrap();
 const CONNECT_PATIENCE: Duration = SLOWEST_RETRY.saturating_mul(CM_RETRIES as u32 + 1);
 /// Shorter, because a process that has exited leaves no kernel behind to answer for it.
 const DISCONNECT_PATIENCE: Duration = SLOWEST_RETRY.saturating_mul(2);
@@ -73,6 +77,11 @@ pub(super) struct Exchange<V> {
     /// What was last said that may have to be said again.
     last: Option<Datagram>,
     retry: Retry,
+    /// Whether we have said that we answer keep-alives, and the presence port of a peer that has.
+    keeps_alive: bool,
+    peer_port: Option<u16>,
+    /// The peer has our DREQ, though its program has not answered.
+    is_heard: bool,
 }
 
 impl<V: Copy> Exchange<V> {
@@ -89,6 +98,9 @@ impl<V: Copy> Exchange<V> {
             remote_qpn: Qpn::default(),
             last: None,
             retry: Retry::default(),
+            keeps_alive: false,
+            peer_port: None,
+            is_heard: false,
         }
     }
 
@@ -106,6 +118,7 @@ impl<V: Copy> Exchange<V> {
                 req.local_id = id;
                 this.transport = req.transport().unwrap_or(Service::Rc);
                 (this.state, this.qp) = (ReqSent, (req.qpn, req.psn));
+                this.keeps_alive = KeepAlive::announced_in(req.qkey).is_some();
             }
             Message::SidrReq(req) => req.request_id = id,
             _ => unreachable!("the manager starts exchanges only with requests"),
@@ -119,12 +132,18 @@ impl<V: Copy> Exchange<V> {
         let this = Self { remote_id, ..Self::new(id, route, SidrReceived, request.transaction) };
         let Message::Req(req) = &request.message else { return this };
         let transport = req.transport().unwrap_or(Service::Rc);
-        Self { state: ReqReceived, transport, remote_qpn: req.qpn, ..this }
+        let peer_port = KeepAlive::announced_in(req.qkey);
+        Self { state: ReqReceived, transport, remote_qpn: req.qpn, peer_port, ..this }
     }
 
     /// Whether it may be using the peer's queue pair.
     pub fn is_live(&self) -> bool {
         matches!(self.state, ReqReceived | RepSent | RepReceived | Established)
+    }
+
+    /// Whether it waits for the peer to hear of its disconnect.
+    pub fn is_parting(&self) -> bool {
+        self.state == DreqSent && !self.is_heard
     }
 
     fn say(&mut self, host: &mut impl Host<V>, message: impl Into<Message>, modifier: u32) {
@@ -133,7 +152,7 @@ impl<V: Copy> Exchange<V> {
         host.send(&self.route, self.last.insert(datagram));
     }
 
-    fn repeat(&self, host: &mut impl Host<V>) {
+    pub fn repeat(&self, host: &mut impl Host<V>) {
         if let Some(last) = &self.last {
             host.repeat(&self.route, last);
         }
@@ -149,8 +168,15 @@ impl<V: Copy> Exchange<V> {
         patience: Duration,
     ) {
         self.retry = Retry { interval: FIRST_RETRY, give_up: now + patience, extended: false };
-        self.timer = Some(now + FIRST_RETRY);
+        self.timer = Some(now + self.next_wait());
         self.say(host, message, modifier);
+    }
+
+    /// The jitter comes from the ID, which is random, and differs from one wait to the next.
+    fn next_wait(&self) -> Duration {
+        let seed = u64::from(self.id) ^ self.timer.map_or(0, |last| last.0);
+        let share = (seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u32;
+        self.retry.interval + self.retry.interval * share / 512
     }
 
     fn enter(&mut self, now: Time, state: State) {
@@ -181,8 +207,8 @@ impl<V: Copy> Exchange<V> {
                 self.finish(now, host, Established, Event::Established);
             }
             _ if now < self.retry.give_up => {
-                self.retry.interval = SLOWEST_RETRY.min(self.retry.interval * 2);
-                self.timer = Some(self.retry.give_up.min(now + self.retry.interval));
+                self.retry.interval = LONGEST_INTERVAL.min(self.retry.interval * 2);
+                self.timer = Some(self.retry.give_up.min(now + self.next_wait()));
                 self.repeat(host);
             }
             DreqSent => self.finish(now, host, TimeWait, Event::Disconnected),
@@ -210,6 +236,7 @@ impl<V: Copy> Exchange<V> {
     ) -> Result<(), WrongState> {
         self.expect(&[ReqReceived])?;
         (self.state, self.qp) = (RepSent, (rep.queue_pair(self.transport), rep.psn));
+        self.keeps_alive = KeepAlive::announced_in(rep.qkey).is_some();
         let rep = Rep { local_id: self.id, remote_id: self.remote_id, ..rep };
         self.insist(now, host, rep.into(), modifier, CONNECT_PATIENCE);
         Ok(())
@@ -380,6 +407,7 @@ impl<V: Copy> Exchange<V> {
     /// Takes the first REP. The manager tells the program, unless it finds it stale.
     pub fn on_rep(&mut self, now: Time, rep: &Rep) {
         (self.remote_id, self.remote_qpn) = (rep.local_id, rep.queue_pair(self.transport));
+        self.peer_port = KeepAlive::announced_in(rep.qkey);
         self.enter(now, RepReceived);
     }
 
@@ -445,8 +473,58 @@ impl<V: Copy> Exchange<V> {
                 self.send_drep(host);
                 self.finish(now, host, TimeWait, Event::Disconnected);
             }
+            // The DREP waits for the program, and an rfx peer that is exiting need not.
+            DreqReceived if self.keeps_alive && self.peer_port.is_some() => {
+                self.send_keep_alive(host, KeepAliveKind::NotConnected);
+            }
             TimeWait | Closed => self.send_drep(host),
             Lingering => self.repeat(host),
+            _ => {}
+        }
+    }
+}
+
+/// Keep-alives.
+impl<V: Copy> Exchange<V> {
+    /// The peer's process, while this connection depends on it.
+    pub fn watched(&self) -> Option<SocketAddr> {
+        let port = self.peer_port.filter(|_| self.keeps_alive && self.is_live())?;
+        Some(SocketAddr::new(self.route.peer, port))
+    }
+
+    /// Whether `peer`, which calls it `sender`, is its other end. Until the REP, any ID may be.
+    pub fn is_with(&self, peer: IpAddr, sender: u32) -> bool {
+        self.route.peer == peer && (self.remote_id == sender || self.state == ReqSent)
+    }
+
+    /// Whether this end is connected, or on its way to that.
+    pub fn is_wanted(&self) -> bool {
+        self.is_live() || self.state == ReqSent
+    }
+
+    pub fn send_keep_alive(&self, host: &mut impl Host<V>, kind: KeepAliveKind) {
+        host.send_keep_alive(&self.route, KeepAlive { kind, from: self.id, to: self.remote_id });
+    }
+
+    /// A REP waits for as long as its receiver is stopped.
+    pub fn on_peer_stopped(&mut self, now: Time) {
+        self.retry.give_up = self.retry.give_up.max(now + CONNECT_PATIENCE);
+    }
+
+    /// The program hears what it would if the peer's kernel had cleaned up after the peer.
+    pub fn on_peer_gone(&mut self, now: Time, host: &mut impl Host<V>) {
+        match self.state {
+            // The peer's data shows that it was connected, so only its RTU was lost.
+            RepSent if host.has_received(self.qp.0, self.qp.1) => {
+                self.finish(now, host, Established, Event::Established);
+                self.finish(now, host, DreqReceived, Event::Disconnected);
+            }
+            RepSent => {
+                let rej = Rej { reason: reason::TIMEOUT, ..Rej::default() };
+                self.finish(now, host, Closed, Event::Rejected(&rej));
+            }
+            RepReceived | Established => self.finish(now, host, DreqReceived, Event::Disconnected),
+            DreqSent => self.is_heard = true,
             _ => {}
         }
     }

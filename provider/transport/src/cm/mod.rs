@@ -7,11 +7,12 @@
 mod exchange;
 mod manager;
 mod terms;
+mod watch;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use rfx_wire::cm::{Datagram, Rej, Req, SidrRep};
-use rfx_wire::{Mtu, Psn, Qpn, Service};
+use rfx_wire::{KeepAlive, Mtu, Psn, Qpn, Service};
 
 pub use self::exchange::{CM_RETRIES, CM_TIMEOUT};
 pub use self::manager::{MAX_LINGERING, Manager};
@@ -64,6 +65,19 @@ pub enum Addressee {
     Elsewhere,
 }
 
+/// What a peer's kernel last told of the peer's process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Presence {
+    /// It has not answered, or not yet.
+    Unknown,
+    Running,
+    /// The process exists, and has yet to show that it runs.
+    Slow,
+    Stopped,
+    /// The process has ended, unless a firewall has answered in the kernel's stead.
+    Absent,
+}
+
 /// What the manager needs of the device.
 pub trait Host<V> {
     fn send(&mut self, route: &Route<V>, datagram: &Datagram);
@@ -72,6 +86,12 @@ pub trait Host<V> {
     fn repeat(&mut self, route: &Route<V>, datagram: &Datagram) {
         self.send(route, datagram);
     }
+
+    fn send_keep_alive(&mut self, route: &Route<V>, keep_alive: KeepAlive);
+
+    /// What is known of the process that has this presence port and communication ID. A call may
+    /// start an inquiry, whose result a later one gets.
+    fn presence(&mut self, process: SocketAddr, id: u32) -> Presence;
 
     fn raise(&mut self, id: u32, event: Event<V>);
 

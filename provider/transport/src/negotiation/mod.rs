@@ -36,6 +36,8 @@ pub struct Offer {
     pub max_frame: u32,
     /// A random number. Each reset adds one.
     pub epoch: u32,
+    /// See [`Hello::presence_port`].
+    pub presence_port: u16,
 }
 
 /// What both ends of a connection have offered.
@@ -161,6 +163,11 @@ impl Negotiation {
         self.timer.is_some() || matches!(self.due, Some(Due::Ask))
     }
 
+    /// Whether a round is on that has only its last few asks left.
+    pub fn is_running_out(&self) -> bool {
+        self.is_asking() && ASKS - self.asks <= 3
+    }
+
     pub fn start(&mut self) {
         self.ask(self.rest_until);
     }
@@ -272,7 +279,7 @@ impl Negotiation {
         mode: CommitMode,
         buffer: &mut [u8],
     ) -> Option<usize> {
-        let Offer { qpn, features, max_frame, epoch } = self.offer?;
+        let Offer { qpn, features, max_frame, epoch, presence_port } = self.offer?;
         let mode = MODES.iter().take_while(|&&known| known != mode).count() as u8;
         let kind = match self.due.take()? {
             Due::Refusal(ask) => {
@@ -307,6 +314,7 @@ impl Negotiation {
             sent_untagged: if tags.peer_has_reset { 0 } else { tags.sent_untagged },
             taken_untagged: tags.taken_untagged,
             end: self.end,
+            presence_port,
         };
         Some(hello.emit(buffer))
     }

@@ -50,6 +50,16 @@ impl QueuePair {
         self.responder.gate.undecided()
     }
 
+    /// Whether a send awaits its ACK, or a message its verdict.
+    pub fn has_open_outcomes(&self) -> bool {
+        self.requester.outstanding() > 0 || self.undecided() > 0
+    }
+
+    /// This process has been stopped, and so could give no verdict. The hold limit starts anew.
+    pub fn on_resumed(&mut self, now: Time) {
+        self.responder.on_resumed(now);
+    }
+
     /// How long a hold can last, whichever kind of device the peer is.
     pub fn peer_wait(&self) -> Duration {
         self.responder.gate.settings().peer_wait(&self.params)

@@ -47,6 +47,19 @@ impl QueuePair {
         demand
     }
 
+    /// Whether a request or a hello has only its last few tries left.
+    pub fn is_running_out_of_retries(&self) -> bool {
+        let on_path = self.stream.as_ref().map_or(0, |stream| stream.transit.timeouts);
+        let spent = self.requester.retries_spent().saturating_add(on_path);
+        self.params.retry_cnt.saturating_sub(spent) <= 3 || self.negotiation.is_running_out()
+    }
+
+    /// Gives back the retries that were spent on a peer which could not answer.
+    pub fn restore_retries(&mut self) {
+        self.requester.restore_retries();
+        self.stream.iter_mut().for_each(|stream| stream.transit.timeouts = 0);
+    }
+
     /// Takes the requester's timeout, if that is due and the delay is the path's. Returns whether
     /// the path is stuck.
     pub(crate) fn wait_for_path(

@@ -40,6 +40,14 @@ impl Requester {
         }
     }
 
+    pub fn retries_spent(&self) -> u8 {
+        self.retries
+    }
+
+    pub fn restore_retries(&mut self) {
+        self.retries = 0;
+    }
+
     /// Waits for another timeout, unless the path has been stuck for more `timeouts` than there are
     /// retries left. It gives no retry back: a peer that has failed may still take in every resend.
     pub fn wait_for_path(

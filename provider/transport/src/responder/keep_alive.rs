@@ -27,6 +27,8 @@ pub(super) enum KeepAlive {
 #[derive(Debug, Default)]
 pub(super) struct HoldState {
     pub keep_alive_at: Time,
+    /// When this process last went on after a stop. No hold's limit starts before that.
+    pub resumed_at: Time,
     probe_at: Time,
     probe_interval: Duration,
     /// The peer may be in the middle of a retransmission.

@@ -110,9 +110,19 @@ impl Responder {
 
     #[inline(never)]
     fn deadline_of_wait(&self) -> Option<Time> {
-        let expiry = self.waiting_since().map(|since| since + self.gate.settings().hold_limit);
+        let expiry = self.waiting_since().map(|since| self.expiry(since));
         let wait = expiry.or(self.owed.nak_waits_until).map(|end| end.min(self.hold.keep_alive_at));
         sooner(wait, self.reservations.stalls_at)
+    }
+
+    fn expiry(&self, waiting_since: Time) -> Time {
+        waiting_since.max(self.hold.resumed_at) + self.gate.settings().hold_limit
+    }
+
+    pub fn on_resumed(&mut self, now: Time) {
+        self.hold.resumed_at = now;
+        let stalls_at = now + self.gate.settings().hold_limit / 2;
+        self.reservations.stalls_at = self.reservations.stalls_at.and(Some(stalls_at));
     }
 
     /// Whether there is a [`Self::waiting_since`].
@@ -130,7 +140,7 @@ impl Responder {
             self.owed.ack(false);
         }
         let Some(since) = self.waiting_since() else { return };
-        if since + self.gate.settings().hold_limit <= cx.now {
+        if self.expiry(since) <= cx.now {
             let seen = self.gate.oldest().is_some_and(|held| held.seen);
             cx.host.count(Counter::Expired);
             cx.host.raise(Event::HoldExpired { seen, sending });

@@ -1,13 +1,13 @@
 //! Two managers, a wire between them, and virtual time.
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use rfx_transport::Time;
-use rfx_transport::cm::{Addressee, Event, Host, Manager, Route};
+use rfx_transport::cm::{Addressee, Event, Host, Manager, Presence, Route};
 use rfx_wire::cm::{Datagram, Message, Rep, Req};
-use rfx_wire::{Mtu, Psn, Qpn, Service};
+use rfx_wire::{KeepAlive, Mtu, Psn, Qpn, Service};
 
 pub const LISTENER: u64 = 1;
 pub const RC_SERVICE: u64 = 100;
@@ -34,12 +34,24 @@ pub struct Device {
     /// Each with its exchange, and the queue pair that a REQ or a REP named.
     pub events: VecDeque<(u32, Seen, u32)>,
     pub has_data: bool,
+    pub keep_alives: Vec<KeepAlive>,
+    /// What the peer's kernel says, and what it said when it was last asked.
+    pub presence: [Option<Presence>; 2],
     last_id: u32,
 }
 
 impl Host<()> for Device {
     fn send(&mut self, _: &Route<()>, datagram: &Datagram) {
         self.outbox.push_back(Datagram::parse(&datagram.encode()).unwrap());
+    }
+
+    fn send_keep_alive(&mut self, _: &Route<()>, keep_alive: KeepAlive) {
+        self.keep_alives.push(keep_alive);
+    }
+
+    fn presence(&mut self, _: SocketAddr, _: u32) -> Presence {
+        let [now, last] = &mut self.presence;
+        std::mem::replace(last, *now).unwrap_or(Presence::Unknown)
     }
 
     fn raise(&mut self, id: u32, event: Event<()>) {
@@ -97,7 +109,7 @@ pub struct Side {
 }
 
 impl Side {
-    fn new(local: u8, peer: u8) -> Self {
+    pub fn new(local: u8, peer: u8) -> Self {
         let address = |host| IpAddr::from(Ipv4Addr::new(192, 0, 2, host));
         let route = Route { local: address(local), peer: address(peer), via: () };
         let device = Device { last_id: u32::from(local) << 24, ..Device::default() };
@@ -111,7 +123,7 @@ impl Side {
     }
 
     pub fn accept(&mut self, id: u32, qpn: u32) -> bool {
-        let rep = Rep { qpn: Qpn::new(qpn), ..Rep::default() };
+        let rep = Rep { qpn: Qpn::new(qpn), qkey: KeepAlive::announce(2), ..Rep::default() };
         self.cm.accept(self.now, &mut self.device, id, rep, 0).is_ok()
     }
 
@@ -194,10 +206,17 @@ impl Pair {
     }
 
     pub fn deliver(&mut self) {
-        while !(self.a.device.outbox.is_empty() && self.b.device.outbox.is_empty()) {
+        let is_quiet = |it: &Side| it.device.outbox.is_empty() && it.device.keep_alives.is_empty();
+        while !(is_quiet(&self.a) && is_quiet(&self.b)) {
             let [from_a, from_b] = [&mut self.a, &mut self.b].map(|s| s.device.outbox.split_off(0));
             from_a.iter().for_each(|datagram| self.b.receive(datagram));
             from_b.iter().for_each(|datagram| self.a.receive(datagram));
+            let [a, b] = [&mut self.a, &mut self.b].map(|s| s.device.keep_alives.split_off(0));
+            for (to, arrived) in [(&mut self.b, a), (&mut self.a, b)] {
+                for it in arrived {
+                    to.cm.receive_keep_alive(to.now, &mut to.device, to.route, it, true);
+                }
+            }
         }
     }
 
@@ -215,6 +234,7 @@ impl Pair {
         let mut lost = 0;
         self.run_with(seconds, |Self { a, b }| {
             lost += a.device.outbox.drain(..).count() + b.device.outbox.drain(..).count();
+            [a, b].into_iter().for_each(|side| side.device.keep_alives.clear());
         });
         lost
     }

@@ -1,6 +1,7 @@
 //! The communication manager, in scripted scenarios and on a seeded, lossy wire.
 
 mod harness;
+mod keep_alive;
 mod lossy;
 
 use rfx_transport::cm::{MAX_LINGERING, Terms};
@@ -46,7 +47,7 @@ fn each_message_sets_the_requester_of_its_receiver() {
 fn a_silent_peer_is_given_up_on_after_about_a_minute() {
     let mut pair = Pair::new();
     pair.a.connect(req(10));
-    assert_eq!((pair.run_cut(68), pair.a.seen()), (20, vec![]));
+    assert!((20..=28).contains(&pair.run_cut(68)) && pair.a.seen().is_empty());
     pair.run_cut(1);
     assert_eq!(pair.a.seen(), [TimedOut]);
 }

@@ -147,7 +147,13 @@ impl Worker {
                 if rdma.delivery {
                     let max_frame = (longest + Envelope::MAX_OVERHEAD) as u32;
                     let epoch = fastrand::Rng::with_seed((2 * qpn.get() + side).into()).u32(..);
-                    qp.offer(Offer { qpn, features: Features::DELIVERY, max_frame, epoch });
+                    qp.offer(Offer {
+                        qpn,
+                        features: Features::DELIVERY,
+                        max_frame,
+                        epoch,
+                        presence_port: 0,
+                    });
                     qp.set_path_end(Some(End { qpn: Qpn::new(2), id: 1 + side, offload_port: 0 }));
                 }
                 qp.set_congestion_settings(rdma.settings).unwrap();

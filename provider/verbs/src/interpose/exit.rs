@@ -10,7 +10,7 @@ use libc::{pid_t, pthread_t, sigval};
 
 use super::syscall::pass_on;
 use super::{missing, next};
-use crate::leaving::{after_acks, is_watched};
+use crate::leaving::{after_acks, after_hanging_up, is_watched};
 
 type Text = *const c_char;
 type List = *const Text;
@@ -38,12 +38,12 @@ pub fn sees_every_exit() -> bool {
 
 /// Defines functions that do not return. They unwind if a signal handler or an exit handler throws.
 macro_rules! ending {
-    ($($symbol:literal fn $name:ident($($argument:ident: $type:ty),*);)*) => {$(
+    ($after:ident: $($symbol:literal fn $name:ident($($argument:ident: $type:ty),*);)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name($($argument: $type),*) -> ! {
             let next = next!($symbol as unsafe extern "C-unwind" fn($($type),*));
             // SAFETY: the program's own call. Ending the process takes no pointers.
-            after_acks(|| unsafe {
+            $after(|| unsafe {
                 next.get().inspect(|next| next($($argument),*));
                 loop {
                     pass_on(libc::SYS_exit_group, [127; 6]);
@@ -54,9 +54,15 @@ macro_rules! ending {
 }
 
 ending! {
+    after_hanging_up:
     c"_exit" fn _exit(status: c_int);
     c"_Exit" fn _Exit(status: c_int);
     c"quick_exit" fn quick_exit(status: c_int);
+}
+
+// A signal handler may yet keep the process going, and its connections with it.
+ending! {
+    after_acks:
     c"abort" fn abort();
     // These call the C library's `abort` without passing ours.
     c"__assert_fail" fn __assert_fail(test: Text, file: Text, line: c_uint, function: Text);

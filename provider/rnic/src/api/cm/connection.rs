@@ -23,7 +23,8 @@ const RETRIES: u8 = 7;
 /// A [`QueuePair`] that was connected by address, and which it dereferences to.
 ///
 /// When either side disconnects, the queue pair fails and its work is flushed. Dropping the
-/// connection disconnects. A peer that is killed says nothing: then only sends fail.
+/// connection disconnects. The same happens when the peer is given up on: because a send has used up
+/// its retries, or because an rfx peer's process or host is gone.
 #[derive(Debug)]
 pub struct Connection(Arc<Shared>);
 
@@ -103,6 +104,8 @@ impl Connection {
 
     fn start(qp: QueuePair, id: Id, channel: Channel, private_data: OnceLock<Vec<u8>>) -> Self {
         let shared = Arc::new(Shared { qp, id, channel, private_data, progress: Mutex::default() });
+        let giving_up = Waker::from(Arc::new(GivingUp(Arc::downgrade(&shared))));
+        shared.qp.on_giving_up(giving_up);
         Arc::new(Driver(Arc::downgrade(&shared))).wake();
         Self(shared)
     }
@@ -236,6 +239,15 @@ impl Wake for Driver {
         while let Some(notice) = shared.channel.take_or_arm(&waker) {
             shared.on_event(notice.event);
         }
+    }
+}
+
+/// Closes the connection when a send has used up its retries.
+struct GivingUp(Weak<Shared>);
+
+impl Wake for GivingUp {
+    fn wake(self: Arc<Self>) {
+        self.0.upgrade().inspect(|shared| shared.on_event(Event::TimedOut));
     }
 }
 

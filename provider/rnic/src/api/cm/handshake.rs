@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rfx_wire::cm::{IpHeader, Rej, Req, SidrReq, status};
+use rfx_wire::cm::{IpHeader, Rej, Rep, Req, SidrReq, status};
 use rfx_wire::{Bth, Qpn, Service};
 
 use super::{Event, Id, Offer, Stage, refusal, wrong_state};
@@ -28,7 +28,8 @@ impl Id {
             let service = record.space.service(peer.port());
             let req = match Req::for_transport(record.transport) {
                 Some(blank) => {
-                    let req = Req { service, private: offer.private(&header)?, ..blank };
+                    let (private, qkey) = (offer.private(&header)?, self.device.nic().cm_qkey());
+                    let req = Req { service, private, qkey, ..blank };
                     Some(offer.to_req(req, record, &route, &self.device.nic().port()))
                 }
                 None => None,
@@ -69,6 +70,7 @@ impl Id {
                 return manager.answer(env.now, env, id, rep).map_err(|_| wrong_state());
             };
             let rep = offer.to_rep(req, record, &self.device.nic().port())?;
+            let rep = Rep { qkey: env.nic.cm_qkey(), ..rep };
             manager.accept(env.now, env, id, rep, offer.options).map_err(|_| wrong_state())?;
             env.record(self.key).qpn = Qpn::new(offer.qpn);
             Ok(())
@@ -142,4 +144,10 @@ pub fn abandon_all(device: &Device) {
             env.release(manager, id, key);
         }
     });
+}
+
+/// Tells every peer that this side is gone, as a kernel does when a process exits, and waits until
+/// they have heard. `on_progress` is called every millisecond or so, unless this is stuck.
+pub fn hang_up(device: &Device, on_progress: &dyn Fn()) {
+    device.engine().qp1.hang_up(device.workers(), on_progress);
 }

@@ -1,5 +1,7 @@
 //! A queue pair's event handler.
 
+use std::task::Waker;
+
 use super::QueuePair;
 use crate::Event;
 use crate::worker::Handler;
@@ -15,5 +17,10 @@ impl QueuePair {
         let handler = Handler::Idle(Box::new(handler));
         // It is dropped outside the lock, since it may own something of this queue pair's.
         let _old = self.inspect(|qp| qp.data.events.replace(handler));
+    }
+
+    /// Has `waker` woken if a send uses up its retries.
+    pub(crate) fn on_giving_up(&self, waker: Waker) {
+        self.inspect(|qp| qp.data.events.on_giving_up = Some(waker));
     }
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use rfx_link::Slot;
 use rfx_transport::Time;
-use rfx_transport::cm::{self, Addressee, Host, Manager, Route, Terms};
+use rfx_transport::cm::{self, Addressee, Host, Manager, Presence, Route, Terms};
 use rfx_wire::cm::{Datagram, IpHeader, Message, PortSpace, QPN, Req, status};
-use rfx_wire::{Envelope, Mtu, Psn, Qpn, UDP_PORT};
+use rfx_wire::{Envelope, KeepAlive, KeepAliveKind, Mtu, Psn, Qpn, UDP_PORT};
 
-use super::ports::{Ports, claim_name};
+use super::order::HeldBack;
+use super::ports::{Ports, number_of};
 use super::record::{Hop, Record, Stage};
 use super::{Channel, Event, Key, Notice, Offer};
 use crate::network::{Address, PortEvent};
@@ -20,16 +21,13 @@ use crate::sys;
 use crate::worker::Callbacks;
 use crate::worker::{QpState, Workers};
 
-/// A DREQ takes another link than data does, and can overtake the peer's last ACKs. They get this
-/// long to arrive, so that work which succeeded is not flushed.
-const STRAGGLERS: Duration = Duration::from_millis(50);
-
 #[derive(Debug, Default)]
 pub(crate) struct Ids {
     pub records: BTreeMap<Key, Box<Record>>,
     pub by_exchange: BTreeMap<u32, Key>,
     pub ports: Ports,
     alarms: BTreeSet<(Time, Key)>,
+    pub(super) held_back: HeldBack,
     /// QP1's own, which nobody checks.
     psn: Psn,
 }
@@ -44,7 +42,7 @@ impl Ids {
     }
 
     pub fn next_alarm(&self) -> Option<Time> {
-        self.alarms.first().map(|&(at, _)| at)
+        self.alarms.first().map(|&(at, _)| at).into_iter().chain(self.held_back.next_look).min()
     }
 }
 
@@ -79,6 +77,7 @@ impl CmEnv<'_> {
     }
 
     pub fn ring_alarms(&mut self) {
+        self.release_held_back(self.now);
         while let Some(&(_, key)) = self.ids.alarms.first().filter(|(at, _)| *at <= self.now) {
             let event = self.take_alarm(key).expect("an alarm is listed only while it is set");
             if self.record(key).stage == Stage::Resolving {
@@ -113,6 +112,7 @@ impl CmEnv<'_> {
 
     /// Ends every exchange, and tells every ID that the interface is gone.
     pub fn on_removal(&mut self, manager: &mut Manager<Hop>) {
+        self.release_held_back(Time::NEVER);
         for key in self.ids.records.keys().copied().collect::<Vec<_>>() {
             let record = self.record(key);
             let is_request = |event: &Event| matches!(event, Event::Request { .. });
@@ -163,7 +163,7 @@ impl CmEnv<'_> {
         self.ids.ports.pin((space, port));
         self.ids.by_exchange.insert(id, key);
         self.record(listener).waiting.insert(key);
-        self.tell(listener, Event::Request { key, offer });
+        self.tell_in_order(route.peer, listener, Event::Request { key, offer });
     }
 
     /// Moves an ID to the exchange that asks again. The program hears nothing, and its timeout stands.
@@ -174,18 +174,19 @@ impl CmEnv<'_> {
         (record.stage, record.req) = (Stage::Active(new), Some(Box::new(*req)));
     }
 
-    fn awaits_acks(&self, qpn: Qpn) -> bool {
-        self.is_true_of(qpn, |qp| qp.transport.deadline().is_some())
-    }
-
-    fn is_true_of(&self, qpn: Qpn, test: impl FnOnce(&mut QpState) -> bool) -> bool {
+    pub(super) fn is_true_of(&self, qpn: Qpn, test: impl FnOnce(&mut QpState) -> bool) -> bool {
         self.workers.find_qp(qpn).and_then(|qp| self.workers.inspect(qp, test)) == Some(true)
     }
-}
 
-impl Host<Hop> for CmEnv<'_> {
-    /// A datagram that finds no room counts as lost.
-    fn send(&mut self, route: &Route<Hop>, datagram: &Datagram) {
+    /// A connection can outlast its next hop's MAC, which the monitor follows for its queue pair.
+    fn as_followed(&self, route: &Route<Hop>) -> Route<Hop> {
+        let followed = self.nic.network.next_hops.get((route.local, route.peer));
+        let mac = followed.map_or(route.via.mac, |hop| hop.macs()[1]);
+        Route { via: Hop { mac, ..route.via }, ..*route }
+    }
+
+    /// A datagram that finds no room counts as lost. `emit` is given its PSN.
+    fn transmit(&mut self, route: &Route<Hop>, emit: impl Fn(Psn, &mut [u8]) -> usize) {
         let Hop { address, mac, from_roce_port } = route.via;
         let Ok(mut av) = self.nic.network.resolve_via(&address, QPN, QPN, mac) else { return };
         if from_roce_port {
@@ -194,11 +195,40 @@ impl Host<Hop> for CmEnv<'_> {
         let (link, psn) = (self.nic.links().towards(&av), self.ids.psn);
         let max_len = Envelope::MAX_OVERHEAD + Datagram::PACKET_LEN;
         let sent = link.link.tx(0).transmit(QPN.get(), max_len, 1, &mut |frame| {
-            let len = datagram.emit_packet(psn, &mut frame[av.envelope.packet_offset()..]);
+            let len = emit(psn, &mut frame[av.envelope.packet_offset()..]);
             Some(av.envelope.seal(frame, len))
         });
         self.nic.stats.add(link.sent, sent);
         self.ids.psn = psn + 1;
+    }
+}
+
+impl Host<Hop> for CmEnv<'_> {
+    fn send(&mut self, route: &Route<Hop>, datagram: &Datagram) {
+        let is_dreq = matches!(datagram.message, Message::Dreq(_));
+        let route = if is_dreq { self.as_followed(route) } else { *route };
+        self.transmit(&route, |psn, buffer| datagram.emit_packet(psn, buffer));
+    }
+
+    /// It leaves from port 4791, which also keeps a stateful firewall open for the peer's.
+    fn send_keep_alive(&mut self, route: &Route<Hop>, keep_alive: KeepAlive) {
+        let is_ask = keep_alive.kind == KeepAliveKind::Ask;
+        let mut route = if is_ask { self.as_followed(route) } else { *route };
+        route.via.from_roce_port = true;
+        self.transmit(&route, |_, buffer| keep_alive.emit(buffer));
+    }
+
+    fn presence(&mut self, process: SocketAddr, id: u32) -> Presence {
+        let nic = self.nic;
+        if nic.port().index_of(process.ip()).is_some() {
+            // A silent process on this host is stopped, or waits for a core, while it has its slot.
+            if nic.slot.is_live(Slot::of(id)) { Presence::Stopped } else { Presence::Absent }
+        } else if nic.network.has_outage.load(Relaxed) {
+            // Silence says nothing while our own link is down.
+            Presence::Stopped
+        } else {
+            nic.network.presence_of(process)
+        }
     }
 
     fn repeat(&mut self, route: &Route<Hop>, datagram: &Datagram) {
@@ -214,11 +244,10 @@ impl Host<Hop> for CmEnv<'_> {
             return self.follow_retry(key, (id, successor), req);
         }
         self.unpin_port(key);
-        // A timeout is called off, but a disconnect that was held back keeps its place.
-        if let Some(Event::Disconnected) = self.take_alarm(key) {
-            self.tell(key, Event::Disconnected);
-        }
+        // A timeout is called off.
+        self.take_alarm(key);
         let record = self.record(key);
+        let peer = record.route.expect("an ID with an exchange has a route").peer;
         let event = match event {
             cm::Event::Replied(&Datagram { message: Message::Rep(ref rep), modifier, .. }) => {
                 let terms = record.req.as_ref().map(|req| Terms::active(req, rep));
@@ -230,19 +259,13 @@ impl Host<Hop> for CmEnv<'_> {
                 Event::Rejected { reason: rej.reason, private_data: rej.private.to_vec() }
             }
             cm::Event::TimedOut => {
-                let (peer, network) = (record.route.map(|route| route.peer), &self.nic.network);
-                let is_here = peer.is_some_and(|peer| network.port().index_of(peer).is_some());
+                let network = &self.nic.network;
+                let is_here = network.port().index_of(peer).is_some();
                 let why = is_here.then(|| network.other_users_device(QPN)).flatten();
                 why.into_iter().for_each(|why| self.callbacks.raise(PortEvent::Warning(why)));
                 Event::TimedOut
             }
-            cm::Event::Disconnected => {
-                let qpn = record.qpn;
-                if self.awaits_acks(qpn) {
-                    return self.set_alarm(key, STRAGGLERS, Event::Disconnected);
-                }
-                Event::Disconnected
-            }
+            cm::Event::Disconnected => Event::Disconnected,
             cm::Event::TimeWaitOver => Event::TimeWaitOver,
             cm::Event::Answered(rep) => match record.address() {
                 Some(address) if rep.status == status::FOUND => {
@@ -254,7 +277,7 @@ impl Host<Hop> for CmEnv<'_> {
                 return;
             }
         };
-        self.tell(key, event);
+        self.tell_in_order(peer, key, event);
     }
 
     fn fresh_id(&mut self) -> u32 {
@@ -271,7 +294,7 @@ impl Host<Hop> for CmEnv<'_> {
         let port = PortSpace::of_service(service);
         let Some(port) = port.filter(|&port| self.ids.ports.holds(port)) else {
             let slot = &self.nic.slot;
-            let claimed = port.is_some_and(|port| slot.is_claimed(&claim_name(port)));
+            let claimed = port.is_some_and(|port| slot.is_number_claimed(number_of(port)));
             let ours_to_refuse = !claimed && slot.is_lowest_live();
             return if ours_to_refuse { Addressee::Nobody } else { Addressee::Elsewhere };
         };

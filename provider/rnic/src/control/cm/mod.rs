@@ -4,7 +4,9 @@
 
 mod channel;
 mod env;
+mod farewell;
 mod offer;
+mod order;
 mod ports;
 mod qp1;
 mod record;

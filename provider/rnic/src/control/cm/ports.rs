@@ -54,7 +54,11 @@ struct Port {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Ports(BTreeMap<PortName, Port>);
+pub(crate) struct Ports {
+    bound: BTreeMap<PortName, Port>,
+    /// The last ephemeral port. Taking them in turn keeps the kernel's list of claims short.
+    last: Option<u16>,
+}
 
 impl Ports {
     /// Binds a port, or for 0 any that is free, and returns its number. It also updates a binding.
@@ -65,9 +69,11 @@ impl Ports {
             let in_use = || refusal(libc::EADDRINUSE, format!("port {port} is in use"));
             return bound.then_some(port).ok_or_else(in_use);
         }
-        let skip = sys::random() as usize % EPHEMERAL.len();
+        let after_last = self.last.map(|last| usize::from(last - EPHEMERAL.start()) + 1);
+        let skip = after_last.unwrap_or_else(|| sys::random() as usize % EPHEMERAL.len());
         for port in EPHEMERAL.cycle().skip(skip).take(EPHEMERAL.len()) {
             if !self.holds((space, port)) && self.try_bind(slot, (space, port), binding)? {
+                self.last = Some(port);
                 return Ok(port);
             }
         }
@@ -75,10 +81,10 @@ impl Ports {
     }
 
     fn try_bind(&mut self, slot: &Slot, name: PortName, new: Binding) -> Result<bool, Error> {
-        let port = match self.0.entry(name) {
+        let port = match self.bound.entry(name) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let claim = slot.claim(&claim_name(name));
+                let claim = slot.claim_number(number_of(name));
                 let Some(claim) = claim.map_err(Error::system("claim a port"))? else {
                     return Ok(false);
                 };
@@ -107,30 +113,31 @@ impl Ports {
     }
 
     fn change(&mut self, name: PortName, change: impl FnOnce(&mut Port)) {
-        let Some(port) = self.0.get_mut(&name) else { return };
+        let Some(port) = self.bound.get_mut(&name) else { return };
         change(port);
         if port.bindings.is_empty() && port.pins == 0 {
-            self.0.remove(&name);
+            self.bound.remove(&name);
         }
     }
 
     pub fn holds(&self, name: PortName) -> bool {
-        self.0.contains_key(&name)
+        self.bound.contains_key(&name)
     }
 
     /// Whether the port has only just been bound. qperf tells its peer the port before it listens.
     pub fn may_listen_soon(&self, name: PortName) -> bool {
-        self.0.get(&name).is_some_and(|port| {
+        self.bound.get(&name).is_some_and(|port| {
             port.claimed_at.elapsed() < GRACE && port.bindings.iter().any(|bound| !bound.listening)
         })
     }
 
     pub fn listener(&self, name: PortName, address: IpAddr) -> Option<Key> {
-        let mut bindings = self.0.get(&name)?.bindings.iter();
+        let mut bindings = self.bound.get(&name)?.bindings.iter();
         bindings.find(|binding| binding.listening && binding.covers(address)).map(|found| found.key)
     }
 }
 
-pub(crate) fn claim_name((space, port): PortName) -> String {
-    format!("cm/{:x}", space.service(port))
+/// A service ID has its port space and its port in its low half.
+pub(super) fn number_of((space, port): PortName) -> u32 {
+    space.service(port) as u32
 }

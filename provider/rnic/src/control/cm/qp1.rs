@@ -6,7 +6,7 @@
 use rfx_transport::Time;
 use rfx_transport::cm::{Manager, Route};
 use rfx_wire::cm::Datagram;
-use rfx_wire::{Frame, UDP_PORT};
+use rfx_wire::{Envelope, Frame, KeepAlive, UDP_PORT};
 
 use super::env::{CmEnv, Ids};
 use super::record::Hop;
@@ -57,17 +57,25 @@ impl Qp1 {
         callbacks: &mut Callbacks,
     ) -> Result<(), Stat> {
         let datagram = Datagram::from_packet(packet).map_err(|_| Stat::Malformed)?;
-        let (local, peer) = (envelope.ip.destination(), envelope.ip.source());
-        let index = workers.nic.port().index_of(local).ok_or(Stat::UnknownQp)?;
-        let index = index + if envelope.ip.is_roce_v1() { FIRST_ROCE_V1 } else { 0 };
-        if peer.is_unspecified() || peer.is_multicast() || peer != peer.to_canonical() {
-            return Err(Stat::ForeignSource);
-        }
-        // Answers go back the way that it came: finding a neighbour could take seconds.
-        let (address, mac) = (Address::new(gid_of(peer), index), envelope.source_mac);
-        let via = Hop { address, mac, from_roce_port: envelope.source_port == UDP_PORT };
+        let from = way_back(workers, envelope)?;
         self.lock(workers, callbacks, |manager, env| {
-            manager.receive(env.now, env, Route { local, peer, via }, &datagram);
+            manager.receive(env.now, env, from, &datagram)
+        });
+        Ok(())
+    }
+
+    /// As [`Self::receive`]. `is_admitted` says that it has not come past the firewall.
+    #[cold]
+    pub fn receive_keep_alive(
+        &self,
+        workers: &Workers,
+        (envelope, keep_alive): (&Envelope, KeepAlive),
+        is_admitted: bool,
+        callbacks: &mut Callbacks,
+    ) -> Result<(), Stat> {
+        let from = way_back(workers, envelope)?;
+        self.lock(workers, callbacks, |manager, env| {
+            manager.receive_keep_alive(env.now, env, from, keep_alive, is_admitted);
         });
         Ok(())
     }
@@ -87,4 +95,17 @@ impl Qp1 {
             });
         }
     }
+}
+
+/// Answers go back the way that a frame came: finding a neighbour could take seconds.
+fn way_back(workers: &Workers, envelope: &Envelope) -> Result<Route<Hop>, Stat> {
+    let (local, peer) = (envelope.ip.destination(), envelope.ip.source());
+    let index = workers.nic.port().index_of(local).ok_or(Stat::UnknownQp)?;
+    let index = index + if envelope.ip.is_roce_v1() { FIRST_ROCE_V1 } else { 0 };
+    if peer.is_unspecified() || peer.is_multicast() || peer != peer.to_canonical() {
+        return Err(Stat::ForeignSource);
+    }
+    let (address, mac) = (Address::new(gid_of(peer), index), envelope.source_mac);
+    let via = Hop { address, mac, from_roce_port: envelope.source_port == UDP_PORT };
+    Ok(Route { local, peer, via })
 }

@@ -76,7 +76,13 @@ impl Endpoint {
     }
 
     pub fn offer_as(&mut self, qpn: Qpn, features: Features, epoch: u32) {
-        self.offer_all(Offer { qpn, features, max_frame: MAX_FRAME as u32, epoch });
+        self.offer_all(Offer {
+            qpn,
+            features,
+            max_frame: MAX_FRAME as u32,
+            epoch,
+            presence_port: 0,
+        });
     }
 
     pub fn offer_all(&mut self, offer: Offer) {

@@ -44,7 +44,13 @@ impl Cable {
             let mut end = Endpoint::new(vec![0; MEMORY]);
             Rng::with_seed(i.into()).fill(&mut end.device.memory);
             let max_frame = (longest + Envelope::MAX_OVERHEAD) as u32;
-            end.offer_all(Offer { qpn: Qpn::new(2 + i), features, max_frame, epoch: 77 << i });
+            end.offer_all(Offer {
+                qpn: Qpn::new(2 + i),
+                features,
+                max_frame,
+                epoch: 77 << i,
+                presence_port: 0,
+            });
             end.connect(Self::params(i));
             end
         });

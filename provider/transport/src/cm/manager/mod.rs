@@ -1,6 +1,8 @@
 //! Every exchange of a device: finding the one that a datagram is for, and bounding how many the
 //! network can make.
 
+mod keep_alive;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
@@ -9,12 +11,16 @@ use rfx_wire::cm::{
 };
 use rfx_wire::{Qpn, Service};
 
+use self::keep_alive::Watches;
 use super::exchange::{Exchange, State};
 use super::{Addressee, Event, Host, Route, WrongState};
 use crate::Time;
+use crate::time::sooner;
 
 /// The most exchanges that outlive their release, to repeat a last word. The oldest goes first.
 pub const MAX_LINGERING: usize = 1024;
+/// The same for those whose DREQ is unanswered: one for each queue pair that a device can have.
+const MAX_PARTING: usize = 1 << 17;
 
 /// A peer's name for its request. SIDR requests are numbered apart.
 type RequestKey = (IpAddr, u32, bool);
@@ -38,7 +44,10 @@ pub struct Manager<V> {
     by_request: BTreeMap<RequestKey, u32>,
     by_peer_qp: BTreeMap<QpKey, u32>,
     timers: BTreeSet<(Time, u32)>,
+    /// Those that have been released, and are not `parting`.
     released: BTreeSet<(Time, u32)>,
+    parting: BTreeSet<u32>,
+    watches: Watches,
     /// The places left in each listener's backlog.
     room: BTreeMap<u64, u32>,
 }
@@ -51,6 +60,8 @@ impl<V> Default for Manager<V> {
             by_peer_qp: BTreeMap::new(),
             timers: BTreeSet::new(),
             released: BTreeSet::new(),
+            parting: BTreeSet::new(),
+            watches: Watches::default(),
             room: BTreeMap::new(),
         }
     }
@@ -111,7 +122,7 @@ impl<V: Copy> Manager<V> {
         rep: Rep,
         options: u32,
     ) -> Result<(), WrongState> {
-        self.with(id, |exchange| exchange.accept(now, host, rep, options))?
+        self.with(now, id, |exchange| exchange.accept(now, host, rep, options))?
     }
 
     /// Sends the RTU.
@@ -121,7 +132,7 @@ impl<V: Copy> Manager<V> {
         host: &mut impl Host<V>,
         id: u32,
     ) -> Result<(), WrongState> {
-        self.with(id, |exchange| exchange.confirm(now, host))?
+        self.with(now, id, |exchange| exchange.confirm(now, host))?
     }
 
     /// Stops waiting for the RTU, because the peer's data has arrived.
@@ -131,7 +142,7 @@ impl<V: Copy> Manager<V> {
         host: &mut impl Host<V>,
         id: u32,
     ) -> Result<(), WrongState> {
-        self.with(id, |exchange| exchange.establish(now, host))?
+        self.with(now, id, |exchange| exchange.establish(now, host))?
     }
 
     pub fn reject(
@@ -141,7 +152,7 @@ impl<V: Copy> Manager<V> {
         id: u32,
         rej: Rej,
     ) -> Result<(), WrongState> {
-        self.with(id, |exchange| exchange.reject(now, host, rej))?
+        self.with(now, id, |exchange| exchange.reject(now, host, rej))?
     }
 
     /// Answers a SIDR REQ.
@@ -152,24 +163,36 @@ impl<V: Copy> Manager<V> {
         id: u32,
         rep: SidrRep,
     ) -> Result<(), WrongState> {
-        self.with(id, |exchange| exchange.answer(now, host, rep))?
+        self.with(now, id, |exchange| exchange.answer(now, host, rep))?
     }
 
     /// Starts a disconnect, or answers the peer's. It does nothing if there is nothing to end.
     pub fn disconnect(&mut self, now: Time, host: &mut impl Host<V>, id: u32) {
-        let _ = self.with(id, |exchange| exchange.disconnect(now, host));
+        let _ = self.with(now, id, |exchange| exchange.disconnect(now, host));
     }
 
     /// Ends the exchange in whichever way its state calls for. Ignore its later events.
     pub fn release(&mut self, now: Time, host: &mut impl Host<V>, id: u32) {
         self.take(id);
         let Some(entry) = self.entries.get_mut(&id) else { return };
-        self.released.insert((*entry.released.get_or_insert(now), id));
-        let _ = self.with(id, |exchange| exchange.abandon(now, host));
-        if self.released.len() > MAX_LINGERING
+        entry.released.get_or_insert(now);
+        let _ = self.with(now, id, |exchange| exchange.abandon(now, host));
+        while self.released.len() > MAX_LINGERING
             && let Some(&(_, oldest)) = self.released.first()
         {
-            let _ = self.with(oldest, Exchange::close);
+            let _ = self.with(now, oldest, Exchange::close);
+        }
+    }
+
+    /// The exchanges whose DREQ the peer is not known to have.
+    pub fn unheard_disconnects(&self) -> &BTreeSet<u32> {
+        &self.parting
+    }
+
+    /// Sends such a DREQ again, ahead of its time.
+    pub fn repeat_disconnect(&self, host: &mut impl Host<V>, id: u32) {
+        if self.parting.contains(&id) {
+            self.entries[&id].exchange.repeat(host);
         }
     }
 
@@ -180,13 +203,14 @@ impl<V: Copy> Manager<V> {
 
     /// When [`Self::on_timeout`] is next needed.
     pub fn deadline(&self) -> Option<Time> {
-        self.timers.first().map(|&(at, _)| at)
+        sooner(self.timers.first().map(|&(at, _)| at), self.watches.deadline())
     }
 
     pub fn on_timeout(&mut self, now: Time, host: &mut impl Host<V>) {
         while let Some(&(_, id)) = self.timers.first().filter(|(at, _)| *at <= now) {
-            let _ = self.with(id, |exchange| exchange.on_timeout(now, host));
+            let _ = self.with(now, id, |exchange| exchange.on_timeout(now, host));
         }
+        self.run_watches(now, host);
     }
 
     fn unused_id(&self, host: &mut impl Host<V>) -> u32 {
@@ -208,6 +232,7 @@ impl<V: Copy> Manager<V> {
     /// Changes an exchange, and brings the tables into line with it.
     fn with<T>(
         &mut self,
+        now: Time,
         id: u32,
         change: impl FnOnce(&mut Exchange<V>) -> T,
     ) -> Result<T, WrongState> {
@@ -215,7 +240,20 @@ impl<V: Copy> Manager<V> {
         if let Some(at) = entry.exchange.timer {
             self.timers.remove(&(at, id));
         }
+        let watched = entry.exchange.watched();
         let result = change(&mut entry.exchange);
+        match (watched, entry.exchange.watched()) {
+            (None, Some(process)) => self.watches.add(now, process, id),
+            (Some(process), None) => self.watches.remove(process, id),
+            _ => {}
+        }
+        self.parting.remove(&id);
+        entry.released.inspect(|&released| _ = self.released.remove(&(released, id)));
+        if entry.exchange.is_parting() && self.parting.len() < MAX_PARTING {
+            self.parting.insert(id);
+        } else if let Some(released) = entry.released {
+            self.released.insert((released, id));
+        }
         self.timers.extend(entry.exchange.timer.map(|at| (at, id)));
         if let Some(key) = entry.peer_qp.take_if(|_| !entry.exchange.is_live()) {
             self.by_peer_qp.remove(&key);
@@ -249,10 +287,10 @@ impl<V: Copy> Manager<V> {
         let exchange = self.entries.get(&id).map(|entry| &entry.exchange);
         match (exchange.filter(|exchange| exchange.route.peer == from.peer), &datagram.message) {
             (Some(&Exchange { state: State::ReqSent, transport, .. }), Message::Rep(rep)) => {
-                let _ = self.with(id, |exchange| exchange.on_rep(now, rep));
+                let _ = self.with(now, id, |exchange| exchange.on_rep(now, rep));
                 let key = qp_key(from.peer, rep.guid, rep.queue_pair(transport));
                 if self.end_stale(now, host, key) {
-                    let _ = self.with(id, |exchange| exchange.turn_down_as_stale(now, host));
+                    let _ = self.with(now, id, |exchange| exchange.turn_down_as_stale(now, host));
                 } else {
                     self.note_peer_qp(id, key);
                     host.raise(id, Event::Replied(datagram));
@@ -262,12 +300,14 @@ impl<V: Copy> Manager<V> {
                 if let Some((req, options)) = refused.smaller_request(rej) =>
             {
                 let successor = self.connect(now, host, refused.route, req, options);
-                let _ = self.with(id, Exchange::close);
+                let _ = self.with(now, id, Exchange::close);
                 self.release(now, host, id);
                 host.raise(id, Event::Retried { successor, req: &req });
             }
             (Some(_), _) => {
-                if self.with(id, |known| known.receive(now, host, sender, datagram)) != Ok(true) {
+                if self.with(now, id, |known| known.receive(now, host, sender, datagram))
+                    != Ok(true)
+                {
                     disown(host, &from, datagram);
                 }
             }
@@ -367,7 +407,7 @@ impl<V: Copy> Manager<V> {
 
     fn is_duplicate(&mut self, now: Time, host: &mut impl Host<V>, key: RequestKey) -> bool {
         let known = self.by_request.get(&key).copied();
-        known.is_some_and(|id| self.with(id, |known| known.on_duplicate(now, host)).is_ok())
+        known.is_some_and(|id| self.with(now, id, |known| known.on_duplicate(now, host)).is_ok())
     }
 
     /// Starts an exchange for a request, if the backlog has room.
@@ -392,7 +432,7 @@ impl<V: Copy> Manager<V> {
     /// Ends the connection that is using a peer's queue pair, and returns whether there was one.
     fn end_stale(&mut self, now: Time, host: &mut impl Host<V>, key: QpKey) -> bool {
         let stale = self.by_peer_qp.get(&key).copied();
-        stale.is_some_and(|id| self.with(id, |stale| stale.on_stale(now, host)).is_ok())
+        stale.is_some_and(|id| self.with(now, id, |stale| stale.on_stale(now, host)).is_ok())
     }
 
     fn note_peer_qp(&mut self, id: u32, key: QpKey) {
