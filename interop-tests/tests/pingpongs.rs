@@ -21,6 +21,23 @@ fn bounce(server_host: &Host, client_host: &Host, line: &str) {
     }
 }
 
+/// The server sends to each client through the others' targets in turn.
+#[test]
+fn xrc_with_several_clients_on_one_host() {
+    let Pair { a, b } = Pair::new();
+    let pingpong = |host: &Host, arguments: &[&str]| {
+        host.rfx(&[], "ibv_xsrq_pingpong").args(["-g", "1", "-n", "50"]).args(arguments).start()
+    };
+    for clients_host in [&b, &a] {
+        let mut server = pingpong(&a, &["-c", "3"]);
+        server.wait_for_port(PORT);
+        let clients = [(); 3].map(|()| pingpong(clients_host, &["-e", &a.ipv4().to_string()]));
+        for output in clients.into_iter().chain([server]).map(|mut it| it.succeed()) {
+            assert!(output.stdout.contains("success") && output.stderr.is_empty(), "{output}");
+        }
+    }
+}
+
 macro_rules! pingpongs {
     ($($name:ident: $line:literal,)*) => {$(
         #[test]

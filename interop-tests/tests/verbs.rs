@@ -19,6 +19,7 @@ fn scenarios() -> PathBuf {
         "descriptors",
         "leaving",
         "services",
+        "xrc",
         "extended",
         "regions",
         "unmapping",
@@ -132,6 +133,22 @@ fn no_call_lowers_what_the_operator_requires() {
     let Pair { a, b } = Pair::new();
     play_with(&["--require-commit=explicit"], "commit_floor", &a, &b);
     play_with(&["--digest", "required"], "digest_floor", &a, &b);
+}
+
+#[test]
+fn an_xrc_domain_spans_the_processes_of_a_host() {
+    let Pair { a, .. } = &Pair::new();
+    for name in ["xrc_across_processes", "xrc_target_of_another_process"] {
+        assert_eq!(play(name, a, a).stderr, "");
+    }
+}
+
+#[test]
+fn an_xrc_target_waits_for_a_stopped_process_and_fails_without_it() {
+    let Pair { a, .. } = &Pair::new();
+    let mut command = a.rfx(&[], scenarios());
+    command.args(["xrc_queue_stops_and_leaves", &a.namespace_path()]);
+    command.env("RFX_HOLD_LIMIT_MS", "500").run();
 }
 
 #[test]

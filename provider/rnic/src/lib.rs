@@ -43,6 +43,8 @@ mod sys;
 
 mod sync;
 
+mod switchboard;
+
 mod id_table;
 
 mod error;
@@ -104,7 +106,8 @@ pub use sys::{spawn_without_signals, without_cancellation};
 pub use worker::{Attributes, Completion, Grh, QpType};
 #[doc(hidden)]
 pub use {
-    api::{Pinger, SendQueue},
+    api::{Pinger, SendQueue, XrcName},
+    switchboard::{Line, Switchboard},
     worker::{Cqe, Sink, Wc},
 };
 

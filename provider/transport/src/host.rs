@@ -8,8 +8,8 @@ use crate::commit::Acked;
 use crate::negotiation::Negotiation;
 use crate::seq::Seq;
 use crate::{
-    Arrival, Binding, Claim, Completion, DigestMode, Params, ReceiveRequest, Remote, Sge, Snapshot,
-    SnapshotError, Time, UnequalMtu,
+    Arrival, Binding, Claim, Completion, DigestMode, Params, Question, ReceiveRequest, Remote, Sge,
+    Snapshot, SnapshotError, Ticket, Time, UnequalMtu,
 };
 
 bitflags::bitflags! {
@@ -246,6 +246,17 @@ pub trait Host {
     /// Makes the XRC queue with this number the shared queue, and its memory the memory.
     fn select(&mut self, _srq: u32) -> Result<(), Fault> {
         Err(Fault)
+    }
+
+    /// Whether the XRC queue with this number would be in another process.
+    fn is_elsewhere(&self, _srq: u32) -> bool {
+        false
+    }
+
+    /// Puts a question to that process. Once the ticket has the answer, the host calls
+    /// [`QueuePair::use_receives`](crate::QueuePair::use_receives).
+    fn ask_elsewhere(&mut self, _srq: u32, _question: &Question) -> Ticket {
+        Ticket::new(Err(Fault).into())
     }
 
     /// Whether a WRITE to this place must go through [`Self::publish`].

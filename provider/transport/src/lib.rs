@@ -24,6 +24,7 @@ mod path;
 pub mod progress;
 mod queue_pair;
 mod reason;
+mod relay;
 mod requester;
 mod responder;
 mod ring;
@@ -47,6 +48,7 @@ pub use params::{Capacity, CommitMode, CommitSettings, Floor, Params, SettingsEr
 pub use path::{Path, PathHost, PathId, PathState, Paths};
 pub use queue_pair::{Pending, PostError, QueuePair, State};
 pub use reason::Reason;
+pub use relay::{Question, RelayedAnswer, Ticket};
 pub use responder::{GRH_LEN, Shadow};
 pub use snapshots::{Snapshot, SnapshotError, Snapshots};
 pub use stages::StageTimes;

@@ -173,7 +173,7 @@ impl SgList {
     /// Visits the `len` bytes at `offset` of the message, an entry at a time.
     #[cold]
     #[inline(never)]
-    fn walk(
+    pub fn walk(
         &self,
         mut offset: u32,
         len: usize,
@@ -430,6 +430,10 @@ pub struct Completion {
 }
 
 impl Completion {
+    pub fn flushed_receive(id: u64) -> Self {
+        Self::new(id, Kind::Receive, Status::Flushed, 0)
+    }
+
     #[inline]
     pub(crate) fn new(id: u64, kind: Kind, status: Status, len: u32) -> Self {
         Self {

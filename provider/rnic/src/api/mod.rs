@@ -11,6 +11,7 @@ mod ping;
 mod qp;
 mod srq;
 mod work;
+mod xrc;
 
 pub use self::arrival::Arrival;
 pub use self::cm::{ConnectRequest, Connection, Id, Listener, abandon_all, hang_up};
@@ -23,5 +24,6 @@ pub use self::ping::Pinger;
 pub use self::qp::{
     AddressHandle, Chunks, Endpoint, QpOptions, QueuePair, SendBatch, SendQueue, Transfer,
 };
-pub use self::srq::{SharedReceiveQueue, XrcDomain};
+pub use self::srq::SharedReceiveQueue;
 pub use self::work::{Buffers, Slice, Work};
+pub use self::xrc::{XrcDomain, XrcName};

@@ -1,17 +1,14 @@
-//! Receives that several queue pairs share, and XRC domains.
+//! Receives that several queue pairs share.
 
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::task::Waker;
 
 use rfx_transport::ReceiveRequest;
 
 use crate::error::at_most;
-use crate::limits::{MAX_QUEUE_PAIRS, MAX_SGES, MAX_WORK_REQUESTS};
-use crate::worker::{Cq, Srq, XrcQueues};
-use crate::{
-    CompletionQueue, Device, Error, ProtectionDomain, QpOptions, QpType, QueuePair, Slice, sys,
-};
+use crate::limits::{MAX_SGES, MAX_WORK_REQUESTS};
+use crate::worker::{Cq, Srq};
+use crate::{CompletionQueue, Device, Error, ProtectionDomain, Slice, XrcDomain};
 
 /// A queue of receives for all the queue pairs that are created with it. Clones share it.
 #[derive(Debug, Clone)]
@@ -133,47 +130,10 @@ impl Drop for Handle {
         if self.domain.device.nic().is_inherited() {
             return;
         }
-        if let Some((xrc, number)) = &self.xrc {
-            xrc.queues.write().remove(number);
+        if let Some((domain, number)) = &self.xrc {
+            domain.xrc.queues.write().remove(number);
         }
         // A queue pair may let go of the rest under its lock, where no waker may be dropped.
         let _limit = self.srq.contents.lock().limit.take();
-    }
-}
-
-/// The shared receive queues, of this process, that one XRC connection can reach.
-#[derive(Debug, Clone)]
-pub struct XrcDomain {
-    device: Device,
-    queues: XrcQueues,
-}
-
-impl Device {
-    /// Creates an XRC domain.
-    pub fn xrc_domain(&self) -> XrcDomain {
-        XrcDomain { device: self.clone(), queues: Arc::default() }
-    }
-}
-
-impl XrcDomain {
-    /// Creates the receiving end of an XRC connection. It has no queues or memory of its own.
-    pub fn queue_pair(&self) -> Result<QueuePair, Error> {
-        let unused = self.device.completion_queue(1)?;
-        let options = QpOptions { kind: QpType::XrcReceive, ..QpOptions::new(&unused, &unused) };
-        QueuePair::new(&self.device.protection_domain(), &options, Some(self.queues.clone()))
-    }
-
-    fn add(&self, srq: Arc<Srq>) -> Result<u32, Error> {
-        let mut queues = self.queues.write();
-        if queues.len() >= MAX_QUEUE_PAIRS as usize {
-            return Err(Error::Exhausted("the XRC domain has its limit of 65536 queues"));
-        }
-        loop {
-            let number = sys::random() >> 8;
-            if let Entry::Vacant(entry) = queues.entry(number) {
-                entry.insert(srq);
-                return Ok(number);
-            }
-        }
     }
 }

@@ -62,8 +62,12 @@ impl Region {
 impl Regions {
     #[inline(never)]
     pub fn is_staged(&self, user: User, at: Place) -> bool {
+        self.is_staged_for(user, at, Access::REMOTE_WRITE)
+    }
+
+    pub fn is_staged_for(&self, user: User, at: Place, access: Access) -> bool {
         let staged = |region: &Region, _| Ok(region.stage.get().is_some());
-        let look = || self.reach(user, at.range(0)?, Access::REMOTE_WRITE, staged);
+        let look = || self.reach(user, at.range(0)?, access, staged);
         look() == Ok(true)
     }
 

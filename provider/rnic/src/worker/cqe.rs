@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use rfx_transport::{Kind, Reason, Status, Time};
+use rfx_wire::Qpn;
 
 use super::QpRef;
 use super::qp::QpData;
@@ -91,12 +92,22 @@ pub struct Cqe {
 impl Cqe {
     #[inline(always)]
     pub(super) fn new(done: &rfx_transport::Completion, qp: &QpData, at: Time) -> Self {
+        Self::of(done, (qp.id, qp.qpn, qp.peer_qpn), qp.grh, at)
+    }
+
+    #[inline(always)]
+    pub(super) fn of(
+        done: &rfx_transport::Completion,
+        (qp, qpn, peer_qpn): (QpRef, Qpn, Qpn),
+        grh: Option<Grh>,
+        at: Time,
+    ) -> Self {
         let (flag, imm_data) = match (done.immediate, done.invalidated) {
             (Some(immediate), _) => (Wc::WITH_IMM, immediate.to_be()),
             (_, Some(key)) => (Wc::WITH_INV, key),
             _ => (0, 0),
         };
-        let grh = done.source.and(qp.grh);
+        let grh = done.source.and(grh);
         let wc = Wc {
             wr_id: done.id,
             status: done.status,
@@ -104,8 +115,8 @@ impl Cqe {
             vendor_err: done.reason,
             byte_len: done.len,
             imm_data,
-            qp_num: qp.qpn.get(),
-            src_qp: done.source.unwrap_or(qp.peer_qpn).get(),
+            qp_num: qpn.get(),
+            src_qp: done.source.unwrap_or(peer_qpn).get(),
             wc_flags: flag | grh.map_or(0, |_| Wc::GRH),
             pkey_index: 0,
             slid: 0,
@@ -113,7 +124,7 @@ impl Cqe {
             dlid_path_bits: 0,
             solicited: done.solicited.into(),
         };
-        Self { wc, at, held: done.held.unwrap_or(0), qp: qp.id }
+        Self { wc, at, held: done.held.unwrap_or(0), qp }
     }
 
     /// Makes it what a receive becomes when its message is void.

@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use rfx_transport::{
     Access, Arrival, Atomic, Binding, Claim, Completion, Counter, Event, Fault, Host, Inspector,
-    Overrun, ReceiveRequest, Remote, Sge, Snapshot, SnapshotError, Time, UnequalMtu,
+    Overrun, Question, ReceiveRequest, Remote, Sge, Snapshot, SnapshotError, Ticket, Time,
+    UnequalMtu,
 };
 
 use super::chained::Chain;
 use super::qp::QpData;
-use super::{Cqe, Resources};
+use super::xrc::ReceiveHome;
+use super::{Asker, Cqe, Resources};
 use crate::memory::{Place, Regions};
 use crate::nic::Nic;
 use crate::recorder::Cause;
@@ -136,7 +138,7 @@ impl Host for QpEnv<'_> {
 
     fn take_receive_for(&mut self, len: u32) -> Option<ReceiveRequest> {
         let srq = self.qp.srq.as_ref()?;
-        self.qp.xrc_cq.clone_from(&srq.cq);
+        self.qp.receive_home = srq.cq.clone().map(ReceiveHome::Here);
         srq.take(len, &mut self.worker.callbacks)
     }
 
@@ -186,11 +188,30 @@ impl Host for QpEnv<'_> {
     }
 
     fn select(&mut self, srq: u32) -> Result<(), Fault> {
-        let queues = self.qp.xrc.as_ref().ok_or(Fault)?.read();
+        let queues = self.qp.xrc.as_ref().ok_or(Fault)?.queues.read();
         let srq = queues.get(&srq).ok_or(Fault)?;
         (self.qp.domain, self.qp.receive_domain) = (srq.domain, srq.domain);
         self.qp.srq = Some(srq.clone());
         Ok(())
+    }
+
+    fn is_elsewhere(&self, srq: u32) -> bool {
+        self.qp.xrc.as_ref().is_some_and(|xrc| xrc.is_elsewhere(&self.nic.slot, srq))
+    }
+
+    #[inline(never)]
+    fn ask_elsewhere(&mut self, srq: u32, question: &Question) -> Ticket {
+        let qp = &mut *self.qp;
+        if *question == Question::TakeReceive {
+            qp.receive_home = Some(ReceiveHome::Elsewhere(srq));
+        }
+        let (Some(elsewhere), Some(av)) =
+            (qp.xrc.as_ref().and_then(|xrc| xrc.elsewhere.get()), qp.av)
+        else {
+            return Ticket::new(Err(Fault).into());
+        };
+        let peer = av.envelope.ip.destination();
+        elsewhere.ask(qp.id, Asker { srq, qpn: qp.qpn, peer_qpn: qp.peer_qpn, peer }, question)
     }
 
     #[inline(always)]
@@ -201,12 +222,18 @@ impl Host for QpEnv<'_> {
         let qp = &*self.qp;
         // A reset of the queue pair leaves an XRC queue's completions alone.
         let unchained = Chain::default();
-        let (cq, chain) = match &qp.xrc_cq {
+        let (cq, chain) = match &qp.receive_home {
             _ if !completion.is_receive => (&qp.send_cq, &qp.sends),
             None => (&qp.receive_cq, &qp.receives),
-            Some(cq) => {
+            Some(ReceiveHome::Here(cq)) => {
                 cold_path();
                 (cq, &unchained)
+            }
+            // Only a failure comes this way, and nothing waits for its answer.
+            &Some(ReceiveHome::Elsewhere(srq)) => {
+                cold_path();
+                self.ask_elsewhere(srq, &Question::Complete(completion));
+                return Ok(());
             }
         };
         let now = self.now;

@@ -26,6 +26,7 @@ mod srq;
 mod stopped_peer;
 mod transfers;
 mod transmit;
+mod xrc;
 
 use std::sync::Arc;
 use std::thread;
@@ -50,8 +51,9 @@ use self::qp::QpKey;
 pub(crate) use self::qp::{QpRef, QpSetup, QpState};
 pub(crate) use self::routes::Routes;
 use self::scheduler::{Hints, Scheduler, Task};
-pub(crate) use self::srq::{Srq, XrcQueues};
+pub(crate) use self::srq::Srq;
 pub(crate) use self::transfers::Tracker;
+pub(crate) use self::xrc::{Asker, Elsewhere, Lent, Xrc, XrcQueues};
 use crate::counters::{Counts, Stat};
 use crate::id_table::IdTable;
 use crate::memory::Regions;

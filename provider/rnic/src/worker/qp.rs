@@ -12,6 +12,7 @@ use super::local_peer::LocalPeer;
 use super::stopped_peer::StoppedPeer;
 use super::transfers::Transfers;
 use super::transmit::Turns;
+use super::xrc::ReceiveHome;
 use super::{Attributes, Cq, Grh, QpType, Srq, XrcQueues};
 use crate::memory::User;
 use crate::network::{AddressVector, NextHop};
@@ -84,7 +85,7 @@ pub(crate) struct QpData {
     /// The queues that the receiving end of an XRC connection serves.
     pub(super) xrc: Option<XrcQueues>,
     /// Where the receive that was last taken from an XRC queue completes.
-    pub(super) xrc_cq: Option<Arc<Cq>>,
+    pub(super) receive_home: Option<ReceiveHome>,
     /// The network header of the datagram that is being received.
     pub(super) grh: Option<Grh>,
     pub transfers: Transfers,
@@ -125,7 +126,7 @@ impl QpState {
             arrivals: Chain::default(),
             srq,
             xrc,
-            xrc_cq: None,
+            receive_home: None,
             grh: None,
             transfers: Transfers::default(),
             claims: Claims::default(),

@@ -5,14 +5,10 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use rfx_transport::ReceiveRequest;
-use rustc_hash::FxHashMap;
 
 use super::shared_claims::SharedClaims;
 use super::{Callbacks, Cq};
-use crate::sync::{Mutex, RwLock};
-
-/// The queues of an XRC domain, by their numbers.
-pub(crate) type XrcQueues = Arc<RwLock<FxHashMap<u32, Arc<Srq>>>>;
+use crate::sync::Mutex;
 
 #[derive(Debug)]
 pub(crate) struct Srq {

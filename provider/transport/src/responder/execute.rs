@@ -46,7 +46,19 @@ impl Responder {
         let is_checked = cx.digest.checks(packet);
         if cx.rarely(is_checked || packet.has(Extension::Xrceth) || packet.has(Extension::Ieth)) {
             self.admit(&mut cx.spill(), &packet.spill())?;
+            if let Some(srq) = packet.xrceth().filter(|&srq| cx.host.is_elsewhere(srq)) {
+                return self.execute_elsewhere(&mut cx.spill(), srq, &packet.spill());
+            }
         }
+        self.execute_admitted(cx, packet)
+    }
+
+    #[inline(always)]
+    pub(super) fn execute_admitted(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        packet: &PacketView,
+    ) -> Result<(), Refusal> {
         if packet.is_write() {
             self.execute_write(cx, packet)
         } else if !cx.rarely(!packet.is_send()) {
@@ -73,7 +85,9 @@ impl Responder {
             if self.message.is_some_and(|message| message.srq != Some(srq)) {
                 return Err(INVALID);
             }
-            cx.host.select(srq).map_err(|_| DENIED)?;
+            if !cx.host.is_elsewhere(srq) {
+                cx.host.select(srq).map_err(|_| DENIED)?;
+            }
         }
         // The program may yet have to find an undecided WRITE by the key that this invalidates.
         if packet.has(Extension::Ieth) && !self.gate.is_open() {

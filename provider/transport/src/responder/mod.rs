@@ -3,6 +3,7 @@
 //! Requests take effect strictly in order. One that cannot yet, or whose answer would
 //! acknowledge a held message by implication, waits in the backlog with all that follows it.
 
+mod elsewhere;
 mod execute;
 mod fetch;
 mod history;
@@ -85,6 +86,7 @@ pub(crate) struct Responder {
     reservations: Reservations,
     /// Since when the next packet has waited for a place that another queue pair has claimed.
     blocked_since: Option<Time>,
+    asked: elsewhere::Asked,
     /// The SEND or WRITE whose last packet has not come yet.
     message: Option<Message>,
     tracked: Tracked,
@@ -109,6 +111,7 @@ impl Responder {
             hold: HoldState::default(),
             reservations: Reservations::default(),
             blocked_since: None,
+            asked: Vec::new(),
             message: None,
             tracked: Tracked::default(),
             history: History::default(),

@@ -6,6 +6,7 @@ use rfx_wire::{
     Aeth, AtomicEth, Headers, Msn, Mtu, Operation, Packet, PacketView, Position, Reth, Syndrome,
 };
 
+use super::elsewhere::ReadAhead;
 use crate::commit::Gate;
 use crate::digest::{Scratch, Sum};
 use crate::host::Context;
@@ -105,12 +106,19 @@ pub(super) struct ReadAtomicResources {
     saved_payload: Vec<u8>,
     /// The program has cut the peer off from its memory.
     revoked: bool,
+    ahead: ReadAhead,
 }
 
 impl ReadAtomicResources {
     #[inline]
     pub fn is_streaming(&self) -> bool {
         self.streaming
+    }
+
+    /// Whether the next packet's bytes have yet to come from another process.
+    #[inline]
+    pub fn is_stalled(&self) -> bool {
+        self.ahead.is_waiting()
     }
 
     /// Whether a new request has to wait: a READ for room, any other for all results, since its ACK
@@ -279,6 +287,17 @@ impl ReadAtomicResources {
         let save = gate.settings().mode != CommitMode::Off;
         let len = left.min(cx.params.mtu.bytes());
         let closes = len == left;
+        let relayed = match fetch.request {
+            Request::Read(reth, Some(srq))
+                if len > 0 && !self.revoked && cx.host.is_elsewhere(srq) =>
+            {
+                let offset = (seq - fetch.first) as u32 * cx.params.mtu.bytes();
+                let bytes = self.ahead.get(cx.host, (srq, reth, fetch.first), offset, len);
+                let Some(bytes) = bytes else { return Ok(None) };
+                Some(bytes)
+            }
+            _ => None,
+        };
         let (operation, atomic_ack) = match fetch.request {
             Request::Atomic { original, .. } => (Operation::AtomicAck, Some(original)),
             _ => (Operation::read_response(Position::new(opens, closes)), None),
@@ -294,6 +313,10 @@ impl ReadAtomicResources {
                 Ok(())
             }
             Request::Read(..) if self.revoked => Err(SnapshotError::Fault),
+            Request::Read(..) if let Some(bytes) = relayed => {
+                payload.copy_from_slice(bytes?);
+                Ok(())
+            }
             Request::Read(reth, _) => {
                 let offset = (seq - fetch.first) * u64::from(cx.params.mtu.bytes());
                 fetch.read(cx.host, offset, payload)?;

@@ -8,7 +8,7 @@ use crate::{Event, Reason, Status};
 pub(super) enum Refusal {
     /// Something before it has to finish first.
     Wait,
-    /// Its place holds an undecided message.
+    /// Its place holds an undecided message, or is in another process that has yet to answer.
     Occupied,
     /// No receive is posted.
     NotReady,

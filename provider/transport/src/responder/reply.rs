@@ -74,7 +74,9 @@ impl PendingAcks {
 impl Responder {
     #[inline(always)]
     pub fn pending(&self) -> Pending {
-        if self.has_results() || self.has_nak() {
+        if self.has_results() {
+            if self.read_atomic.is_stalled() { Pending::Nothing } else { Pending::Packets }
+        } else if self.has_nak() {
             Pending::Packets
         } else if self.owed.acks == 0 {
             Pending::Nothing
@@ -206,6 +208,9 @@ impl Responder {
         loop {
             // Results go first: nothing may come between the packets of a READ response.
             if self.read_atomic.is_streaming() {
+                if self.read_atomic.is_stalled() {
+                    return None;
+                }
                 match self.transmit_result(cx, buffer) {
                     Some(len) => return Some(len),
                     None => continue,

@@ -134,6 +134,7 @@ impl Responder {
     /// `sending` says whether this queue pair has sends outstanding, for the diagnosis.
     pub fn on_timeout(&mut self, cx: &mut Context<impl Host>, sending: bool) {
         self.end_stall(cx, sending);
+        self.renew_wait(cx.now);
         self.owed.nak_waits_until.take_if(|until| *until <= cx.now);
         if self.owed.nak_waits_until.is_some() && self.hold.keep_alive_at <= cx.now {
             self.hold.keep_alive_at = cx.now + self.gate.settings().keep_alive_interval(cx.params);

@@ -35,7 +35,7 @@ pub unsafe extern "C" fn modify(qp: *mut ibv_qp, attr: *const rfxdv_congestion_a
         ensure(attr.comp_mask & !(SETTABLE | READ_ONLY) == 0, EOPNOTSUPP)?;
         let ecn = (attr.comp_mask & RFXDV_CONGESTION_ATTR_ECN != 0).then_some(attr.ecn);
         ensure(attr.comp_mask & READ_ONLY == 0 && ecn.is_none_or(|ecn| ecn <= 1), EINVAL)?;
-        Ok(qp.pair.change_congestion_settings(|settings| {
+        Ok(qp.own_pair()?.change_congestion_settings(|settings| {
             settings.ecn = ecn.map_or(settings.ecn, |ecn| ecn == 1);
             copy!(attr => settings, attr.comp_mask);
         })?)
@@ -44,9 +44,10 @@ pub unsafe extern "C" fn modify(qp: *mut ibv_qp, attr: *const rfxdv_congestion_a
 
 pub unsafe extern "C" fn query(qp: *mut ibv_qp, into: *mut rfxdv_congestion_attr) -> c_int {
     // SAFETY: the queue pair is ours.
-    let pair = &unsafe { Qp::at(qp) }.pair;
+    let qp = unsafe { Qp::at(qp) };
     status(|| {
         ensure(!into.is_null(), EINVAL)?;
+        let pair = qp.own_pair()?;
         let settings = pair.congestion_settings();
         let mut attr = rfxdv_congestion_attr {
             comp_mask: SETTABLE | READ_ONLY,

@@ -16,7 +16,7 @@ use crate::held::Held;
 use crate::objects::InUse;
 use crate::post::builder::{self, Drafts};
 use crate::srq::Srq;
-use crate::xrc::{Opening, Xrcd};
+use crate::xrc::{Opening, RemoteTarget, Xrcd};
 
 /// What is asked for. Its pointers are null or lead to live objects.
 #[derive(Default)]
@@ -106,10 +106,18 @@ impl Request {
         // SAFETY: the caller's promise.
         let Context { qps, events, .. } = unsafe { Context::of(context) };
         qps.insert(|qp| {
+            let events = EventSource::new(events.clone(), qp);
             // SAFETY: the caller's promise.
-            let (pair, _in_use) = unsafe {
-                if shape.qp_type == IBV_QPT_XRC_RECV { self.target() } else { self.pair(qp) }
-            }?;
+            let (pair, remote, _in_use) = unsafe {
+                match shape.qp_type {
+                    IBV_QPT_XRC_RECV => self.target(&events)?,
+                    _ => self.pair(qp).map(|(pair, in_use)| (pair, None, in_use))?,
+                }
+            };
+            let (qp_num, state) = match &remote {
+                Some(remote) => (remote.qpn, remote.query().qp_state),
+                None => (pair.qpn(), pair.state() as u32),
+            };
             let plain = ibv_qp {
                 context,
                 qp_context: shape.qp_context,
@@ -117,8 +125,8 @@ impl Request {
                 send_cq: shape.send_cq,
                 recv_cq: shape.recv_cq,
                 srq: shape.srq,
-                qp_num: pair.qpn(),
-                state: pair.state() as u32,
+                qp_num,
+                state,
                 qp_type: shape.qp_type,
                 mutex: libc::PTHREAD_MUTEX_INITIALIZER,
                 cond: libc::PTHREAD_COND_INITIALIZER,
@@ -129,9 +137,8 @@ impl Request {
                 None => (verbs_qp::plain(plain), 0),
             };
             let drafts = Held::new(Drafts::with_capacity(drafts));
-            let events = EventSource::new(events.clone(), qp);
-            pair.report_to(&events);
-            Ok((public, QpState { pair, shape, drafts, events, _in_use }))
+            pair.report_to(Arc::<EventSource>::downgrade(&events), || {});
+            Ok((public, QpState { pair, remote, shape, drafts, events, _in_use }))
         })
     }
 
@@ -155,11 +162,17 @@ impl Request {
     /// # Safety
     ///
     /// As for [`Self::fulfil`].
-    unsafe fn target(&self) -> Result<(Arc<Pair>, InUse)> {
+    unsafe fn target(
+        &self,
+        events: &Arc<EventSource>,
+    ) -> Result<(Arc<Pair>, Option<RemoteTarget>, InUse)> {
         // SAFETY: the caller's promise.
         let xrcd: &Arc<Opening> = unsafe { Xrcd::within(self.context, self.xrcd) }?;
-        let pair = self.existing.map_or_else(|| xrcd.create_target(), |qpn| xrcd.target(qpn))?;
-        Ok((pair, vec![xrcd.clone()]))
+        let (pair, remote) = match self.existing {
+            Some(qpn) => xrcd.open_target(qpn, events)?,
+            None => (xrcd.create_target()?, None),
+        };
+        Ok((pair, remote, vec![xrcd.clone()]))
     }
 
     /// # Safety

@@ -12,16 +12,19 @@ use rfx_rnic::{Attributes, CongestionSettings, Event, QueuePair, State};
 
 use crate::abi::driver::verbs_qp;
 use crate::abi::verbs::*;
-use crate::boundary::{EBUSY, EINVAL, ensure, status, warn};
+use crate::boundary::{EBUSY, EINVAL, EOPNOTSUPP, Result, ensure, status, warn};
 use crate::events::{EventSource, await_acks};
 use crate::held::Held;
 use crate::objects::{InUse, Object};
 use crate::post::builder::Drafts;
+use crate::xrc::RemoteTarget;
 
 pub type Qp = Object<verbs_qp, QpState>;
 
 pub struct QpState {
     pub pair: Arc<Pair>,
+    /// The queue pair that the handle is for, if that is another process's.
+    remote: Option<RemoteTarget>,
     /// What it was created with.
     pub shape: ibv_qp_init_attr,
     pub drafts: Held<Drafts>,
@@ -29,10 +32,28 @@ pub struct QpState {
     _in_use: InUse,
 }
 
+impl QpState {
+    /// The queue pair, for a call that cannot be made on another process's.
+    pub fn own_pair(&self) -> Result<&Pair> {
+        ensure(self.remote.is_none(), EOPNOTSUPP).map(|()| &*self.pair)
+    }
+}
+
+/// A handle that gets a queue pair's events.
+pub trait Listener: Send + Sync {
+    fn raise(&self, event_type: u32);
+}
+
+impl Listener for EventSource {
+    fn raise(&self, event_type: u32) {
+        Self::raise(self, event_type);
+    }
+}
+
 /// A queue pair, and the handles that get its events. Only XRC's receiving end can have several.
 pub struct Pair {
     pair: QueuePair,
-    handles: Arc<Mutex<Vec<Weak<EventSource>>>>,
+    handles: Arc<Mutex<Vec<Weak<dyn Listener>>>>,
 }
 
 impl Pair {
@@ -50,10 +71,36 @@ impl Pair {
         Arc::new(this)
     }
 
-    fn report_to(&self, handle: &Arc<EventSource>) {
+    /// `first` runs before the handle gets any event.
+    pub fn report_to(&self, handle: Weak<dyn Listener>, first: impl FnOnce()) {
         let mut handles = self.handles.lock();
         handles.retain(|handle| handle.strong_count() > 0);
-        handles.push(Arc::downgrade(handle));
+        handles.push(handle);
+        first();
+    }
+
+    /// An errno alone would leave the user guessing among a dozen attributes, hence `explain`.
+    pub fn modify_from_c(
+        &self,
+        attr: &ibv_qp_attr,
+        mask: u32,
+        explain: impl FnOnce(&str),
+    ) -> Result<()> {
+        let changes = attributes::from_c(attr, mask & !IBV_QP_RATE_LIMIT)?;
+        let limit = (mask & IBV_QP_RATE_LIMIT != 0).then_some(attr.rate_limit);
+        let too_low = 1..CongestionSettings::MIN_RATE_LIMIT_KBPS;
+        ensure(limit.is_none_or(|kbps| !too_low.contains(&kbps)), EINVAL)?;
+        let changed = self.modify(&changes);
+        let changed = changed.and_then(|()| limit.map_or(Ok(()), |kbps| self.set_rate_limit(kbps)));
+        Ok(changed.inspect_err(|error| explain(&error.to_string()))?)
+    }
+
+    pub fn query_to_c(&self) -> ibv_qp_attr {
+        ibv_qp_attr {
+            rate_limit: self.congestion_settings().rate_limit_kbps,
+            sq_draining: self.is_draining().into(),
+            ..attributes::to_c(&self.query())
+        }
     }
 }
 
@@ -136,19 +183,11 @@ pub unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
 
 pub unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: u32) -> c_int {
     // SAFETY: the queue pair is ours, and the attributes are readable.
-    let (qp, attr) = unsafe { (Qp::at(qp), &*attr) };
-    status(|| {
-        let changes = attributes::from_c(attr, mask & !IBV_QP_RATE_LIMIT)?;
-        let limit = (mask & IBV_QP_RATE_LIMIT != 0).then_some(attr.rate_limit);
-        let too_low = 1..CongestionSettings::MIN_RATE_LIMIT_KBPS;
-        ensure(limit.is_none_or(|kbps| !too_low.contains(&kbps)), EINVAL)?;
-        let changed = qp.pair.modify(&changes);
-        let changed =
-            changed.and_then(|()| limit.map_or(Ok(()), |kbps| qp.pair.set_rate_limit(kbps)));
-        // An errno alone would leave the user guessing among a dozen attributes.
-        let tell =
-            |error: &_| warn(format_args!("cannot modify QP {:#08x}: {error}", qp.pair.qpn()));
-        Ok(changed.inspect_err(tell)?)
+    let (number, qp, attr) = unsafe { ((*qp).qp_num, Qp::at(qp), &*attr) };
+    let explain = |why: &str| warn(format_args!("cannot modify QP {number:#08x}: {why}"));
+    status(|| match &qp.remote {
+        Some(remote) => qp.refuse_if_inherited().and_then(|()| remote.modify(attr, mask, explain)),
+        None => qp.pair.modify_from_c(attr, mask, explain),
     })
 }
 
@@ -160,7 +199,7 @@ pub unsafe extern "C" fn modify_qp_rate_limit(
     let (qp, attr) = unsafe { (Qp::at(qp), &*attr) };
     status(|| {
         ensure(attr.comp_mask == 0, EINVAL)?;
-        Ok(qp.pair.change_congestion_settings(|settings| {
+        Ok(qp.own_pair()?.change_congestion_settings(|settings| {
             (settings.rate_limit_kbps, settings.max_burst_bytes) =
                 (attr.rate_limit, attr.max_burst_sz);
         })?)
@@ -176,12 +215,11 @@ pub unsafe extern "C" fn query_qp(
     // SAFETY: the queue pair is ours.
     let qp = unsafe { Qp::at(qp) };
     status(|| {
-        let now = ibv_qp_attr {
-            cap: qp.shape.cap,
-            rate_limit: qp.pair.congestion_settings().rate_limit_kbps,
-            sq_draining: qp.pair.is_draining().into(),
-            ..attributes::to_c(&qp.pair.query())
+        let now = match &qp.remote {
+            Some(remote) => qp.refuse_if_inherited().map(|()| remote.query())?,
+            None => qp.pair.query_to_c(),
         };
+        let now = ibv_qp_attr { cap: qp.shape.cap, ..now };
         // SAFETY: both are writable.
         unsafe {
             attr.write(now);
