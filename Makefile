@@ -8,7 +8,7 @@ FUZZ_SECONDS := 10
 SOAK_SECONDS := 600
 
 .PHONY: install uninstall deb packages
-.PHONY: help build demo check test bench soak hardware lint loom fuzz guests releases
+.PHONY: help build demo check test bench soak hardware lint loom fuzz guests releases ecosystem
 .NOTPARALLEL:
 
 help: ## list these targets
@@ -38,7 +38,7 @@ check: needs-test lint build ## the quick loop: lint, and every test that boots 
 		cargo test --workspace --test steering $(AS_ROOT) -- --ignored; fi
 	cargo test --manifest-path fuzz/Cargo.toml --target-dir $(TARGET_DIR)
 
-test: check loom packages guests releases fuzz ## everything
+test: check loom packages guests releases fuzz ## everything but `ecosystem`
 
 bench: needs-bench $(if $(findstring guests,$(ONLY)),needs-guests) build ## measure rfx beside bare AF_XDP and TCP: [ONLY=a,b] [ROUNDS=n] [SHRINK=n] [AGAINST=dir]
 	scripts/as-root $(TARGET_DIR)/release/bench $(addprefix --only ,$(ONLY)) \
@@ -79,6 +79,9 @@ guests: needs-test needs-guests build ## test against Linux's rxe and NIC driver
 releases: needs-test build ## test under newer releases of rdma-core, if micromamba is there to fetch them
 	cargo test --workspace --test programs $(AS_ROOT) -- releases:: \
 		$$(command -v micromamba >/dev/null && echo --ignored)
+
+ecosystem: needs-test needs-ecosystem build ## test Ceph, Mooncake and NIXL, which are fetched into target/
+	cargo test --workspace --tests $(AS_ROOT) -- --ignored ecosystem::
 
 fuzz: needs-build ## run each fuzz target for FUZZ_SECONDS
 	fuzz/run $(FUZZ_SECONDS)

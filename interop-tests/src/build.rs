@@ -13,7 +13,8 @@ pub fn workspace_dir() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is inside the workspace")
 }
 
-pub(crate) fn target_dir() -> PathBuf {
+/// Where Cargo puts what it builds.
+pub fn target_dir() -> PathBuf {
     workspace_dir().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 

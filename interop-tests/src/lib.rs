@@ -20,6 +20,7 @@ pub mod capture;
 pub mod cases;
 mod cm;
 mod counters;
+mod debian;
 mod delay_line;
 pub mod flows;
 mod host;
@@ -29,12 +30,16 @@ mod process;
 pub mod replicated_log;
 mod switch;
 mod sys;
+mod tgt;
 mod turn;
 mod wait;
 
 pub use baseline::{run_baseline, summarize_round_trips};
-pub use build::{CProgram, librfx, release_dir, rfx_binary, scratch_dir, workspace_dir};
+pub use build::{
+    CProgram, librfx, release_dir, rfx_binary, scratch_dir, target_dir, workspace_dir,
+};
 pub use counters::{CounterFile, Counters};
+pub use debian::Unpacked;
 pub use delay_line::DelayLine;
 pub use host::Host;
 pub use net::{IFACE, Link, Pair};
@@ -42,4 +47,5 @@ pub use nobody::for_nobody;
 pub use process::{Output, Process, Run};
 pub use switch::Switch;
 pub use sys::set_option;
+pub use tgt::IserTarget;
 pub use wait::{PATIENCE, wait_until};

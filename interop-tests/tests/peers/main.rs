@@ -5,6 +5,7 @@
 mod cm;
 mod discovery;
 mod hardware;
+mod iser;
 mod kernel_host;
 mod networks;
 mod senders;
@@ -72,7 +73,9 @@ fn main() -> ExitCode {
         trials.push(in_guest(kernel, "ping", networks::rxe_answers_a_ping));
         trials.push(in_guest(kernel, "wireguard", networks::rfx_over_wireguard));
         trials.push(in_guest(kernel, "kernel_host", kernel_host::rfx_runs_beside_rxe));
+        trials.push(in_guest(kernel, "kernel_cm", kernel_host::librdmacm_reaches_both));
     }
+    trials.push(in_guest(KERNELS[1], "iser", iser::the_kernel_writes_and_reads_a_disk));
     trials.push(in_guest(KERNELS[1], "vlan_and_bond", networks::rfx_on_a_vlan_and_a_bond));
     trials.push(in_guest(KERNELS[1], "hardware_command", hardware::reports_on_a_peer));
 

@@ -1,9 +1,12 @@
 //! Debian's benchmarks and middleware, unmodified, and other releases of rdma-core.
 
+mod ecosystem;
+mod iser;
 mod libfabric;
 mod mpi;
 mod qperf;
 mod releases;
+mod rsockets;
 mod ucx;
 
 use std::process::Command;
@@ -32,11 +35,16 @@ impl<'a> Ends<'a> {
     /// `program` under `rfx run`, for the server and for the client, whose first argument is the
     /// server's address.
     fn commands(&self, program: &str) -> [Command; 2] {
+        let mut commands = self.without_address(program);
+        commands[1].arg(self.server.ipv4().to_string());
+        commands
+    }
+
+    fn without_address(&self, program: &str) -> [Command; 2] {
         let mut commands = [self.server, self.client].map(|host| host.rfx(&[], program));
         for (command, file) in commands.iter_mut().zip(&self.counters) {
             command.env("RFX_COUNTERS", file.path());
         }
-        commands[1].arg(self.server.ipv4().to_string());
         commands
     }
 

@@ -1,13 +1,16 @@
-//! Open MPI over UCX.
+//! Open MPI and MPICH, over UCX.
 
+use std::env::consts::ARCH;
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
 use rfx_interop::{
-    CProgram, CounterFile, Host, Pair, Run, for_nobody, rfx_binary, scratch_dir, workspace_dir,
+    CProgram, CounterFile, Host, Output, Pair, Run, Unpacked, for_nobody, rfx_binary, scratch_dir,
+    workspace_dir,
 };
 
+const SOURCE: &str = "interop-tests/tests/programs/collectives.c";
 /// In the largest all-to-all, each of a host's two ranks sends this many frames to each other rank.
 const FRAMES: u64 = 256;
 
@@ -38,7 +41,7 @@ fn shell(host: &Host, as_nobody: bool, line: &str) -> Command {
 
 fn four_ranks(as_nobody: bool) {
     let flags = Command::new("mpicc.openmpi").arg("--showme").run().stdout;
-    let program = CProgram::new("collectives", &["interop-tests/tests/programs/collectives.c"]);
+    let program = CProgram::new("collectives", &[SOURCE]);
     let program = flags.split_whitespace().skip(1).fold(program, CProgram::flag).build();
     let seen = |path: PathBuf| if as_nobody { for_nobody(path) } else { path };
 
@@ -60,8 +63,35 @@ fn four_ranks(as_nobody: bool) {
     let mut mpirun = mpirun.start();
     let request = mpirun.wait_for_line("start there: ");
     let _daemon = shell(&b, as_nobody, request.split_once(": ").unwrap().1).start();
-    let output = mpirun.succeed();
+    check(&mpirun.succeed(), files, as_nobody);
+}
 
+#[test]
+fn four_ranks_of_mpich() {
+    let mpich = Unpacked::new(&["mpich", "libmpich-dev"]);
+    let headers = mpich.path(format!("usr/include/{ARCH}-linux-gnu/mpich"));
+    let program = CProgram::new("collectives-mpich", &[SOURCE]).flag("-isystem").flag(headers);
+    let program = program.flag("-L").flag(mpich.libraries()).flag("-lmpich").build();
+
+    let Pair { a, b } = Pair::new();
+    let files = ["a", "b"].map(CounterFile::new);
+    let on = |host: &Host, line: &str| {
+        let mut shell = shell(host, false, line);
+        shell.env("LD_LIBRARY_PATH", mpich.library_path()).env("UCX_TLS", "rc,self");
+        shell
+    };
+    let mut mpiexec = on(&a, r#"exec "$0" "$@""#);
+    mpiexec.arg(mpich.path("usr/bin/mpiexec.hydra")).args(["-launcher", "manual", "-hosts"]);
+    mpiexec.arg(format!("{}:2,{}:2", a.ipv4(), b.ipv4())).args(["-n", "4"]);
+    let mut mpiexec = mpiexec.arg(rfx_binary()).args(["run", "--"]).arg(program).start();
+    let _proxies = [(&a, &files[0]), (&b, &files[1])].map(|(host, file)| {
+        let request = mpiexec.wait_for_line("HYDRA_LAUNCH: ");
+        on(host, request.split_once(": ").unwrap().1).env("RFX_COUNTERS", file.path()).start()
+    });
+    check(&mpiexec.succeed(), files, false);
+}
+
+fn check(output: &Output, files: [CounterFile; 2], as_nobody: bool) {
     for rank in 0..4 {
         assert!(output.stdout.contains(&format!("rank {rank} of 4: correct")), "{output}");
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use rfx_interop::{Pair, Run, scratch_dir};
+use rfx_interop::{CProgram, Pair, Run, scratch_dir};
 
 use crate::Ends;
 
@@ -41,6 +41,19 @@ fn pingpong_with_events(release: u32) {
     let is_that_release = |line: &str| line.contains(&ours) && line.ends_with("/libibverbs.so.1");
     assert!(output.stderr.lines().any(is_that_release), "{output}");
     ends.assert_carried(100 * 4096);
+}
+
+#[test]
+#[ignore = "needs micromamba"]
+fn librdmacm_writes_events() {
+    let libraries = prefix(65).join("lib");
+    let program = CProgram::new("addrinfo", &["interop-tests/tests/programs/addrinfo.c"]);
+    let program = program.flag(format!("-Wl,-rpath,{}", libraries.display()));
+    let program = program.flag("-L").flag(libraries).flag("-lrdmacm").build();
+    let Pair { a, b: _b } = Pair::new();
+    for case in ["resolving", "writing"] {
+        a.rfx(&[], &program).args([case, &a.ipv4().to_string()]).run();
+    }
 }
 
 macro_rules! releases {

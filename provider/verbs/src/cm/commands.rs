@@ -162,7 +162,9 @@ impl Call<'_> {
             return Ok(());
         };
         self.table.context(self.file, handle)?.kernel = None;
-        ensure(errno != Errno(libc::EADDRINUSE), errno)
+        // The kernel says the latter where one of the two that want a port has a wildcard.
+        let is_taken = matches!(errno.0, libc::EADDRINUSE | libc::EADDRNOTAVAIL);
+        ensure(!is_taken, Errno(libc::EADDRINUSE))
     }
 
     /// On several devices it takes the same port, on all or on none.
