@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use rfx_interop::{Host, IFACE, PATIENCE, Pair, Run, rfx_binary};
+use rfx_interop::{CProgram, Host, IFACE, PATIENCE, Pair, Run, for_nobody, rfx_binary, target_dir};
 use rfx_link::{Control, Interface, Slot, XdpLink};
 use rfx_rnic::{Config, Device};
 
@@ -113,14 +113,35 @@ fn the_local_path_is_open_to_users_with_cap_net_raw_and_to_no_others() {
 }
 
 #[test]
+fn another_user_reaches_only_the_queue_pairs_that_root_connects_to_it() {
+    let Pair { a, b: _b } = Pair::new();
+    let program = CProgram::new("users", &["interop-tests/tests/processes/users.c"]).build();
+    a.rfx(&[], program).env("RFX_RECORDS", "off").run();
+}
+
+/// The client is in a PID namespace of its own, so it cannot see that the server has `CAP_NET_RAW`,
+/// and neither trusts the other.
+#[test]
 fn another_users_process_on_this_host_is_named() {
     let Pair { a, b: _b } = Pair::new();
-    let mut server = a.rfx(&[], "ibv_rc_pingpong").args(["-g", "1"]).start();
+    let pingpong = |wrapper: &str, link: &str| {
+        let mut command = a.command("sh");
+        command.args(["-ec", &format!(r#"mount --bind "$0" /mnt; exec {wrapper} "$@""#)]);
+        command.arg(target_dir()).arg(for_nobody(rfx_binary())).env("RFX_RECORDS", "off");
+        command.args(["run", "--link", link, "ibv_rc_pingpong", "-g", "1"]);
+        command
+    };
+    let mut server =
+        pingpong("setpriv --reuid=1 --inh-caps=+net_raw --ambient-caps=+net_raw", "packet").start();
     server.wait_for_port(18515);
-    let client =
-        a.rfx_as_nobody(&[], "ibv_rc_pingpong").args(["-g", "1", "127.0.0.1"]).start().wait();
-    let server = server.wait();
-    assert!(!client.status.success() && server.stderr.contains(": user 65534 has"), "{server}");
+    let mut client =
+        pingpong("unshare --pid --kill-child --mount-proc setpriv --reuid=65534", "udp");
+    let client = client.arg("127.0.0.1").start().wait();
+    let server = server.kill();
+    // The server finds out only if the client has hung up on it by then.
+    let is_named =
+        server.stderr.contains(": user 65534 has") || client.stderr.contains(": user 1 has");
+    assert!(!client.status.success() && is_named, "{client}\n{server}");
 }
 
 #[test]

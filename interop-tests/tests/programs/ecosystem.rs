@@ -94,7 +94,8 @@ impl Drop for Cluster {
     }
 }
 
-/// The daemons start as root, and change to their own user.
+/// The daemons start as root, and change to their own user. Their clients are root's, on their host and
+/// on another.
 #[test]
 #[ignore = "fetches Ceph"]
 fn ceph_stores_an_object() {
@@ -107,16 +108,18 @@ fn ceph_stores_an_object() {
     run(&a, &format!("monmaptool --create --addv a [v2:{}:3300] --fsid {CLUSTER} map", a.ipv4()));
     run(&a, "ceph-mon --mkfs -i a --monmap map --setuser ceph");
     let mut monitor = cluster.daemon(&a, "ceph-mon -i a", &of_monitor);
-    run(&b, &format!("ceph osd new {OSD}"));
+    run(&a, &format!("ceph osd new {OSD}"));
     run(&a, &format!("ceph-osd --mkfs -i 0 --osd-uuid {OSD} --setuser ceph"));
     let mut osd = cluster.daemon(&a, "ceph-osd -i 0", &of_osd);
 
     let object: Vec<_> = (0..OBJECT as u32 / 4).flat_map(u32::to_le_bytes).collect();
     fs::write(cluster.directory.join("sent"), &object).unwrap();
     run(&b, "ceph osd pool create pool 4");
-    run(&b, "rados -p pool put object sent");
-    run(&b, "rados -p pool get object received");
-    assert!(fs::read(cluster.directory.join("received")).unwrap() == object);
+    for (name, writer, reader) in [("first", &a, &b), ("second", &b, &a)] {
+        run(writer, &format!("rados -p pool put {name} sent"));
+        run(reader, &format!("rados -p pool get {name} {name}"));
+        assert!(fs::read(cluster.directory.join(name)).unwrap() == object, "{name} differs");
+    }
 
     for daemon in [&mut osd, &mut monitor] {
         let status = fs::read_to_string(format!("/proc/{}/status", daemon.id())).unwrap();
@@ -127,7 +130,8 @@ fn ceph_stores_an_object() {
     let [monitor, osd] = [of_monitor, of_osd].map(CounterFile::totals);
     for way in ["rx", "tx"] {
         let frames = osd[&format!("xdp_{way}_frames")] + osd[&format!("udp_{way}_frames")];
-        assert!(frames >= OBJECT as u64 / 1500, "{osd:?}");
+        let within_the_host = osd[&format!("local_{way}_frames")];
+        assert!(frames.min(within_the_host) >= OBJECT as u64 / 1500, "{osd:?}");
     }
     assert!(monitor["local_rx_frames"] > 0, "{monitor:?}");
 }

@@ -126,9 +126,15 @@ pub trait Control: Send + Sync {
         0
     }
 
-    /// The user whose device has `qpn`, if this link leads there and may not be used. For QP1, any such user.
+    /// The user whose device has `qpn`, if only [admitted](Self::admit) frames pass there. For QP1, any such user.
     fn stranger(&self, _qpn: u32) -> Option<u32> {
         None
+    }
+
+    /// Lets the frames between our queue pair and theirs pass while the result is kept, whoever's
+    /// that is. If they cannot, it fails with that user.
+    fn admit(&self, _ours: u32, _theirs: u32) -> Result<Option<crate::Admission>, u32> {
+        Ok(None)
     }
 
     /// Frames that the kernel has refused to send.

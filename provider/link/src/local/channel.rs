@@ -19,6 +19,7 @@ use rustix::net::{
 use rustix::process::{Pid, geteuid, getpid};
 use rustix::thread::{CapabilitySet, capabilities};
 
+use super::guests::Guests;
 use super::peek::PeekTable;
 use super::ring::{self, Reader, Writer};
 use crate::descriptors::{briefly, read_file};
@@ -36,6 +37,8 @@ pub struct Channel {
     pub peer: u8,
     pub socket: Socket,
     pub reader: Reader,
+    /// Set if the peer is not trusted.
+    pub guests: Option<Arc<Guests>>,
     /// The peer is gone. Its last frames may still be in the ring.
     pub closed: AtomicBool,
 }
@@ -48,19 +51,32 @@ pub enum Greeting {
 }
 
 impl Channel {
-    /// Connects to the device in slot `peer`, if there is one that we may talk to.
+    /// Connects to the device in slot `peer`, if there is one, and the two trust each other.
     pub fn connect(
         slot: &Slot,
         peer: u8,
         peek_table: &Arc<PeekTable>,
     ) -> io::Result<Option<(Arc<Self>, Writer)>> {
-        let Some(socket) = slot.connect(peer)?.filter(is_trusted) else { return Ok(None) };
+        let is_friend = |socket: &Socket| {
+            user_of(socket) == Some(geteuid().as_raw())
+                || is_trusted(socket) && Identity::now().is_privileged
+        };
+        let socket = slot.connect(peer)?.filter(is_friend);
+        socket.map(|socket| Self::greet(slot, (peer, socket), None, peek_table)).transpose()
+    }
+
+    pub fn greet(
+        slot: &Slot,
+        (peer, socket): (u8, Socket),
+        guests: Option<Arc<Guests>>,
+        peek_table: &Arc<PeekTable>,
+    ) -> io::Result<(Arc<Self>, Writer)> {
         let (file, writer, reader) = ring::create(peek_table)?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut rights, files) = (SendAncillaryBuffer::new(&mut space), [file.as_fd()]);
         rights.push(SendAncillaryMessage::ScmRights(&files));
         net::sendmsg(&socket, &[IoSlice::new(&[VERSION, slot.number()])], &mut rights, SEND_FLAGS)?;
-        Ok(Some((Arc::new(Self { peer, socket, reader, closed: false.into() }), writer)))
+        Ok((Arc::new(Self { peer, socket, reader, guests, closed: false.into() }), writer))
     }
 
     pub fn accept(socket: Socket, peek_table: &Arc<PeekTable>) -> Greeting {
@@ -83,7 +99,7 @@ impl Channel {
                     && let Some(file) = files.next()
                     && let Ok((writer, reader)) = ring::adopt(file.as_fd(), peek_table) =>
             {
-                let channel = Self { peer, socket, reader, closed: false.into() };
+                let channel = Self { peer, socket, reader, guests: None, closed: false.into() };
                 Greeting::Received(Arc::new(channel), writer)
             }
             _ => Greeting::Refused,
@@ -123,7 +139,7 @@ pub fn is_trusted(socket: &Socket) -> bool {
 #[derive(Clone, Copy)]
 pub struct Identity {
     uid: u32,
-    is_privileged: bool,
+    pub is_privileged: bool,
 }
 
 impl Identity {
@@ -140,9 +156,14 @@ impl Identity {
         socket: &Socket,
         is_trusted: impl FnOnce(&Socket) -> bool,
     ) -> Option<u32> {
-        let [_, uid, _] = sys::option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED).ok()?;
+        let uid = user_of(socket)?;
         (uid != self.uid && !(self.is_privileged && is_trusted(socket))).then_some(uid)
     }
+}
+
+fn user_of(socket: &Socket) -> Option<u32> {
+    let [_, uid, _] = sys::option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED).ok()?;
+    Some(uid)
 }
 
 fn has_net_raw(process: Pid) -> bool {

@@ -8,6 +8,7 @@
 //! Lock order: `receiving` (only ever tried), then those of [`Peers`].
 
 mod channel;
+mod guests;
 #[allow(unsafe_code)]
 mod peek;
 mod peers;
@@ -27,6 +28,7 @@ use parking_lot::Mutex;
 use rfx_wire::{Frame, Hello, KeepAlive};
 
 use self::channel::Channel;
+pub use self::guests::Admission;
 use self::peers::Peers;
 pub use self::peers::Turnover;
 use crate::{
@@ -62,8 +64,8 @@ impl LocalLink {
         Ok(Self { peers: Peers::open(slot)?, receiving, unused: true.into(), received, dropped })
     }
 
-    /// Builds frames in `peer`'s ring. Returns how many, or `None` if frames for it are lost.
-    fn write(&self, peer: u8, limit: usize, build: Build) -> Option<usize> {
+    /// Builds frames in `peer`'s ring, for `qpn`. Returns how many, or `None` if frames for it are lost.
+    fn write(&self, peer: u8, qpn: u32, limit: usize, build: Build) -> Option<usize> {
         let lock = || self.peers.senders[usize::from(peer)].lock();
         let mut guard = lock();
         if guard.is_none() {
@@ -72,6 +74,9 @@ impl LocalLink {
             guard = lock();
         }
         let sender = guard.as_mut()?;
+        if sender.channel.guests.as_ref().is_some_and(|guests| !guests.may_send_to(qpn)) {
+            return None;
+        }
         if sender.writer.buffer().is_none() {
             let stall = sender.full_since.get_or_insert_with(Instant::now).elapsed();
             return (stall < STALL_LIMIT).then_some(0);
@@ -132,18 +137,20 @@ impl LocalLink {
 
     /// The frame is lost if `peer` has no room for it.
     pub fn copy_to(&self, peer: u8, frame: &[u8]) {
-        let written = self.write(peer, 1, &mut |buffer| {
-            buffer[..frame.len()].copy_from_slice(frame);
-            Some(frame.len())
-        });
+        let written =
+            self.write(peer, destination(frame).unwrap_or(MANAGEMENT_QP), 1, &mut |buffer| {
+                buffer[..frame.len()].copy_from_slice(frame);
+                Some(frame.len())
+            });
         if written != Some(1) {
             self.count_loss(peer, 1);
         }
     }
 
-    /// Counts frames that found no room. Those for a slot without a device are not counted.
+    /// Counts frames that found no room. Those for a slot without a device, or a stranger's, are not counted.
     fn count_loss(&self, peer: u8, frames: usize) {
-        if self.peers.senders[usize::from(peer)].lock().is_some() {
+        let sender = self.peers.senders[usize::from(peer)].lock();
+        if sender.as_ref().is_some_and(|sender| sender.channel.guests.is_none()) {
             self.dropped.fetch_add(frames as u64, Relaxed);
         }
     }
@@ -183,7 +190,15 @@ impl RxQueue for LocalLink {
             // A closed channel is drained to its end, since its last frame may be the ACK of a commit.
             let closed = channel.closed.load(Acquire);
             let all = (ring::CAPACITY / ring::RECORD_ALIGN) as usize;
-            count += channel.reader.drain(if closed { all } else { RECEIVE_BATCH }, frame, deliver);
+            let limit = if closed { all } else { RECEIVE_BATCH };
+            count += match &channel.guests {
+                None => channel.reader.drain(limit, frame, deliver),
+                Some(guests) => channel.reader.drain(limit, frame, &mut |frame| {
+                    if guests.may_deliver(frame) {
+                        deliver(frame);
+                    }
+                }),
+            };
             !closed
         });
         self.received.store(self.received().wrapping_add(count as u32), Relaxed);
@@ -198,7 +213,7 @@ impl TxQueue for LocalLink {
         if matches!(qpn, MANAGEMENT_QP | MULTICAST_QP) {
             return self.route_each(max_len, limit, build);
         }
-        self.write(Slot::of(qpn), limit, build).unwrap_or_else(|| {
+        self.write(Slot::of(qpn), qpn, limit, build).unwrap_or_else(|| {
             let mut nowhere = [0; MAX_JUMBO_FRAME];
             let lost = (0..limit).map_while(|_| build(&mut nowhere)).count();
             self.count_loss(Slot::of(qpn), lost);
@@ -230,6 +245,10 @@ impl Control for LocalLink {
         let mut slots =
             if qpn == MANAGEMENT_QP { 0..Slot::COUNT } else { Slot::of(qpn)..Slot::of(qpn) + 1 };
         slots.find_map(|peer| self.peers.stranger(peer))
+    }
+
+    fn admit(&self, ours: u32, theirs: u32) -> Result<Option<Admission>, u32> {
+        self.peers.admit(ours, theirs)
     }
 
     /// The sending device counts these, since only it sees a full ring.

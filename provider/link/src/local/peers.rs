@@ -16,6 +16,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::net::{self, SocketFlags};
 
 use super::channel::{Channel, Greeting, Identity, Socket, is_trusted};
+use super::guests::Admission;
 use super::peek::PeekTable;
 use super::ring::Writer;
 use crate::Slot;
@@ -100,13 +101,44 @@ impl Peers {
         (0..Slot::COUNT).filter(move |peer| live >> peer & 1 != 0)
     }
 
-    /// The user whose device has slot `peer`, if no frames pass between that device and this one.
+    /// The user whose device has slot `peer`, unless that device and this one trust each other.
     pub fn stranger(&self, peer: u8) -> Option<u32> {
-        let channel = self.senders[usize::from(peer)].lock().as_ref().map(|it| it.channel.clone());
-        match channel {
-            Some(channel) => self.identity.stranger(&channel.socket, |_| true),
+        match self.channel_to(peer) {
+            Some(channel) => self.identity.stranger(&channel.socket, |_| channel.guests.is_none()),
             None => self.identity.stranger(&self.slot.connect(peer).ok()??, is_trusted),
         }
+    }
+
+    /// Has the frames between two queue pairs pass, even if `theirs` is a stranger's. Of two
+    /// strangers, the one that the other trusts opens the channel, and sees to what passes on it.
+    /// If neither trusts the other, it fails with the stranger's user.
+    pub fn admit(&self, ours: u32, theirs: u32) -> Result<Option<Admission>, u32> {
+        let peer = Slot::of(theirs);
+        let Some(user) = self.stranger(peer) else { return Ok(None) };
+        let mut directory = self.directory.lock();
+        if self.channel_to(peer).is_none() {
+            let socket = self.slot.connect(peer).ok().flatten().ok_or(user)?;
+            if is_trusted(&socket) {
+                return Ok(None);
+            }
+            if Identity::now().is_privileged
+                && let Ok((channel, writer)) = Channel::greet(
+                    &self.slot,
+                    (peer, socket),
+                    Some(Arc::default()),
+                    &self.peek_table,
+                )
+            {
+                self.add(&mut directory, channel, writer);
+            }
+        }
+        let channel = self.channel_to(peer).ok_or(user)?;
+        Ok(channel.guests.as_ref().map(|guests| guests.admit(ours, theirs)))
+    }
+
+    fn channel_to(&self, peer: u8) -> Option<Arc<Channel>> {
+        let channel = self.senders[usize::from(peer)].lock().as_ref().map(|it| it.channel.clone());
+        channel.filter(|channel| !channel.is_hung_up())
     }
 
     pub fn turnover(&self) -> Turnover {
@@ -199,7 +231,7 @@ impl Peers {
         }
         directory.channels.insert(socket.as_raw_fd(), channel.clone());
         directory.added.push(channel.clone());
-        directory.live |= 1 << channel.peer;
+        directory.live |= u128::from(channel.guests.is_none()) << channel.peer;
         self.changed.store(true, Release);
 
         // Moving from one live channel to another would reorder frames.

@@ -75,11 +75,6 @@ impl Network {
     ) -> Result<AddressVector, Error> {
         let port = self.port();
         let mut av = self.resolve_via(address, local, remote, port.mac)?;
-        // An address handle, and rdma_cm on its way to a peer, do not know the queue pair yet.
-        let is_known = av.is_loopback && remote.get() > 1 && remote.get() < 0xff_ffff;
-        if let Some(message) = is_known.then(|| self.other_users_device(remote)).flatten() {
-            return Err(Error::System { message, errno: libc::EACCES });
-        }
         if self.is_on_ethernet() && !av.is_loopback {
             let Envelope { ip, destination_mac, .. } = &mut av.envelope;
             let peer = ip.destination();

@@ -6,6 +6,7 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
+use rfx_link::Admission;
 use rfx_link::sync::Mutex;
 use rfx_wire::{Frame, Qpn};
 
@@ -98,12 +99,24 @@ impl Network {
 
     /// One line, if `qpn` on this host is another user's, whose device takes no frames of ours or the reverse.
     pub fn other_users_device(&self, qpn: Qpn) -> Option<String> {
-        let (uid, port) = (self.links.local.link.control().stranger(qpn.get())?, self.port());
-        Some(format!(
-            "user {uid} has an rfx device on {:?}, which this process cannot talk to; run both \
+        self.links.local.link.control().stranger(qpn.get()).map(|user| self.cannot_talk_to(user))
+    }
+
+    /// Lets a connection's frames pass while the result is kept, if its peer on this host is another user.
+    pub fn admit(&self, ours: Qpn, theirs: Qpn) -> Result<Option<Admission>, Error> {
+        let admission = self.links.local.link.control().admit(ours.get(), theirs.get());
+        admission.map_err(|user| Error::System {
+            message: self.cannot_talk_to(user),
+            errno: libc::EACCES,
+        })
+    }
+
+    fn cannot_talk_to(&self, user: u32) -> String {
+        format!(
+            "user {user} has an rfx device on {:?}, which this process cannot talk to; run both \
              programs as one user, or give both CAP_NET_RAW",
-            port.interface
-        ))
+            self.port().interface
+        )
     }
 
     /// Decides on a frame that the program has not asked for. Returns false if it now waits for

@@ -11,6 +11,7 @@ mod options;
 mod reflection;
 mod transfer;
 
+use rfx_link::Admission;
 use rfx_transport::{PostError, QueuePair as Transport, ReceiveRequest, Time};
 use rfx_wire::Qpn;
 
@@ -19,6 +20,7 @@ pub use self::connect::Endpoint;
 pub use self::datagram::AddressHandle;
 pub use self::options::QpOptions;
 pub use self::transfer::{Chunks, Transfer};
+use crate::sync::Mutex;
 use crate::worker::{QpEnv, QpGuard, QpRef, QpSetup, QpState, XrcQueues};
 use crate::{Attributes, Device, Error, Event, Features, ProtectionDomain, QpType, Slice, State};
 
@@ -33,6 +35,8 @@ pub struct QueuePair {
     pub(crate) qp: QpRef,
     qpn: Qpn,
     kind: QpType,
+    /// Set while its peer is another user's process on this host. Its lock is taken last.
+    admission: Mutex<Option<Admission>>,
 }
 
 impl QueuePair {
@@ -57,7 +61,7 @@ impl QueuePair {
             srq: options.shared_receives(domain)?,
             xrc,
         })?;
-        let this = Self { device, qp, qpn, kind: options.kind };
+        let this = Self { device, qp, qpn, kind: options.kind, admission: Mutex::default() };
         this.change_congestion_settings(|to| *to = this.device.nic().config.congestion)?;
         if options.kind == QpType::Rc {
             this.set_digest_mode(this.device.nic().config.digest)?;
@@ -142,6 +146,8 @@ impl QueuePair {
             None => nic.network.resolve(&address, self.qpn, remote),
         });
         let av = av.transpose()?;
+        let is_here = av.is_some_and(|av| av.is_loopback) && (2..0xff_ffff).contains(&remote.get());
+        let admission = if is_here { nic.network.admit(self.qpn, remote)? } else { None };
 
         if changes.state == Some(State::Reset) {
             self.hang_up();
@@ -162,6 +168,9 @@ impl QueuePair {
             }
             if let Some(av) = av {
                 qp.set_address(av);
+            }
+            if av.is_some() || state == State::Reset {
+                *self.admission.lock() = admission;
             }
             qp.step(|qp, _, env| qp.enter(env, state));
             qp.transmit();
@@ -231,6 +240,8 @@ impl Drop for QueuePair {
         }
         self.hang_up();
         self.with(|qp| qp.disconnect());
+        // Before its number can pass to another.
+        *self.admission.lock() = None;
         if self.kind == QpType::Ud {
             self.device.engine().groups.detach(None, self.qpn);
         }
