@@ -28,7 +28,7 @@ pub enum KeepAliveKind {
 }
 
 impl KeepAlive {
-    /// The Q_Key by which a REQ or a REP names its sender's presence port, which is 0 if it has none.
+    /// The Q_Key by which a REQ or a REP names its sender's presence port.
     pub fn announce(presence_port: u16) -> u32 {
         MARK | u32::from(presence_port)
     }

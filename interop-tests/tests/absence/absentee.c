@@ -4,8 +4,8 @@
 
 enum {
     LEN = 1 << 20,
-    /* 17 ms, so that the peer's retries last for less than 150 ms. */
-    ACK_TIMEOUT = 12,
+    /* 67 ms, so that the peer's retries last for about half a second. */
+    ACK_TIMEOUT = 14,
     MOST = 4096
 };
 

@@ -43,6 +43,17 @@ fn work_waits_and_then_completes() {
 }
 
 #[test]
+fn a_lost_syn_does_not_fail_it() {
+    let Pair { a, b } = Pair::new();
+    let mut scene = Scene::new([&a, &b], &[], 1);
+    scene.assert_waits(Duration::from_secs(1));
+    filter_input(&b, "tcp flags syn numgen inc mod 2 0 drop");
+    scene.stop_peer();
+    scene.post_round_trip();
+    scene.assert_waits(Duration::from_secs(1));
+}
+
+#[test]
 fn a_stop_does_not_count_against_the_hold_limit() {
     let Pair { a, b } = Pair::new();
     let mut scene = Scene::new([&a, &b], &["--commit", "polled"], 1);

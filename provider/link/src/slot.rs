@@ -7,6 +7,7 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io;
+use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -84,7 +85,10 @@ impl Slot {
         let Some(marker) = Claim::bind(&address)? else { return Ok(None) };
         let Some(listener) = bind(SocketType::SEQPACKET, &address)? else { return Ok(None) };
         net::listen(&listener, BACKLOG)?;
-        let namespace = Private::open(|| File::open("/proc/thread-self/ns/net")).ok().map(Arc::new);
+        let namespace = match Private::open(|| File::open("/proc/thread-self/ns/net")) {
+            Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => None,
+            opened => Some(Arc::new(opened?)),
+        };
         let scope = Scope::Interface { index, listener, _marker: marker, namespace };
         Ok(Some(Self { number, scope }))
     }
@@ -178,6 +182,11 @@ impl Slot {
         }
         sys::lock_byte(file.as_fd(), offset, true)?;
         Ok(Some(Claim(Holder::Byte(file.clone(), offset))))
+    }
+
+    /// Shows a `number` of ours to the devices that have no `/proc`, at the cost of a descriptor.
+    pub fn publish_number(&self, number: u32) -> io::Result<Option<Claim>> {
+        self.claim(&number_name(number))
     }
 
     /// Whether another device on the interface has `number`, which this one does not have.

@@ -14,10 +14,14 @@ use rfx_link::{EventFd, Interface, Private};
 use rfx_transport::cm::Presence;
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Resource, getrlimit};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
-/// How many processes can be asked about at a time. Each takes a descriptor while it is stopped.
-const MAX_INQUIRIES: usize = 1024;
+/// How many processes can be asked about at a time.
+const MAX_INQUIRIES: usize = 1 << 16;
+/// A call that has not connected after this gets a second beside it. The kernel would take a second
+/// to repeat a lost SYN, which is longer than a requester's retries last.
+const SECOND_CALL_AFTER: Duration = Duration::from_millis(20);
 /// A process is asked about no more often than this.
 const REST: Duration = Duration::from_millis(8);
 /// An answer that nobody has wanted for this long is forgotten, and its connection closed.
@@ -51,10 +55,14 @@ struct Inquiry {
     wanted_at: Instant,
     /// A new connection may start then. It is `None` from then until that one has ended.
     rests_until: Option<Instant>,
+    /// Whether the thread is to start a connection, and from when on a second is wanted.
+    wants_call: bool,
+    second_call_at: Option<Instant>,
 }
 
 /// The connection of an inquiry.
 struct Call {
+    process: SocketAddr,
     socket: Private<Socket>,
     /// When it began, until the kernel at the other end has answered.
     connecting_since: Option<Instant>,
@@ -85,19 +93,22 @@ impl PresenceSocket {
     pub fn ask(&self, process: SocketAddr) -> Presence {
         let (mut inquiries, now) = (self.inquiries.lock(), Instant::now());
         if inquiries.len() >= MAX_INQUIRIES && !inquiries.contains_key(&process) {
-            inquiries.retain(|_, inquiry| inquiry.rests_until.is_none());
-            if inquiries.len() >= MAX_INQUIRIES {
-                return Presence::Unknown;
-            }
+            return Presence::Unknown;
         }
         let inquiry = inquiries.entry(process).or_insert(Inquiry {
             answer: Presence::Unknown,
             stopped_at: now,
             wanted_at: now,
             rests_until: Some(now),
+            wants_call: false,
+            second_call_at: None,
         });
         inquiry.wanted_at = now;
         if inquiry.rests_until.take_if(|until| *until <= now).is_some() {
+            (inquiry.wants_call, inquiry.second_call_at) = (true, Some(now + SECOND_CALL_AFTER));
+            self.wakeup.signal();
+        } else if inquiry.second_call_at.take_if(|at| *at <= now).is_some() {
+            inquiry.wants_call = true;
             self.wakeup.signal();
         }
         match inquiry.answer {
@@ -113,14 +124,14 @@ impl PresenceSocket {
 
     /// All sockets are made here, by a thread that is in the device's network namespace.
     pub fn run(&self, is_closing: impl Fn() -> bool) {
-        let mut calls = FxHashMap::default();
+        let mut calls = Vec::new();
         while !is_closing() {
             let has_inquiries = self.start_calls(&mut calls);
             let mut fds = vec![
                 PollFd::new(&self.wakeup, PollFlags::IN),
                 PollFd::new(&self.listener, PollFlags::IN),
             ];
-            fds.extend(calls.values().map(|call| {
+            fds.extend(calls.iter().map(|call| {
                 let is_connecting = call.connecting_since.is_some();
                 PollFd::new(
                     &call.socket,
@@ -133,33 +144,37 @@ impl PresenceSocket {
             if ready[1] {
                 self.turn_away_callers();
             }
-            let processes = calls.keys().zip(&ready[2..]).map(|(&it, &is_ready)| (it, is_ready));
-            for (process, is_ready) in processes.collect::<Vec<_>>() {
-                if let Some(answer) = self.follow(process, calls.get_mut(&process), is_ready) {
-                    calls.remove(&process);
-                    self.conclude(process, answer);
-                }
-            }
+            let mut ready = ready[2..].iter();
+            calls.retain_mut(|call| self.follow(call, ready.next() == Some(&true)));
         }
     }
 
-    /// Returns whether any inquiry is left.
-    fn start_calls(&self, calls: &mut FxHashMap<SocketAddr, Call>) -> bool {
+    /// Also ends the calls that are no longer wanted. Returns whether any inquiry is left.
+    fn start_calls(&self, calls: &mut Vec<Call>) -> bool {
+        // They are the program's descriptors too.
+        let most = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |it| it as usize / 4);
         let mut inquiries = self.inquiries.lock();
         inquiries.retain(|_, inquiry| inquiry.wanted_at.elapsed() < MEMORY);
-        let wanted = inquiries.iter().filter(|(_, inquiry)| inquiry.rests_until.is_none());
-        let wanted = Vec::from_iter(wanted.map(|(&process, _)| process));
-        let forgotten = calls.extract_if(|process, _| !inquiries.contains_key(process));
-        let (forgotten, has_inquiries) = (Vec::from_iter(forgotten), !inquiries.is_empty());
+        let is_unwanted = |call: &mut Call| {
+            inquiries.get(&call.process).is_none_or(|inquiry| {
+                let is_spare = inquiry.answer == Presence::Slow && call.connecting_since.is_some();
+                inquiry.rests_until.is_some() || is_spare
+            })
+        };
+        let unwanted = Vec::from_iter(calls.extract_if(.., is_unwanted));
+        let wanted = inquiries.iter_mut().filter(|(_, inquiry)| inquiry.wants_call);
+        let wanted = wanted.take(most.saturating_sub(calls.len())).map(|(&process, inquiry)| {
+            inquiry.wants_call = false;
+            process
+        });
+        let (wanted, has_inquiries) = (Vec::from_iter(wanted), !inquiries.is_empty());
         // Opening or closing a descriptor can wait for the program, and workers take this lock.
         drop(inquiries);
-        drop(forgotten);
+        drop(unwanted);
         for process in wanted {
-            if !calls.contains_key(&process) {
-                match self.call(process) {
-                    Ok(call) => _ = calls.insert(process, call),
-                    Err(error) => self.conclude(process, answer_in(&error)),
-                }
+            match self.call(process) {
+                Ok(call) => calls.push(call),
+                Err(error) => self.conclude(process, answer_in(&error)),
             }
         }
         has_inquiries
@@ -171,40 +186,38 @@ impl PresenceSocket {
         let connecting_since = Some(Instant::now());
         match socket.connect(&process.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => Ok(Call { socket, connecting_since }),
+            _ => Ok(Call { process, socket, connecting_since }),
         }
     }
 
-    /// Returns the answer, if the call is over.
-    fn follow(
-        &self,
-        process: SocketAddr,
-        call: Option<&mut Call>,
-        is_ready: bool,
-    ) -> Option<Presence> {
-        let call = call?;
-        if !is_ready {
-            return call
-                .connecting_since
-                .filter(|it| it.elapsed() > CONNECT_LIMIT)
-                .and(Some(Presence::Unknown));
-        }
-        if let Ok(Some(error)) | Err(error) = call.socket.take_error() {
-            return Some(answer_in(&error));
-        }
-        let Some(since) = call.connecting_since.take() else { return Some(Presence::Running) };
-        // Should another program have got the port, this has it close the connection too.
-        let _ = call.socket.shutdown(Shutdown::Write);
-        if let Some(inquiry) = self.inquiries.lock().get_mut(&process) {
-            inquiry.answer = Presence::Slow;
-            inquiry.stopped_at = Instant::now() + PROMPTNESS + 2 * since.elapsed();
-        }
-        None
+    /// Returns whether the call goes on.
+    fn follow(&self, call: &mut Call, is_ready: bool) -> bool {
+        let answer = if !is_ready {
+            if call.connecting_since.is_none_or(|since| since.elapsed() < CONNECT_LIMIT) {
+                return true;
+            }
+            Presence::Unknown
+        } else if let Ok(Some(error)) | Err(error) = call.socket.take_error() {
+            answer_in(&error)
+        } else if let Some(since) = call.connecting_since.take() {
+            // Should another program have got the port, this has it close the connection too.
+            let _ = call.socket.shutdown(Shutdown::Write);
+            if let Some(inquiry) = self.inquiries.lock().get_mut(&call.process) {
+                (inquiry.answer, inquiry.second_call_at) = (Presence::Slow, None);
+                inquiry.stopped_at = Instant::now() + PROMPTNESS + 2 * since.elapsed();
+            }
+            return true;
+        } else {
+            Presence::Running
+        };
+        self.conclude(call.process, answer);
+        false
     }
 
     fn conclude(&self, process: SocketAddr, answer: Presence) {
         if let Some(inquiry) = self.inquiries.lock().get_mut(&process) {
             (inquiry.answer, inquiry.rests_until) = (answer, Some(Instant::now() + REST));
+            (inquiry.wants_call, inquiry.second_call_at) = (false, None);
         }
     }
 

@@ -128,8 +128,7 @@ impl Nic {
 
     /// The Q_Key of its REQs and REPs, which tells an rfx peer that it answers keep-alives.
     pub fn cm_qkey(&self) -> u32 {
-        let has_extensions = !self.config.extensions.is_empty();
-        if has_extensions { KeepAlive::announce(self.network.presence_port()) } else { 0 }
+        self.network.presence.as_ref().map_or(0, |socket| KeepAlive::announce(socket.port))
     }
 
     pub fn counters(&self) -> Counters {

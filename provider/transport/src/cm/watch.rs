@@ -18,6 +18,9 @@ const QUICK_ASKS: u8 = 4;
 /// Counting them, rather than the time, keeps a stop of our own from looking like the peer's silence.
 const ASKS_OF_THE_GONE: u8 = 3;
 const ASKS: u8 = QUICK_ASKS + 28;
+/// The kernel is asked at the start too, to find out whether a firewall refuses in its stead. The
+/// first call starts that inquiry, and the second gets its result.
+const TRIALS: u8 = 2;
 
 #[derive(Debug)]
 pub(super) struct Watch {
@@ -50,13 +53,14 @@ pub(super) enum Finding {
 impl Watch {
     pub fn new(now: Time) -> Self {
         let (connections, asked, unanswered, trials) = Default::default();
-        let (due, refusals) = (now + INTERVAL, Refusals::NoneYet);
+        let (due, refusals) = (now + QUICK_INTERVAL, Refusals::NoneYet);
         Self { connections, due, asked, unanswered, trials, refusals }
     }
 
     /// The peer has answered an ask.
     pub fn on_answer(&mut self, now: Time) {
-        (self.unanswered, self.due) = (0, now + INTERVAL);
+        self.unanswered = 0;
+        self.due = now + if self.trials < TRIALS { QUICK_INTERVAL } else { INTERVAL };
         if self.refusals == Refusals::Seen {
             self.refusals = Refusals::Untrue;
         }
@@ -71,8 +75,7 @@ impl Watch {
 
     /// An ask is about to leave.
     pub fn on_due(&mut self, now: Time, presence: impl FnOnce() -> Presence) -> Finding {
-        // The first call starts an inquiry, and the second gets its result.
-        let is_trial = self.trials < 2;
+        let is_trial = self.trials < TRIALS;
         self.trials += u8::from(is_trial);
         let presence = if is_trial || self.unanswered > 0 { presence() } else { Presence::Unknown };
         match presence {

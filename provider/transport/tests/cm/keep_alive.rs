@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use rfx_transport::Time;
 use rfx_transport::cm::{MAX_LINGERING, Presence};
-use rfx_wire::KeepAlive;
 use rfx_wire::cm::{Req, reason};
+use rfx_wire::{KeepAlive, KeepAliveKind};
 
 use crate::harness::{Pair, Seen, Side, req};
 
@@ -88,7 +88,7 @@ fn a_stopped_process_that_is_killed_is_reported() {
 fn a_firewall_that_refuses_is_not_taken_for_the_peers_kernel() {
     let (mut pair, _) = connected(1);
     pair.a.device.presence[0] = Some(Presence::Absent);
-    pair.run(3);
+    pair.run(1);
     assert_eq!(silence(&mut pair.a, Presence::Absent, 25), None);
 }
 
@@ -110,6 +110,16 @@ fn an_acceptance_waits_for_a_stopped_client_and_not_for_a_dead_one() {
     assert_eq!(silence(&mut pair.b, Presence::Stopped, 1000), None);
     assert!(silence(&mut pair.b, Presence::Absent, 2).is_some());
     assert_eq!(pair.b.seen(), [Seen::Rejected(reason::TIMEOUT)]);
+}
+
+#[test]
+fn a_forgotten_connection_is_denied_past_the_firewall_only_to_a_host_that_has_others() {
+    for (connections, answers) in [(0, 0), (1, 1)] {
+        let (Pair { mut a, .. }, _) = connected(connections);
+        let ask = KeepAlive { kind: KeepAliveKind::Ask, from: 7, to: 8 };
+        a.cm.receive_keep_alive(a.now, &mut a.device, a.route, ask, false);
+        assert_eq!(a.device.keep_alives, vec![ask.answer(KeepAliveKind::NotConnected); answers]);
+    }
 }
 
 #[test]

@@ -26,6 +26,8 @@ pub(crate) struct Ids {
     pub records: BTreeMap<Key, Box<Record>>,
     pub by_exchange: BTreeMap<u32, Key>,
     pub ports: Ports,
+    /// The process is ending, so its listeners take no more requests.
+    pub is_leaving: bool,
     alarms: BTreeSet<(Time, Key)>,
     pub(super) held_back: HeldBack,
     /// QP1's own, which nobody checks.
@@ -303,6 +305,7 @@ impl Host<Hop> for CmEnv<'_> {
         let asked = IpHeader::parse(private).map(|(header, _)| header.destination);
         let asked = asked.filter(|&asked| asked == route.local || asked.is_loopback() && from_here);
         match asked.and_then(|asked| self.ids.ports.listener(port, asked)) {
+            _ if self.ids.is_leaving => Addressee::Nobody,
             Some(key) => Addressee::Listener(key, self.record(key).transport),
             None if self.ids.ports.may_listen_soon(port) => Addressee::Elsewhere,
             None => Addressee::Nobody,

@@ -47,6 +47,8 @@ impl Binding {
 #[derive(Debug)]
 struct Port {
     _claim: Claim,
+    /// Once it has had a listener.
+    published: Option<Claim>,
     claimed_at: Instant,
     bindings: Vec<Binding>,
     /// Handshakes under way. Were the port given up, another process would refuse their retries.
@@ -89,11 +91,20 @@ impl Ports {
                     return Ok(false);
                 };
                 let claimed_at = Instant::now();
-                entry.insert(Port { _claim: claim, claimed_at, bindings: Vec::new(), pins: 0 })
+                entry.insert(Port {
+                    _claim: claim,
+                    published: None,
+                    claimed_at,
+                    bindings: Vec::new(),
+                    pins: 0,
+                })
             }
         };
         if port.bindings.iter().any(|old| old.excludes(&new)) {
             return Ok(false);
+        }
+        if new.listening && port.published.is_none() {
+            port.published = slot.publish_number(number_of(name)).ok().flatten();
         }
         port.bindings.retain(|old| old.key != new.key);
         port.bindings.push(new);

@@ -1,7 +1,7 @@
 //! Ending the connections of an rfx peer that is gone.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use rfx_wire::{KeepAlive, KeepAliveKind};
 
@@ -31,6 +31,11 @@ impl Watches {
         self.with(process, |watch| watch.connections.remove(&id));
     }
 
+    fn has_host(&self, host: IpAddr) -> bool {
+        let [first, last] = [0, u16::MAX].map(|port| SocketAddr::new(host, port));
+        self.by_process.range(first..=last).next().is_some()
+    }
+
     fn with<T>(&mut self, process: SocketAddr, change: impl FnOnce(&mut Watch) -> T) -> Option<T> {
         let watch = self.by_process.get_mut(&process)?;
         self.timers.remove(&(watch.due, process));
@@ -45,8 +50,8 @@ impl Watches {
 }
 
 impl<V: Copy> Manager<V> {
-    /// Takes a keep-alive. One about an unknown connection is answered only if `is_admitted`, since
-    /// it may have come past the firewall.
+    /// Takes a keep-alive. One about an unknown connection is answered only if the firewall has
+    /// admitted it, or we have other connections with its host.
     pub fn receive_keep_alive(
         &mut self,
         now: Time,
@@ -57,6 +62,7 @@ impl<V: Copy> Manager<V> {
     ) {
         let KeepAlive { kind, from: sender, to: id } = keep_alive;
         let known = self.entries.get(&id).filter(|it| it.exchange.is_with(from.peer, sender));
+        let is_admitted = is_admitted || self.watches.has_host(from.peer);
         let watched = known.and_then(|entry| entry.exchange.watched());
         match kind {
             KeepAliveKind::Ask => {
