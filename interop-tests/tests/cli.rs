@@ -63,7 +63,7 @@ fn children_of_the_program_get_the_device() {
 fn a_program_without_verbs_is_left_alone() {
     let Pair { a, b: _b } = Pair::new();
     let script = "ls /proc/self/fd; grep -E '^(Threads|Sig[BIC])' /proc/self/status; \
-                  ip -o link show veth0; rdma link 2>&1; true";
+                  ip -o link show veth0";
     let plain = a.command("sh").args(["-c", script]).run();
     let launched = a.rfx(&[], "sh").args(["-c", script]).run();
     assert_eq!((plain.stdout, plain.stderr), (launched.stdout, launched.stderr));
@@ -221,32 +221,20 @@ fn another_xdp_program_is_named() {
     squatter.succeed();
 }
 
-/// A sysfs with the kernel devices `devices`, each given as its name and interface.
-fn sysfs_with(devices: &[(&str, &str)]) -> PathBuf {
-    let root = empty_dir("sysfs");
-    let write = |path: String, text: &str| {
-        let path = root.join("class").join(path);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, format!("{text}\n")).unwrap();
-    };
-    for (index, (name, interface)) in devices.iter().enumerate() {
-        write(format!("infiniband_verbs/uverbs{index}/ibdev"), name);
-        write(format!("infiniband/{name}/ports/1/gid_attrs/ndevs/0"), interface);
-    }
-    root
-}
-
 #[test]
-fn kernel_devices_that_cannot_be_used_are_named() {
+fn a_kernel_device_on_the_same_interface_is_named() {
     let Pair { a, b: _b } = Pair::new();
-    let devinfo = |devices| {
-        let mut command = a.rfx(&[], "ibv_devinfo");
-        command.env("SYSFS_PATH", sysfs_with(devices));
+    let script = r#"mount -t tmpfs none /sys/class; cd /sys/class
+        mkdir -p infiniband_verbs/uverbs0 infiniband/rxe0/ports/1/gid_attrs/ndevs
+        echo rxe0 >infiniband_verbs/uverbs0/ibdev; echo "$1" >infiniband/rxe0/ports/1/gid_attrs/ndevs/0
+        exec "$0" run ibv_devinfo"#;
+    let devinfo = |interface| {
+        let mut command = a.command("sh");
+        command.args(["-ec", script]).arg(rfx_binary()).arg(interface);
         command
     };
-    assert!(!devinfo(&[("rxe0", "eth7")]).run().stderr.contains("rfx:"));
-    complains(&mut devinfo(&[("siw0", "eth7")]), 0, &["siw0", "hidden"]);
-    complains(&mut devinfo(&[("rxe0", IFACE)]), 0, &["rxe0", IFACE]);
+    assert!(!devinfo("eth7").run().stderr.contains("rfx:"));
+    complains(&mut devinfo(IFACE), 0, &["rxe0", IFACE]);
 }
 
 #[test]
@@ -254,7 +242,10 @@ fn an_unknown_libibverbs_is_refused_by_name() {
     let Pair { a, b: _b } = Pair::new();
     let future = CProgram::new("future-verbs.so", &["interop-tests/tests/cli/future_verbs.c"]);
     let future = future.flag("-shared").flag("-fPIC").flag("-Wl,-soname,libibverbs.so.1");
-    let future = future.flag("-Wl,--as-needed").build();
+    let versions = scratch_dir("bin").join("future-verbs.map");
+    fs::write(&versions, "IBVERBS_1.1 { global: *; };").unwrap();
+    let future =
+        future.flag(format!("-Wl,--as-needed,--version-script={}", versions.display())).build();
     let mut command = a.rfx(&[], "env");
     let preload = format!("LD_PRELOAD={}:{}", future.display(), librfx().display());
     complains(command.args([&preload, "true"]), 0, &["IBVERBS_PRIVATE_99", "36 to 65"]);

@@ -37,10 +37,7 @@ const SKIPS: [(&str, &str); 5] = [
     ),
 ];
 
-/// The suite reads sysfs itself to find the device's interface, and skips rdma_cm if it cannot.
-/// This gives it that one directory, in a mount namespace of its own.
-const WITH_SYSFS: &str = "mount -t tmpfs none /sys/class; mount -t tmpfs none /sys/kernel/mm
-    mkdir -p /sys/class/infiniband/rfx0/device/net/veth0";
+const WITHOUT_HUGE_PAGES: &str = "mount -t tmpfs none /sys/kernel/mm";
 const SUITE: &str = "/usr/bin/python3 run_tests.py --dev rfx0 --gid 1 -v";
 
 fn unpack() -> PathBuf {
@@ -77,14 +74,16 @@ fn skipped(report: &str) -> BTreeSet<&str> {
 fn nothing_fails_and_only_the_known_tests_skip() {
     let Pair { a, b: _b } = Pair::new();
     let mut command = a.command("sh");
-    command.args(["-ec", &format!(r#"{WITH_SYSFS}; exec "$0" run -- {SUITE}"#)]).arg(rfx_binary());
+    command
+        .args(["-ec", &format!(r#"{WITHOUT_HUGE_PAGES}; exec "$0" run -- {SUITE}"#)])
+        .arg(rfx_binary());
     check(command.current_dir(unpack()));
 }
 
 #[test]
 fn the_same_holds_for_an_ordinary_user() {
     let Pair { a, b: _b } = Pair::new();
-    let mut command = a.as_nobody_after(WITH_SYSFS, "-all", "env");
+    let mut command = a.as_nobody_after(WITHOUT_HUGE_PAGES, "-all", "env");
     command.arg("--chdir").args([unpack(), rfx_binary()].map(for_nobody));
     check(command.args(["run", "--link", "udp", "--"]).args(SUITE.split(' ')));
 }

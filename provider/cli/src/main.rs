@@ -41,6 +41,10 @@ enum Command {
     Run {
         #[command(flatten)]
         settings: Settings,
+        /// Wait for the program, sum up what it and its children sent and received, and fail if
+        /// that is nothing
+        #[arg(long)]
+        require_traffic: bool,
         /// The program, then its arguments
         #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -107,12 +111,13 @@ More settings, from the environment:
   RFX_COUNTERS        A file that gets a line of JSON counters when the device closes
 
 Exit status:
-  The program's own, or 125 if rfx failed, 126 if the program cannot be run, 127 if it is not found";
+  The program's own, or 125 if rfx failed, 126 if the program cannot be run, 127 if it is not found
+  With --require-traffic, 1 if the program succeeds and nothing has crossed the device";
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
-        Command::Run { settings, command } => {
-            launch::run(&settings, &command).map(|never| match never {})
+        Command::Run { settings, require_traffic, command } => {
+            launch::run(&settings, require_traffic, &command)
         }
         Command::Env(settings) => launch::print_environment(&settings),
         Command::Stat(stat) => stat.run(),

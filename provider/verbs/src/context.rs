@@ -17,6 +17,7 @@ use rfx_link::{PerProcess, Private};
 use crate::abi::driver::{VERBS_CONTEXT_ROOM, verbs_context};
 use crate::abi::verbs::{ibv_context, ibv_device};
 use crate::address::Ah;
+use crate::attach::{self, Library};
 use crate::boundary::{ENOENT, EOPNOTSUPP, Errno, Result, ensure, guard, pointer, warn};
 use crate::context_files::{self, ContextFiles};
 use crate::cq::Cq;
@@ -30,7 +31,7 @@ use crate::on_demand::OnDemand;
 use crate::qp::Qp;
 use crate::srq::Srq;
 use crate::xrc::Xrcd;
-use crate::{attach, driver, dv};
+use crate::{driver, dv, files};
 
 /// Fields drop in order, each before what it uses.
 pub struct Context {
@@ -49,6 +50,8 @@ pub struct Context {
     pub tds: Objects<Td>,
     pub events: Arc<EventQueue>,
     pub device: OnDemand,
+    /// The libibverbs that it belongs to. A process may have several.
+    pub library: &'static Library,
     _files: ContextFiles,
     /// The start of the C allocation.
     extended: *mut verbs_context,
@@ -112,6 +115,8 @@ impl Context {
             tds: Objects::default(),
             events,
             device,
+            // SAFETY: a context keeps its device alive.
+            library: unsafe { attach::library_of((*layout).public.device) },
             // SAFETY: the caller's promise, and the context is freed after its state.
             _files: unsafe { ContextFiles::install(layout.cast(), cmd_fd, async_fd) },
             extended,
@@ -167,7 +172,7 @@ pub unsafe extern "C" fn alloc_context(
         // SAFETY: libibverbs hands the descriptor over, whether or not we succeed.
         let cmd_fd = Private::new(unsafe { OwnedFd::from_raw_fd(cmd_fd) });
         // SAFETY: libibverbs has named the device.
-        let number = attach::number_of_uverbs(unsafe { &(*device).dev_name }).ok_or(ENOENT)?;
+        let number = files::number_of_uverbs(unsafe { &(*device).dev_name }).ok_or(ENOENT)?;
         let (events, async_fd) = EventQueue::asynchronous()?;
         let on_demand = OnDemand::new(number, events.clone())?;
         // SAFETY: libibverbs is opening this device.
@@ -193,7 +198,8 @@ unsafe fn allocate(
     cmd_fd: c_int,
 ) -> Result<(*mut verbs_context, *mut Layout)> {
     const UNKNOWN_DRIVER: u32 = 0;
-    let library = attach::library();
+    // SAFETY: the caller's promise.
+    let library = unsafe { attach::library_of(device) };
     let size = VERBS_CONTEXT_ROOM + size_of::<Layout>();
     // SAFETY: the size suffices for any supported release.
     let extended = unsafe { (library.alloc_context)(device, cmd_fd, size, 0, UNKNOWN_DRIVER) };
@@ -216,7 +222,7 @@ unsafe fn allocate(
             library.layout.abi
         ));
         // SAFETY: nobody else has seen it.
-        unsafe { release(extended) };
+        unsafe { release(extended, library) };
         return Err(EOPNOTSUPP);
     };
     Ok((extended, layout.cast()))
@@ -225,10 +231,10 @@ unsafe fn allocate(
 /// # Safety
 ///
 /// `extended` is from `allocate`, and nothing uses it again.
-unsafe fn release(extended: *mut verbs_context) {
+unsafe fn release(extended: *mut verbs_context, library: &Library) {
     // SAFETY: the caller's promise. libibverbs got the memory from `calloc`.
     unsafe {
-        (attach::library().uninit_context)(extended);
+        (library.uninit_context)(extended);
         libc::free(extended.cast());
     }
 }
@@ -242,9 +248,9 @@ pub unsafe extern "C" fn free_context(context: *mut ibv_context) {
         }
         let state = state_of(context);
         if !(*state).device.is_inherited() {
-            let extended = (*state).extended;
+            let Context { extended, library, .. } = *state;
             drop(Box::from_raw(state));
-            release(extended);
+            release(extended, library);
         }
         Ok(())
     });

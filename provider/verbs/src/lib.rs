@@ -1,7 +1,7 @@
 //! rfx as C programs see it: a provider for stock libibverbs, and the calls of `rfxdv.h`.
 //!
-//! This crate only translates between C and `rfx_rnic`. `attach` gets libibverbs to list the
-//! device, `driver` hands it our operations, and there is a module for each kind of object.
+//! This crate only translates between C and `rfx_rnic`. `files` and `netlink` show the device
+//! to the process, `attach` gives libibverbs our `driver`, and there is a module for each kind of object.
 //!
 //! Every `unsafe extern "C"` function relies on the contract of its man page: objects are live and
 //! were made by this provider, and pointers lead to what their types say.
@@ -20,11 +20,13 @@ mod domain;
 mod driver;
 mod dv;
 mod events;
+mod files;
 mod fork;
 mod held;
 mod interpose;
 mod leaving;
 mod memory;
+mod netlink;
 mod objects;
 mod on_demand;
 mod port_events;

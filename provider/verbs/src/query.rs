@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_void};
 use rfx_rnic::{CongestionSettings, Port, limits};
 
 use crate::abi::verbs::*;
+use crate::attach::Library;
 use crate::boundary::{EINVAL, ensure, status};
 use crate::context::Context;
 use crate::memory;
@@ -16,6 +17,15 @@ const VENDOR_ID: u32 = 0x02_7266;
 /// The READs and atomics in flight that a device advertises, each way. A queue pair takes more, but
 /// older perftest sets its own to the peer's figure, and mlx5 refuses more than this.
 pub const ADVERTISED_RD_ATOMIC: u8 = 16;
+pub const CAPABILITIES: u32 = IBV_DEVICE_BAD_PKEY_CNTR
+    | IBV_DEVICE_CURR_QP_STATE_MOD
+    | IBV_DEVICE_SYS_IMAGE_GUID
+    | IBV_DEVICE_RC_RNR_NAK_GEN
+    | IBV_DEVICE_SRQ_RESIZE
+    | IBV_DEVICE_MEM_WINDOW
+    | IBV_DEVICE_MEM_WINDOW_TYPE_2B
+    | IBV_DEVICE_MEM_MGT_EXTENSIONS
+    | IBV_DEVICE_XRC;
 
 pub unsafe extern "C" fn query_device_ex(
     context: *mut ibv_context,
@@ -26,8 +36,8 @@ pub unsafe extern "C" fn query_device_ex(
     status(|| {
         ensure(attr_size >= size_of::<ibv_device_attr>(), EINVAL)?;
         // SAFETY: the context is ours.
-        let ours =
-            extended_attributes(device_attributes(&unsafe { Context::of(context) }.device.port()?));
+        let Context { device, library, .. } = unsafe { Context::of(context) };
+        let ours = extended_attributes(device_attributes(&device.port()?), library);
         // SAFETY: the program's structure, older or newer than ours, has `attr_size` bytes.
         unsafe {
             attr.write_bytes(0, attr_size);
@@ -37,7 +47,7 @@ pub unsafe extern "C" fn query_device_ex(
     })
 }
 
-fn extended_attributes(orig_attr: ibv_device_attr) -> ibv_device_attr_ex {
+fn extended_attributes(orig_attr: ibv_device_attr, library: &Library) -> ibv_device_attr_ex {
     const UD: u32 = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
     const UC: u32 = UD | IBV_ODP_SUPPORT_WRITE;
     let mut rc = UC | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
@@ -46,7 +56,7 @@ fn extended_attributes(orig_attr: ibv_device_attr) -> ibv_device_attr_ex {
         (IBV_QP_EX_WITH_ATOMIC_WRITE, IB_UVERBS_DEVICE_ATOMIC_WRITE, IBV_ODP_SUPPORT_ATOMIC_WRITE),
         (IBV_QP_EX_WITH_FLUSH, IB_UVERBS_DEVICE_FLUSH_GLOBAL, IBV_ODP_SUPPORT_FLUSH),
     ] {
-        if builder::operations(IBV_QPT_RC) & operation != 0 {
+        if builder::operations(IBV_QPT_RC, library) & operation != 0 {
             flags |= flag;
             rc |= on_demand;
         }
@@ -83,15 +93,7 @@ fn device_attributes(port: &Port) -> ibv_device_attr {
         vendor_part_id: 1,
         max_qp: limits::MAX_QUEUE_PAIRS,
         max_qp_wr: limits::MAX_WORK_REQUESTS,
-        device_cap_flags: IBV_DEVICE_BAD_PKEY_CNTR
-            | IBV_DEVICE_CURR_QP_STATE_MOD
-            | IBV_DEVICE_SYS_IMAGE_GUID
-            | IBV_DEVICE_RC_RNR_NAK_GEN
-            | IBV_DEVICE_SRQ_RESIZE
-            | IBV_DEVICE_MEM_WINDOW
-            | IBV_DEVICE_MEM_WINDOW_TYPE_2B
-            | IBV_DEVICE_MEM_MGT_EXTENSIONS
-            | IBV_DEVICE_XRC,
+        device_cap_flags: CAPABILITIES,
         max_sge: limits::MAX_SGES,
         max_sge_rd: limits::MAX_SGES,
         max_cq: quota::CQS.limit,
@@ -180,7 +182,7 @@ pub unsafe extern "C" fn query_port(
 }
 
 /// InfiniBand's codes for a width and a lane speed that come close to `mbit_per_second`.
-fn lanes(mbit_per_second: u32) -> (u8, u8) {
+pub fn lanes(mbit_per_second: u32) -> (u8, u8) {
     let (one_lane, four_lanes) = (1, 2);
     let (sdr, qdr, edr, hdr, ndr) = (1, 4, 32, 64, 128);
     match mbit_per_second / 1000 {

@@ -312,7 +312,10 @@ fn kernel_device_on(interface: &str) -> Option<PathBuf> {
     let entries =
         |path: &Path| fs::read_dir(path).into_iter().flatten().flatten().map(|e| e.path());
     let sysfs = PathBuf::from(std::env::var_os("SYSFS_PATH").unwrap_or("/sys".into()));
-    entries(&sysfs.join("class/infiniband")).find(|device| {
+    // Under `rfx run`, rfx's own are there too.
+    let is_ours =
+        |device: &PathBuf| fs::read(device.join("node_desc")).is_ok_and(|it| it == b"rfx\n");
+    entries(&sysfs.join("class/infiniband")).filter(|device| !is_ours(device)).find(|device| {
         let ports = entries(&device.join("ports"));
         let mut gids = ports.flat_map(|port| entries(&port.join("gid_attrs/ndevs")));
         gids.any(|gid| fs::read_to_string(gid).is_ok_and(|name| name.trim_end() == interface))

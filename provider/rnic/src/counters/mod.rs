@@ -1,12 +1,15 @@
 //! What a device counts.
 
+#[allow(unsafe_code)]
+mod block;
 mod commit_times;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rfx_transport::Counter;
 
+pub(crate) use self::block::Row;
+pub use self::block::TALLY;
 pub(crate) use self::commit_times::CommitTimes;
 
 macro_rules! stats {
@@ -101,7 +104,7 @@ impl From<Counter> for Stat {
 
 /// One value for each [`Stat`], on cache lines of their own.
 #[derive(Debug)]
-#[repr(align(128))]
+#[repr(C, align(128))]
 pub(crate) struct Counts([AtomicU64; NAMES.len()]);
 
 impl Default for Counts {
@@ -127,13 +130,14 @@ impl Counts {
 #[derive(Debug)]
 pub(crate) struct Stats {
     /// What is counted outside any worker.
-    common: Counts,
-    pub workers: Box<[Arc<Counts>]>,
+    common: Row,
+    pub workers: Box<[Row]>,
 }
 
 impl Stats {
     pub fn new(workers: usize) -> Self {
-        Self { common: Counts::default(), workers: (0..workers).map(|_| Arc::default()).collect() }
+        let mut rows = block::rows(workers + 1);
+        Self { common: rows.remove(0), workers: rows.into() }
     }
 
     pub fn add(&self, stat: Stat, count: usize) {
@@ -145,7 +149,7 @@ impl Stats {
     }
 
     fn sum(&self, index: usize) -> u64 {
-        let all = self.workers.iter().map(|counts| &**counts).chain([&self.common]);
+        let all = self.workers.iter().chain([&self.common]);
         all.map(|counts| counts.0[index].load(Relaxed)).sum()
     }
 
@@ -162,6 +166,9 @@ impl Stats {
 pub struct Counters([u64; NAMES.len()]);
 
 impl Counters {
+    #[doc(hidden)]
+    pub const NAMES: &[&str] = NAMES;
+
     /// Every counter's name and value.
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
         NAMES.iter().copied().zip(self.0)

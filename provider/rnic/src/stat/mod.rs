@@ -9,9 +9,12 @@ mod measure;
 mod sample;
 mod server;
 mod snapshot;
+mod viewer;
 
 pub(crate) use self::server::Server;
 pub use self::snapshot::{Count, Domain, Flow, Latency, Rate, Request, Snapshot};
+pub use self::viewer::{Answer, Answers, ask_all};
+pub use crate::counters::TALLY;
 pub use crate::sys::peer_of;
 
 /// How the sockets' names begin. The rest is random, so that nobody can take one first.

@@ -54,7 +54,7 @@ use self::scheduler::{Hints, Scheduler, Task};
 pub(crate) use self::srq::Srq;
 pub(crate) use self::transfers::Tracker;
 pub(crate) use self::xrc::{Asker, Elsewhere, Lent, Xrc, XrcQueues};
-use crate::counters::{Counts, Stat};
+use crate::counters::{Counts, Row, Stat};
 use crate::id_table::IdTable;
 use crate::memory::Regions;
 use crate::nic::{Nic, Sleep};
@@ -79,7 +79,7 @@ struct Resources {
     /// The queue pair that the present call has worked on, until its timer has been set.
     owes_timer: Option<QpKey>,
     callbacks: Callbacks,
-    counts: Arc<Counts>,
+    counts: Row,
     credits: Arc<PeerCredits>,
 }
 

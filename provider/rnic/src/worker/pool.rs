@@ -16,6 +16,7 @@ use super::{
     Callbacks, Hints, PeerCredits, QpGuard, QpKey, QpRef, QpSetup, QpState, QpType, Resources,
     Routes, Scheduler, Worker,
 };
+use crate::counters::Row;
 use crate::error::Error;
 use crate::id_table::IdTable;
 use crate::limits::MAX_QUEUE_PAIRS;
@@ -103,7 +104,7 @@ impl Workers {
     pub fn new(nic: Arc<Nic>) -> Self {
         let (regions, credits) = (Arc::<Regions>::default(), Arc::<PeerCredits>::default());
         let owners: Box<[_]> = (0..NUMBERS).map(|_| AtomicU8::new(0)).collect();
-        let cell = |(index, counts): (u8, &Arc<_>)| {
+        let cell = |(index, counts): (u8, &Row)| {
             let hints = Arc::<Hints>::default();
             let resources = Resources {
                 index,
@@ -111,7 +112,7 @@ impl Workers {
                 scheduler: Scheduler::new(hints.clone()),
                 owes_timer: None,
                 callbacks: Callbacks::default(),
-                counts: Arc::clone(counts),
+                counts: counts.clone(),
                 credits: credits.clone(),
             };
             let (qps, by_number) = Default::default();

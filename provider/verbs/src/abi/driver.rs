@@ -39,7 +39,8 @@ unsafe impl Sync for verbs_device_ops {}
 #[derive(Default)]
 pub struct verbs_device {
     device: ibv_device,
-    /// libibverbs' own: six words, and room to spare.
+    pub ops: *const verbs_device_ops,
+    /// libibverbs' own: five words, and room to spare.
     _private: [usize; 32],
 }
 

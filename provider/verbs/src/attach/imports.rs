@@ -1,6 +1,6 @@
-//! Redirects one library's calls to other libraries, by rewriting its import table.
+//! Finds a loaded library, and redirects its calls to others by rewriting its import table.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, slice};
@@ -13,6 +13,7 @@ const DT_SYMTAB: i64 = 6;
 const DT_RELA: i64 = 7;
 const DT_RELASZ: i64 = 8;
 const DT_JMPREL: i64 = 23;
+const DT_VERDEF: i64 = 0x6fff_fffc;
 
 const _: () = assert!(usize::BITS == 64, "only 64-bit ELF is understood");
 
@@ -22,34 +23,76 @@ pub struct Image {
     segments: &'static [Elf64_Phdr],
 }
 
+/// Shows `visit` each loaded object, with its name. None is unloaded meanwhile.
+fn each_object(mut visit: &mut dyn FnMut(&CStr, Image)) {
+    unsafe extern "C" fn step(info: *mut dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
+        // SAFETY: the loader describes a loaded object, and hands back our own closure. The headers
+        // live as long as the object, and only a lasting one is kept.
+        unsafe {
+            let (info, visit) = (&*info, &mut *visit.cast::<&mut dyn FnMut(&CStr, Image)>());
+            let segments = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
+            visit(
+                CStr::from_ptr(info.dlpi_name),
+                Image { base: info.dlpi_addr as usize, segments },
+            );
+        }
+        0
+    }
+    // SAFETY: `step` gets the closure that it expects.
+    unsafe { libc::dl_iterate_phdr(Some(step), (&raw mut visit).cast()) };
+}
+
+/// The name and the address of each loaded object that defines symbols of this version.
+pub fn defining(version: &CStr) -> Vec<(CString, usize)> {
+    let mut found = Vec::new();
+    each_object(&mut |name, image| {
+        found.extend(image.defines(version).then(|| (name.into(), image.base)))
+    });
+    found
+}
+
 impl Image {
-    /// The object that holds `address`.
+    /// The object that was loaded at `address`.
     ///
     /// # Safety
     ///
     /// That object is never unloaded.
-    pub unsafe fn containing(address: usize) -> Option<Self> {
-        type Search = (usize, Option<Image>);
+    pub unsafe fn at(address: usize) -> Option<Self> {
+        let mut found = None;
+        each_object(&mut |_, image| {
+            found = found.take().or((image.base == address).then_some(image))
+        });
+        found
+    }
 
-        unsafe extern "C" fn visit(
-            info: *mut dl_phdr_info,
-            _: usize,
-            search: *mut c_void,
-        ) -> c_int {
-            // SAFETY: the loader describes a loaded object, and hands back our own `Search`.
-            let (info, (address, found)) = unsafe { (&*info, &mut *search.cast::<Search>()) };
-            // SAFETY: the headers live as long as the object, and only a lasting one is kept.
-            let segments = unsafe { slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
-            let image = Image { base: info.dlpi_addr as usize, segments };
-            let holds = image.ranges(libc::PT_LOAD).any(|range| range.contains(address));
-            *found = holds.then_some(image);
-            holds.into()
+    pub fn address(&self) -> usize {
+        self.base
+    }
+
+    fn defines(&self, version: &CStr) -> bool {
+        /// `Elf64_Verdef`. `names` and `next` are offsets from it.
+        #[repr(C)]
+        struct Definition {
+            _kind_and_hash: [u32; 3],
+            names: u32,
+            next: u32,
         }
 
-        let mut search: Search = (address, None);
-        // SAFETY: `visit` gets the `Search` that it expects.
-        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-        search.1
+        let (Some(mut at), Some(strings)) = (self.table(DT_VERDEF), self.table(DT_STRTAB)) else {
+            return false;
+        };
+        loop {
+            // SAFETY: the loader has walked the same list. A list of names starts with the first.
+            let (name, next) = unsafe {
+                let Definition { names, next, .. } = *(at as *const Definition);
+                let offset = *((at + names as usize) as *const u32);
+                (CStr::from_ptr((strings + offset as usize) as *const c_char), next)
+            };
+            if name == version || next == 0 {
+                return name == version;
+            }
+            at += next as usize;
+        }
     }
 
     /// Points each import for which `replacement` has a function at that function.

@@ -1,4 +1,4 @@
-//! The libibverbs that the program has loaded. We do not link it: one binary serves every release.
+//! A libibverbs that the program has loaded. We do not link it: one binary serves every release.
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::NonNull;
@@ -11,7 +11,7 @@ use crate::abi::verbs::{ibv_device, ibv_qp_ex};
 /// The private functions that a provider needs.
 pub struct Library {
     pub layout: &'static Layout,
-    pub register_driver: unsafe extern "C" fn(&'static verbs_device_ops),
+    pub register_driver: unsafe extern "C" fn(*const verbs_device_ops),
     pub alloc_context:
         unsafe extern "C" fn(*mut ibv_device, c_int, usize, usize, u32) -> *mut verbs_context,
     pub set_ops: unsafe extern "C" fn(*mut verbs_context, *const *const ()),
@@ -20,15 +20,10 @@ pub struct Library {
     pub later_builders: Option<usize>,
 }
 
-/// Keeps libibverbs loaded for good.
+/// Keeps a library loaded for good.
 pub struct Handle(NonNull<c_void>);
 
 impl Handle {
-    /// `None` in a program that has not loaded libibverbs.
-    pub fn find() -> Option<Self> {
-        Self::named(c"libibverbs.so.1")
-    }
-
     /// Any library that the program has loaded.
     pub fn named(name: &CStr) -> Option<Self> {
         let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
@@ -50,10 +45,14 @@ impl Handle {
         })
     }
 
-    /// The object that defines `symbol`.
-    pub fn image(&self, symbol: &CStr) -> Option<Image> {
-        // SAFETY: any address will do as a pointer, and this handle is never closed.
-        unsafe { Image::containing(self.symbol::<usize>(symbol)?) }
+    pub fn image(&self) -> Option<Image> {
+        let mut map: *const usize = std::ptr::null();
+        // SAFETY: a `link_map` starts with the object's address, and this handle is never closed.
+        unsafe {
+            let failed =
+                libc::dlinfo(self.0.as_ptr(), libc::RTLD_DI_LINKMAP, (&raw mut map).cast());
+            (failed == 0).then(|| Image::at(*map))?
+        }
     }
 
     fn resolve_as(&self, layout: &'static Layout) -> Option<Library> {

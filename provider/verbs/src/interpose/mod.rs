@@ -8,10 +8,15 @@
 
 mod asan;
 mod close;
+mod define;
 mod exit;
+mod fd_set;
 mod next;
 mod syscall;
 
+pub use define::Outcome;
+pub(crate) use define::stand_in_for;
 pub use exit::sees_every_exit;
+pub use fd_set::FdSet;
 pub(crate) use next::next;
 pub use next::{Next, missing};

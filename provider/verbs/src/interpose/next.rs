@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 ///
 /// It is looked up when this library is loaded, because `dlsym` is not safe in a signal handler.
 macro_rules! next {
-    ($name:literal $(@ $version:ident)? as $type:ty) => {{
+    ($name:tt $(@ $version:ident)? as $type:ty) => {{
         static NEXT: $crate::interpose::Next<$type> = $crate::interpose::Next::new($name)$(.preferring($version))?;
         extern "C" fn find() {
             NEXT.find();

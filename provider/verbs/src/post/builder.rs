@@ -7,7 +7,7 @@ use rfx_rnic::{Buffers, Remote, Slice, WindowType, Work};
 use super::{Destination, elements, flagged, inline, registered};
 use crate::abi::driver::verbs_qp;
 use crate::abi::verbs::*;
-use crate::attach;
+use crate::attach::Library;
 use crate::boundary::{
     EINVAL, EOPNOTSUPP, Errno, Result, data_path_status, ensure, guard_data_path,
 };
@@ -37,8 +37,8 @@ impl Drafts {
     }
 }
 
-/// The `IBV_QP_EX_WITH_*` that a type of queue pair offers, under the loaded libibverbs.
-pub fn operations(qp_type: u32) -> u64 {
+/// The `IBV_QP_EX_WITH_*` that a type of queue pair offers, under this libibverbs.
+pub fn operations(qp_type: u32, library: &Library) -> u64 {
     const UD: u64 = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
     const UC: u64 = UD
         | IBV_QP_EX_WITH_RDMA_WRITE
@@ -51,7 +51,7 @@ pub fn operations(qp_type: u32) -> u64 {
         | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
         | IBV_QP_EX_WITH_SEND_WITH_INV;
     const LATER: [u64; 2] = [IBV_QP_EX_WITH_ATOMIC_WRITE, IBV_QP_EX_WITH_FLUSH];
-    let Some(later) = attach::library().later_builders else { return 0 };
+    let Some(later) = library.later_builders else { return 0 };
     match qp_type {
         IBV_QPT_UD => UD,
         IBV_QPT_UC => UC,
@@ -61,8 +61,8 @@ pub fn operations(qp_type: u32) -> u64 {
 }
 
 /// A queue pair that `ibv_qp_to_qp_ex` accepts.
-pub fn extend(qp_base: ibv_qp) -> Result<verbs_qp> {
-    let later = attach::library().later_builders.ok_or(EOPNOTSUPP)?;
+pub fn extend(qp_base: ibv_qp, library: &Library) -> Result<verbs_qp> {
+    let later = library.later_builders.ok_or(EOPNOTSUPP)?;
     let qp = ibv_qp_ex {
         qp_base,
         wr_atomic_cmp_swp: atomic_cmp_swp as _,

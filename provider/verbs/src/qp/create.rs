@@ -99,7 +99,9 @@ impl Request {
     ///
     /// The context is ours, and the other pointers are null or live.
     unsafe fn fulfil(mut self) -> Result<*mut verbs_qp> {
-        let offered = builder::operations(self.shape.qp_type);
+        // SAFETY: the caller's promise.
+        let library = unsafe { Context::of(self.context) }.library;
+        let offered = builder::operations(self.shape.qp_type, library);
         ensure(self.operations.is_none_or(|wanted| wanted & !offered == 0), EOPNOTSUPP)?;
         self.trim();
         let Self { context, pd, shape, .. } = self;
@@ -133,7 +135,7 @@ impl Request {
                 ..Default::default()
             };
             let (public, drafts) = match self.operations {
-                Some(_) => (builder::extend(plain)?, shape.cap.max_send_wr),
+                Some(_) => (builder::extend(plain, library)?, shape.cap.max_send_wr),
                 None => (verbs_qp::plain(plain), 0),
             };
             let drafts = Held::new(Drafts::with_capacity(drafts));

@@ -1,6 +1,9 @@
 //! `rfx run` and `rfx env`: the environment that gives a program the device.
 
-use std::convert::Infallible;
+mod reach;
+mod supervise;
+mod tally;
+
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind, Write};
@@ -189,15 +192,28 @@ pub fn own_path() -> Result<PathBuf, Failure> {
     Ok(env::current_exe().map_err(explain)?)
 }
 
-pub fn run(settings: &Settings, command: &[OsString]) -> Result<Infallible, Failure> {
-    let (program, arguments) = command.split_first().expect("clap requires a program");
-    let variables = settings.variables(Users::Heirs)?;
-    let error = sigpipe::pass_on(Command::new(program).args(arguments).envs(variables)).exec();
+/// Becomes the program, unless there is traffic to count after it.
+pub fn run(settings: &Settings, require_traffic: bool, words: &[OsString]) -> Result<(), Failure> {
+    let (program, arguments) = words.split_first().expect("clap requires a program");
+    let mut command = Command::new(program);
+    sigpipe::pass_on(command.args(arguments).envs(settings.variables(Users::Heirs)?));
+    // It is run all the same: its children may be within reach.
+    if let Some(line) = reach::obstacle(program) {
+        let _ = writeln!(io::stderr(), "rfx: {line}");
+    }
+    if require_traffic {
+        supervise::run(program, &mut command)
+    } else {
+        Err(cannot_run(program, &command.exec()))
+    }
+}
+
+fn cannot_run(program: &OsStr, error: &io::Error) -> Failure {
     let (status, remedy) = match error.kind() {
         ErrorKind::NotFound => (Status::NotFound, "check its name and PATH"),
         _ => (Status::CannotRun, "check that it is an executable file"),
     };
-    Err(status.because(format!("cannot run {program:?}: {error}; {remedy}")))
+    status.because(format!("cannot run {program:?}: {error}; {remedy}"))
 }
 
 /// `text` as one word for a shell.

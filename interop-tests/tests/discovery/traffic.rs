@@ -1,0 +1,116 @@
+//! `rfx run --require-traffic`.
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::Command;
+
+use rfx_interop::{CounterFile, Host, Output, Pair, Run, rfx_binary, wait_until};
+
+const PORT: u16 = 18515;
+
+fn counting(host: &Host, script: &str) -> Command {
+    let mut command = host.rfx(&["--require-traffic"], "sh");
+    command.args(["-c", script]).arg(rfx_binary());
+    command
+}
+
+/// How often the device was opened, and the frames that it sent and received.
+#[track_caller]
+pub fn summary(output: &Output) -> [u64; 3] {
+    let line = output.stderr.lines().rfind(|line| line.starts_with("rfx: the device was opened"));
+    let numbers = line.unwrap_or_default().split(' ').filter_map(|word| word.parse().ok());
+    numbers.collect::<Vec<_>>().try_into().unwrap_or_else(|_| panic!("no summary in {output}"))
+}
+
+#[test]
+fn success_without_traffic_is_failure() {
+    let Pair { a, b: _b } = Pair::new();
+    for (script, status, words) in [
+        ("true", 1, "which no process opened"),
+        ("ibv_devinfo; ibv_devinfo", 1, "which was opened 2 times"),
+        ("exit 7", 7, "nothing crossed"),
+    ] {
+        let output = counting(&a, script).start().wait();
+        assert!(output.status.code() == Some(status) && output.stderr.contains(words), "{output}");
+    }
+    let missing = a.rfx(&["--require-traffic"], "no-such-program").start().wait();
+    assert_eq!(missing.status.code(), Some(127), "{missing}");
+}
+
+#[test]
+fn the_sum_is_that_of_the_childrens_counters() {
+    let Pair { a, b } = Pair::new();
+    let mut server = b.rfx(&[], "sh").args(["-c", "ibv_rc_pingpong -g 1 -c"]).start();
+    server.wait_for_port(PORT);
+    let file = CounterFile::new("client");
+    let mut client = counting(&a, "ibv_devinfo && ibv_rc_pingpong -g 1 -c 192.0.2.2");
+    let output = client.env("RFX_COUNTERS", file.path()).run();
+    server.succeed();
+    let totals = file.totals();
+    let sum =
+        |end| totals.iter().filter(|(name, _)| name.ends_with(end)).map(|it| it.1).sum::<u64>();
+    let [opened, sent, received] = summary(&output);
+    // A device may yet say goodbye after it has written its line.
+    let is_near =
+        |shown: u64, counted: u64| counted >= 1000 && (counted..counted + 10).contains(&shown);
+    assert!(
+        opened == 2 && is_near(sent, sum("_tx_frames")) && is_near(received, sum("_rx_frames")),
+        "{output}\n{totals:?}"
+    );
+}
+
+/// The child is another user's, on another host, under an `rfx run` of its own, and is killed.
+#[test]
+fn a_child_counts_wherever_it_runs_and_however_it_ends() {
+    let Pair { a, b } = Pair::new();
+    let script = r#"mount --bind "${0%/*}" /mnt; nsenter --net="$1" setpriv --reuid 65534 --regid 65534 \
+        --clear-groups env -u LD_PRELOAD RFX_RECORDS=off /mnt/rfx run --require-traffic -- \
+        sh -c 'echo $$; exec rping -s -P'; true"#;
+    let mut server = counting(&a, script).arg(b.namespace_path()).start();
+    let child = server.read_line();
+    let mut client = a.rfx(&[], "rping");
+    client.args(["-c", "-V", "-C", "50", "-a", "192.0.2.2"]);
+    wait_until("the client is served", || client.start().wait().status.success());
+    Command::new("sh").args(["-c", "kill -KILL $0", &child]).run();
+    let output = server.succeed();
+    let [_, sent, received] = summary(&output);
+    assert!(sent >= 100 && received >= 100, "{output}");
+    let lines: Vec<_> = output.stderr.lines().filter(|line| line.starts_with("rfx: the")).collect();
+    assert_eq!(lines, [lines[0]; 2]);
+}
+
+#[test]
+fn signals_pass_both_ways_and_nothing_is_left() {
+    let Pair { a, b: _b } = Pair::new();
+    let mut trapping =
+        counting(&a, "trap 'exit 9' USR1; echo $RFX_TALLY; while :; do sleep 0.01; done").start();
+    let socket = trapping.read_line();
+    assert!(Path::new(&socket).exists());
+    trapping.signal(libc::SIGUSR1);
+    assert_eq!(trapping.wait().status.code(), Some(9));
+    assert!(!Path::new(&socket).parent().unwrap().exists());
+
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGPIPE, libc::SIGKILL] {
+        let mut sleeper = counting(&a, "echo $RFX_TALLY; exec sleep 600").start();
+        let socket = sleeper.read_line();
+        sleeper.signal(signal);
+        // This waits for the program too, which has the same output.
+        assert_eq!(sleeper.wait().status.signal(), Some(signal));
+        let was_left = std::fs::remove_dir_all(Path::new(&socket).parent().unwrap()).is_ok();
+        assert_eq!(was_left, signal == libc::SIGKILL);
+    }
+}
+
+#[test]
+fn the_program_starts_as_it_would_without_the_flag() {
+    let Pair { a, b: _b } = Pair::new();
+    let state = |flags: &[&str], words: &[&str]| {
+        let mut command = a.command("env");
+        command.args(["--ignore-signal=CHLD,PIPE", "--block-signal=USR2"]).arg(rfx_binary());
+        command.arg("run").args(flags).args(words).start().wait().stdout
+    };
+    for words in [&["grep", "^Sig[BI]", "/proc/self/status"][..], &["ls", "/proc/self/fd"]] {
+        let plain = state(&[], words);
+        assert!(!plain.is_empty() && plain == state(&["--require-traffic"], words), "{plain}");
+    }
+}
