@@ -15,7 +15,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define CHECK(condition) check(condition, #condition, __LINE__)
+#define CHECK(condition) ((condition) ? (void)0 : fail(#condition, __LINE__))
 #define FAILS(call, code) CHECK((call) == -1 && errno == (code))
 
 enum {
@@ -26,11 +26,9 @@ enum {
 
 static const char *host;
 
-static inline void check(int holds, const char *text, int line) {
-    if (!holds) {
-        fprintf(stderr, "line %d: %s (errno: %s)\n", line, text, strerror(errno));
-        _exit(1);
-    }
+static inline _Noreturn void fail(const char *text, int line) {
+    fprintf(stderr, "line %d: %s (errno: %s)\n", line, text, strerror(errno));
+    _exit(1);
 }
 
 static inline struct sockaddr *address(const char *ip, int port) {
