@@ -118,7 +118,7 @@ pub mod cm {
     pub use rfx_wire::Service;
     pub use rfx_wire::cm::{PortSpace, reason};
 
-    pub use crate::api::{Id, abandon_all, hang_up};
+    pub use crate::api::{Id, hang_up};
     pub use crate::control::cm::{Channel, Event, Info, Key, Notice, Offer, Options, QKEY};
 }
 

@@ -14,7 +14,7 @@ mod work;
 mod xrc;
 
 pub use self::arrival::Arrival;
-pub use self::cm::{ConnectRequest, Connection, Id, Listener, abandon_all, hang_up};
+pub use self::cm::{ConnectRequest, Connection, Id, Listener, hang_up};
 pub use self::cq::{CompletionQueue, Notifier};
 pub use self::device::Device;
 #[cfg(test)]

@@ -115,16 +115,3 @@ unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
     // SAFETY: librdmacm's own call.
     unsafe { libc_close(fd) }
 }
-
-/// After the program's exit handlers, which may still use their connections.
-#[used]
-// SAFETY: the section holds functions of this type.
-#[unsafe(link_section = ".fini_array")]
-static AT_UNLOAD: extern "C" fn() = {
-    extern "C" fn hang_up() {
-        if table::is_in_use() {
-            crate::leaving::before_exit(|| table::lock().abandon_all());
-        }
-    }
-    hang_up
-};

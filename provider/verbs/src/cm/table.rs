@@ -2,12 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::{IntoRawFd, RawFd};
-use std::process;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rfx_link::{PerProcess, between_forks};
-use rfx_rnic::cm::{self, Channel, Event, Id, Key, Notice};
+use rfx_rnic::cm::{Channel, Event, Id, Key, Notice};
 
 use super::context::Context;
 use super::file::FileId;
@@ -18,11 +16,8 @@ use crate::device::Lease;
 
 /// A forked child gets a new one: dropping the parent's IDs would end its connections.
 static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
-/// The last process to use a table.
-static OWNER: AtomicU32 = AtomicU32::new(0);
 
 pub fn lock() -> MutexGuard<'static, Table> {
-    OWNER.store(process::id(), Relaxed);
     TABLE.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -30,10 +25,6 @@ pub fn lock() -> MutexGuard<'static, Table> {
 fn with_files<T>(work: impl FnOnce(&mut BTreeSet<FileId>) -> T) -> T {
     static FILES: Mutex<BTreeSet<FileId>> = Mutex::new(BTreeSet::new());
     between_forks(|| work(&mut FILES.lock().unwrap_or_else(PoisonError::into_inner)))
-}
-
-pub fn is_in_use() -> bool {
-    OWNER.load(Relaxed) == process::id()
 }
 
 pub struct Group {
@@ -269,11 +260,5 @@ impl Table {
             context.kernel = Some(id);
         }
         self.context(file, handle)?.kernel.as_ref().ok_or(EINVAL)
-    }
-
-    pub fn abandon_all(&self) {
-        let leases = self.contexts.values().flat_map(|context| &context.live);
-        let devices: BTreeMap<_, _> = leases.map(|(_, lease)| (lease.number, lease)).collect();
-        devices.values().for_each(|lease| cm::abandon_all(lease));
     }
 }

@@ -137,15 +137,6 @@ impl Id {
     }
 }
 
-/// Tells every peer that this side is gone, as a kernel does when a process exits.
-pub fn abandon_all(device: &Device) {
-    device.with_cm(|manager, env| {
-        for (id, key) in env.ids.by_exchange.clone() {
-            env.release(manager, id, key);
-        }
-    });
-}
-
 /// Tells every peer that this side is gone, as a kernel does when a process exits, and waits until
 /// they have heard. `on_progress` is called every millisecond or so, unless this is stuck.
 pub fn hang_up(device: &Device, on_progress: &dyn Fn()) {

@@ -11,7 +11,7 @@ use rfx_wire::Service;
 use rfx_wire::cm::{PortSpace, reason};
 
 pub use self::connection::Connection;
-pub use self::handshake::{abandon_all, hang_up};
+pub use self::handshake::hang_up;
 pub use self::id::Id;
 pub use self::listener::{ConnectRequest, Listener};
 use crate::control::cm::{
