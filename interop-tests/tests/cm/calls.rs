@@ -24,7 +24,7 @@ cases!("calls": binding, channels, handshake, echoed_depths, extra_depth, refusa
 cases!("calls": transports, datagrams, departure);
 cases!("waking": each_event_is_an_edge, only_events_make_it_ready, signals_interrupt_a_wait);
 cases!("waking": each_waiter_gets_an_event, a_duplicate_serves, closing_by_hand_ends_the_ids);
-cases!("forks": a_child_connects);
+cases!("forks": a_child_connects, a_child_uses_the_context, registered_pages_reach_a_child);
 
 #[test]
 fn twenty_thousand_connections_leak_nothing() {

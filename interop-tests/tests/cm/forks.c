@@ -129,7 +129,7 @@ static void registered_pages_reach_a_child(void) {
     open_context();
     registered = strdup("parent");
     struct ibv_mr *mr = ibv_reg_mr(pd, registered, 7, IBV_ACCESS_LOCAL_WRITE);
-    CHECK(mr && !ibv_fork_init() && ibv_is_fork_initialized() != IBV_FORK_DISABLED);
+    CHECK(mr && !ibv_fork_init() && ibv_is_fork_initialized() == IBV_FORK_UNNEEDED);
     in_a_child(read_registered);
     CHECK(!ibv_dereg_mr(mr));
 }
