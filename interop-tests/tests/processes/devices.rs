@@ -41,7 +41,7 @@ impl End {
 }
 
 #[test]
-fn a_peer_on_this_host_that_gets_no_core_costs_no_retries_at_first() {
+fn a_peer_on_this_host_that_gets_no_core_costs_no_retries() {
     let Pair { a, b: _b } = Pair::new();
     let [near, far] = [(); 2].map(|()| a.enter(|| open(LinkChoice::Auto)));
     let [(sender, receiver), (culprit, victim)] = [(); 2].map(|()| {
@@ -59,10 +59,10 @@ fn a_peer_on_this_host_that_gets_no_core_costs_no_retries_at_first() {
 
     sender.qp.post(Work::write(b"x", receiver.memory.remote(0))).unwrap();
     // Its retries alone would last for half a second.
-    assert_eq!(sender.cq.wait(Some(Duration::from_secs(1))).unwrap(), None);
-    let outcome = sender.cq.wait(Some(PATIENCE)).unwrap().map(|done| done.status);
+    assert_eq!(sender.cq.wait(Some(Duration::from_secs(3))).unwrap(), None);
     turnstile.wait();
-    assert_eq!(outcome, Some(Status::RetryExceeded));
+    let outcome = sender.cq.wait(Some(PATIENCE)).unwrap().map(|done| done.status);
+    assert_eq!(outcome, Some(Status::Success));
 }
 
 /// How many this process has. Other tests open none while this one has its hosts.
