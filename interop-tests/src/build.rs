@@ -51,6 +51,7 @@ pub fn scratch_dir(name: &str) -> PathBuf {
 #[derive(Debug)]
 pub struct CProgram {
     name: String,
+    compiler: &'static str,
     sources: Vec<PathBuf>,
     flags: Vec<OsString>,
 }
@@ -59,7 +60,13 @@ impl CProgram {
     /// The program `name`, from `sources` relative to the top of the source tree.
     pub fn new(name: &str, sources: &[&str]) -> Self {
         let sources = sources.iter().map(|source| workspace_dir().join(source)).collect();
-        Self { name: name.to_owned(), sources, flags: Vec::new() }
+        Self { name: name.to_owned(), compiler: "cc", sources, flags: Vec::new() }
+    }
+
+    /// Uses this compiler in place of `cc`.
+    #[must_use]
+    pub fn compiler(self, compiler: &'static str) -> Self {
+        Self { compiler, ..self }
     }
 
     /// Adds a compiler or linker flag.
@@ -90,7 +97,7 @@ impl CProgram {
         if !built.contains(&program) {
             // Renamed into place, because another test process may be running the old one.
             let fresh = program.with_extension(std::process::id().to_string());
-            Command::new("cc")
+            Command::new(self.compiler)
                 .args(["-std=gnu11", "-O2", "-g", "-pthread", "-Wall", "-Wextra", "-Werror", "-o"])
                 .arg(&fresh)
                 .args(&self.sources)

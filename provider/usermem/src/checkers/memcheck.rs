@@ -12,7 +12,8 @@ const GET_VALIDITY: usize = 0x4d43_0008;
 
 /// A device that is open at exit, as librdmacm leaves it, has threads and hash tables. Those point
 /// into the middle of their memory, as librdmacm's own list of devices does, which memcheck calls
-/// possibly lost. And a forked child lacks the threads that held the rest.
+/// possibly lost. A thread of ours may have taken over the storage of one of the program's. And a
+/// forked child lacks the threads that held the rest.
 const SUPPRESSIONS: &str = "\
 {
   rfx: memory of a device that is still open
@@ -20,6 +21,13 @@ const SUPPRESSIONS: &str = "\
   match-leak-kinds: possible
   ...
   obj:*/librfx*
+}
+{
+  rfx: thread-local storage of a thread that still runs
+  Memcheck:Leak
+  match-leak-kinds: possible
+  ...
+  fun:_dl_allocate_tls
 }
 {
   rfx: librdmacm's list of devices
