@@ -68,7 +68,7 @@ silent_scenarios! {
     ranges_are_closed_as_asked exit_at_once_in_a_signal_handler exit_inside_the_allocator
 
     every_operation every_operation_over_ipv6 lists full_queues_and_flushes remote_access_errors
-    local_access_errors bad_receives retries_run_out out_of_sequence no_allocation_per_message
+    atomic_buffers local_access_errors bad_receives retries_run_out out_of_sequence no_allocation_per_message
 
     datagrams multicast shared_receives xrc_domains xrc_between_hosts
     long_datagrams srq_in_another_domain timestamps_are_stable_and_ordered

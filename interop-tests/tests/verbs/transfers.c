@@ -224,6 +224,20 @@ static void local_access_errors_responder(void) {
 }
 PAIRED(local_access_errors)
 
+static void atomic_buffers_requester(void) {
+    struct ibv_qp *qp = connect_qp(new_qp(cq));
+    EQUAL(post_simple(qp, 1, IBV_WR_ATOMIC_FETCH_AND_ADD, 7), EINVAL);
+    OK(post_simple(qp, 2, IBV_WR_ATOMIC_FETCH_AND_ADD, 3000));
+    EQUAL(COMPLETES(cq, 2, IBV_WC_SUCCESS).byte_len, 8);
+    CHECK(filled(buffer, 8, 1) && zeroed(buffer + 8, 3000));
+}
+
+static void atomic_buffers_responder(void) {
+    fill(buffer, 3000, 1);
+    only_connect();
+}
+PAIRED(atomic_buffers)
+
 static void bad_receives_requester(void) {
     const enum ibv_wc_status outcomes[] = {IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_OP_ERR};
     fill(buffer, 64, 1);

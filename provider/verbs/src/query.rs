@@ -181,6 +181,20 @@ pub unsafe extern "C" fn query_port(
     })
 }
 
+/// In units of 100 Mbit/s, or 0 if the driver does not tell.
+pub unsafe extern "C" fn query_port_speed(
+    context: *mut ibv_context,
+    number: u32,
+    speed: *mut u64,
+) -> c_int {
+    // SAFETY: the context is ours, and the speed is writable.
+    status(|| unsafe {
+        ensure(number == 1, EINVAL)?;
+        speed.write(Context::of(context).device.port()?.speed.map_or(0, |it| it / 100).into());
+        Ok(())
+    })
+}
+
 /// InfiniBand's codes for a width and a lane speed that come close to `mbit_per_second`.
 pub fn lanes(mbit_per_second: u32) -> (u8, u8) {
     let (one_lane, four_lanes) = (1, 2);

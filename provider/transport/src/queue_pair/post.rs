@@ -136,8 +136,12 @@ impl QueuePair {
         if matches!(request.op, SendOp::Flush { .. }) && len != 0 {
             return refuse("a flush has no buffers");
         }
-        if matches!(request.op, SendOp::Atomic { .. } | SendOp::AtomicWrite { .. }) && len != 8 {
-            return refuse("an atomic needs a buffer of exactly 8 bytes");
+        if matches!(request.op, SendOp::AtomicWrite { .. }) && len != 8 {
+            return refuse("an atomic write takes exactly 8 bytes");
+        }
+        // As with rxe, the result takes the start of a longer buffer.
+        if matches!(request.op, SendOp::Atomic { .. }) {
+            return if len < 8 { refuse("an atomic needs a buffer of 8 bytes") } else { Ok(8) };
         }
         if len > MAX_MESSAGE.into() {
             return refuse("a message can be at most 2 GiB long");

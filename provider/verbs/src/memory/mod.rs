@@ -1,5 +1,6 @@
 //! Memory regions.
 
+pub mod buffer;
 pub mod device;
 pub mod window;
 
@@ -106,6 +107,33 @@ pub unsafe extern "C" fn reg_mr(
     pointer(|| unsafe {
         let domain = Pd::at(pd).domain.clone();
         Request { domain, start: start.cast(), len, iova, flags, memory: None }.fulfil(pd)
+    })
+}
+
+/// The start of `ibv_mr_init_attr`, which rdma-core has from release 59 on.
+#[repr(C)]
+pub struct MrInitAttr {
+    length: usize,
+    access: u32,
+    comp_mask: u64,
+    iova: u64,
+    addr: *mut c_void,
+}
+
+pub unsafe extern "C" fn reg_mr_ex(pd: *mut ibv_pd, attr: *const MrInitAttr) -> *mut verbs_mr {
+    const IOVA: u64 = 1;
+    const ADDR: u64 = 2;
+    const FD_AND_OFFSET: u64 = 4 | 8;
+    // SAFETY: the attributes have the members that their mask names, and the rest is as for `reg_mr`.
+    pointer(|| unsafe {
+        let has = |bits| (*attr).comp_mask & bits != 0;
+        ensure(has(ADDR) != has(FD_AND_OFFSET), EINVAL)?;
+        // A dma-buf, or a handle for hints to the PCIe bus.
+        ensure(!has(!(IOVA | ADDR)), EOPNOTSUPP)?;
+        let (start, len, flags) = ((*attr).addr.cast::<u8>(), (*attr).length, (*attr).access);
+        let iova = if has(IOVA) { (*attr).iova } else { start.addr() as u64 };
+        Request { domain: Pd::at(pd).domain.clone(), start, len, iova, flags, memory: None }
+            .fulfil(pd)
     })
 }
 
