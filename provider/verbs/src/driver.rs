@@ -9,11 +9,15 @@ use crate::abi::verbs::*;
 use crate::races::entry;
 use crate::{address, attach, context, cq, device, domain, memory, post, qp, query, srq, xrc};
 
+/// A table with only the `verbs_match_ent` of zeros that ends it. libibverbs reads every provider's
+/// for a kernel device, without a check for null.
+static NO_MATCHES: [u64; 3] = [0; 3];
+
 pub static OPERATIONS: verbs_device_ops = verbs_device_ops {
     name: c"rfx".as_ptr(),
     match_min_abi_version: 0,
     match_max_abi_version: u32::MAX,
-    match_table: null(),
+    match_table: NO_MATCHES.as_ptr().cast(),
     static_providers: null(),
     match_device,
     alloc_context: context::alloc_context,
