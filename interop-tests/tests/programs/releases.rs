@@ -56,6 +56,19 @@ fn librdmacm_writes_events() {
     }
 }
 
+#[test]
+#[ignore = "needs micromamba"]
+fn the_calls_of_newer_releases_work() {
+    let sources = ["interop-tests/tests/verbs/rig.c", "interop-tests/tests/verbs/newer.c"];
+    let program = CProgram::new("newer-calls", &sources).with_rfxdv().build();
+    let Pair { a, b } = Pair::new();
+    for release in [64, 65] {
+        let mut command = a.rfx(&[], &program);
+        command.args(["newer_calls", &b.namespace_path()]);
+        command.env("LD_LIBRARY_PATH", prefix(release).join("lib")).run();
+    }
+}
+
 macro_rules! releases {
     ($($name:ident: $release:literal,)*) => {$(
         #[test]
