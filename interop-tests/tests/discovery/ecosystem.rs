@@ -31,7 +31,8 @@ fn writes_and_reads_back(prefix: &Path, script: &str) {
     let python = |host: &Host| {
         let mut command = host.rfx(&["--require-traffic"], prefix.join("bin/python"));
         command.arg(source(script)).arg(host.ipv4().to_string());
-        command.env("AWS_EC2_METADATA_DISABLED", "true");
+        // The two hosts are one machine, in which UCX would rather copy from memory to memory.
+        command.env("UCX_TLS", "rc,self").env("AWS_EC2_METADATA_DISABLED", "true");
         command
     };
     let mut target = python(&a).start();
@@ -47,6 +48,7 @@ fn writes_and_reads_back(prefix: &Path, script: &str) {
         "{target}\n{initiator}"
     );
     for output in [target, initiator] {
+        assert!(!output.stdout.contains("ERROR"), "{output}");
         let [_, sent, received] = summary(&output);
         assert!(sent.min(received) >= BYTES / 1500, "{output}");
     }

@@ -38,6 +38,7 @@ fn a_shell_lists_reads_and_enters() {
             &format!("{HOME}\n/dev/infiniband/rdma_cm"),
         ),
         ("grep -r c000:0201 /sys/class/infiniband/rfx0/ports/1/gids -l | wc -l", "2"),
+        ("cat /sys/class/infiniband 2>/dev/null || echo refused", "refused"),
         ("uniq /sys/class/infiniband/rfx0/node_type", "1: CA"),
         ("f=$(mktemp); cp /sys/class/infiniband/rfx0/node_type $f; cat $f; rm $f", "1: CA"),
         ("prlimit --fsize=0 cat /sys/class/infiniband/rfx0/node_type", "1: CA"),

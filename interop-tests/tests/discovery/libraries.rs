@@ -54,6 +54,15 @@ fn renamed_libraries_get_the_device() {
 }
 
 #[test]
+fn libibverbs_lists_from_sysfs_where_netlink_is_refused() {
+    let Pair { a, b: _b } = Pair::new();
+    let refusal = ["-e", "trace=socket", "-e", "inject=socket:error=EACCES:when=1", "ibv_devinfo"];
+    let output = a.rfx(&[], "strace").args(refusal).run();
+    assert!(output.stderr.contains("NETLINK_RDMA) = -1 EACCES"), "{output}");
+    assert!(output.stdout.contains("rfx0") && output.stdout.contains("PORT_ACTIVE"), "{output}");
+}
+
+#[test]
 fn two_copies_in_one_process_each_get_it() {
     let Pair { a, b: _b } = Pair::new();
     let system = system_library("libibverbs.so.1");

@@ -37,3 +37,5 @@ else:
     print(f"target {agent.get_agent_metadata().hex()}/{buffer.ctypes.data}", flush=True)
     sys.stdin.read()
 print("holds", hashlib.sha256(buffer).hexdigest(), flush=True)
+# The wheel's libnl crashes in its destructors, with or without rfx.
+os._exit(0)

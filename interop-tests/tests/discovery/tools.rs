@@ -2,7 +2,7 @@
 
 use rfx_interop::{CounterFile, Host, Pair, Process, Run, rfx_binary, wait_until};
 
-use crate::sh;
+use crate::{sh, source};
 
 #[track_caller]
 fn says(host: &Host, command: &str, phrases: &[&str]) {
@@ -45,6 +45,13 @@ fn each_describes_the_port_as_it_is_now() {
         sh(&a, "rdma link").contains("state DOWN physical_state DISABLED")
     });
     says(&a, "ibstat rfx0 1", &["State: Down"]);
+}
+
+#[test]
+fn netlink_answers_each_way_of_sending_and_takes_nothing_from_others() {
+    let Pair { a, b: _b } = Pair::new();
+    let output = a.rfx(&[], "/usr/bin/python3").arg(source("ask_netlink.py")).run();
+    assert_eq!(output.stdout, "rfx0\n".repeat(3));
 }
 
 #[test]

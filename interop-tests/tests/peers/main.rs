@@ -69,6 +69,7 @@ fn main() -> ExitCode {
         trials.push(in_guest(kernel, "sender_of_log", senders::the_log_outlives_its_replicas));
         trials.push(in_guest(kernel, "sender_of_chunks", senders::ordinary_writes_are_tracked));
         trials.push(in_guest(kernel, "discovery", discovery::rxe_is_sent_only_standard_packets));
+        trials.push(in_guest(kernel, "tools", discovery::tools_show_both_devices));
         trials.push(in_guest(kernel, "router", networks::rxe_across_a_router));
         trials.push(in_guest(kernel, "ping", networks::rxe_answers_a_ping));
         trials.push(in_guest(kernel, "wireguard", networks::rfx_over_wireguard));

@@ -13,7 +13,7 @@ use super::tree::Tree;
 type Entry = (Vec<u8>, u64, libc::mode_t);
 
 pub fn entries(directory: &str) -> Vec<dirent64> {
-    let tree = Tree::new();
+    let tree = Tree::current();
     let own = tree.get(directory).map_or(1, |node| inode(&node));
     let mut all = vec![(".".into(), own, libc::S_IFDIR), ("..".into(), 1, libc::S_IFDIR)];
     // Programs default to the first device.

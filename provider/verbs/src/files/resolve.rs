@@ -144,7 +144,7 @@ mod tests {
 
     fn from_class(rest: &str, follow: bool) -> String {
         let start = Start { from: Origin::Parent("/sys/class"), rest: rest.as_bytes() };
-        match start.walk(&Tree::new(), follow) {
+        match start.walk(&Tree::current(), follow) {
             Ok(Found::Ours(node)) => node.path,
             Ok(Found::Kernel(path)) => format!("kernel {}", path.to_str().unwrap()),
             Err(Errno(errno)) => format!("errno {errno}"),

@@ -113,7 +113,8 @@ fn file_holding(text: &str, node: &Node) -> io::Result<OwnedFd> {
         mark(&fd, node)?;
         // Even a write that the seals refuse would change its time.
         let path = format!("/proc/thread-self/fd/{}", fd.as_raw_fd());
-        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        // Reading a directory must fail, rather than find it empty.
+        let flags = OFlags::CLOEXEC | if text.is_empty() { OFlags::PATH } else { OFlags::RDONLY };
         if let Ok(read_only) = fs::open(path, flags, Mode::empty()) {
             // The number stays the lowest that was free, as `open` promises.
             rustix::io::dup3(read_only, &mut fd, DupFlags::CLOEXEC)?;
@@ -130,7 +131,7 @@ fn file_holding(text: &str, node: &Node) -> io::Result<OwnedFd> {
 
 /// If `fd` is an attribute, gives it the present value, as sysfs does for a read from the start.
 pub fn refresh(fd: c_int) -> Result<()> {
-    let node = id_of(fd).and_then(|id| Tree::new().with_id(id));
+    let node = id_of(fd).and_then(|id| Tree::current().with_id(id));
     let Some(node @ Node { kind: Kind::Attribute(attribute), .. }) = node else {
         ATTRIBUTES.remove(fd);
         return Ok(());

@@ -1,7 +1,9 @@
 //! The names that we add to the file system. They are laid out as a kernel lays out those of rxe.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
+use rfx_link::PerProcess;
 use rfx_rnic::Config;
 use rustix::fs::Access;
 
@@ -13,6 +15,7 @@ use crate::device;
 pub const PARENTS: [&str; 3] = ["/sys/class", "/sys/devices/virtual", "/dev"];
 /// What the roots are called.
 pub const ROOTS: [&str; 2] = ["infiniband", "infiniband_verbs"];
+const CM: &str = "/dev/infiniband/rdma_cm";
 
 #[derive(Clone)]
 pub enum Kind {
@@ -70,13 +73,22 @@ pub struct Tree(BTreeMap<String, Kind>);
 
 impl Tree {
     /// The tree of the devices that the environment names now.
-    pub fn new() -> Self {
+    pub fn current() -> Arc<Self> {
+        /// The last one and what it was made from. libibverbs opens a file for each GID that it reads.
+        type Last = Option<((Vec<String>, bool), Arc<Tree>)>;
+        static LAST: PerProcess<Mutex<Last>> = PerProcess::new();
+
         let mut interfaces = Config::interfaces_from_env().unwrap_or_default();
         interfaces.resize(device::count(), String::new());
-        Self::of(&interfaces)
+        let key = (interfaces, rustix::fs::access(CM, Access::EXISTS).is_ok());
+        let make = || Arc::new(Self::of(&key.0, key.1));
+        // A signal handler may have interrupted the lock's holder.
+        let Ok(mut last) = LAST.get().try_lock() else { return make() };
+        last.take_if(|(made_from, _)| *made_from != key);
+        last.get_or_insert_with(|| (key.clone(), make())).1.clone()
     }
 
-    fn of(interfaces: &[String]) -> Self {
+    fn of(interfaces: &[String], kernel_has_cm: bool) -> Self {
         let mut tree = Self::default();
         for root in ROOTS {
             tree.0.insert(format!("/sys/class/{root}"), Kind::Root);
@@ -86,8 +98,7 @@ impl Tree {
         // The same on every kernel, but missing from one without RDMA.
         let abi = Kind::Attribute(Attribute::Constant("6"));
         tree.add("/sys/class/infiniband_verbs/abi_version".into(), abi);
-        const CM: &str = "/dev/infiniband/rdma_cm";
-        if rustix::fs::access(CM, Access::EXISTS).is_err() {
+        if !kernel_has_cm {
             tree.add(CM.into(), Kind::ConnectionManager);
         }
         interfaces.iter().enumerate().for_each(|(number, name)| tree.add_device(number, name));
@@ -159,7 +170,8 @@ mod tests {
 
     #[test]
     fn no_two_nodes_have_one_id() {
-        let tree = Tree::of(&(0..32).map(|number| format!("eth{number}")).collect::<Vec<_>>());
+        let tree =
+            Tree::of(&(0..32).map(|number| format!("eth{number}")).collect::<Vec<_>>(), false);
         let ids: BTreeSet<_> = tree.0.keys().map(|path| id_of(path)).collect();
         assert_eq!(ids.len(), tree.0.len());
     }

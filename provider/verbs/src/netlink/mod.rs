@@ -12,7 +12,7 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::IntoRawFd;
 use std::slice;
 
-use libc::{msghdr, sockaddr, socklen_t};
+use libc::{iovec, msghdr, sockaddr, socklen_t};
 
 use self::message::Request;
 use self::socket::Socket;
@@ -39,34 +39,34 @@ fn open(kind: c_int, kernel: impl FnOnce() -> c_int) -> c_int {
     fd
 }
 
-/// Sends `len` bytes with `kernel`, unless they are a request that we answer.
+/// Sends the message that `parts` make up with `kernel`, unless it is a request that we answer.
 ///
 /// # Safety
 ///
-/// The bytes are readable.
+/// The parts are readable.
 #[cold]
-unsafe fn intercept(
-    fd: c_int,
-    bytes: *const c_void,
-    len: usize,
-    kernel: impl FnOnce() -> isize,
-) -> isize {
-    // SAFETY: the caller's promise.
-    let bytes =
-        if bytes.is_null() { &[] } else { unsafe { slice::from_raw_parts(bytes.cast(), len) } };
-    match guard(|| serve(fd, bytes)) {
-        Ok(true) => len.cast_signed(),
-        Ok(false) => kernel(),
-        Err(_) => -1,
-    }
+unsafe fn intercept(fd: c_int, parts: &[iovec], kernel: impl FnOnce() -> isize) -> isize {
+    let Some(socket) = Socket::at(fd) else {
+        SOCKETS.remove(fd);
+        return kernel();
+    };
+    let answered = guard(|| {
+        let parts = parts.iter().filter(|part| !part.iov_base.is_null());
+        // SAFETY: the caller's promise.
+        let parts =
+            parts.map(|it| unsafe { slice::from_raw_parts(it.iov_base.cast(), it.iov_len) });
+        let bytes: Vec<u8> = parts.flatten().copied().collect();
+        Ok(serve(socket, &bytes)?.then_some(bytes.len().cast_signed()))
+    });
+    answered.unwrap_or(Some(-1)).unwrap_or_else(kernel)
 }
 
-/// Whether the request has been answered. If not, `fd` is ready for it to go to the kernel.
-fn serve(fd: c_int, bytes: &[u8]) -> Result<bool> {
-    let Some(mut socket) = Socket::at(fd) else {
-        SOCKETS.remove(fd);
-        return Ok(false);
-    };
+fn whole(bytes: *const c_void, len: usize) -> [iovec; 1] {
+    [iovec { iov_base: bytes.cast_mut(), iov_len: len }]
+}
+
+/// Whether the request has been answered. If not, the socket is ready for it to go to the kernel.
+fn serve(mut socket: Socket, bytes: &[u8]) -> Result<bool> {
     let Some(request) = Request::parse(bytes) else { return Ok(false) };
     let answer = match devices::answer(&request, || socket::ask_kernel(bytes)) {
         Some(answer) => answer,
@@ -85,17 +85,17 @@ stand_in_for! {
     }
     fn [send](fd: c_int, bytes: *const c_void, len: usize, flags: c_int) -> isize = |next| {
         let kernel = move || next(fd, bytes, len, flags);
-        if SOCKETS.may_contain(fd) { intercept(fd, bytes, len, kernel) } else { kernel() }
+        if SOCKETS.may_contain(fd) { intercept(fd, &whole(bytes, len), kernel) } else { kernel() }
     }
     fn [sendto](fd: c_int, bytes: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize = |next| {
         let kernel = move || next(fd, bytes, len, flags, to, to_len);
-        if SOCKETS.may_contain(fd) { intercept(fd, bytes, len, kernel) } else { kernel() }
+        if SOCKETS.may_contain(fd) { intercept(fd, &whole(bytes, len), kernel) } else { kernel() }
     }
     fn [sendmsg](fd: c_int, message: *const msghdr, flags: c_int) -> isize = |next| {
         let kernel = move || next(fd, message, flags);
         match SOCKETS.may_contain(fd).then(|| message.as_ref()).flatten() {
-            Some(&msghdr { msg_iov: part, msg_iovlen: 1, .. }) if !part.is_null() => {
-                intercept(fd, (*part).iov_base, (*part).iov_len, kernel)
+            Some(&msghdr { msg_iov: parts, msg_iovlen: count, .. }) if !parts.is_null() => {
+                intercept(fd, slice::from_raw_parts(parts, count), kernel)
             }
             _ => kernel(),
         }

@@ -78,7 +78,7 @@ fn take_over<T: Outcome>(
     kernel: impl Fn(Text) -> T,
     ours: impl FnOnce(Node) -> Result<T>,
 ) -> T {
-    match guard(|| start.walk(&Tree::new(), link == Link::Follow)) {
+    match guard(|| start.walk(&Tree::current(), link == Link::Follow)) {
         Ok(Found::Ours(node)) => answer(|| ours(node)),
         Ok(Found::Kernel(path)) => kernel(path.as_ptr()),
         Err(_) => T::FAILURE,
@@ -92,5 +92,5 @@ fn answer<T: Outcome>(body: impl FnOnce() -> Result<T>) -> T {
 /// The node that a stand-in with this id is for, if this process has that device.
 #[cold]
 fn node_with(id: u32) -> Option<Node> {
-    guard(|| Ok(Tree::new().with_id(id))).ok()?
+    guard(|| Ok(Tree::current().with_id(id))).ok()?
 }

@@ -54,10 +54,10 @@ unsafe fn scan(
 unsafe fn hand_over(entries: &[dirent64], list: List, order: Order) -> c_int {
     // SAFETY: the caller's promise. Each block is as large as what is put there.
     unsafe {
-        let blocks: Vec<_> = entries.iter().map(|entry| libc::malloc(size_of_val(entry))).collect();
-        let array = libc::malloc(size_of_val(&*blocks).max(1));
+        let blocks: Vec<_> = entries.iter().map(|entry| allocate(size_of_val(entry))).collect();
+        let array = allocate(size_of_val(&*blocks).max(1));
         if array.is_null() || blocks.iter().any(|block| block.is_null()) {
-            blocks.into_iter().chain([array]).for_each(|block| libc::free(block));
+            blocks.into_iter().chain([array]).for_each(|block| free(block));
             Errno(libc::ENOMEM).set();
             return -1;
         }
@@ -72,6 +72,22 @@ unsafe fn hand_over(entries: &[dirent64], list: List, order: Order) -> c_int {
         list.write(array.cast());
     }
     entries.len() as c_int
+}
+
+/// Not inlined, for the reason that [`crate::allocator`] gives.
+#[inline(never)]
+fn allocate(len: usize) -> *mut c_void {
+    // SAFETY: takes no pointers.
+    unsafe { libc::malloc(len) }
+}
+
+/// # Safety
+///
+/// `block` is from [`allocate`], and is not used again.
+#[inline(never)]
+unsafe fn free(block: *mut c_void) {
+    // SAFETY: the caller's promise.
+    unsafe { libc::free(block) }
 }
 
 /// `glob_t`, with the members that the `libc` crate hides.
