@@ -7,6 +7,7 @@ use std::process::Command;
 
 use rfx_interop::{
     CProgram, Host, IFACE, Pair, Process, Run, librfx, rfx_binary, scratch_dir, wait_until,
+    workspace_dir,
 };
 
 fn rfx(host: &Host, arguments: &[&str]) -> Command {
@@ -242,8 +243,7 @@ fn an_unknown_libibverbs_is_refused_by_name() {
     let Pair { a, b: _b } = Pair::new();
     let future = CProgram::new("future-verbs.so", &["interop-tests/tests/cli/future_verbs.c"]);
     let future = future.flag("-shared").flag("-fPIC").flag("-Wl,-soname,libibverbs.so.1");
-    let versions = scratch_dir("bin").join("future-verbs.map");
-    fs::write(&versions, "IBVERBS_1.1 { global: *; };").unwrap();
+    let versions = workspace_dir().join("interop-tests/tests/cli/future_verbs.map");
     let future =
         future.flag(format!("-Wl,--as-needed,--version-script={}", versions.display())).build();
     let mut command = a.rfx(&[], "env");

@@ -5,7 +5,9 @@ use std::net::UdpSocket;
 use std::process::Command;
 use std::time::Duration;
 
-use rfx_interop::{CProgram, Host, IFACE, Link, Pair, Run, rfx_binary, scratch_dir, wait_until};
+use rfx_interop::{
+    CProgram, Host, IFACE, Link, Pair, Run, rfx_binary, scratch_dir, wait_until, workspace_dir,
+};
 use rfx_link::{Interface, Slot};
 use serde_json::Value;
 
@@ -206,6 +208,8 @@ fn the_kernel_and_rdma_core() {
 
     let future = CProgram::new("future-verbs.so", &["interop-tests/tests/cli/future_verbs.c"]);
     let future = future.flag("-shared").flag("-fPIC").flag("-Wl,-soname,libibverbs.so.1");
+    let versions = workspace_dir().join("interop-tests/tests/cli/future_verbs.map");
+    let future = future.flag(format!("-Wl,--version-script={}", versions.display()));
     let directory = scratch_dir("doctor-future");
     fs::copy(future.flag("-Wl,--as-needed").build(), directory.join("libibverbs.so.1")).unwrap();
     finds(doctor(&a, "").env("LD_LIBRARY_PATH", &directory), "rdma-core", "fail", "PRIVATE_99");

@@ -47,11 +47,12 @@ fn writes_and_reads_back(prefix: &Path, script: &str) {
         digest(&target).is_some() && digest(&target) == digest(&initiator),
         "{target}\n{initiator}"
     );
-    for output in [target, initiator] {
-        assert!(!output.stdout.contains("ERROR"), "{output}");
-        let [_, sent, received] = summary(&output);
-        assert!(sent.min(received) >= BYTES / 1500, "{output}");
-    }
+    assert!(
+        ![&target, &initiator].iter().any(|it| it.stdout.contains("ERROR")),
+        "{target}\n{initiator}"
+    );
+    let ([_, _, completed, ..], [.., taken]) = (summary(&initiator), summary(&target));
+    assert!(completed >= 2 * BYTES && taken >= BYTES, "{target}\n{initiator}");
 }
 
 #[test]

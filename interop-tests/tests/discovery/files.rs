@@ -102,6 +102,13 @@ fn the_c_library_serves_however_the_program_was_built() {
 }
 
 #[test]
+fn a_caller_of_the_old_glob_gets_that() {
+    let Pair { a, b: _b } = Pair::new();
+    let program = CProgram::new("old-glob", &["interop-tests/tests/discovery/old_glob.c"]).build();
+    a.rfx(&[], program).run();
+}
+
+#[test]
 fn other_paths_take_no_system_call_and_no_allocation_more() {
     let Pair { a, b: _b } = Pair::new();
     let program =

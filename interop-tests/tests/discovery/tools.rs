@@ -103,6 +103,8 @@ fn counters_are_summed_over_the_live_processes() {
         of_one >= 100 && of_both >= of_one + 100 && of_both <= sent + 20,
         "{of_one} {of_both} {sent}"
     );
+    // In each round a server reads, writes, and sends twice.
+    assert_eq!(number("hw_counters/messages_completed"), 2 * 50 * 4);
     let statistics = a.rfx(&[], "rdma").args(["statistic", "show"]).run().stdout;
     let shown = statistics.split(' ').skip_while(|word| *word != "rcvd_pkts").nth(1).unwrap();
     assert!(shown.parse::<u64>().unwrap() >= of_both, "{statistics}");
@@ -113,7 +115,9 @@ fn counters_are_summed_over_the_live_processes() {
     assert_eq!(elsewhere.stdout, "0\n");
 
     first.signal(libc::SIGSTOP);
-    wait_until("a sum is refused", || read("hw_counters/rcvd_pkts").stderr.contains("temporarily"));
+    wait_until("the stopped one is left out", || {
+        (100..of_both).contains(&number("hw_counters/rcvd_pkts"))
+    });
     first.kill();
     second.kill();
     assert_eq!(number("hw_counters/rcvd_pkts"), 0);

@@ -155,8 +155,7 @@ pub unsafe extern "C" fn query_port(
         let port = device.port()?;
         // The carrier comes and goes, not least when an XDP program is attached or detached.
         let up = Port::find(Some(&port.interface)).map_or(port.up, |now| now.up);
-        let bad_pkeys =
-            device.if_open().and_then(|it| it.counters().get("dropped_bad_pkey")).unwrap_or(0);
+        let bad_pkeys = device.if_open().map_or(0, |it| it.bad_pkeys());
         let (active_width, active_speed) = lanes(port.speed.unwrap_or(0));
         let ours = ibv_port_attr {
             state: if up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },

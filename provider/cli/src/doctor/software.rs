@@ -54,7 +54,7 @@ pub fn rdma_core(interface: &str) -> Finding {
         (false, Some(complaint)) => Fail.explained(complaint),
         (false, None) => Fail.found(
             format!("{release} does not list rfx0 ({}): {}", output.status, stderr.trim()),
-            "use a libibverbs that is built with libnl, and take any setcap or setuid off `rfx`",
+            "take any setcap or setuid off `rfx`",
         ),
     }
 }

@@ -3,6 +3,7 @@
 mod reach;
 mod supervise;
 mod tally;
+mod witness;
 
 use std::env;
 use std::ffi::{OsStr, OsString};

@@ -9,11 +9,13 @@ use std::process::{self, Child, Command, ExitStatus};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::process::{
-    Resource, Rlimit, getpid, getppid, getrlimit, set_parent_process_death_signal, setrlimit,
+    Pid, Resource, Rlimit, getpgid, getpgrp, getpid, getppid, getrlimit,
+    set_parent_process_death_signal, setrlimit,
 };
 
 use super::cannot_run;
 use super::tally::{Tally, Totals};
+use super::witness::Witness;
 use crate::words::counted;
 use crate::{Failure, Status};
 
@@ -36,9 +38,8 @@ pub fn run(program: &OsStr, command: &mut Command) -> Result<(), Failure> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
-    let failed = |error| format!("cannot count the traffic: {error}; check `ulimit -n`");
-    let status = wait(&mut child, &signals, &mut tally).map_err(failed)?;
-    let summary = summarize(&tally.finish().map_err(failed)?);
+    let status = wait(&mut child, &signals, &mut tally)?;
+    let summary = summarize(&tally.finish());
     if status.success() {
         return summary.map(say).map_err(|line| Status::Negative.because(line));
     }
@@ -73,18 +74,22 @@ fn set_disposition(signal: c_int, disposition: libc::sighandler_t) -> libc::sigh
 }
 
 fn wait(child: &mut Child, signals: &SignalFd, tally: &mut Tally) -> io::Result<ExitStatus> {
+    // After the program, so that it has seen no signal which the program has missed.
+    let (mut witness, program) = (Witness::start(), Pid::from_child(child));
     loop {
         if let Some(status) = child.try_wait()? {
             return Ok(status);
         }
-        tally.serve_until(signals.as_fd())?;
-        let Some(signal) = signals.read_signal()? else { continue };
+        tally.serve_until(signals.as_fd());
+        let Ok(Some(signal)) = signals.read_signal() else { continue };
         let number = signal.ssi_signo.cast_signed();
-        // The terminal's signals reach the program by themselves, but for a hangup that comes to us
-        // as the session's leader. Nor does the program get back what it has sent to its own group.
-        let is_from_another = signal.ssi_code <= 0 && signal.ssi_pid != child.id();
-        let is_leader = || rustix::process::getsid(None) == Ok(getpid());
-        if is_from_another || number == libc::SIGHUP && signal.ssi_code > 0 && is_leader() {
+        let was_for_group = witness.as_mut().and_then(|witness| witness.has_seen(number));
+        witness.take_if(|_| was_for_group.is_none());
+        let has_it = was_for_group == Some(true) && getpgid(Some(program)) == Ok(getpgrp());
+        // The program's own signals, and the news of our children, are for us.
+        let is_ours =
+            signal.ssi_pid == child.id() || number == libc::SIGCHLD && signal.ssi_code > 0;
+        if !has_it && !is_ours {
             // SAFETY: takes no pointers. The id is the child's until it has been waited for.
             unsafe { libc::kill(child.id().cast_signed(), number) };
         }
@@ -120,22 +125,27 @@ fn end_like(status: ExitStatus) -> ! {
 }
 
 /// The last line, which is an error if nothing crossed.
+///
+/// Frames alone prove nothing, since a connection that is refused takes some. Nor do messages alone,
+/// since binding a window counts as one.
 fn summarize(totals: &Totals) -> Result<String, String> {
-    let (sent, received) = (totals.ending_in("_tx_frames"), totals.ending_in("_rx_frames"));
+    let sum = |suffix| totals.ending_in(suffix) as usize;
     let opened = counted(totals.devices, "time");
-    match (totals.devices, sent, received) {
-        (0, ..) => {
-            Err("nothing crossed the device, which no process opened; check that the program \
-                        is set to use RDMA"
-                .into())
-        }
-        (_, 0, 0) => Err(format!(
+    let frames = sum("_tx_frames").saturating_add(sum("_rx_frames"));
+    let (completed, taken) = (sum("messages_completed"), sum("messages_taken"));
+    if totals.devices == 0 {
+        Err("nothing crossed the device, which no process opened; check that the program is set to use RDMA".into())
+    } else if frames == 0 || (completed, taken) == (0, 0) {
+        Err(format!(
             "nothing crossed the device, which was opened {opened}; check that the program did not \
              fall back to TCP or shared memory"
-        )),
-        _ => Ok(format!(
-            "the device was opened {opened}, sent {} and received {received}",
-            counted(sent as usize, "frame")
-        )),
+        ))
+    } else {
+        Ok(format!(
+            "the device was opened {opened}; it completed {} with {}, and took {taken} with {} from peers",
+            counted(completed, "request"),
+            counted(sum("bytes_completed"), "byte"),
+            counted(sum("bytes_taken"), "byte"),
+        ))
     }
 }

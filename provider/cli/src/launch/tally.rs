@@ -14,8 +14,8 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rfx_rnic::stat::TALLY;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketAddrUnix,
     SocketFlags, SocketType,
@@ -54,6 +54,8 @@ impl Totals {
 
 struct Device {
     connection: OwnedFd,
+    /// Keeps a descriptor's number free until the report comes.
+    room: Option<OwnedFd>,
     /// The counters' names, and the file that holds them.
     report: Option<(String, File)>,
 }
@@ -61,6 +63,10 @@ struct Device {
 impl Device {
     /// Takes in what it has sent, and returns whether it is still open.
     fn listen(&mut self) -> bool {
+        if net::recv(&self.connection, &mut [0u8; 1], RecvFlags::PEEK) == Err(Errno::AGAIN) {
+            return true;
+        }
+        self.room = None;
         let (mut names, mut space) =
             ([0; 1 << 14], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -138,38 +144,50 @@ impl Tally {
         (TALLY, value)
     }
 
-    /// Takes reports until `other` is readable.
-    pub fn serve_until(&mut self, other: BorrowedFd) -> io::Result<()> {
+    /// Takes reports until `other` is readable. Nothing that goes wrong here may end the program.
+    pub fn serve_until(&mut self, other: BorrowedFd) {
+        const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
         loop {
+            let is_stuck = !self.catch_up();
             let connections = self.open.iter().map(|device| device.connection.as_fd());
-            let all = [other, self.listener.as_fd()].into_iter().chain(connections);
+            let listener = (!is_stuck).then(|| self.listener.as_fd());
+            let all = [other].into_iter().chain(listener).chain(connections);
             let mut all: Vec<_> =
                 all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-            retry_on_intr(|| poll(&mut all, None))?;
-            if !all[0].revents().is_empty() {
-                return Ok(());
+            if poll(&mut all, is_stuck.then_some(&RETRY)).is_err() {
+                let _ = rustix::thread::nanosleep(&RETRY);
             }
-            self.catch_up()?;
+            if !all[0].revents().is_empty() {
+                return;
+            }
         }
     }
 
-    fn catch_up(&mut self) -> io::Result<()> {
+    /// Returns false if devices may be waiting for want of descriptors. Their reports keep.
+    fn catch_up(&mut self) -> bool {
         loop {
             for closed in self.open.extract_if(.., |device| !device.listen()) {
                 self.closed.add(&closed);
             }
+            // The kernel would drop a report's file that found no number free.
+            let Ok(room) = self.listener.try_clone() else { return false };
             match net::accept_with(&self.listener, FLAGS) {
-                Ok(connection) => self.open.push(Device { connection, report: None }),
-                Err(Errno::AGAIN) => return Ok(()),
-                Err(error) => return Err(error.into()),
+                Ok(connection) => {
+                    self.open.push(Device { connection, room: Some(room), report: None })
+                }
+                Err(error) => return error == Errno::AGAIN,
             }
         }
     }
 
     /// A device that is still open counts as it is now.
-    pub fn finish(mut self) -> io::Result<Totals> {
-        self.catch_up()?;
-        self.open.iter().for_each(|device| self.closed.add(device));
-        Ok(self.closed)
+    pub fn finish(mut self) -> Totals {
+        loop {
+            let is_complete = self.catch_up() || self.open.is_empty();
+            self.open.drain(..).for_each(|device| self.closed.add(&device));
+            if is_complete {
+                return self.closed;
+            }
+        }
     }
 }

@@ -13,6 +13,7 @@ use super::links::open_links;
 use crate::config::Mandate;
 use crate::control::Monitor;
 use crate::control::cm::{CmEnv, Hop};
+use crate::counters::Stat;
 use crate::engine::{Engine, background};
 use crate::network::LinkSet;
 use crate::nic::Nic;
@@ -89,6 +90,12 @@ impl Device {
         if let Some(monitor) = monitor {
             // A device that cannot be watched still works.
             running.server = Server::start(engine.clone()).ok();
+            if engine.nic().stats.are_reported() {
+                let shared = engine.clone();
+                let count = move || shared.workers.keep_counting_traffic();
+                let thread = sys::spawn_without_signals("rfx-tally", count);
+                running.threads.push(thread.map_err(Error::system("start the tally thread"))?);
+            }
             let nic = engine.workers.nic.clone();
             if nic.network.presence.is_some() {
                 let thread = sys::spawn_without_signals("rfx-presence", move || {
@@ -137,7 +144,16 @@ impl Device {
 
     /// What the device has sent, received and dropped so far.
     pub fn counters(&self) -> Counters {
+        if !self.nic().is_inherited() {
+            self.workers().count_traffic();
+        }
         self.nic().counters()
+    }
+
+    /// One of the counters. Unlike [`Self::counters`], this looks at no queue pair.
+    #[doc(hidden)]
+    pub fn bad_pkeys(&self) -> u64 {
+        self.nic().stats.get(Stat::BadPkey)
     }
 
     /// Why [`Config::capture`] gets no more frames, if it has stopped: one line with the remedy.
@@ -224,6 +240,7 @@ impl Drop for Running {
         self.engine.nic().thread.stop();
         // The last handle can be dropped by a waker, on one of these threads.
         for thread in threads.into_iter().filter(|it| it.thread().id() != thread::current().id()) {
+            thread.thread().unpark();
             let _ = thread.join();
         }
     }

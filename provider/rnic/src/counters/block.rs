@@ -34,7 +34,13 @@ pub const TALLY: &str = "RFX_TALLY";
 pub(crate) struct Row {
     /// The data path goes straight here.
     counts: NonNull<Counts>,
-    _block: Arc<Block>,
+    block: Arc<Block>,
+}
+
+impl Row {
+    pub fn is_reported(&self) -> bool {
+        matches!(*self.block, Block::Reported(_))
+    }
 }
 
 // SAFETY: the counts are atomics, and stay in place for as long as the block.
@@ -62,7 +68,7 @@ pub(super) fn rows(count: usize) -> Vec<Row> {
         Block::Private(rows) => rows,
         Block::Reported(reported) => reported.rows(),
     };
-    all.iter().map(|counts| Row { counts: counts.into(), _block: block.clone() }).collect()
+    all.iter().map(|counts| Row { counts: counts.into(), block: block.clone() }).collect()
 }
 
 #[derive(Debug)]

@@ -70,6 +70,10 @@ stats! {
     LinkDown => "link_downs",
     NarrowPath => "paths_too_small",
     Wakeup => "background_wakeups",
+    MessagesCompleted => "messages_completed",
+    BytesCompleted => "bytes_completed",
+    MessagesTaken => "messages_taken",
+    BytesTaken => "bytes_taken",
 }
 
 impl From<Counter> for Stat {
@@ -138,6 +142,11 @@ impl Stats {
     pub fn new(workers: usize) -> Self {
         let mut rows = block::rows(workers + 1);
         Self { common: rows.remove(0), workers: rows.into() }
+    }
+
+    /// Whether another process reads them.
+    pub fn are_reported(&self) -> bool {
+        self.common.is_reported()
     }
 
     pub fn add(&self, stat: Stat, count: usize) {

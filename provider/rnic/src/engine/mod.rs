@@ -241,6 +241,7 @@ impl Engine {
     /// Sends every ACK that is owed, and waits for the flight records that are being written.
     pub fn flush(&self) {
         self.workers.answer_all();
+        self.workers.count_traffic();
         self.nic().links().wire.link.control().drain();
         self.nic().recorder.settle();
     }

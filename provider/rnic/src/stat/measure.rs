@@ -24,6 +24,7 @@ pub(super) fn measure(
     pause: impl Fn(Duration) -> Option<()>,
 ) -> Option<Snapshot> {
     let nic = &workers.nic;
+    workers.count_traffic();
     let (start, counted, stopwatch) = (Instant::now(), nic.counters(), nic.commit_times.start());
     let before = survey(workers);
     let gauges = |qp: &Surveyed| workers.lock(qp.id.worker).gauges(qp.id);
@@ -45,6 +46,7 @@ pub(super) fn measure(
         received += after.received.since(qp.gauges.received);
     }
     let seconds = start.elapsed().as_secs_f64();
+    workers.count_traffic();
     let counters = nic.counters();
     let counters = counters.iter().zip(counted.iter()).map(|((name, total), (_, earlier))| {
         (name.into(), Count { total, per_second: total.saturating_sub(earlier) as f64 / seconds })

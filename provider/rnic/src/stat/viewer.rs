@@ -18,6 +18,8 @@ use crate::sys;
 
 /// How much longer than the measurement a device may take.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// The same for a process that is seen to be stopped. A tracer stops one for less.
+const GLANCE: Duration = Duration::from_millis(100);
 const LONGEST_ANSWER: usize = 1 << 20;
 
 /// What the devices of a network namespace have said.
@@ -69,10 +71,10 @@ pub fn ask_all(pids: &[i32], length: Duration) -> io::Result<Answers> {
             asked.push((socket, (pid, uid)));
         }
     }
-    let deadline = Instant::now() + length + PATIENCE;
+    let due = Instant::now() + length;
     all.answers.extend(asked.into_iter().map(|(socket, process)| Answer {
         process: Some(process),
-        line: read_line(&socket, deadline),
+        line: read_line(&socket, process.0, due),
     }));
     Ok(all)
 }
@@ -113,22 +115,30 @@ fn call(socket: &OwnedFd, name: &str) -> Result<(i32, u32), Errno> {
     sys::peer_of(socket).ok_or(Errno::NOTCONN)
 }
 
-fn read_line(socket: &OwnedFd, deadline: Instant) -> io::Result<Vec<u8>> {
+fn is_stopped(pid: i32) -> bool {
+    let status = read_file(format!("/proc/{pid}/stat")).unwrap_or_default();
+    status.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['T', 't']))
+}
+
+fn read_line(socket: &OwnedFd, pid: i32, due: Instant) -> io::Result<Vec<u8>> {
     let fail = |kind, why| Err(io::Error::new(kind, why));
     let (mut line, mut chunk) = (Vec::new(), vec![0; 1 << 16]);
     while !line.ends_with(b"\n") {
-        // Past the deadline, take only what has come already.
-        let left = deadline.saturating_duration_since(Instant::now());
+        // Once we give up, we take only what has come already.
+        let gives_up = || due.elapsed() > PATIENCE || due.elapsed() > GLANCE && is_stopped(pid);
         match rustix::io::read(socket, &mut chunk[..]) {
             Ok(_) if line.len() > LONGEST_ANSWER => {
                 return fail(ErrorKind::InvalidData, "its answer is too long");
             }
             Ok(len @ 1..) => line.extend(&chunk[..len]),
-            Err(Errno::AGAIN) if left.is_zero() => {
+            Err(Errno::AGAIN) if gives_up() => {
                 return fail(ErrorKind::TimedOut, "it did not answer in time; is it stopped?");
             }
             Err(Errno::AGAIN) => {
-                _ = poll(&mut [PollFd::new(socket, PollFlags::IN)], left.try_into().ok().as_ref())
+                _ = poll(
+                    &mut [PollFd::new(socket, PollFlags::IN)],
+                    (GLANCE / 4).try_into().ok().as_ref(),
+                )
             }
             _ => {
                 return fail(

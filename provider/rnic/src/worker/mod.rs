@@ -24,6 +24,7 @@ mod scheduler;
 mod shared_claims;
 mod srq;
 mod stopped_peer;
+mod traffic;
 mod transfers;
 mod transmit;
 mod xrc;

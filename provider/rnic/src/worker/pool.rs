@@ -261,6 +261,7 @@ impl Workers {
         let mut placement = self.placement.lock();
         let mut worker = self.lock(qp.worker);
         let mut state = worker.qps.remove(qp.key)?;
+        state.count_traffic(&self.nic.stats);
         worker.routes.remove(&mut state.transport);
         worker.by_number.remove(state.data.qpn.get());
         self.owners[state.data.qpn.get() as usize % NUMBERS].store(0, Relaxed);

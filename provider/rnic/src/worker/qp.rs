@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rfx_transport::{Claims, QueuePair as Transport, Time};
+use rfx_transport::{Claims, Progress, QueuePair as Transport, Time};
 use rfx_wire::{Psn, Qpn};
 
 use super::chained::Chain;
@@ -98,6 +98,8 @@ pub(crate) struct QpData {
     /// When the scheduler calls. It may be early, so that a deadline that recedes costs nothing.
     pub(super) timer: Time,
     pub turns: Turns,
+    /// How much of its traffic is in the device's counters.
+    pub(super) counted: [Progress; 2],
 }
 
 impl QpState {
@@ -134,6 +136,7 @@ impl QpState {
             events: Events::default(),
             timer: Time::NEVER,
             turns: Turns::default(),
+            counted: Default::default(),
         };
         Self { transport, data }
     }

@@ -3,12 +3,20 @@
 use rfx_wire::Service;
 
 use super::QueuePair;
-use crate::{CommitMode, Gauge, Gauges, PathState, Stall};
+use crate::{CommitMode, Gauge, Gauges, PathState, Progress, Stall};
 
 impl QueuePair {
     /// For one that may be on a path, see [`Paths::gauges`](crate::Paths::gauges).
     pub fn gauges(&self) -> Gauges {
         self.gauges_on(None)
+    }
+
+    /// What its own requests have moved, and what the peer's have brought, over all its connections.
+    pub fn traffic(&self) -> [Progress; 2] {
+        let [mut sent, mut received] = self.earlier_traffic;
+        sent += self.requester.progress(&self.params);
+        received += self.responder.taken;
+        [sent, received]
     }
 
     pub(crate) fn gauges_on(&self, path: Option<PathState>) -> Gauges {

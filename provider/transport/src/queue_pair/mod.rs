@@ -71,6 +71,8 @@ pub struct QueuePair {
     draining: bool,
     /// Requests and results take turns, so that neither starves the other.
     responders_turn: bool,
+    /// Its [traffic](Self::traffic) up to the last reset.
+    earlier_traffic: [crate::Progress; 2],
 }
 
 impl QueuePair {
@@ -85,6 +87,7 @@ impl QueuePair {
             state: State::Reset,
             params: Params::default(),
             capacity,
+            earlier_traffic: Default::default(),
             requester: Watched::new(Requester::new(Psn::default())),
             responder: Watched::new(Responder::new(Default::default())),
             negotiation: Negotiation::default(),
@@ -133,6 +136,7 @@ impl QueuePair {
         self.expect_anything();
         match (self.state, state) {
             (_, State::Reset) => {
+                self.earlier_traffic = self.traffic();
                 self.responder.reset(host);
                 self.negotiation.reset();
                 self.congestion = Congestion::new(*self.congestion.settings());

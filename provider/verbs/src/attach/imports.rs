@@ -12,6 +12,7 @@ const DT_STRTAB: i64 = 5;
 const DT_SYMTAB: i64 = 6;
 const DT_RELA: i64 = 7;
 const DT_RELASZ: i64 = 8;
+const DT_STRSZ: i64 = 10;
 const DT_JMPREL: i64 = 23;
 const DT_VERDEF: i64 = 0x6fff_fffc;
 
@@ -47,6 +48,16 @@ pub fn defining(version: &CStr) -> Vec<(CString, usize)> {
     let mut found = Vec::new();
     each_object(&mut |name, image| {
         found.extend(image.defines(version).then(|| (name.into(), image.base)))
+    });
+    found
+}
+
+/// Whether a loaded object calls one of `functions`, and was built before they had `version`.
+pub fn any_caller_predates(functions: &[&CStr], version: &CStr) -> bool {
+    let mut found = false;
+    each_object(&mut |_, image| {
+        found |=
+            image.imports().any(|(name, _)| functions.contains(&name)) && !image.mentions(version);
     });
     found
 }
@@ -104,17 +115,7 @@ impl Image {
         &self,
         replacement: impl Fn(&[u8]) -> Option<*const ()>,
     ) -> io::Result<()> {
-        let (Some(symbols), Some(names)) = (self.table(DT_SYMTAB), self.table(DT_STRTAB)) else {
-            return Err(io::Error::other("it has no dynamic symbols"));
-        };
-        let lazy = self.relocations(DT_JMPREL, DT_PLTRELSZ);
-        for relocation in lazy.iter().chain(self.relocations(DT_RELA, DT_RELASZ)) {
-            // SAFETY: the loader has relied on the same index and offset.
-            let name = unsafe {
-                let symbol =
-                    &*(symbols as *const Elf64_Sym).add((relocation.r_info >> 32) as usize);
-                CStr::from_ptr((names as *const c_char).add(symbol.st_name as usize))
-            };
+        for (name, relocation) in self.imports() {
             if let Some(function) = replacement(name.to_bytes()) {
                 let slot = self.base + relocation.r_offset as usize;
                 // SAFETY: the slot is aligned, writable meanwhile, and holds such a function.
@@ -125,6 +126,32 @@ impl Image {
             }
         }
         Ok(())
+    }
+
+    /// Each relocation, with the name of its symbol.
+    fn imports(&self) -> impl Iterator<Item = (&CStr, &Elf64_Rela)> {
+        let tables = self.table(DT_SYMTAB).zip(self.table(DT_STRTAB));
+        let lazy = self.relocations(DT_JMPREL, DT_PLTRELSZ);
+        lazy.iter().chain(self.relocations(DT_RELA, DT_RELASZ)).filter_map(move |relocation| {
+            let (symbols, names) = tables?;
+            // SAFETY: the loader has relied on the same index and offset.
+            let name = unsafe {
+                let symbol =
+                    &*(symbols as *const Elf64_Sym).add((relocation.r_info >> 32) as usize);
+                CStr::from_ptr((names as *const c_char).add(symbol.st_name as usize))
+            };
+            Some((name, relocation))
+        })
+    }
+
+    /// Whether a symbol or a version of this name could be in it.
+    fn mentions(&self, name: &CStr) -> bool {
+        let (Some(start), Some(len)) = (self.table(DT_STRTAB), self.dynamic(DT_STRSZ)) else {
+            return false;
+        };
+        // SAFETY: the dynamic segment says that the strings lie there.
+        let strings = unsafe { slice::from_raw_parts(start as *const u8, len) };
+        strings.split(|&byte| byte == 0).any(|string| string.ends_with(name.to_bytes()))
     }
 
     fn while_writable(&self, address: usize, write: impl FnOnce()) -> io::Result<()> {

@@ -13,6 +13,7 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
+pub use imports::any_caller_predates;
 pub use kernel::{has_kernel_devices, warn_of_rivals};
 pub use library::Library;
 use rfx_link::between_forks;

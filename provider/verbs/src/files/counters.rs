@@ -46,7 +46,7 @@ pub fn of_hardware() -> impl Iterator<Item = (&'static str, Sum)> {
 pub struct Totals(BTreeMap<String, u64>);
 
 impl Totals {
-    /// Fails rather than leave out a process that does not answer, as a stopped one does not.
+    /// A process that is silent, as a stopped one is, is left out.
     pub fn of(number: usize) -> Result<Self> {
         /// A device hangs up as it closes, and while it has too many viewers.
         const ATTEMPTS: u32 = 8;
@@ -56,7 +56,6 @@ impl Totals {
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {
                     std::thread::sleep(Duration::from_millis(1 << attempt));
                 }
-                Err(error) if error.kind() == ErrorKind::TimedOut => break,
                 result => return Ok(result?),
             }
         }
@@ -67,7 +66,10 @@ impl Totals {
         let mut totals = BTreeMap::<_, u64>::new();
         for answer in stat::ask_all(&[], Duration::ZERO)?.answers {
             // Anybody can listen under such a name, and take no calls.
-            let Some(_) = answer.process else { continue };
+            let is_silent = answer.line.as_ref().is_err_and(|it| it.kind() == ErrorKind::TimedOut);
+            if answer.process.is_none() || is_silent {
+                continue;
+            }
             let snapshot: Snapshot = serde_json::from_slice(&answer.line?)?;
             if snapshot.interface == interface {
                 for (name, count) in snapshot.counters {

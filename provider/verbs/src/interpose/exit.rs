@@ -84,7 +84,7 @@ macro_rules! leaving {
 
 /// Programs that were built before glibc 2.34 count on this version's `ESRCH` for a thread that has
 /// ended. Later ones can count on neither answer.
-const FIRST_GLIBC: &CStr =
+pub const FIRST_GLIBC: &CStr =
     if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
 
 leaving! {

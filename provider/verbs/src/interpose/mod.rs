@@ -16,7 +16,7 @@ mod syscall;
 
 pub use define::Outcome;
 pub(crate) use define::stand_in_for;
-pub use exit::sees_every_exit;
+pub use exit::{FIRST_GLIBC, sees_every_exit};
 pub use fd_set::FdSet;
 pub(crate) use next::next;
 pub use next::{Next, missing};

@@ -31,7 +31,7 @@ impl Kernel {
             Some(outcome) => return outcome,
         }
         let node = Node::open()?;
-        relay::start(node.clone())?;
+        relay::start(&node)?;
         self.0.insert(node).create_id(handle, kind)
     }
 

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
 
-use rfx_link::Private;
+use rfx_link::{EventFd, Private};
 use rfx_rnic::cm::{PortSpace, Service};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags, open};
@@ -17,7 +17,28 @@ use crate::cm::context::Setting;
 use crate::cm::convert;
 use crate::cm::message::Message;
 
-pub struct Node(Private<OwnedFd>);
+pub struct Node(Arc<Descriptors>);
+
+/// What a thread can wait on without keeping the node alive.
+pub struct Descriptors {
+    node: Private<OwnedFd>,
+    dropped: EventFd,
+}
+
+impl Descriptors {
+    /// Returns when there is an event, or the node has been dropped.
+    pub fn await_event(&self) {
+        let mut both =
+            [PollFd::new(&self.node, PollFlags::IN), PollFd::new(&self.dropped, PollFlags::IN)];
+        let _ = poll(&mut both, None);
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.0.dropped.signal();
+    }
+}
 
 /// The name under which the kernel reports the events of one of our handles. It takes 0 for none.
 pub fn uid_of(handle: u32) -> u64 {
@@ -37,7 +58,8 @@ impl Node {
     pub fn open() -> Result<Arc<Self>> {
         let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK;
         let fd = Private::open(|| open(c"/dev/infiniband/rdma_cm", flags, Mode::empty()));
-        Ok(Arc::new(Self(fd.map_err(std::io::Error::from)?)))
+        let (node, dropped) = (fd.map_err(std::io::Error::from)?, EventFd::new()?);
+        Ok(Arc::new(Self(Arc::new(Descriptors { node, dropped }))))
     }
 
     pub fn create_id(
@@ -61,8 +83,8 @@ impl Node {
         KernelId { node: self.clone(), id }
     }
 
-    pub fn await_event(&self) {
-        let _ = poll(&mut [PollFd::new(&self.0, PollFlags::IN)], None);
+    pub fn descriptors(&self) -> Arc<Descriptors> {
+        self.0.clone()
     }
 
     pub fn take_event(&self) -> Result<rdma_ucm_event_resp> {
@@ -96,7 +118,7 @@ impl Node {
     /// `len` bytes are readable, and are a command whose pointers are good.
     unsafe fn write(&self, command: *const c_void, len: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        let written = unsafe { libc::write(self.0.as_raw_fd(), command, len) };
+        let written = unsafe { libc::write(self.0.node.as_raw_fd(), command, len) };
         ensure(written >= 0, Errno::last())
     }
 }

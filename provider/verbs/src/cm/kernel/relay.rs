@@ -6,14 +6,16 @@ use rfx_rnic::spawn_without_signals;
 
 use super::node::{self, Node};
 use crate::abi::rdma_cm::EventType;
-use crate::boundary::{Errno, Result, guard};
+use crate::boundary::{ENOENT, Errno, Result, guard};
 use crate::cm::table::{self, Posted};
 
-/// It runs until the kernel refuses the node.
-pub fn start(node: Arc<Node>) -> Result<()> {
+/// It runs until the kernel refuses the node, or that has been replaced and its last ID is gone.
+pub fn start(node: &Arc<Node>) -> Result<()> {
+    let (descriptors, node) = (node.descriptors(), Arc::downgrade(node));
     let relay = move || {
-        while matches!(guard(|| move_one(&node)), Ok(()) | Err(Errno(libc::EAGAIN))) {
-            node.await_event();
+        let step = || move_one(&node.upgrade().ok_or(ENOENT)?);
+        while matches!(guard(step), Ok(()) | Err(Errno(libc::EAGAIN))) {
+            descriptors.await_event();
         }
     };
     spawn_without_signals("rfx-kernel-cm", relay)?;

@@ -2,15 +2,17 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use libc::{AT_FDCWD, dirent64};
 
 use super::directories::parent_named;
 use super::{Link, Text, bytes, route};
+use crate::attach::any_caller_predates;
 use crate::boundary::{Errno, ensure, guard};
 use crate::files::tree::ROOTS;
 use crate::files::{listing, stand_in};
-use crate::interpose::stand_in_for;
+use crate::interpose::{FIRST_GLIBC, next, stand_in_for};
 
 type List = *mut *mut *mut dirent64;
 type Filter = Option<unsafe extern "C-unwind" fn(*const dirent64) -> c_int>;
@@ -104,6 +106,20 @@ struct Glob {
 /// The first `glob` that matches a link that leads nowhere. An older `dlsym` finds the one before.
 const WITH_LSTAT: &CStr = c"GLIBC_2.27";
 
+type GlobFunction = unsafe extern "C-unwind" fn(Text, c_int, *const (), *mut Glob) -> c_int;
+
+/// The `glob` before that, if the caller with this `opendir` of its own may have been built for it.
+/// Such a caller has left garbage in the place of `lstat`.
+fn older_glob(opendir: usize) -> Option<GlobFunction> {
+    /// The last `opendir` that was found to be new, and the last that was found to be old.
+    static KNOWN: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+    let known = KNOWN.iter().position(|known| known.load(Relaxed) == opendir);
+    let age =
+        known.unwrap_or_else(|| any_caller_predates(&[c"glob", c"glob64"], WITH_LSTAT).into());
+    KNOWN[age].store(opendir, Relaxed);
+    (age == 1).then(|| next!(c"glob" @ FIRST_GLIBC as GlobFunction).get())?
+}
+
 fn may_reach_us(pattern: &[u8]) -> bool {
     let names_a_root = pattern.windows(ROOTS[0].len()).any(|part| part == ROOTS[0].as_bytes());
     [b"/sys", b"/dev"].iter().any(|top| pattern.starts_with(*top))
@@ -119,7 +135,11 @@ stand_in_for! {
         scan((at, path), list, filter, order, |path| next(at, path, list, filter, order))
     }
     fn [glob glob64] @ WITH_LSTAT (pattern: Text, flags: c_int, on_error: *const (), found: *mut Glob) -> c_int = |next| {
-        if flags & libc::GLOB_ALTDIRFUNC != 0 || found.is_null() || !may_reach_us(bytes(pattern)) {
+        if flags & libc::GLOB_ALTDIRFUNC != 0 && !found.is_null() {
+            let opendir = (*found).functions[2];
+            return older_glob(opendir.addr()).unwrap_or(next)(pattern, flags, on_error, found);
+        }
+        if found.is_null() || !may_reach_us(bytes(pattern)) {
             return next(pattern, flags, on_error, found);
         }
         (*found).functions =

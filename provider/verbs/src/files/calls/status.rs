@@ -8,7 +8,7 @@ use super::{Link, Text, bytes, node_with, route};
 use crate::boundary::{Errno, Result, ensure};
 use crate::files::tree::Node;
 use crate::files::{stand_in, status};
-use crate::interpose::stand_in_for;
+use crate::interpose::{FIRST_GLIBC, stand_in_for};
 
 type Stat = *mut libc::stat;
 
@@ -129,7 +129,5 @@ stand_in_for! {
     }
 }
 
-const FIRST_GLIBC: &std::ffi::CStr =
-    if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
 const WITH_AT_CALLS: &std::ffi::CStr =
     if cfg!(target_arch = "x86_64") { c"GLIBC_2.4" } else { c"GLIBC_2.17" };
