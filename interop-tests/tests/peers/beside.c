@@ -1,6 +1,8 @@
 /* librdmacm on rfx0 and the kernel's rxe0 in one process. ADDRESS is that of rfx0. */
 #include "../cm/rig.h"
 
+#include <sys/stat.h>
+
 static const char KERNELS[] = "192.0.2.2";
 
 static int is_on(struct rdma_cm_id *id, const char *device) {
@@ -78,11 +80,30 @@ static void a_group_is_joined(void) {
     CHECK(!rdma_leave_multicast(member, address("239.1.2.3", 0)) && !rdma_destroy_id(member));
 }
 
+static long threads(void) {
+    struct stat tasks;
+    CHECK(!stat("/proc/self/task", &tasks));
+    return (long)tasks.st_nlink;
+}
+
+/* The kernel refuses a node after each change of credentials, so rfx opens another. */
+static void a_replaced_node_leaves_no_thread(void) {
+    long before = threads();
+    for (int round = 0; round < 4; round++) {
+        CHECK(!setgid(getgid()));
+        struct rdma_cm_id *id = new_id(NULL, RDMA_PS_TCP);
+        CHECK(!rdma_bind_addr(id, address(KERNELS, 0)) && !rdma_destroy_id(id));
+    }
+    for (int waited = 0; threads() > before + 1; waited++)
+        CHECK(waited < PATIENCE_MS && !usleep(1000));
+}
+
 /* In one process, since each start is slow under emulation. */
 static void all(void) {
     a_wildcard_hears_both();
     a_group_is_joined();
     an_address_chooses();
+    a_replaced_node_leaves_no_thread();
 }
 
 int main(int argc, char **argv) {
