@@ -112,11 +112,20 @@ fn the_local_path_is_open_to_users_with_cap_net_raw_and_to_no_others() {
     assert!(server.finish().frames("local_rx") > 0);
 }
 
-#[test]
-fn another_user_reaches_only_the_queue_pairs_that_root_connects_to_it() {
+fn run_users(case: &str) {
     let Pair { a, b: _b } = Pair::new();
     let program = CProgram::new("users", &["interop-tests/tests/processes/users.c"]).build();
-    a.rfx(&[], program).env("RFX_RECORDS", "off").run();
+    a.rfx(&[], program).arg(case).env("RFX_RECORDS", "off").run();
+}
+
+#[test]
+fn another_user_reaches_only_the_queue_pairs_that_root_connects_to_it() {
+    run_users("guest");
+}
+
+#[test]
+fn a_daemon_that_has_given_up_root_gets_its_users_datagrams() {
+    run_users("daemon");
 }
 
 /// The client is in a PID namespace of its own, so it cannot see that the server has `CAP_NET_RAW`,

@@ -50,7 +50,7 @@ pub use icmp::{Icmp, IcmpMessage};
 pub use interface::{Interface, gid_of};
 pub use link::{Backlog, Build, Busy, Control, Deliver, Link, MAX_TX_QUEUES, RxQueue, TxQueue};
 pub use links::{Links, XdpUse};
-pub use local::Admission;
+pub use local::{Admission, Refusal};
 pub use memory::MemoryLink;
 pub use multicast::Membership;
 pub use next_hop::{Effort, FirstHop};

@@ -132,8 +132,8 @@ pub trait Control: Send + Sync {
     }
 
     /// Lets the frames between our queue pair and theirs pass while the result is kept, whoever's
-    /// that is. If they cannot, it fails with that user.
-    fn admit(&self, _ours: u32, _theirs: u32) -> Result<Option<crate::Admission>, u32> {
+    /// that is. Every connection within the host has to ask.
+    fn admit(&self, _ours: u32, _theirs: u32) -> Result<Option<crate::Admission>, crate::Refusal> {
         Ok(None)
     }
 

@@ -9,6 +9,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -24,10 +25,13 @@ use super::peek::PeekTable;
 use super::ring::{self, Reader, Writer};
 use crate::descriptors::{briefly, read_file};
 use crate::fork::Private;
-use crate::{Slot, sys};
+use crate::{Deliver, MAX_JUMBO_FRAME, Slot, sys};
 
 /// The version of the greeting and of the rings' layout.
 const VERSION: u8 = 1;
+/// Beside the slot in a greeting: the sender does not trust us, and takes frames on no other channel.
+const AS_GUEST: u8 = Slot::COUNT;
+const RECEIVE_BATCH: usize = 64;
 const SEND_FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 pub type Socket = Private<OwnedFd>;
@@ -38,9 +42,21 @@ pub struct Channel {
     pub socket: Socket,
     pub reader: Reader,
     /// Set if the peer is not trusted.
-    pub guests: Option<Arc<Guests>>,
-    /// The peer is gone. Its last frames may still be in the ring.
+    pub guests: Option<Guests>,
+    pub standing: Standing,
+    /// One side has hung up. The peer's last frames may still be in the ring.
     pub closed: AtomicBool,
+}
+
+/// What is known of whether the peer reads a channel.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    Welcome,
+    /// We have opened it to another user's listener, which may hang up on us. It may also have
+    /// become our user since it began to listen.
+    Doubtful,
+    /// The peer has opened it for us as its guest.
+    Invited,
 }
 
 /// The result of reading the first message on a connection that was accepted.
@@ -51,32 +67,33 @@ pub enum Greeting {
 }
 
 impl Channel {
-    /// Connects to the device in slot `peer`, if there is one, and the two trust each other.
+    /// Connects to the device in slot `peer`, if there is one, and we trust it.
     pub fn connect(
         slot: &Slot,
         peer: u8,
         peek_table: &Arc<PeekTable>,
     ) -> io::Result<Option<(Arc<Self>, Writer)>> {
-        let is_friend = |socket: &Socket| {
-            user_of(socket) == Some(geteuid().as_raw())
-                || is_trusted(socket) && Identity::now().is_privileged
-        };
-        let socket = slot.connect(peer)?.filter(is_friend);
+        let socket = slot.connect(peer)?.filter(is_trusted);
         socket.map(|socket| Self::greet(slot, (peer, socket), None, peek_table)).transpose()
     }
 
     pub fn greet(
         slot: &Slot,
         (peer, socket): (u8, Socket),
-        guests: Option<Arc<Guests>>,
+        guests: Option<Guests>,
         peek_table: &Arc<PeekTable>,
     ) -> io::Result<(Arc<Self>, Writer)> {
         let (file, writer, reader) = ring::create(peek_table)?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut rights, files) = (SendAncillaryBuffer::new(&mut space), [file.as_fd()]);
         rights.push(SendAncillaryMessage::ScmRights(&files));
-        net::sendmsg(&socket, &[IoSlice::new(&[VERSION, slot.number()])], &mut rights, SEND_FLAGS)?;
-        Ok((Arc::new(Self { peer, socket, reader, guests, closed: false.into() }), writer))
+        let greeting = [VERSION, slot.number() | if guests.is_some() { AS_GUEST } else { 0 }];
+        net::sendmsg(&socket, &[IoSlice::new(&greeting)], &mut rights, SEND_FLAGS)?;
+        let is_ours = user_of(&socket) == Some(geteuid().as_raw());
+        let standing =
+            if is_ours || guests.is_some() { Standing::Welcome } else { Standing::Doubtful };
+        let channel = Self { peer, socket, reader, guests, standing, closed: false.into() };
+        Ok((Arc::new(channel), writer))
     }
 
     pub fn accept(socket: Socket, peek_table: &Arc<PeekTable>) -> Greeting {
@@ -93,17 +110,48 @@ impl Channel {
         match received.map(|message| message.bytes) {
             Err(Errno::AGAIN | Errno::INTR) => Greeting::NotYet(socket),
             Ok(2)
-                if let [VERSION, peer @ ..Slot::COUNT] = greeting
+                if let [VERSION, sender] = greeting
                     && let Some(RecvAncillaryMessage::ScmRights(mut files)) =
                         rights.drain().next()
                     && let Some(file) = files.next()
                     && let Ok((writer, reader)) = ring::adopt(file.as_fd(), peek_table) =>
             {
-                let channel = Self { peer, socket, reader, guests: None, closed: false.into() };
+                let (peer, closed) = (sender & !AS_GUEST, false.into());
+                let standing = if peer == sender { Standing::Welcome } else { Standing::Invited };
+                let channel = Self { peer, socket, reader, guests: None, standing, closed };
                 Greeting::Received(Arc::new(channel), writer)
             }
             _ => Greeting::Refused,
         }
+    }
+
+    /// Delivers a batch of frames by way of `buffer`. Returns how many it took, and whether more can come.
+    #[inline]
+    pub fn receive(&self, buffer: &mut [u8; MAX_JUMBO_FRAME], deliver: Deliver) -> (usize, bool) {
+        // A closed channel is drained to its end, since its last frame may be the ACK of a commit.
+        let closed = self.closed.load(Acquire);
+        let all = (ring::CAPACITY / ring::RECORD_ALIGN) as usize;
+        let limit = if closed { all } else { RECEIVE_BATCH };
+        let count = match &self.guests {
+            None => self.reader.drain(limit, buffer, deliver),
+            Some(guests) => self.reader.drain(limit, buffer, &mut |frame| {
+                if guests.may_deliver(frame) {
+                    deliver(frame);
+                }
+            }),
+        };
+        // A corrupt ring fills every batch, so shorter ones need not pay for the check.
+        if count == limit && self.reader.is_corrupt() {
+            self.hang_up();
+            return (count, false);
+        }
+        (count, !closed)
+    }
+
+    /// Both sides then close it, as if the other had ended. The peer still reads what it was sent.
+    pub fn hang_up(&self) {
+        self.closed.store(true, Release);
+        let _ = net::shutdown(&self.socket, net::Shutdown::Both);
     }
 
     pub fn wake_peer(&self) {
@@ -117,7 +165,7 @@ impl Channel {
         matches!(received, Ok((1, _)) | Err(Errno::AGAIN | Errno::INTR))
     }
 
-    /// Whether the peer is gone. It leaves any wake-up where it is.
+    /// Whether either side has hung up. It leaves any wake-up where it is.
     pub fn is_hung_up(&self) -> bool {
         let mut request = [PollFd::new(&self.socket, PollFlags::empty())];
         poll(&mut request, Some(&Timespec::default())) == Ok(1)
@@ -172,4 +220,37 @@ fn has_net_raw(process: Pid) -> bool {
     matches!((theirs, read_file("/proc/self/uid_map")), (Ok(theirs), Ok(ours)) if theirs == ours)
         && capabilities(Some(process))
             .is_ok_and(|sets| sets.permitted.contains(CapabilitySet::NET_RAW))
+}
+
+#[cfg(test)]
+pub mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    /// Our end of a channel to a guest, and the guest's.
+    pub fn with_guest() -> [(Arc<Channel>, Writer); 2] {
+        let table = PeekTable::new(2).unwrap();
+        let ends = <[_; 2]>::from(UnixStream::pair().unwrap());
+        let [ours, theirs] = ends.map(|end| Private::open(|| io::Result::Ok(end.into())).unwrap());
+        let ours = Channel::greet(&Slot::alone(), (1, ours), Some(Guests::default()), &table);
+        let Greeting::Received(channel, writer) = Channel::accept(theirs, &table) else {
+            panic!("no greeting came");
+        };
+        assert!(channel.peer == 0 && channel.standing == Standing::Invited);
+        [ours.unwrap(), (channel, writer)]
+    }
+
+    #[test]
+    fn a_position_that_no_records_lead_to_ends_the_channel() {
+        let far = 2 * ring::CAPACITY;
+        for (written, is_sound) in
+            [(ring::CAPACITY, true), (1, false), (8200, false), (far, false), (!63, false)]
+        {
+            let [(ours, _), (theirs, writer)] = with_guest();
+            writer.claim(written);
+            let (_, is_open) = ours.receive(&mut [0; _], &mut |_| panic!("it is not admitted"));
+            assert_eq!([is_open, !theirs.is_hung_up()], [is_sound; 2], "{written}");
+        }
+    }
 }

@@ -16,7 +16,7 @@ mod peers;
 mod ring;
 
 use std::net::Ipv6Addr;
-use std::ops::Range;
+use std::ops::{DerefMut, Range};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -28,15 +28,14 @@ use parking_lot::Mutex;
 use rfx_wire::{Frame, Hello, KeepAlive};
 
 use self::channel::Channel;
-pub use self::guests::Admission;
-use self::peers::Peers;
+pub use self::guests::{Admission, Refusal};
 pub use self::peers::Turnover;
+use self::peers::{Peers, Sender};
 use crate::{
     Build, Busy, Control, Deliver, Link, MANAGEMENT_QP, MAX_FRAME, MAX_JUMBO_FRAME, MULTICAST_QP,
     RxQueue, Slot, TxQueue, VLAN_TAG,
 };
 
-const RECEIVE_BATCH: usize = 64;
 /// A ring that stays full for this long loses frames as a wire would, so that senders time out.
 const STALL_LIMIT: Duration = Duration::from_millis(500);
 
@@ -64,19 +63,68 @@ impl LocalLink {
         Ok(Self { peers: Peers::open(slot)?, receiving, unused: true.into(), received, dropped })
     }
 
-    /// Builds frames in `peer`'s ring, for `qpn`. Returns how many, or `None` if frames for it are lost.
-    fn write(&self, peer: u8, qpn: u32, limit: usize, build: Build) -> Option<usize> {
+    /// Builds frames in `peer`'s ring. Returns how many, or `None` if frames for it are lost.
+    #[inline]
+    fn write(&self, peer: u8, limit: usize, build: Build) -> Option<usize> {
+        let guard = self.peers.senders[usize::from(peer)].lock();
+        if guard.as_ref().is_some_and(|sender| sender.is_plain) {
+            return Self::fill(guard, limit, build);
+        }
+        drop(guard);
+        self.write_with_care(peer, true, limit, build)
+    }
+
+    /// As [`Self::write`], for any peer. A guest gets frames only if they are `from_queue_pair`.
+    #[cold]
+    #[inline(never)]
+    fn write_with_care(
+        &self,
+        peer: u8,
+        from_queue_pair: bool,
+        limit: usize,
+        build: Build,
+    ) -> Option<usize> {
         let lock = || self.peers.senders[usize::from(peer)].lock();
         let mut guard = lock();
-        if guard.is_none() {
+        if guard.as_ref().is_none_or(|sender| !sender.is_plain && sender.channel.guests.is_none()) {
             drop(guard);
             self.peers.reach(peer);
             guard = lock();
         }
         let sender = guard.as_mut()?;
-        if sender.channel.guests.as_ref().is_some_and(|guests| !guests.may_send_to(qpn)) {
+        let channel = sender.channel.clone();
+        let Some(guests) = &channel.guests else {
+            // A peer that has read a frame has let us in.
+            sender.is_plain |= sender.writer.unread().start != 0;
+            return Self::fill(guard, limit, build);
+        };
+        if !from_queue_pair {
             return None;
         }
+        // The guest can read the whole ring, so a frame is checked before it gets there.
+        let (mut frame, mut built) = ([0; MAX_JUMBO_FRAME], 0);
+        Self::fill(guard, limit, &mut |buffer| {
+            while built < limit {
+                let len = build(&mut frame)?;
+                built += 1;
+                if guests.may_send(&frame[..len]) {
+                    buffer[..len].copy_from_slice(&frame[..len]);
+                    return Some(len);
+                }
+            }
+            None
+        })?;
+        Some(built)
+    }
+
+    /// Builds frames in a sender's ring, and wakes its reader once the lock is free.
+    #[inline(always)]
+    fn fill(
+        mut guard: impl DerefMut<Target = Option<Sender>>,
+        limit: usize,
+        build: Build,
+    ) -> Option<usize> {
+        let sender = guard.as_mut()?;
         if sender.writer.buffer().is_none() {
             let stall = sender.full_since.get_or_insert_with(Instant::now).elapsed();
             return (stall < STALL_LIMIT).then_some(0);
@@ -135,13 +183,12 @@ impl LocalLink {
         self.peers.turnover()
     }
 
-    /// The frame is lost if `peer` has no room for it.
+    /// The frame is lost if `peer` has no room for it, or is a guest.
     pub fn copy_to(&self, peer: u8, frame: &[u8]) {
-        let written =
-            self.write(peer, destination(frame).unwrap_or(MANAGEMENT_QP), 1, &mut |buffer| {
-                buffer[..frame.len()].copy_from_slice(frame);
-                Some(frame.len())
-            });
+        let written = self.write_with_care(peer, false, 1, &mut |buffer| {
+            buffer[..frame.len()].copy_from_slice(frame);
+            Some(frame.len())
+        });
         if written != Some(1) {
             self.count_loss(peer, 1);
         }
@@ -187,19 +234,9 @@ impl RxQueue for LocalLink {
         }
         let mut count = 0;
         channels.retain(|channel| {
-            // A closed channel is drained to its end, since its last frame may be the ACK of a commit.
-            let closed = channel.closed.load(Acquire);
-            let all = (ring::CAPACITY / ring::RECORD_ALIGN) as usize;
-            let limit = if closed { all } else { RECEIVE_BATCH };
-            count += match &channel.guests {
-                None => channel.reader.drain(limit, frame, deliver),
-                Some(guests) => channel.reader.drain(limit, frame, &mut |frame| {
-                    if guests.may_deliver(frame) {
-                        deliver(frame);
-                    }
-                }),
-            };
-            !closed
+            let (taken, is_open) = channel.receive(frame, deliver);
+            count += taken;
+            is_open
         });
         self.received.store(self.received().wrapping_add(count as u32), Relaxed);
         Ok(count)
@@ -213,7 +250,7 @@ impl TxQueue for LocalLink {
         if matches!(qpn, MANAGEMENT_QP | MULTICAST_QP) {
             return self.route_each(max_len, limit, build);
         }
-        self.write(Slot::of(qpn), qpn, limit, build).unwrap_or_else(|| {
+        self.write(Slot::of(qpn), limit, build).unwrap_or_else(|| {
             let mut nowhere = [0; MAX_JUMBO_FRAME];
             let lost = (0..limit).map_while(|_| build(&mut nowhere)).count();
             self.count_loss(Slot::of(qpn), lost);
@@ -247,8 +284,8 @@ impl Control for LocalLink {
         slots.find_map(|peer| self.peers.stranger(peer))
     }
 
-    fn admit(&self, ours: u32, theirs: u32) -> Result<Option<Admission>, u32> {
-        self.peers.admit(ours, theirs)
+    fn admit(&self, ours: u32, theirs: u32) -> Result<Option<Admission>, Refusal> {
+        self.peers.admit(ours, theirs).map(Some)
     }
 
     /// The sending device counts these, since only it sees a full ring.

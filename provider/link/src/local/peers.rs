@@ -8,15 +8,16 @@ use std::io;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Release};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Instant;
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::net::{self, SocketFlags};
 
-use super::channel::{Channel, Greeting, Identity, Socket, is_trusted};
-use super::guests::Admission;
+use super::channel::{Channel, Greeting, Identity, Socket, Standing, is_trusted};
+use super::guests::{Admission, Connections, Guests, Refusal};
 use super::peek::PeekTable;
 use super::ring::Writer;
 use crate::Slot;
@@ -33,6 +34,8 @@ pub struct Sender {
     pub writer: Writer,
     /// Since when the ring has been full, if it is.
     pub full_since: Option<Instant>,
+    /// The peer is no guest, and is known to read this channel.
+    pub is_plain: bool,
 }
 
 /// How many devices have come to the interface and left it, as far as this one has noticed.
@@ -42,12 +45,13 @@ pub struct Turnover {
     pub departures: u32,
 }
 
-/// Lock order: `directory`, then a sender.
+/// Lock order: `connections`, `directory`, a sender, and then its channel's guests.
 pub struct Peers {
     pub senders: Box<[Mutex<Option<Sender>>]>,
     /// Channels have opened or closed since the last [`take_added`](Self::take_added).
     pub changed: AtomicBool,
     pub peek_table: Arc<PeekTable>,
+    connections: Arc<Connections>,
     directory: Mutex<Directory>,
     /// Watches the listener and every connection.
     epoll: Private<OwnedFd>,
@@ -75,6 +79,7 @@ impl Peers {
             senders: (0..SLOTS).map(|_| Mutex::default()).collect(),
             changed: false.into(),
             peek_table: PeekTable::new(MAX_CONNECTIONS)?,
+            connections: Arc::default(),
             directory: Mutex::default(),
             epoll: Private::open(|| epoll::create(CreateFlags::CLOEXEC))?,
             slot,
@@ -111,29 +116,36 @@ impl Peers {
 
     /// Has the frames between two queue pairs pass, even if `theirs` is a stranger's. Of two
     /// strangers, the one that the other trusts opens the channel, and sees to what passes on it.
-    /// If neither trusts the other, it fails with the stranger's user.
-    pub fn admit(&self, ours: u32, theirs: u32) -> Result<Option<Admission>, u32> {
+    pub fn admit(&self, ours: u32, theirs: u32) -> Result<Admission, Refusal> {
         let peer = Slot::of(theirs);
-        let Some(user) = self.stranger(peer) else { return Ok(None) };
-        let mut directory = self.directory.lock();
-        if self.channel_to(peer).is_none() {
-            let socket = self.slot.connect(peer).ok().flatten().ok_or(user)?;
-            if is_trusted(&socket) {
-                return Ok(None);
-            }
-            if Identity::now().is_privileged
-                && let Ok((channel, writer)) = Channel::greet(
-                    &self.slot,
-                    (peer, socket),
-                    Some(Arc::default()),
-                    &self.peek_table,
-                )
-            {
-                self.add(&mut directory, channel, writer);
-            }
+        self.connections.admit((ours, theirs), || {
+            let Some(user) = self.stranger(peer) else { return Ok(None) };
+            Ok(self.invite(peer, user)?.map(|channel| (user, channel)))
+        })
+    }
+
+    /// The channel on which a stranger is our guest, or `None` if it is for the stranger to open one.
+    fn invite(&self, peer: u8, user: u32) -> Result<Option<Arc<Channel>>, Refusal> {
+        let (mut directory, refusal) = (self.directory.lock(), Refusal::Stranger { user });
+        // The new connection's first frames must not go to a channel that ended with the last one.
+        self.senders[usize::from(peer)].lock().take_if(|sender| sender.channel.is_hung_up());
+        let open = self.channel_to(peer).filter(|channel| channel.standing != Standing::Doubtful);
+        if let Some(channel) = open {
+            return Ok(channel.guests.is_some().then_some(channel));
         }
-        let channel = self.channel_to(peer).ok_or(user)?;
-        Ok(channel.guests.as_ref().map(|guests| guests.admit(ours, theirs)))
+        let socket = self.slot.connect(peer).ok().flatten().ok_or(refusal)?;
+        if is_trusted(&socket) {
+            return Ok(None);
+        }
+        if !Identity::now().is_privileged {
+            return Err(refusal);
+        }
+        let guests = Some(Guests::default());
+        let (channel, writer) =
+            Channel::greet(&self.slot, (peer, socket), guests, &self.peek_table)
+                .or(Err(refusal))?;
+        self.add(&mut directory, channel, writer);
+        self.channel_to(peer).ok_or(refusal).map(Some)
     }
 
     fn channel_to(&self, peer: u8) -> Option<Arc<Channel>> {
@@ -145,7 +157,7 @@ impl Peers {
         self.directory.lock().turnover
     }
 
-    /// Tries to give `peer` a sender.
+    /// Tries to give `peer` a sender, and takes up its invitation if one waits.
     pub fn reach(&self, peer: u8) {
         let mut directory = self.directory.lock();
         self.accept(&mut directory);
@@ -161,7 +173,12 @@ impl Peers {
     }
 
     pub fn arm(&self) -> bool {
-        self.directory.lock().channels.values().all(|channel| channel.reader.arm())
+        // One that we have hung up on must not keep the thread awake. Its socket asks for attention.
+        let directory = self.directory.lock();
+        directory
+            .channels
+            .values()
+            .all(|channel| channel.closed.load(Acquire) || channel.reader.arm())
     }
 
     /// Takes wake-ups and hang-ups, and returns whether there were any. Only the thread that sleeps on
@@ -234,10 +251,13 @@ impl Peers {
         directory.live |= u128::from(channel.guests.is_none()) << channel.peer;
         self.changed.store(true, Release);
 
-        // Moving from one live channel to another would reorder frames.
+        // Moving from one live channel to another would reorder frames. But between strangers, only the
+        // latest invitation is read.
+        let is_invitation = channel.guests.is_some() || channel.standing == Standing::Invited;
         let mut sender = self.senders[usize::from(channel.peer)].lock();
-        if sender.as_ref().is_none_or(|sender| sender.channel.is_hung_up()) {
-            *sender = Some(Sender { channel, writer, full_since: None });
+        if is_invitation || sender.as_ref().is_none_or(|sender| sender.channel.is_hung_up()) {
+            let is_plain = channel.guests.is_none() && channel.standing != Standing::Doubtful;
+            *sender = Some(Sender { channel, writer, full_since: None, is_plain });
         }
     }
 

@@ -133,6 +133,11 @@ impl Writer {
         self.ring.word(WRITTEN).store(self.written, Release);
     }
 
+    #[cfg(test)]
+    pub fn claim(&self, written: u32) {
+        self.ring.word(WRITTEN).store(written, Release);
+    }
+
     /// From the reader's position to ours.
     pub fn unread(&self) -> Range<u32> {
         self.ring.word(READ).load(Relaxed)..self.written
@@ -187,6 +192,13 @@ impl Reader {
         count
     }
 
+    /// Whether the writer claims a position that no records lead to, so that draining would not end.
+    #[cold]
+    pub fn is_corrupt(&self) -> bool {
+        let ahead = self.ring.word(WRITTEN).load(Acquire).wrapping_sub(self.read.load(Relaxed));
+        !ahead.is_multiple_of(RECORD_ALIGN) || ahead > CAPACITY
+    }
+
     /// Asks to be woken for the next frame. Returns false if one waits already.
     pub fn arm(&self) -> bool {
         self.ring.word(AWAKE).store(0, Relaxed);
@@ -233,6 +245,7 @@ mod tests {
                 pushed += 1;
             }
             while let Some(got) = pop(&reader) {
+                assert!(!reader.is_corrupt());
                 assert!(got == frame(popped), "frame {popped}");
                 popped += 1;
             }

@@ -6,8 +6,8 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use rfx_link::Admission;
 use rfx_link::sync::Mutex;
+use rfx_link::{Admission, Refusal};
 use rfx_wire::{Frame, Qpn};
 
 use super::{AddressVector, Network, Prefix};
@@ -105,9 +105,16 @@ impl Network {
     /// Lets a connection's frames pass while the result is kept, if its peer on this host is another user.
     pub fn admit(&self, ours: Qpn, theirs: Qpn) -> Result<Option<Admission>, Error> {
         let admission = self.links.local.link.control().admit(ours.get(), theirs.get());
-        admission.map_err(|user| Error::System {
-            message: self.cannot_talk_to(user),
-            errno: libc::EACCES,
+        admission.map_err(|refusal| {
+            let message = match refusal {
+                Refusal::Stranger { user } => self.cannot_talk_to(user),
+                Refusal::Stale { user, qpn } => format!(
+                    "queue pair {qpn:#x} still has an earlier connection to {:#x}, which is now \
+                     user {user}'s; reset or destroy it first",
+                    theirs.get()
+                ),
+            };
+            Error::System { message, errno: libc::EACCES }
         })
     }
 

@@ -35,7 +35,7 @@ pub struct QueuePair {
     pub(crate) qp: QpRef,
     qpn: Qpn,
     kind: QpType,
-    /// Set while its peer is another user's process on this host. Its lock is taken last.
+    /// Set while its peer is on this host. Its lock is taken last.
     admission: Mutex<Option<Admission>>,
 }
 
