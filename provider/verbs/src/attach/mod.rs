@@ -72,8 +72,8 @@ pub fn adopt_libraries() {
         once(&image, || register(library?, &image).map(Some));
     }
     for (_, image) in strangers(c"RDMACM_1.0") {
-        // SAFETY: each hook has the signature of the libc function that it is listed for.
         once(&image, || {
+            // SAFETY: each hook has the signature of the libc function that it is listed for.
             unsafe { redirect(&image, "librdmacm", crate::cm::hooks::replacement) }.and(Ok(None))
         });
     }

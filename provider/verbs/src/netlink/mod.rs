@@ -93,7 +93,10 @@ stand_in_for! {
     }
     fn [sendmsg](fd: c_int, message: *const msghdr, flags: c_int) -> isize = |next| {
         let kernel = move || next(fd, message, flags);
-        match SOCKETS.may_contain(fd).then(|| message.as_ref()).flatten() {
+        if !SOCKETS.may_contain(fd) {
+            return kernel();
+        }
+        match message.as_ref() {
             Some(&msghdr { msg_iov: parts, msg_iovlen: count, .. }) if !parts.is_null() => {
                 intercept(fd, slice::from_raw_parts(parts, count), kernel)
             }
