@@ -122,7 +122,9 @@ fn no_process_minds_another_being_stopped_or_killed() {
             // The client repeats its last ACK as it leaves, perhaps after the server's queue pair
             // has gone. The others' traffic would be many frames.
             let strays = records[1].0["dropped_unknown_qp"].as_u64().unwrap();
-            assert!(strays <= 1, "{:?}", records[1]);
+            // The retries for a process that has been killed are for nobody, so any may count them.
+            let retries = if (signal, link) == (libc::SIGKILL, "udp") { 100 } else { 0 };
+            assert!(strays <= 1 + retries, "{:?}", records[1]);
         }
     }
 
