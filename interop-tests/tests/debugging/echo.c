@@ -13,6 +13,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define CHECK(condition) check(condition, #condition, __LINE__)
@@ -246,6 +247,13 @@ int main(int argc, char **argv) {
     CHECK(!pthread_join(poller, NULL));
     if (makes("leak"))
         CHECK(!pthread_join(start(leak, NULL), NULL));
+    if (makes("fork")) {
+        /* It is no mistake: the child only runs the leak check, and lacks the device's threads. */
+        int status;
+        if (fork() == 0)
+            exit(0);
+        CHECK(wait(&status) > 0 && status == 0);
+    }
     if (makes("fault"))
         unguarded = *nowhere;
 

@@ -60,6 +60,9 @@ impl Tool {
                 assert!(is_clean && output.stdout.contains("echoed"), "{link}: {output}");
             }
         }
+        // LeakSanitizer warns in the child of any program with threads.
+        let [parent, _] = self.echo([&a, &b], "auto", "fork");
+        assert!(parent.status.success(), "{parent}");
         for (mistake, report) in mistakes {
             let [client, _] = self.echo([&a, &b], "auto", mistake);
             assert!(

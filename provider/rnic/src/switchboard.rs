@@ -4,8 +4,8 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -100,10 +100,11 @@ impl Drop for Switchboard {
 
 impl Listener {
     fn run(&self, serve: Arc<impl Fn(&Arc<Line>) + Send + Sync + 'static>) {
-        let mut calls: Vec<(_, JoinHandle<()>)> = Vec::new();
+        // The calls' threads are detached, so that one which has ended leaves nothing behind.
+        let (mut lines, (running, all_ended)) = (Vec::<Weak<Line>>::new(), mpsc::channel::<()>());
         while !self.is_closed.load(SeqCst) {
             let _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], None);
-            calls.retain(|(_, thread)| !thread.is_finished());
+            lines.retain(|line| line.strong_count() > 0);
             let accepted = Private::open(|| net::accept_with(&self.socket, SocketFlags::CLOEXEC));
             let Ok(socket) = accepted else {
                 // The process may be out of descriptors.
@@ -111,17 +112,17 @@ impl Listener {
                 continue;
             };
             let Ok(line) = Line::if_trusted(socket).map(Arc::new) else { continue };
-            let (known, serve) = (Arc::downgrade(&line), serve.clone());
-            let thread = sys::spawn_without_signals("rfx-call", move || {
+            lines.push(Arc::downgrade(&line));
+            let (serve, running) = (serve.clone(), running.clone());
+            let _ = sys::spawn_without_signals("rfx-call", move || {
                 sys::contain(|| serve(&line));
                 line.hang_up();
+                drop((serve, running));
             });
-            calls.extend(thread.map(|thread| (known, thread)));
         }
-        for (line, thread) in calls {
-            line.upgrade().inspect(|line| line.hang_up());
-            let _ = thread.join();
-        }
+        lines.iter().filter_map(Weak::upgrade).for_each(|line| line.hang_up());
+        drop(running);
+        let _ = all_ended.recv();
     }
 }
 

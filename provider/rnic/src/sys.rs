@@ -118,7 +118,7 @@ pub fn spawn_without_signals(
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), old.as_mut_ptr());
     }
-    let thread = thread::Builder::new().name(name.into()).spawn(|| sanitizers::unseen(run));
+    let thread = thread::Builder::new().name(name.into()).spawn(|| sanitizers::own_thread(run));
     // SAFETY: `old` was initialised above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, old.as_ptr(), ptr::null_mut()) };
     thread

@@ -3,12 +3,13 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle, ScopedJoinHandle};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rfx_link::EventFd;
 use rfx_link::Private;
 use rfx_link::descriptors::read_file;
+use rfx_usermem::checkers::sanitizers::own_thread;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
@@ -54,18 +55,21 @@ impl Server {
 
 fn serve(engine: &Engine, listener: BorrowedFd, owner: Uid, stop: &EventFd) {
     thread::scope(|scope| {
-        let mut viewers: Vec<ScopedJoinHandle<_>> = Vec::new();
+        // Each has a share. Their threads are detached, so that one which has ended leaves nothing behind.
+        let viewers = Arc::new(());
         while wait(stop, listener, PollFlags::IN, None) == Some(true) {
             let Ok(socket) = Private::open(|| net::accept_with(listener, FLAGS)) else {
                 // The process is out of descriptors.
                 thread::sleep(Duration::from_millis(20));
                 continue;
             };
-            viewers.retain(|viewer| !viewer.is_finished());
-            if viewers.len() < MOST_VIEWERS && may_look(&socket, owner) {
-                let answer =
-                    move || engine.nic().recorder.watch(|| Viewer { socket, stop }.answer(engine));
-                viewers.extend(thread::Builder::new().spawn_scoped(scope, answer));
+            if Arc::strong_count(&viewers) <= MOST_VIEWERS && may_look(&socket, owner) {
+                let share = viewers.clone();
+                let answer = move || {
+                    engine.nic().recorder.watch(|| Viewer { socket, stop }.answer(engine));
+                    drop(share);
+                };
+                let _ = thread::Builder::new().spawn_scoped(scope, || own_thread(answer));
             }
         }
     });

@@ -11,7 +11,7 @@ const MAKE_DEFINED: usize = 0x4d43_0002;
 const GET_VALIDITY: usize = 0x4d43_0008;
 
 /// A device that is open at exit, as librdmacm leaves it, has threads and hash tables. Those point
-/// into the middle of their memory, as librdmacm's own list of devices does, which memcheck calls
+/// into the middle of their memory, as rdma-core's own lists of devices do, which memcheck calls
 /// possibly lost. A thread of ours may have taken over the storage of one of the program's. And a
 /// forked child lacks the threads that held the rest.
 const SUPPRESSIONS: &str = "\
@@ -28,6 +28,13 @@ const SUPPRESSIONS: &str = "\
   match-leak-kinds: possible
   ...
   fun:_dl_allocate_tls
+}
+{
+  rfx: libibverbs' list of devices
+  Memcheck:Leak
+  match-leak-kinds: possible
+  ...
+  fun:ibv_get_device_list*
 }
 {
   rfx: librdmacm's list of devices

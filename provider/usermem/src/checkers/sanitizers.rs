@@ -4,6 +4,8 @@
 
 use std::arch::global_asm;
 use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
 
 /// Declares a table of weak references, which are null unless the program has that function.
 /// Unlike `dlsym`, they work before any constructor has run, and inside the allocator.
@@ -24,8 +26,8 @@ macro_rules! runtime {
             ".popsection",
         );
 
-        // SAFETY: it is the table above, which only the loader writes. None of the functions
-        // reaches what its arguments point to, other than a C string.
+        // SAFETY: it is the table above, which only the loader writes. The functions check
+        // any address that they follow, other than that of a C string.
         unsafe extern "C" {
             #[link_name = "rfx_usermem_runtime"]
             safe static RUNTIME: Runtime;
@@ -37,6 +39,8 @@ runtime! {
     start_asan: "__asan_init" as fn();
     allow_leaks: "__lsan_disable" as fn();
     forbid_leaks: "__lsan_enable" as fn();
+    add_roots: "__lsan_register_root_region" as fn(*const c_void, usize);
+    remove_roots: "__lsan_unregister_root_region" as fn(*const c_void, usize);
     acquire: "__tsan_acquire" as fn(*const c_void);
     release: "__tsan_release" as fn(*const c_void);
     // Despite their names, these two cover writes as well.
@@ -74,6 +78,29 @@ pub fn unseen<T>(work: impl FnOnce() -> T) -> T {
         Ignoring
     });
     work()
+}
+
+/// Runs the whole life of one of rfx's own threads.
+///
+/// A forked child lacks the thread, but has what the C library allocated for it. So LeakSanitizer is
+/// told to look for pointers in the thread's stack, which holds its thread-local storage too.
+pub fn own_thread(run: impl FnOnce()) {
+    let stack = RUNTIME.add_roots.and_then(|add| own_stack().inspect(|&(at, len)| add(at, len)));
+    unseen(run);
+    stack.zip(RUNTIME.remove_roots).inspect(|&((at, len), remove)| remove(at, len));
+}
+
+fn own_stack() -> Option<(*const c_void, usize)> {
+    let (mut attributes, mut start, mut len) = (MaybeUninit::uninit(), null_mut(), 0);
+    // SAFETY: the attributes are used only once they are initialised, and all else is writable.
+    unsafe {
+        if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) != 0 {
+            return None;
+        }
+        libc::pthread_attr_getstack(attributes.as_ptr(), &raw mut start, &raw mut len);
+        libc::pthread_attr_destroy(attributes.as_mut_ptr());
+    }
+    Some((start, len))
 }
 
 /// Tells ThreadSanitizer that what this thread has done precedes each later [`acquire`].

@@ -4,7 +4,6 @@
 //! the queue pair alive, and another for its events.
 
 use std::sync::{Arc, Weak};
-use std::thread::JoinHandle;
 
 use rfx_link::sync::Mutex;
 use rfx_rnic::{Line, Switchboard, XrcName, spawn_without_signals};
@@ -31,7 +30,6 @@ pub struct RemoteTarget {
     pub qpn: u32,
     calls: Mutex<Line>,
     events: Arc<Line>,
-    thread: Option<JoinHandle<()>>,
 }
 
 impl RemoteTarget {
@@ -42,14 +40,14 @@ impl RemoteTarget {
         };
         let (calls, events) = (Mutex::new(dial(OPEN)?), Arc::new(dial(LISTEN)?));
         let (line, source) = (events.clone(), report_to.clone());
-        let thread = spawn_without_signals("rfx-target", move || {
+        spawn_without_signals("rfx-target", move || {
             while let Some(&[event]) = line.receive(&mut [0]) {
                 source.raise(event.into());
             }
             // The queue pair is gone with its process. A handle that is being destroyed hears nothing.
             source.raise(IBV_EVENT_QP_FATAL);
         })?;
-        Ok(Self { qpn, calls, events, thread: Some(thread) })
+        Ok(Self { qpn, calls, events })
     }
 
     /// As [`Pair::modify_from_c`].
@@ -73,7 +71,6 @@ impl RemoteTarget {
 impl Drop for RemoteTarget {
     fn drop(&mut self) {
         self.events.hang_up();
-        self.thread.take().map(JoinHandle::join);
     }
 }
 
