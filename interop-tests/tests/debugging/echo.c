@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <pthread.h>
 #include <rdma/rdma_verbs.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -233,6 +234,21 @@ static void *leak(void *unused) {
     return unused;
 }
 
+/* It is no mistake: the child only runs the leak check, and lacks the device's threads. Older
+ * sanitizers hang in a child that was forked while another thread allocated, so that is tried
+ * again. */
+static void fork_a_child(void) {
+    int status;
+    do {
+        if (fork() == 0) {
+            alarm(30);
+            exit(0);
+        }
+        CHECK(wait(&status) > 0);
+    } while (status == SIGALRM);
+    CHECK(status == 0);
+}
+
 int main(int argc, char **argv) {
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(PORT)};
     CHECK(argc == 4 && inet_pton(AF_INET, argv[2], &address.sin_addr) == 1);
@@ -247,13 +263,8 @@ int main(int argc, char **argv) {
     CHECK(!pthread_join(poller, NULL));
     if (makes("leak"))
         CHECK(!pthread_join(start(leak, NULL), NULL));
-    if (makes("fork")) {
-        /* It is no mistake: the child only runs the leak check, and lacks the device's threads. */
-        int status;
-        if (fork() == 0)
-            exit(0);
-        CHECK(wait(&status) > 0 && status == 0);
-    }
+    if (makes("fork"))
+        fork_a_child();
     if (makes("fault"))
         unguarded = *nowhere;
 

@@ -1,6 +1,7 @@
 //! Calls between the processes of one user on a host, by abstract Unix sockets.
 //!
-//! Each end of a call blocks on a thread of its own, so a process that is stopped holds up no one else.
+//! Each call is served by a thread of its own, so a caller that is stopped holds up no other. A caller
+//! that waits for an answer does so for as long as the other process is stopped.
 
 use std::io;
 use std::os::fd::OwnedFd;

@@ -232,6 +232,8 @@ pub enum SendOp {
     Flush {
         at: Remote,
         len: Option<u32>,
+        /// How far the bytes are to get, in the bits of [`rfx_wire::feth`].
+        placement: u8,
     },
     Bind(Binding),
     Invalidate {

@@ -126,7 +126,13 @@ impl Work {
     /// Completes once earlier WRITEs to the `len` bytes `at`, or for `None` to their region, are
     /// visible to every reader. It does not make them persistent.
     pub fn flush(at: Remote, len: Option<u32>) -> Self {
-        Self::new(SendOp::Flush { at, len }, &[])
+        Self::flush_to(at, len, rfx_wire::feth::GLOBAL as u8)
+    }
+
+    /// As [`Self::flush`], with the bits of `ibv_placement_type`. An rfx peer refuses persistence.
+    #[doc(hidden)]
+    pub fn flush_to(at: Remote, len: Option<u32>, placement: u8) -> Self {
+        Self::new(SendOp::Flush { at, len, placement }, &[])
     }
 
     /// Lets peers reach `range` with `access` through a window, once the work before it has

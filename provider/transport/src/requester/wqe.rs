@@ -283,14 +283,9 @@ impl Wqe {
         seq: Seq,
         buffer: &mut [u8],
     ) -> Result<usize, Fault> {
-        let (offset, mut len) = self.span(seq, cx.params.mtu);
-        if self.request.op.has_result() {
-            len = 0;
-            // The peer must not act on a request that is bound to fail here.
-            if let Data::Registered(list) = &self.request.data {
-                list.check(cx.host, Access::LOCAL_WRITE)?;
-            }
-        }
+        let (offset, len) = self.span(seq, cx.params.mtu);
+        // As on other devices, the buffers for a result are checked only when that arrives.
+        let len = if self.request.op.has_result() { 0 } else { len };
         let mut writer = PacketWriter::new(buffer);
         self.write_target(cx, &mut writer);
         let operation = self.write_fetch(offset, &mut writer).ok_or(Fault)?;
@@ -373,8 +368,8 @@ impl Wqe {
                 writer.put(range(at, self.len));
                 Operation::AtomicWrite
             }
-            SendOp::Flush { at, len } => {
-                writer.put(Some(feth::GLOBAL | len.map_or(feth::WHOLE_REGION, |_| 0)));
+            SendOp::Flush { at, len, placement } => {
+                writer.put(Some(u32::from(placement) | len.map_or(feth::WHOLE_REGION, |_| 0)));
                 writer.put(range(at, len.unwrap_or(0)));
                 Operation::Flush
             }

@@ -4,7 +4,7 @@
 //! answer yet fails the attempt, and the packet waits in the backlog. The next attempt finds the
 //! answers so far, and gets one step further. Nothing blocks, so that process may even be stopped.
 
-use rfx_wire::{PacketView, Reth};
+use rfx_wire::{Extension, PacketView, Reth};
 
 use super::Responder;
 use super::refusal::{DENIED, Refusal};
@@ -30,18 +30,30 @@ impl Responder {
         let Context { now, service, params, negotiation, digest, .. } = *cx;
         let asked = std::mem::take(&mut self.asked);
         let host = &mut Relay { host: cx.host, srq, asked, is_waiting: false };
-        let outcome = if packet.is_first() && host.ask(Question::Select).is_err() {
+        // A queue that is gone must not pass for one that has no receive.
+        let selects = packet.is_first() || packet.has(Extension::Immediate);
+        let outcome = if selects && host.ask(Question::Select).is_err() {
             Err(DENIED)
         } else {
             let mut cx =
                 Context { now, service, params, negotiation, digest, host, is_usual: false };
             self.execute_admitted(&mut cx, packet)
         };
+        if host.asked.iter().any(|(question, _)| *question == Question::TakeReceive) {
+            self.lender = Some(srq);
+        }
         if !host.is_waiting {
             return outcome;
         }
         self.asked = std::mem::take(&mut host.asked);
         Err(Refusal::Occupied)
+    }
+
+    /// For a connection that has ended. The other process ignores it unless it has lent a receive.
+    pub(super) fn return_receive(&mut self, host: &mut impl Host) {
+        if let Some(srq) = self.lender.take() {
+            host.ask_elsewhere(srq, &Question::Complete(Completion::flushed_receive(0)));
+        }
     }
 
     /// No hold limit applies to the wait for another process: it answers unless it is stopped.
@@ -183,5 +195,112 @@ impl ReadAhead {
         let bytes = piece.ticket.get()?.as_deref().ok();
         let start = (offset - piece.offset) as usize;
         Some(bytes.and_then(|bytes| bytes.get(start..start + len as usize)).ok_or(Fault))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rfx_wire::{Bth, Headers, Mtu, Opcode, Operation, Packet, Position, Psn, Qpn, Service};
+
+    use super::*;
+    use crate::{Capacity, Params, QueuePair, State};
+
+    /// A host whose every queue is elsewhere, and which leaves the answers to the test.
+    #[derive(Default)]
+    struct Asking(Asked);
+
+    impl Host for Asking {
+        fn is_elsewhere(&self, _: u32) -> bool {
+            true
+        }
+
+        fn ask_elsewhere(&mut self, _: u32, question: &Question) -> Ticket {
+            let ticket = Ticket::default();
+            self.0.push((question.clone(), ticket.clone()));
+            ticket
+        }
+
+        fn check(&mut self, _: u32, _: u64, _: u32, _: Access) -> Result<(), Fault> {
+            unreachable!()
+        }
+
+        fn read(&mut self, _: u32, _: u64, _: &mut [u8], _: Access) -> Result<(), Fault> {
+            unreachable!()
+        }
+
+        fn write(&mut self, _: u32, _: u64, _: &[u8], _: Access) -> Result<(), Fault> {
+            unreachable!()
+        }
+
+        fn atomic(&mut self, _: u32, _: u64, _: Atomic) -> Result<u64, Fault> {
+            unreachable!()
+        }
+
+        fn complete(&mut self, _: Completion) -> Result<(), Overrun> {
+            unreachable!()
+        }
+
+        fn arrive(&mut self, _: Arrival) {}
+
+        fn raise(&mut self, _: Event) {}
+    }
+
+    struct Target(QueuePair, Asking);
+
+    impl Target {
+        fn new() -> Self {
+            let capacity =
+                Capacity { sends: 0, receives: 0, send_sges: 0, receive_sges: 0, inline_bytes: 0 };
+            let (mut qp, mut host) =
+                (QueuePair::with_service(Service::Xrc, capacity), Asking::default());
+            qp.params =
+                Params { mtu: Mtu::B256, access: Access::REMOTE_WRITE, ..Params::default() };
+            qp.enter(&mut host, State::Init);
+            qp.enter(&mut host, State::Rtr);
+            Self(qp, host)
+        }
+
+        fn receive(&mut self, psn: u32, operation: Operation, rest: impl FnOnce(&mut Headers)) {
+            let bth = Bth::new(Opcode::new(Service::Xrc, operation), Qpn::new(2), Psn::new(psn));
+            let mut headers = Headers { xrceth: Some(7), ..bth.into() };
+            rest(&mut headers);
+            let packet = Packet { headers, payload: &[0; 256] };
+            packet.with_view(|packet| self.0.receive(Time(0), &mut self.1, packet));
+        }
+
+        /// Answers each question in turn, as long as `answer` has one for it.
+        fn answer(&mut self, answer: impl Fn(&Question) -> Option<Result<(), Fault>>) {
+            while let Some((question, ticket)) = self.1.0.last().filter(|it| it.1.get().is_none())
+                && let Some(answer) = answer(question)
+            {
+                ticket.set(answer.map(|()| Vec::new())).unwrap();
+                self.0.use_receives(Time(0), &mut self.1);
+            }
+        }
+    }
+
+    #[test]
+    fn a_write_with_immediate_fails_if_its_queue_goes_away_half_way() {
+        let mut target = Target::new();
+        let reth = Some(Reth { addr: 0, rkey: 1, len: 512 });
+        target.receive(0, Operation::write(Position::First, false), |it| it.reth = reth);
+        target.answer(|_| Some(Ok(())));
+        assert_eq!((target.0.state(), target.0.has_backlog()), (State::Rtr, false));
+        target.receive(1, Operation::write(Position::Last, true), |it| it.immediate = Some(1));
+        target.answer(|_| Some(Err(Fault)));
+        assert_eq!(target.0.state(), State::Error);
+    }
+
+    #[test]
+    fn a_receive_that_is_on_its_way_is_flushed_when_the_connection_ends() {
+        for ending in [State::Error, State::Reset] {
+            let mut target = Target::new();
+            target.receive(0, Operation::send(Position::Only, false), |_| {});
+            target.answer(|question| (*question == Question::Select).then_some(Ok(())));
+            target.0.enter(&mut target.1, ending);
+            let flush = Question::Complete(Completion::flushed_receive(0));
+            let asked: Vec<_> = target.1.0.into_iter().map(|(question, _)| question).collect();
+            assert_eq!(asked, [Question::Select, Question::TakeReceive, flush]);
+        }
     }
 }

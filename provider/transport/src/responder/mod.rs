@@ -87,6 +87,8 @@ pub(crate) struct Responder {
     /// Since when the next packet has waited for a place that another queue pair has claimed.
     blocked_since: Option<Time>,
     asked: elsewhere::Asked,
+    /// The XRC queue of another process that was last asked for a receive.
+    lender: Option<u32>,
     /// The SEND or WRITE whose last packet has not come yet.
     message: Option<Message>,
     tracked: Tracked,
@@ -112,6 +114,7 @@ impl Responder {
             reservations: Reservations::default(),
             blocked_since: None,
             asked: Vec::new(),
+            lender: None,
             message: None,
             tracked: Tracked::default(),
             history: History::default(),
@@ -136,11 +139,13 @@ impl Responder {
     /// For a connection that has failed.
     pub fn release_unused_claims(&mut self, host: &mut impl Host) {
         self.reservations.release_unused(host);
+        self.return_receive(host);
     }
 
     /// For a connection that the program has ended.
     pub fn release_claims(&mut self, host: &mut impl Host) {
         self.reservations.release_all(host);
+        self.return_receive(host);
     }
 
     /// Says whether the peer sends a stream, and how many packets its window then has at most.

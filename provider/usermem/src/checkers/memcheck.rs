@@ -16,6 +16,12 @@ const GET_VALIDITY: usize = 0x4d43_0008;
 /// forked child lacks the threads that held the rest.
 const SUPPRESSIONS: &str = "\
 {
+  rfx: rustix leaves out an argument that the kernel does not read
+  Memcheck:Param
+  epoll_pwait(sigsetsize)
+  obj:*/librfx*
+}
+{
   rfx: memory of a device that is still open
   Memcheck:Leak
   match-leak-kinds: possible
@@ -48,6 +54,14 @@ const SUPPRESSIONS: &str = "\
   Memcheck:Leak
   match-leak-kinds: definite,indirect
   fun:*
+  obj:*/librfx*
+}
+{
+  rfx: thread-local destructors of a forked child's parent
+  Memcheck:Leak
+  match-leak-kinds: definite,indirect
+  ...
+  fun:__cxa_thread_atexit_impl
   obj:*/librfx*
 }
 ";

@@ -178,5 +178,6 @@ pub const IBV_QP_EX_WITH_FLUSH: u64 = 1 << 11;
 pub const IB_UVERBS_DEVICE_FLUSH_GLOBAL: u64 = 1 << 38;
 pub const IB_UVERBS_DEVICE_ATOMIC_WRITE: u64 = 1 << 40;
 pub const IBV_FLUSH_GLOBAL: u8 = 1 << 0;
+pub const IBV_FLUSH_PERSISTENT: u8 = 1 << 1;
 pub const IBV_FLUSH_RANGE: u8 = 0;
 pub const IBV_FLUSH_MR: u8 = 1;

@@ -206,13 +206,13 @@ operations! { false:
         Ok(Work::atomic_write(*unsafe { value.as_ref() }.ok_or(EINVAL)?, Remote { addr, key }))
     }
     fn flush(key: u32, addr: u64, len: usize, placement: u8, level: u8) {
-        ensure(placement == IBV_FLUSH_GLOBAL, EOPNOTSUPP)?;
+        ensure(placement != 0 && placement & !(IBV_FLUSH_GLOBAL | IBV_FLUSH_PERSISTENT) == 0, EINVAL)?;
         let len = match level {
             IBV_FLUSH_RANGE => Some(len.try_into().or(Err(EINVAL))?),
             IBV_FLUSH_MR => None,
             _ => return Err(EINVAL),
         };
-        Ok(Work::flush(Remote { addr, key }, len))
+        Ok(Work::flush_to(Remote { addr, key }, len, placement))
     }
     fn bind_mw(mw: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info) {
         // SAFETY: the window is ours, and the range is readable and names a live region.

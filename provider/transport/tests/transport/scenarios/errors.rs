@@ -132,20 +132,27 @@ fn a_receive_in_read_only_memory_is_the_responders_fault() {
 
 #[test]
 fn a_bad_local_buffer_fails_in_its_turn_and_sends_nothing() {
-    let read_only = Sge { key: READ_ONLY, ..sge(0, 8) };
-    let cases: [(SendOp, &[Sge]); 3] = [
-        (write(remote(0)), &[sge(0, 600), Sge { key: NO_KEY, ..sge(0, 8) }]),
-        (SendOp::Read { from: remote(0) }, &[read_only]),
-        (add(remote(0)), &[read_only]),
-    ];
-    for (op, buffers) in cases {
-        let mut p = Pair::new();
-        p.a.write(0, 8);
-        p.a.post(op, buffers);
-        p.a.write(0, 8);
-        p.run();
-        assert_eq!(p.a.sent(), [Success, LocalProtection, Flushed]);
-        assert_eq!(p.request_numbers(), [0]);
+    let mut p = Pair::new();
+    p.a.write(0, 8);
+    p.a.post(write(remote(0)), &[sge(0, 600), Sge { key: NO_KEY, ..sge(0, 8) }]);
+    p.a.write(0, 8);
+    p.run();
+    assert_eq!(p.a.sent(), [Success, LocalProtection, Flushed]);
+    assert_eq!(p.request_numbers(), [0]);
+}
+
+#[test]
+fn a_bad_buffer_for_a_result_fails_when_that_arrives() {
+    let missing = Remote { key: NO_KEY, ..remote(0) };
+    for (from, status) in [(remote(0), LocalProtection), (missing, RemoteAccess)] {
+        for op in [SendOp::Read { from }, add(from)] {
+            let mut p = Pair::new();
+            p.a.write(0, 8);
+            p.a.post(op, &[Sge { key: READ_ONLY, ..sge(0, 8) }]);
+            p.a.write(0, 8);
+            p.run();
+            assert_eq!(p.a.sent(), [Success, status, Flushed]);
+        }
     }
 }
 

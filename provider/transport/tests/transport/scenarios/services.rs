@@ -48,7 +48,8 @@ fn an_atomic_write_whose_answer_is_lost_is_not_stored_again() {
     p.lose_answer(Answer::Result(0), 1);
     let value = Data::Inline(b"8 bytes!".as_slice().into());
     p.a.try_post(SendOp::AtomicWrite { at: remote(8) }, SendFlags::SIGNALED, value).unwrap();
-    p.a.post(SendOp::Flush { at: remote(8), len: Some(8) }, &[]);
+    let placement = rfx_wire::feth::GLOBAL as u8;
+    p.a.post(SendOp::Flush { at: remote(8), len: Some(8), placement }, &[]);
     p.wait(ms(200));
     assert_eq!(p.a.sent(), [Success; 2]);
     assert_eq!(&p.b.device.memory[8..16], b"8 bytes!");
@@ -89,6 +90,15 @@ fn arbitrary_packet(rng: &mut fastrand::Rng, service: Service, psn: Psn) -> Vec<
 }
 
 #[test]
+fn a_flush_to_persistence_is_refused_by_the_responder() {
+    let mut p = Pair::new();
+    let placement = rfx_wire::feth::PERSISTENT as u8;
+    p.a.post(SendOp::Flush { at: remote(8), len: Some(8), placement }, &[]);
+    p.run();
+    assert_eq!(p.a.sent(), [RemoteAccess]);
+}
+
+#[test]
 fn no_packet_makes_an_unreliable_queue_pair_answer_or_fail() {
     for service in [Service::Uc, Service::Ud] {
         let (mut rng, mut side) = (fastrand::Rng::with_seed(4791), Endpoint::new(vec![0; MEMORY]));
@@ -96,7 +106,9 @@ fn no_packet_makes_an_unreliable_queue_pair_answer_or_fail() {
         side.connect(params());
         let mut statuses = Vec::new();
         for _ in 0..50_000 {
-            let _ = side.try_post_receive(0, &[sge(0, rng.u32(..600))]);
+            // A receive that no datagram fits would stay for ever.
+            let least = if service == Service::Ud { GRH_LEN as u32 } else { 0 };
+            let _ = side.try_post_receive(0, &[sge(0, rng.u32(least..600))]);
             let bytes = arbitrary_packet(&mut rng, service, side.qp.psns().1);
             let packet = Packet::parse(&bytes).unwrap();
             side.receive(&packet);
