@@ -230,8 +230,8 @@ static void tidy_up(void) {
 }
 
 static void *leak(void *unused) {
-    CHECK(new_request(0));
-    return unused;
+    CHECK(new_request(0)); /* NOLINT(clang-analyzer-unix.Malloc): on purpose. */
+    return unused;         /* NOLINT(clang-analyzer-unix.Malloc) */
 }
 
 /* It is no mistake: the child only runs the leak check, and lacks the device's threads. Older

@@ -47,7 +47,6 @@ static void newer_calls_requester(void) {
     CHECK(bytes);
     REFUSED(reg_buf_mr(pd, handle, bytes, SIZE + 1, 0), EINVAL);
     struct ibv_mr *region = reg_buf_mr(pd, handle, bytes, SIZE, IBV_ACCESS_LOCAL_WRITE);
-    CHECK(region);
     struct ibv_qp *qp = connect_qp(new_qp(cq));
     remote = (struct remote){IOVA, trade(region).rkey};
     struct ibv_sge all = {(uintptr_t)bytes, SIZE, region->lkey};

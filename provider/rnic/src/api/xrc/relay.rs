@@ -1,6 +1,7 @@
 //! Carries an XRC target's questions to the process that has the queue, and the answers back.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::net::Ipv6Addr;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Weak};
@@ -85,7 +86,7 @@ impl Relay {
     fn send(&self, srq: u32, errand: Errand) -> Option<()> {
         let mut couriers = self.couriers.lock();
         let (couriers, slot) = (couriers.as_mut()?, Slot::of(srq));
-        if !couriers.contains_key(&slot) {
+        if let Entry::Vacant(place) = couriers.entry(slot) {
             let (errands, inbox) = mpsc::channel();
             let connection = Arc::new(Mutex::new(Connection::Idle));
             let (address, engine, shared) =
@@ -93,7 +94,7 @@ impl Relay {
             let run = move || run_errands(&inbox, &address, &shared, &engine);
             let thread =
                 sys::without_cancellation(|| sys::spawn_without_signals("rfx-xrc", run)).ok()?;
-            couriers.insert(slot, Courier { errands, connection, thread });
+            place.insert(Courier { errands, connection, thread });
         }
         couriers.get(&slot)?.errands.send(errand).ok()
     }
