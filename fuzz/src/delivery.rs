@@ -214,7 +214,13 @@ impl Worker {
             let capacity =
                 Capacity { sends, receives: 1, send_sges: 1, receive_sges: 1, inline_bytes: 0 };
             let (mut qp, qpn) = (QueuePair::new(capacity), Qpn::new(FIRST_QPN + index as u32));
-            qp.offer(Offer { qpn, features: Features::all(), max_frame: 1514, epoch: id, presence_port: 0 });
+            qp.offer(Offer {
+                qpn,
+                features: Features::all(),
+                max_frame: 1514,
+                epoch: id,
+                presence_port: 0,
+            });
             qp.set_path_end(Some(End { qpn: Qpn::new(0x7000), id, offload_port: 0 }));
             let (access, max_dest_rd_atomic) = (Access::all(), 4);
             qp.params = Params {

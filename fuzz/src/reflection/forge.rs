@@ -30,7 +30,7 @@ pub fn forge(input: &mut Input, near: Psn, buffer: &mut [u8]) -> usize {
             sent_untagged: input.pick([0, 1, u32::MAX]),
             taken_untagged: input.pick([0, 1, u32::MAX]),
             end: None,
-presence_port: 0,
+            presence_port: 0,
         }
         .emit(buffer),
         1 => {

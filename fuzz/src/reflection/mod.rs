@@ -77,7 +77,13 @@ impl World {
             let (mut qp, mut device) = (QueuePair::new(capacity), Device::default());
             let features = Features::REFLECTION;
             let features = input.pick([features, features, Features::all(), Features::empty()]);
-            qp.offer(Offer { qpn: Qpn::default(), features, max_frame: 1514, epoch: EPOCH, presence_port: 0 });
+            qp.offer(Offer {
+                qpn: Qpn::default(),
+                features,
+                max_frame: 1514,
+                epoch: EPOCH,
+                presence_port: 0,
+            });
             let (access, retry_cnt) = (Access::all(), input.pick([7, 7, 1, 0]));
             qp.params =
                 Params { access, max_dest_rd_atomic: 4, timeout: 14, retry_cnt, ..qp.params };

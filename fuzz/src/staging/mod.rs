@@ -151,7 +151,13 @@ impl End {
         let (mut qp, mut memory) = (QueuePair::new(capacity), Memory::new(records * RECORD));
         let mut features = Features::DIGEST;
         features.set(Features::REFLECTION, setup.reflects);
-        qp.offer(Offer { qpn: Qpn::default(), features, max_frame: 1500, epoch: records as u32, presence_port: 0 });
+        qp.offer(Offer {
+            qpn: Qpn::default(),
+            features,
+            max_frame: 1500,
+            epoch: records as u32,
+            presence_port: 0,
+        });
         qp.set_digest_mode(if setup.digests { DigestMode::On } else { DigestMode::Off }).unwrap();
         let mut settings = qp.commit_settings();
         settings.mode = if setup.explicit { CommitMode::Explicit } else { CommitMode::Off };

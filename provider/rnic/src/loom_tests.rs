@@ -20,7 +20,7 @@ use crate::{
     QueuePair, Status, Work,
 };
 
-/// After the hold limit.
+/// After every timer.
 const LATE: Time = Time(60_000_000_000);
 
 /// Lets loom see that threads contend for the RX ring, and switch while one holds it.
@@ -102,6 +102,13 @@ impl Side {
     fn expire(&self) -> impl FnOnce() + use<> {
         let device = self.device.clone();
         move || device.engine().run_timers(LATE, false)
+    }
+
+    /// A timer that ran a second late would be taken for a stop of the process.
+    fn expire_hold(&self) -> impl FnOnce() + use<> {
+        let (device, limit) = (self.device.clone(), Duration::from_millis(1));
+        self.qp.change_commit_settings(|settings| settings.hold_limit = limit).unwrap();
+        move || device.engine().run_timers(Time(0) + 2 * limit, false)
     }
 }
 
@@ -293,7 +300,7 @@ fn expiry_and_hand_over_are_one_choice() {
         let (a, b) = Side::pair(CommitMode::Polled);
         a.send_to(&b, 1);
         b.turn()();
-        let ((), received) = race(b.expire(), || b.status());
+        let ((), received) = race(b.expire_hold(), || b.status());
         match (received.unwrap(), a.status().unwrap()) {
             (Status::Success, Status::Success) => true,
             (Status::Flushed, Status::RemoteOperation) => false,
@@ -309,7 +316,7 @@ fn a_commit_that_races_expiry_tells_both_sides_the_same() {
         a.qp.post(Work::write(b"hello", b.memory.remote(0))).unwrap();
         b.turn()();
         let ((), verdict) =
-            race(b.expire(), || b.cq.poll_arrival().map(|new| new.commit().is_ok()));
+            race(b.expire_hold(), || b.cq.poll_arrival().map(|new| new.commit().is_ok()));
         let expected = match verdict {
             Some(true) => Status::Success,
             Some(false) => Status::RemoteInvalidRequest,
