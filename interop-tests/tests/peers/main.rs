@@ -11,6 +11,7 @@ mod networks;
 mod senders;
 
 use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -97,7 +98,7 @@ thread_local! {
 fn in_guest(
     kernel: &'static str,
     name: &str,
-    test: impl FnOnce(&Bed, &Guest) -> Result<(), Failed> + Send + 'static,
+    test: impl Fn(&Bed, &Guest) -> Result<(), Failed> + Send + 'static,
 ) -> Trial {
     on_link("xdp", kernel, name, test)
 }
@@ -107,26 +108,47 @@ fn on_link(
     link: &'static str,
     kernel: &'static str,
     name: &str,
-    test: impl FnOnce(&Bed, &Guest) -> Result<(), Failed> + Send + 'static,
+    test: impl Fn(&Bed, &Guest) -> Result<(), Failed> + Send + 'static,
 ) -> Trial {
-    Trial::test(format!("guest::{kernel}::{name}"), move || {
-        BOOTED.with_borrow_mut(|booted| {
-            if booted.as_ref().is_none_or(|(running, _)| *running != kernel) {
-                let (_, guest) = booted.insert((kernel, None));
-                *guest = Some(Bed::rxe_guest(kernel));
-            }
-            let Some((_, Some((bed, guest)))) = booted else {
-                return Err("the guest did not boot".into());
-            };
+    let run = move |booted: &mut Option<Booted>| {
+        if booted.as_ref().is_none_or(|(running, _)| *running != kernel) {
+            let (_, guest) = booted.insert((kernel, None));
+            *guest = Some(Bed::rxe_guest(kernel));
+        }
+        let Some((_, Some((bed, guest)))) = booted else {
+            return (Err("the guest did not boot".into()), String::new());
+        };
+        let console_before = guest.console().len();
+        let attempt = AssertUnwindSafe(|| {
             bed.switch_link(guest, link);
-            let console_before = guest.console().len();
-            let outcome = timed(|| test(bed, guest));
-            if outcome.is_err() {
-                eprintln!("{}", &guest.console()[console_before..]);
+            timed(|| test(bed, guest))
+        });
+        let outcome = catch_unwind(attempt).unwrap_or_else(|_| Err("it panicked".into()));
+        let console = guest.console().split_off(console_before);
+        if outcome.is_err() {
+            eprintln!("{console}");
+        }
+        // Every later trial would wait for it in vain.
+        booted.take_if(|_| console.contains("Kernel panic"));
+        (outcome, console)
+    };
+    Trial::test(format!("guest::{kernel}::{name}"), move || {
+        BOOTED.with_borrow_mut(|booted| match run(booted) {
+            (Err(_), console) if shows_emulator_fault(&console) => {
+                eprintln!("the emulator has crashed the guest, so this runs again in a new one");
+                run(booted).0
             }
-            outcome
+            (outcome, _) => outcome,
         })
     })
+}
+
+/// QEMU 7.2 now and then corrupts the flags register, and Linux then dies of a double fault. No
+/// processor sets the bits from 22 up, so neither rfx nor rxe can have caused that.
+fn shows_emulator_fault(console: &str) -> bool {
+    let flags = console.split("EFLAGS: ").skip(1).filter_map(|rest| rest.get(..8));
+    let mut flags = flags.filter_map(|digits| u32::from_str_radix(digits, 16).ok());
+    console.contains("double fault") && flags.any(|flags| flags >> 22 != 0)
 }
 
 /// Prints how long `test` took, which shows where the suite's time goes.
