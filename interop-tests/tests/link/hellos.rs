@@ -116,7 +116,7 @@ fn what_only_resembles_a_hello_reaches_every_device() {
         // The base version, class, method, attribute and OUI.
         for byte in [0, 1, 3, 16, 17, 37, 38, 39] {
             frames.push(hello.clone());
-            frames.last_mut().unwrap()[mad + byte] ^= 2;
+            frames.last_mut().unwrap()[mad + byte] ^= 4;
         }
         frames.extend([0, 47].map(|len| hello[..mad + len].to_vec()));
     }
