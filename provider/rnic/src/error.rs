@@ -1,6 +1,7 @@
 //! What can go wrong, each in one line.
 
 use std::io;
+use std::sync::Arc;
 
 use rfx_transport::{PostError, SettingsError, VerdictError};
 use rfx_usermem::HookError;
@@ -52,6 +53,14 @@ pub enum Error {
     /// The peer did not answer in time.
     #[error("the peer did not answer in time")]
     TimedOut,
+    /// A [message](crate::message)'s deadline passed before it could be sent, so the receiver will never get it.
+    #[error("the message was not sent before its deadline: {}", obstacle(cause.as_deref()))]
+    #[non_exhaustive]
+    NotSent {
+        /// Why there was no connection. With none, the receiver's window was full.
+        #[source]
+        cause: Option<Arc<Error>>,
+    },
     /// The interface, the network or the operating system refused.
     #[error("{message}")]
     #[non_exhaustive]
@@ -77,7 +86,7 @@ impl Error {
             Self::Inherited => libc::EBADF,
             Self::Overrun => libc::EOVERFLOW,
             Self::Refused { .. } => libc::ECONNREFUSED,
-            Self::TimedOut => libc::ETIMEDOUT,
+            Self::TimedOut | Self::NotSent { .. } => libc::ETIMEDOUT,
             Self::System { errno, .. } => *errno,
         }
     }
@@ -115,6 +124,10 @@ impl Error {
             SettingsError::OutOfRange(why) => Self::invalid(why),
         }
     }
+}
+
+fn obstacle(cause: Option<&Error>) -> String {
+    cause.map_or("the receiver has not decided the messages before it".into(), Error::to_string)
 }
 
 fn refusal(code: u16) -> String {

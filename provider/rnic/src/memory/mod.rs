@@ -5,6 +5,7 @@ mod corruption;
 mod direct;
 #[allow(unsafe_code)]
 mod foreign;
+mod parcels;
 mod region;
 mod spares;
 mod stage;
@@ -15,6 +16,7 @@ pub(crate) use self::corruption::Corrupter;
 #[cfg(feature = "corruption")]
 pub use self::corruption::Site;
 pub(crate) use self::foreign::Foreign;
+pub(crate) use self::parcels::Parcels;
 pub(crate) use self::region::{Bytes, Region};
 pub(crate) use self::stage::Stage;
 pub use self::table::WindowType;

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use rfx_transport::Fault;
 
 use super::foreign::Foreign;
+use super::parcels::Parcels;
 use super::stage::Stage;
 use crate::Access;
 use crate::sync::Mutex;
@@ -13,6 +14,7 @@ pub(crate) enum Bytes {
     /// Reached only by copying under the lock, so safe code cannot race with the device.
     Owned(Mutex<Box<[u8]>>),
     Foreign(Foreign),
+    Parcels(Arc<Parcels>),
 }
 
 pub(crate) struct Region {
@@ -70,6 +72,9 @@ impl Region {
         match &self.bytes {
             Bytes::Owned(bytes) => into.copy_from_slice(&bytes.lock()[offset..][..into.len()]),
             Bytes::Foreign(foreign) => foreign.read(offset, into)?,
+            Bytes::Parcels(parcels) => {
+                parcels.inspect(offset, into.len(), |it| into.copy_from_slice(it))?
+            }
         }
         Ok(())
     }
@@ -80,6 +85,7 @@ impl Region {
             Bytes::Owned(bytes) => bytes.lock()[offset..][..from.len()].copy_from_slice(from),
             Bytes::Foreign(_) if !self.is_writable() => return Err(Fault),
             Bytes::Foreign(foreign) => foreign.write(offset, from)?,
+            Bytes::Parcels(parcels) => parcels.write(offset, from)?,
         }
         Ok(())
     }
@@ -88,6 +94,7 @@ impl Region {
     pub fn check_writable(&self, offset: usize, len: usize) -> Result<(), Fault> {
         match &self.bytes {
             Bytes::Owned(_) => Ok(()),
+            Bytes::Parcels(parcels) => parcels.inspect(offset, len, |_| {}),
             Bytes::Foreign(foreign) => foreign.check_writable(offset, len),
         }
     }
@@ -101,6 +108,7 @@ impl Region {
     ) -> Result<(), Fault> {
         match &self.bytes {
             Bytes::Owned(bytes) => look(&bytes.lock()[offset..][..len]),
+            Bytes::Parcels(parcels) => parcels.inspect(offset, len, |it| look(it))?,
             Bytes::Foreign(foreign) => {
                 let mut piece = [0; 4096];
                 for done in (0..len).step_by(piece.len()) {
@@ -124,6 +132,8 @@ impl Region {
                 Ok(original)
             }
             Bytes::Foreign(foreign) => foreign.update(offset, change),
+            // No peer is given such a region's key.
+            Bytes::Parcels(_) => Err(Fault),
         })
     }
 }

@@ -283,7 +283,7 @@ impl Regions {
     pub fn pointer(&self, user: User, range: Sge) -> Result<*mut u8, Fault> {
         self.reach(user, range, Access::REMOTE_WRITE, |region, offset| match &region.bytes {
             Bytes::Foreign(foreign) => foreign.at(offset, 0),
-            Bytes::Owned(_) => Err(Fault),
+            Bytes::Owned(_) | Bytes::Parcels(_) => Err(Fault),
         })
     }
 
@@ -292,6 +292,8 @@ impl Regions {
         self.reach(user, at.range(0)?, access, |region, offset| match &region.bytes {
             Bytes::Foreign(foreign) => Ok(foreign.at(offset, 0)?.addr() as u64),
             Bytes::Owned(bytes) => Ok((bytes.lock().as_ptr().addr() + offset) as u64),
+            // A parcel is one request's alone, so no other message could overwrite it.
+            Bytes::Parcels(_) => Err(Fault),
         })
     }
 
@@ -300,7 +302,7 @@ impl Regions {
         let offset = region.offset(range.addr, range.len as usize, access)?;
         match &region.bytes {
             Bytes::Foreign(foreign) => foreign.prefetch(offset, range.len as usize, access),
-            Bytes::Owned(_) => Ok(()),
+            Bytes::Owned(_) | Bytes::Parcels(_) => Ok(()),
         }
     }
 

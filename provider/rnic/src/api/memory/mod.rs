@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use self::staging::ReadGuard;
 pub use self::window::MemoryWindow;
-use crate::memory::{Bytes, Region};
+use crate::memory::{Bytes, Parcels, Region};
 use crate::sync::Mutex;
 use crate::{Access, Device, Error, QpOptions, QpType, QueuePair, Remote, Slice};
 
@@ -48,6 +48,15 @@ impl ProtectionDomain {
         bytes.try_reserve_exact(len).map_err(|_| Error::Exhausted("out of memory"))?;
         bytes.resize(len, 0);
         self.insert(Bytes::Owned(Mutex::new(bytes.into())), ALLOCATED_IOVA, len, access)
+    }
+
+    /// A region in which each parcel's address is its offset.
+    pub(crate) fn register_parcels(
+        &self,
+        parcels: Arc<Parcels>,
+        access: Access,
+    ) -> Result<MemoryRegion, Error> {
+        self.insert(Bytes::Parcels(parcels), 0, Parcels::SPAN, access)
     }
 
     /// Faults `slice` of an on-demand region in ahead of its use, for writing if `write`.
