@@ -78,6 +78,8 @@ mod api;
 
 #[cfg(all(test, loom))]
 mod loom_tests;
+#[cfg(doctest)]
+mod manual;
 #[cfg(test)]
 mod rig;
 
@@ -121,11 +123,6 @@ pub mod cm {
     pub use crate::api::{Id, hang_up};
     pub use crate::control::cm::{Channel, Event, Info, Key, Notice, Offer, Options, QKEY};
 }
-
-/// Compiles the guide's examples.
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/rust.md")]
-struct Guide;
 
 /// The most of each thing that a device allows. Later releases may raise them.
 pub mod limits {

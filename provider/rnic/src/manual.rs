@@ -1,0 +1,4 @@
+//! Compiles the manual's Rust. interop-tests/tests/manual.rs fails if a page that has some is missing here.
+
+#[doc = include_str!("../../../docs/rust.md")]
+struct Rust;
