@@ -15,7 +15,7 @@ use crate::{
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkChoice {
-    /// AF_XDP if it can be had, or else a packet socket, or else a UDP socket.
+    /// AF_XDP if it can be had and harms nothing, or else a UDP socket, or else a packet socket.
     #[default]
     Auto,
     /// AF_XDP, or an error.
