@@ -71,6 +71,7 @@ define("uint32", "hello.echo", "Receiver's epoch", base.HEX)
 define("uint8", "hello.mode", "Commit mode", base.DEC, { [0] = "off", "polled", "explicit" })
 define("bool", "hello.has_tag", "Has the receiver's tag", 8, nil, 1)
 define("bool", "hello.filters", "Refuses untagged packets", 8, nil, 2)
+define("bool", "hello.takes_replies", "Takes replies", 8, nil, 4)
 define("uint16", "hello.tag", "Tag", base.HEX)
 define("uint32", "hello.first_psn", "First PSN expected")
 define("uint32", "hello.sent_untagged", "PSNs sent without a tag")
@@ -82,10 +83,14 @@ define("uint16", "hello.presence_port", "Presence port")
 define("uint8", "report.syndrome", "Syndrome", base.HEX, syndromes)
 define("uint24", "report.msn", "Message sequence number")
 define("bool", "report.waiting", "Go on waiting", 8, nil, 1)
+define("bool", "report.confirm", "Wants a confirmation", 8, nil, 4)
+define("uint24", "report.from", "Lists from PSN")
 define("uint24", "report.placed", "Placed before PSN")
 define("uint32", "report.reason", "Reason")
 define("uint24", "reject.psn", "Rejected alone, PSN")
 define("uint32", "reject.reason", "Rejected alone, reason")
+define("uint24", "reply.psn", "Replied to, PSN")
+define("bytes", "reply.data", "Reply")
 define("uint64", "times.placed", "Placed (ns)")
 define("uint64", "times.seen", "Seen (ns)")
 define("uint64", "times.decided", "Decided (ns)")
@@ -158,7 +163,8 @@ local function hello(tvb, pinfo, root)
         "hello.reflection", 48, 4, "hello.digest", 48, 4, "hello.delivery", 48, 4,
         "hello.old_delivery", 48, 4,
         "hello.max_frame", 52, 4, "hello.epoch", 56, 4, "hello.echo", 60, 4, "hello.mode", 64, 1,
-        "hello.has_tag", 65, 1, "hello.filters", 65, 1, "hello.tag", 66, 2,
+        "hello.has_tag", 65, 1, "hello.filters", 65, 1, "hello.takes_replies", 65, 1,
+        "hello.tag", 66, 2,
         "hello.first_psn", 68, 4, "hello.sent_untagged", 72, 4, "hello.taken_untagged", 76, 4,
         "hello.path_qpn", 80, 4, "hello.path_id", 84, 4, "hello.offload_port", 88, 2,
         "hello.presence_port", 90, 2,
@@ -169,11 +175,23 @@ end
 local function report(tvb, tree)
     add(tree, tvb, {
         "report.syndrome", 12, 1, "report.msn", 13, 3, "report.waiting", 16, 1,
-        "report.placed", 17, 3, "report.reason", 20, 4,
+        "report.confirm", 16, 1, "report.placed", 17, 3, "report.reason", 20, 4,
     })
-    for index = 1, tvb:len() > 24 and tvb(24, 1):uint() or 0 do
-        local at = 20 + 8 * index
-        add(tree, tvb, { "reject.psn", at + 1, 3, "reject.reason", at + 4, 4 })
+    if tvb:len() < 28 then
+        return
+    end
+    if tvb(16, 1):uint() % 4 >= 2 then
+        add(tree, tvb, { "report.from", 25, 3 })
+    end
+    local at = 28
+    for _ = 1, tvb(24, 1):uint() do
+        local len = at < tvb:len() and tvb(at, 1):uint() or 0
+        if len == 0 then
+            add(tree, tvb, { "reject.psn", at + 1, 3, "reject.reason", at + 4, 4 })
+        else
+            add(tree, tvb, { "reply.psn", at + 1, 3, "reply.data", at + 4, len })
+        end
+        at = at + 4 + 4 * math.max(1, math.ceil(len / 4))
     end
 end
 

@@ -81,6 +81,7 @@ silent_scenarios! {
 
     commit_settings polled explicit commit_then_exit_at_once poll_then_exit dying_commits_nothing
     verdicts_in_any_order named_counters reflection_settings lone_rejects required_commits
+    replies
 
     staged shadow_outlives_failure digests
 

@@ -90,6 +90,8 @@ pub struct Hello {
     pub has_tag: bool,
     /// The sender refuses packets without its tag, so `taken_untagged` is final.
     pub filters: bool,
+    /// With reflection, the sender understands reports that list replies.
+    pub takes_replies: bool,
     /// What the receiver is to put in the P_Key of its packets, or 0 if the sender gives none.
     pub tag: u16,
     /// How many PSNs the sender used before it knew the receiver's tag.
@@ -132,6 +134,7 @@ impl Hello {
             mode: bytes[64],
             has_tag: bytes[65] & 1 != 0,
             filters: bytes[65] & 2 != 0,
+            takes_replies: bytes[65] & 4 != 0,
             tag: get(bytes, 66),
             first_psn: Psn::new(get(bytes, 68)),
             sent_untagged: get(bytes, 72),
@@ -165,7 +168,9 @@ impl Hello {
         put(bytes, 56, self.epoch);
         put(bytes, 60, self.echo);
         bytes[64] = self.mode;
-        bytes[65] = u8::from(self.has_tag) | u8::from(self.filters) << 1;
+        bytes[65] = u8::from(self.has_tag)
+            | u8::from(self.filters) << 1
+            | u8::from(self.takes_replies) << 2;
         put(bytes, 66, self.tag);
         put(bytes, 68, self.first_psn.get());
         put(bytes, 72, self.sent_untagged);

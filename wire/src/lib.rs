@@ -39,7 +39,7 @@ pub use number::{Msn, Mtu, Psn, Qpn};
 pub use opcode::{Extension, Opcode, Operation, Position, Service};
 pub use packet::{Headers, Packet, PacketWriter};
 pub use pause::Pause;
-pub use reflection::{Marks, Rejection, Report, Times};
+pub use reflection::{Listed, Marks, Outcome, Report, Times};
 pub use socket::{Encloser, Restamper};
 pub use template::Template;
 pub use view::PacketView;

@@ -91,55 +91,137 @@ pub struct Report {
     pub placed: Psn,
     /// Why a fatal NAK was sent, or 0.
     pub reason: u32,
+    /// Its list leaves out messages before this packet, which earlier reports have listed. A
+    /// requester that has not completed all of those must not act on it.
+    pub lists_from: Option<Psn>,
+    /// The requester is to confirm what has been listed, by a probe.
+    pub wants_confirmation: bool,
 }
 
-/// A message that failed alone. The [`Report`] that lists it does not mean that it succeeded.
+/// How a message ended, where an ACK cannot tell.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Rejection {
+pub enum Outcome<Bytes> {
+    /// It failed alone, for this reason.
+    Rejected(u32),
+    /// It was committed with a reply, of 1 to [`Report::MAX_REPLY`] bytes.
+    Replied(Bytes),
+}
+
+impl<Bytes: AsRef<[u8]>> Outcome<Bytes> {
+    pub fn is_rejection(&self) -> bool {
+        matches!(self, Self::Rejected(_))
+    }
+
+    pub fn borrowed(&self) -> Outcome<&[u8]> {
+        match self {
+            Self::Rejected(reason) => Outcome::Rejected(*reason),
+            Self::Replied(bytes) => Outcome::Replied(bytes.as_ref()),
+        }
+    }
+
+    /// How many bytes it takes in a report's list.
+    pub fn listed_len(&self) -> usize {
+        match self {
+            Self::Rejected(_) => 8,
+            Self::Replied(bytes) => 4 + bytes.as_ref().len().next_multiple_of(4),
+        }
+    }
+}
+
+/// A message in a [`Report`]'s list.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Listed<'a> {
     /// Of its last packet.
     pub psn: Psn,
-    pub reason: u32,
+    pub outcome: Outcome<&'a [u8]>,
+}
+
+impl<'a> Listed<'a> {
+    /// Takes one off the start of `bytes`.
+    fn take(bytes: &mut &'a [u8]) -> Option<Self> {
+        let (head, rest) = bytes.split_first_chunk::<4>()?;
+        let outcome = match head[0].into() {
+            0 => Outcome::Rejected(u32::from_be_bytes(*rest.first_chunk()?)),
+            len @ ..=Report::MAX_REPLY => Outcome::Replied(rest.get(..len)?),
+            _ => return None,
+        };
+        *bytes = bytes.get(outcome.listed_len()..)?;
+        Some(Self { psn: Psn::new(get(head, 0)), outcome })
+    }
+
+    /// `into` has just its length.
+    fn write(&self, into: &mut [u8]) {
+        put(into, 0, self.psn.get());
+        match self.outcome {
+            Outcome::Rejected(reason) => put(into, 4, reason),
+            Outcome::Replied(bytes) => {
+                into[0] = bytes.len() as u8;
+                let (reply, pad) = into[4..].split_at_mut(bytes.len());
+                reply.copy_from_slice(bytes);
+                pad.fill(0);
+            }
+        }
+    }
 }
 
 impl Report {
     /// So many fit the smallest path MTU.
     pub const MAX_REJECTIONS: usize = 24;
-    const LEN: usize = 16;
+    /// The most messages in a list that has replies.
+    pub const MAX_LISTED: usize = u8::MAX as usize;
+    /// The longest reply. One fits the smallest path MTU.
+    pub const MAX_REPLY: usize = 128;
+    /// Its length without the list.
+    pub const LEN: usize = 16;
 
-    /// Also returns its rejections, oldest first.
+    const WAITING: u8 = 1;
+    const CONTINUES: u8 = 2;
+    const WANTS_CONFIRMATION: u8 = 4;
+
+    /// Also returns its list, oldest first. A report whose list is cut short is none at all.
     pub fn parse<'a>(
         packet: &Packet<'a>,
-    ) -> Option<(Self, impl Iterator<Item = Rejection> + use<'a>)> {
-        let (bytes, rest) = packet.payload.split_first_chunk::<{ Self::LEN }>()?;
+    ) -> Option<(Self, impl Iterator<Item = Listed<'a>> + use<'a>)> {
+        let (bytes, mut rest) = packet.payload.split_first_chunk::<{ Self::LEN }>()?;
+        let has = |flag: u8| bytes[4] & flag != 0;
         let report = Self {
             psn: packet.headers.bth.psn,
             aeth: get(bytes, 0),
-            waiting: bytes[4] & 1 != 0,
+            waiting: has(Self::WAITING),
             placed: Psn::new(get(bytes, 4)),
             reason: get(bytes, 8),
+            lists_from: has(Self::CONTINUES).then(|| Psn::new(get(bytes, 12))),
+            wants_confirmation: has(Self::WANTS_CONFIRMATION),
         };
-        let entries = rest.as_chunks::<8>().0.get(..bytes[12].into())?.iter();
-        let entries =
-            entries.map(|entry| Rejection { psn: Psn::new(get(entry, 0)), reason: get(entry, 4) });
-        (packet.headers.bth.opcode == Opcode::REPORT).then_some((report, entries))
+        let list = (0..bytes[12]).map_while(move |_| Listed::take(&mut rest));
+        let is_whole = || list.clone().count() == bytes[12].into();
+        (packet.headers.bth.opcode == Opcode::REPORT && is_whole()).then_some((report, list))
     }
 
-    /// Writes the packet, with at most [`Self::MAX_REJECTIONS`], and returns its length.
-    pub fn emit(
+    /// Writes the packet, with a list of at most [`Self::MAX_LISTED`], and returns its length.
+    pub fn emit<'a>(
         &self,
         to: Qpn,
-        rejections: impl ExactSizeIterator<Item = Rejection>,
+        list: impl ExactSizeIterator<Item = Listed<'a>> + Clone,
         buffer: &mut [u8],
     ) -> usize {
         let headers = Headers::from(Bth::new(Opcode::REPORT, to, self.psn));
-        let (len, bytes) = headers.emit(Self::LEN + 8 * rejections.len(), buffer);
+        let list_len: usize = list.clone().map(|listed| listed.outcome.listed_len()).sum();
+        let (len, bytes) = headers.emit(Self::LEN + list_len, buffer);
+        let flag = |flag: u8, is_set: bool| if is_set { flag } else { 0 };
         bytes[..4].copy_from_slice(&self.aeth.encode());
-        put(bytes, 4, u32::from(self.waiting) << 24 | self.placed.get());
+        put(bytes, 4, self.placed.get());
+        bytes[4] = flag(Self::WAITING, self.waiting)
+            | flag(Self::CONTINUES, self.lists_from.is_some())
+            | flag(Self::WANTS_CONFIRMATION, self.wants_confirmation);
         put(bytes, 8, self.reason);
-        put(bytes, 12, (rejections.len() as u32) << 24);
-        for (entry, rejection) in bytes[Self::LEN..].chunks_mut(8).zip(rejections) {
-            put(entry, 0, rejection.psn.get());
-            put(entry, 4, rejection.reason);
+        put(bytes, 12, self.lists_from.map_or(0, Psn::get));
+        bytes[12] = list.len() as u8;
+        let mut at = Self::LEN;
+        for listed in list {
+            let end = at + listed.outcome.listed_len();
+            listed.write(&mut bytes[at..end]);
+            at = end;
         }
         len
     }

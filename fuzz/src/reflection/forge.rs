@@ -1,7 +1,7 @@
 //! Hellos and packets of reflection that are well-formed, and need not be true.
 
 use rfx_wire::{
-    Aeth, Bth, Features, Headers, Hello, HelloKind, Marks, Msn, Opcode, Psn, Qpn, Rejection,
+    Aeth, Bth, Features, Headers, Hello, HelloKind, Listed, Marks, Msn, Opcode, Outcome, Psn, Qpn,
     Report, Reth, Times,
 };
 
@@ -26,6 +26,7 @@ pub fn forge(input: &mut Input, near: Psn, buffer: &mut [u8]) -> usize {
             first_psn: psn(input),
             has_tag: input.flag(),
             filters: input.flag(),
+            takes_replies: input.flag(),
             tag: input.pick([1, 2, 0, Bth::DEFAULT_PKEY]),
             sent_untagged: input.pick([0, 1, u32::MAX]),
             taken_untagged: input.pick([0, 1, u32::MAX]),
@@ -41,10 +42,15 @@ pub fn forge(input: &mut Input, near: Psn, buffer: &mut [u8]) -> usize {
                 waiting: input.flag(),
                 placed: psn(input),
                 reason: input.pick([0, 1, u32::MAX]),
+                lists_from: input.flag().then(|| psn(input)),
+                wants_confirmation: input.flag(),
             };
-            let rejections =
-                (0..input.byte() % 4).map(|_| Rejection { psn: psn(input), reason: 1 });
-            report.emit(qpn, rejections, buffer)
+            let outcomes =
+                [Outcome::Rejected(1), Outcome::Replied(&[1][..]), Outcome::Replied(&[2; 128])];
+            let list: Vec<_> = (0..input.byte() % 4)
+                .map(|_| Listed { psn: psn(input), outcome: input.pick(outcomes) })
+                .collect();
+            report.emit(qpn, list.into_iter(), buffer)
         }
         2 => {
             let bth = Bth { ack_req: input.flag(), ..Bth::new(Opcode::PROBE, qpn, psn(input)) };

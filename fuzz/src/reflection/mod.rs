@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rfx_transport::{
     Access, Arrival, Atomic, Capacity, CommitMode, CommitSettings, Completion, Data, Event, Fault,
-    Host, Offer, Overrun, Params, QueuePair, Reason, Remote, SendFlags, SendOp, SendRequest, Sge,
+    Host, Offer, Overrun, Params, QueuePair, Reason, Remote, Reply, SendFlags, SendOp, SendRequest, Sge,
     State, Status, Time,
 };
 use rfx_wire::{Features, Packet, Qpn};
@@ -32,6 +32,7 @@ bitflags::bitflags! {
         const NO_REFLECTION = 16;
         const TIMED_OUT = 32;
         const FORGED = 64;
+        const REPLIED = 128;
     }
 }
 
@@ -54,6 +55,11 @@ struct Message {
     seq: Option<u64>,
     seen: bool,
     refused: bool,
+    keeps_reply: bool,
+    /// It was committed with a reply.
+    replied: bool,
+    /// The responder knew by then that its peer reflects.
+    agreed: bool,
 }
 
 /// End 0 sends, and end 1 decides. A message's address is its index.
@@ -64,6 +70,8 @@ struct World {
     now: Time,
     messages: Vec<Message>,
     completed: usize,
+    /// Those whose completions have yet to be judged.
+    replies: VecDeque<Reply>,
     undecided: VecDeque<usize>,
     depth: Depth,
 }
@@ -92,9 +100,9 @@ impl World {
             }
             (qp, device)
         });
-        let (network, messages, undecided) = Default::default();
+        let (network, messages, replies, undecided) = Default::default();
         let (now, depth) = (Time(0), Depth::empty());
-        let mut world = Self { ends, network, now, messages, completed: 0, undecided, depth };
+        let mut world = Self { ends, network, now, messages, completed: 0, replies, undecided, depth };
         (0..2).for_each(|end| world.configure(end, input));
         world
     }
@@ -104,7 +112,8 @@ impl World {
         settings.mode = [CommitMode::Off, CommitMode::Explicit][usize::from(input.byte() < 224)];
         settings.keep_alive = input.flag().then_some(Duration::from_secs(1));
         (settings.require_commit, settings.stage_times) = (input.byte() < 64, input.flag());
-        settings.lone_rejects = input.byte() < 192;
+        let switches = input.byte();
+        (settings.lone_rejects, settings.replies) = (switches < 192, switches % 4 != 3);
         let (qp, device) = &mut self.ends[end];
         // It is refused while a message is undecided.
         let _ = qp.set_commit_settings(self.now, device, settings);
@@ -118,7 +127,10 @@ impl World {
             128..152 => drop(self.network[end].pop_front()),
             152..160 => self.network[end].extend(self.network[end].front().cloned()),
             160..168 => self.network[end].make_contiguous().reverse(),
-            168..216 => self.decide(input.byte() < 160),
+            168..216 => {
+                let verdict = input.byte();
+                self.decide(verdict < 160, verdict % 4 != 3);
+            }
             216..248 => self.wake(self.now + Duration::from_millis(1 << (input.byte() % 8))),
             248..254 => self.configure(end, input),
             254.. => {
@@ -145,7 +157,8 @@ impl World {
             let request = SendRequest { id: id as u64, op, flags: SendFlags::SIGNALED, data };
             qp.post_send(device, request).expect("there is room");
             let required = qp.commit_settings().require_commit && !is_read;
-            self.messages.push(Message { is_read, required, ..Message::default() });
+            let keeps_reply = qp.commit_settings().replies;
+            self.messages.push(Message { is_read, required, keeps_reply, ..Message::default() });
         }
     }
 
@@ -158,13 +171,16 @@ impl World {
         self.audit();
     }
 
-    fn decide(&mut self, commit: bool) {
+    fn decide(&mut self, commit: bool, with_reply: bool) {
         self.audit();
         let Some(index) = self.undecided.pop_front() else { return };
         let (message, (qp, device)) = (&mut self.messages[index], &mut self.ends[1]);
         let seq = message.seq.expect("it is held");
         message.seen = qp.hand_over_arrival(self.now, device, seq);
-        if commit {
+        message.agreed = qp.peer_commit_mode().is_some();
+        if commit && with_reply {
+            message.replied = qp.commit_with_reply(self.now, device, seq, &reply_to(index)).is_ok();
+        } else if commit {
             let _ = qp.commit(self.now, device, seq);
         } else {
             message.refused = qp.reject(self.now, device, seq, reason_for(index)).is_ok();
@@ -203,8 +219,11 @@ impl World {
         while let Some(done) = self.ends[0].1.completions.pop_front() {
             assert_eq!(done.id, self.completed as u64, "{done:?} is out of order");
             self.completed += 1;
+            self.replies.extend(std::iter::from_fn(|| self.ends[0].0.take_reply()));
+            let reply = self.replies.pop_front_if(|reply| reply.id == done.id);
             if !forged {
                 self.judge(&done);
+                self.judge_reply(&done, reply);
             }
         }
     }
@@ -235,6 +254,19 @@ impl World {
         };
     }
 
+    fn judge_reply(&mut self, done: &Completion, reply: Option<Reply>) {
+        let index = done.id as usize;
+        let message = self.messages[index];
+        let is_due = done.status == Status::Success && message.replied && message.keeps_reply;
+        match reply {
+            Some(reply) => {
+                assert!(is_due && reply.bytes == reply_to(index), "{reply:?} is false of {message:?}");
+                self.depth |= Depth::REPLIED;
+            }
+            None => assert!(!(is_due && message.agreed), "{message:?} has lost its reply"),
+        }
+    }
+
     fn come_to_rest(&mut self) {
         for _ in 0..20_000 {
             self.transmit();
@@ -244,7 +276,7 @@ impl World {
             {
                 (0..self.network[end].len()).for_each(|_| self.deliver(end));
             } else if !self.undecided.is_empty() {
-                self.decide(true);
+                self.decide(true, true);
             } else if let Some(deadline) = deadline {
                 self.wake(deadline.max(self.now));
             } else {
@@ -253,6 +285,11 @@ impl World {
         }
         panic!("the ends never fall quiet");
     }
+}
+
+/// From 1 byte to the longest.
+fn reply_to(index: usize) -> Vec<u8> {
+    vec![index as u8; 1 + (index * 37 + 127) % rfx_transport::limits::MAX_REPLY]
 }
 
 fn reason_for(index: usize) -> Reason {

@@ -13,8 +13,10 @@ use crate::{Report, tshark};
 const LENGTHS: [usize; 3] = [10, 5001, 300];
 const HOLD: Duration = Duration::from_millis(150);
 const REASON: u32 = 77;
+const REPLY: &[u8] = b"\0\0\0\x01\xff";
 
-/// Holds a WRITE of each length, commits two and rejects the last. Both hosts record in one file.
+/// Holds a WRITE of each length, commits two with a reply and rejects the last. Both hosts record in
+/// one file.
 fn record(name: &str, extensions: &str) -> PathBuf {
     let file = scratch_dir("inspect").join(format!("{name}.pcapng"));
     let _ = fs::remove_file(&file);
@@ -50,8 +52,12 @@ fn record(name: &str, extensions: &str) -> PathBuf {
         sender.post(Work::write(memory.slice(..), inbox.remote(0))).unwrap();
         let arrival = arrivals.wait_arrival(Some(PATIENCE)).unwrap();
         thread::sleep(HOLD);
-        if expected == Status::Success { arrival.commit() } else { arrival.reject(REASON) }
-            .unwrap();
+        if expected == Status::Success {
+            arrival.commit_with(REPLY)
+        } else {
+            arrival.reject(REASON)
+        }
+        .unwrap();
         assert_eq!(completions.wait(Some(PATIENCE)).unwrap().unwrap().status, expected);
     }
     file
@@ -113,7 +119,11 @@ fn check(file: &Path, extensions: &str) {
 #[test]
 fn holds_and_verdicts_show_under_each_extension() {
     for extensions in ["off", "reflection,digest", "on"] {
-        check(&record(extensions, extensions), extensions);
+        let file = record(extensions, extensions);
+        check(&file, extensions);
+        let [mut replies] = dissect(&file, "-n", ["rfx.reply.data"]);
+        replies.dedup();
+        assert_eq!(replies, if extensions == "off" { &[][..] } else { &["00000001ff"] });
     }
 }
 

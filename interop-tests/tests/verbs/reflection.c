@@ -28,6 +28,7 @@ static void reflection_settings(void) {
     EQUAL(rfxdv_query_reflection(qp, NULL), EINVAL);
     EQUAL(rfxdv_poll_stage_times(qp, -1, NULL), -EINVAL);
     EQUAL(rfxdv_poll_stage_times(qp, 0, NULL), 0);
+    EQUAL(rfxdv_poll_replies(qp, -1, NULL), -EINVAL);
 }
 ALONE(reflection_settings)
 
@@ -68,6 +69,38 @@ static void lone_rejects_responder(void) {
     meet();
 }
 PAIRED(lone_rejects)
+
+static void replies_requester(void) {
+    struct ibv_qp *qp = reflecting_qp(RFXDV_COMMIT_OFF, RFXDV_REPLIES);
+    EQUAL(reflection(qp).flags, RFXDV_REPLIES);
+    for (int id = 1; id <= 3; id++, remote.address += 4096)
+        OK(post_simple(qp, id, IBV_WR_RDMA_WRITE, 3000));
+    for (int id = 1; id <= 3; id++)
+        COMPLETES(cq, id, IBV_WC_SUCCESS);
+
+    struct rfxdv_reply replies[3];
+    EQUAL(rfxdv_poll_replies(qp, 3, replies), 2);
+    CHECK(replies[0].wr_id == 1 && replies[0].length == 5 && !memcmp(replies[0].data, "first", 5));
+    CHECK(replies[1].wr_id == 3 && replies[1].length == RFXDV_MAX_REPLY);
+    fill(buffer, RFXDV_MAX_REPLY, 3);
+    CHECK(!memcmp(replies[1].data, buffer, RFXDV_MAX_REPLY));
+    meet();
+}
+
+static void replies_responder(void) {
+    struct ibv_qp *qp = reflecting_qp(RFXDV_COMMIT_EXPLICIT, 0);
+    uint64_t first = next_arrival().seq, second = next_arrival().seq, third = next_arrival().seq;
+    fill(buffer, RFXDV_MAX_REPLY, 3);
+    EQUAL(rfxdv_commit_reply(qp, third, buffer, RFXDV_MAX_REPLY + 1), EINVAL);
+    EQUAL(rfxdv_commit_reply(qp, third, NULL, 1), EINVAL);
+    OK(rfxdv_commit_reply(qp, third, buffer, RFXDV_MAX_REPLY));
+    fill(buffer, RFXDV_MAX_REPLY, 4);
+    EQUAL(rfxdv_commit_reply(qp, third, "again", 5), EINVAL);
+    OK(rfxdv_commit_reply(qp, second, NULL, 0));
+    OK(rfxdv_commit_reply(qp, first, "first", 5));
+    meet();
+}
+PAIRED(replies)
 
 static void required_commits_requester(void) {
     struct ibv_qp *qp = reflecting_qp(RFXDV_COMMIT_OFF, RFXDV_REQUIRE_COMMIT);

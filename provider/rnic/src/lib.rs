@@ -99,7 +99,7 @@ pub use port::{GidType, Port};
 pub use recorder::{Records, record_panic};
 pub use rfx_transport::{
     Access, CommitMode, CommitSettings, CongestionSettings, DigestMode, DigestState, Event, Kind,
-    Reason, Remote, StageTimes, State, Status, VerdictError,
+    Reason, Remote, Reply, StageTimes, State, Status, VerdictError,
 };
 pub use rfx_usermem::{HookError, hook_memory_calls};
 pub use rfx_wire::{Features, Mtu};
@@ -127,8 +127,8 @@ pub mod cm {
 /// The most of each thing that a device allows. Later releases may raise them.
 pub mod limits {
     pub use rfx_transport::limits::{
-        MAX_COMMIT_WINDOW, MAX_INIT_RD_ATOMIC, MAX_MESSAGE, MAX_RD_ATOMIC, MAX_STAGE_TIMES,
-        SNAPSHOT_BYTES, SNAPSHOT_TIME,
+        MAX_COMMIT_WINDOW, MAX_INIT_RD_ATOMIC, MAX_MESSAGE, MAX_RD_ATOMIC, MAX_REPLY,
+        MAX_STAGE_TIMES, SNAPSHOT_BYTES, SNAPSHOT_TIME,
     };
 
     /// Queue pairs on a device.

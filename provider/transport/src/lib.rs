@@ -55,6 +55,6 @@ pub use stages::StageTimes;
 pub use time::Time;
 pub use unequal_mtu::UnequalMtu;
 pub use work::{
-    Arrival, Binding, Completion, Data, Kind, ReceiveRequest, Remote, SendFlags, SendOp,
+    Arrival, Binding, Completion, Data, Kind, ReceiveRequest, Remote, Reply, SendFlags, SendOp,
     SendRequest, SgList, Sge, Status, Target,
 };

@@ -18,9 +18,12 @@ pub mod limits {
     pub const MAX_INIT_RD_ATOMIC: u8 = 128;
     /// The most messages that can be undecided on a queue pair.
     pub const MAX_COMMIT_WINDOW: u32 = 1 << 16;
+    /// The longest reply that a commit can carry, in bytes.
+    pub const MAX_REPLY: usize = rfx_wire::Report::MAX_REPLY;
     /// The most stage times that a queue pair keeps in each direction. The oldest makes room.
     pub const MAX_STAGE_TIMES: usize = 4096;
-    /// The most packets that a requester leaves unacknowledged.
+    /// The most packets that a requester leaves unacknowledged, not counting those that an rfx peer
+    /// has reported as placed.
     pub const SEND_WINDOW: u32 = 128;
     /// The same in a stream, whose path has a window of its own to protect the network.
     pub const STREAM_WINDOW: u32 = 512;
@@ -45,6 +48,10 @@ pub mod limits {
         packets.clamp(STREAM_WINDOW, MAX_STREAM_WINDOW)
     }
 }
+
+/// The mark of work whose reply is to be kept. It is not sent, since a hello has told the peer that
+/// we take replies. Like any mark, it has the work wait until that hello has arrived.
+pub(crate) const KEEP_REPLY: Marks = Marks::from_bits_retain(0x80);
 
 /// The `rnr_retry` that means "for ever".
 pub(crate) const RNR_RETRY_FOREVER: u8 = 7;
@@ -162,6 +169,9 @@ pub struct CommitSettings {
     pub lone_rejects: bool,
     /// Keep the [`StageTimes`](crate::StageTimes) of each SEND and WRITE that is posted or held.
     pub stage_times: bool,
+    /// Keep the [`Reply`](crate::Reply) to each SEND and WRITE that is posted from now on. While as
+    /// many are untaken as the send queue has room for work, that queue counts as full.
+    pub replies: bool,
 }
 
 impl Default for CommitSettings {
@@ -178,6 +188,7 @@ impl Default for CommitSettings {
             require_explicit: false,
             lone_rejects: false,
             stage_times: false,
+            replies: false,
         }
     }
 }
@@ -204,7 +215,8 @@ impl CommitSettings {
             require_commit,
             require_explicit,
             lone_rejects,
-            stage_times
+            stage_times,
+            replies
         )
     }
 
@@ -232,6 +244,7 @@ impl CommitSettings {
         marks.set(Marks::REQUIRE_EXPLICIT, self.require_explicit);
         marks.set(Marks::LONE_REJECT, self.lone_rejects);
         marks.set(Marks::TIMED, self.stage_times);
+        marks.set(KEEP_REPLY, self.replies);
         marks
     }
 

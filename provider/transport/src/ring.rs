@@ -143,6 +143,11 @@ impl<T> Ring<T> {
         self.consume_front(|_| Some(()));
     }
 
+    pub fn pop_back(&mut self) -> Option<T> {
+        self.len = self.len.checked_sub(1)?;
+        self.slots[(self.first + self.len) % self.slots.len()].take()
+    }
+
     pub fn retain(&mut self, mut is_kept: impl FnMut(&T) -> bool) {
         for _ in 0..self.len {
             if let Some(item) = self.pop_front_if(|_| true).filter(&mut is_kept) {

@@ -474,6 +474,15 @@ pub struct Arrival {
     pub solicited: bool,
 }
 
+/// What the peer's program answered when it committed a SEND or WRITE.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Reply {
+    /// The id that the work was posted with.
+    pub id: u64,
+    /// From 1 to [`MAX_REPLY`](crate::limits::MAX_REPLY) bytes.
+    pub bytes: Vec<u8>,
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

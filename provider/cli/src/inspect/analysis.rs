@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rfx_wire::delivery::{self, Chunk, DATA};
-use rfx_wire::{Opcode, Operation, Packet, Report, Service, Syndrome, Times, cm};
+use rfx_wire::{Listed, Opcode, Operation, Packet, Report, Service, Syndrome, Times, cm};
 
 use super::duplicates::{Duplicates, Verdict};
 use super::file::Record;
@@ -406,8 +406,12 @@ impl Analysis {
 }
 
 fn reflect(flow: &mut Flow, time: f64, packet: &Packet, tell: &mut dyn FnMut(Event)) {
-    if let Some((report, rejections)) = Report::parse(packet) {
-        rejections.for_each(|rejection| flow.reject(time, rejection, tell));
+    if let Some((report, list)) = Report::parse(packet) {
+        for Listed { psn, outcome } in list {
+            if let rfx_wire::Outcome::Rejected(reason) = outcome {
+                flow.reject(time, psn, reason, tell);
+            }
+        }
         flow.answer(time, report.psn, report.aeth.syndrome, report.reason, tell);
         if report.waiting {
             flow.hold(report.psn + 1);

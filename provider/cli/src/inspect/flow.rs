@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use rfx_wire::{Headers, Nak, Operation, Packet, Psn, Rejection, Syndrome};
+use rfx_wire::{Headers, Nak, Operation, Packet, Psn, Syndrome};
 
 use super::report::{Counts, Event, Outcome};
 
@@ -233,7 +233,7 @@ impl Flow {
     }
 
     /// A message has failed alone.
-    pub fn reject(&mut self, time: f64, Rejection { psn, reason }: Rejection, tell: Tell) {
+    pub fn reject(&mut self, time: f64, psn: Psn, reason: u32, tell: Tell) {
         if self.rejected.is_none_or(|newest| psn.since(newest) > 0) {
             self.rejected = Some(psn);
             self.counts.rejects += 1;

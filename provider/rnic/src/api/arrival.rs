@@ -1,6 +1,7 @@
 //! A message that awaits the program's verdict.
 
-use rfx_transport::Sge;
+use rfx_transport::limits::MAX_REPLY;
+use rfx_transport::{Sge, VerdictError};
 
 use crate::memory::Place;
 use crate::worker::Polled;
@@ -112,10 +113,25 @@ impl Arrival {
     /// Commits this arrival and no other. Its sender sees success once all earlier arrivals on the
     /// queue pair are decided, unless one of those ends the connection.
     ///
-    /// Fails with [`VerdictError::Void`](crate::VerdictError::Void) if it is too late.
+    /// Fails with [`VerdictError::Void`] if it is too late.
     pub fn commit(mut self) -> Result<(), Error> {
         let seq = self.settle();
         self.device.decide(self.polled.qp, |qp, now, env| qp.commit_one(now, env, seq))
+    }
+
+    /// As [`Self::commit`], with a reply for a sender that keeps
+    /// [`replies`](crate::CommitSettings::replies). Any other sees a plain commit.
+    ///
+    /// A reply of more than [`MAX_REPLY`](crate::limits::MAX_REPLY) bytes is an error, and the
+    /// arrival is dropped: its sender must not see success without the reply.
+    pub fn commit_with(mut self, reply: impl AsRef<[u8]>) -> Result<(), Error> {
+        let reply = reply.as_ref();
+        if reply.len() > MAX_REPLY {
+            return Err(VerdictError::ReplyTooLong.into());
+        }
+        let seq = self.settle();
+        self.device
+            .decide(self.polled.qp, |qp, now, env| qp.commit_with_reply(now, env, seq, reply))
     }
 
     /// Commits each of `arrivals`, with one ACK for each run that a queue pair has among them.

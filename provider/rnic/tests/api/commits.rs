@@ -1,6 +1,9 @@
 use std::time::Duration;
 
-use rfx_rnic::{Arrival, CommitMode, Device, Error, Event, Reason, Status, VerdictError, Work};
+use rfx_rnic::limits::MAX_REPLY;
+use rfx_rnic::{
+    Arrival, CommitMode, Device, Error, Event, Reason, Reply, Status, VerdictError, Work,
+};
 
 use crate::{Side, join};
 
@@ -52,6 +55,23 @@ fn no_commit_covers_an_arrival_that_someone_else_holds() {
         );
         assert!(matches!(third.commit(), Err(Error::Verdict(VerdictError::Void))));
     }
+}
+
+#[test]
+fn a_reply_comes_with_its_completion_and_one_too_long_commits_nothing() {
+    let (a, b) = Side::pair(CommitMode::Explicit);
+    a.qp.change_commit_settings(|it| it.replies = true).unwrap();
+    write_three(&a, &b);
+    let [first, second, third] = [(); 3].map(|()| b.arrival());
+    second.commit_with([2; MAX_REPLY]).unwrap();
+    first.commit().unwrap();
+    assert_eq!(outcomes(&a), [SUCCESS; 2]);
+    assert_eq!(a.qp.take_reply(), Some(Reply { id: 1, bytes: vec![2; MAX_REPLY] }));
+
+    let refused = third.commit_with([3; MAX_REPLY + 1]);
+    assert!(matches!(refused, Err(Error::Verdict(VerdictError::ReplyTooLong))));
+    assert_eq!(outcomes(&a), [(Status::RemoteInvalidRequest, Some(Reason::Dropped))]);
+    assert_eq!(a.qp.take_reply(), None);
 }
 
 #[test]

@@ -8,18 +8,20 @@
 //! 2. [`Gate::release_oldest`] is the only way out of the hold while the connection lasts, and it
 //!    needs the program's verdict.
 //! 3. [`Gate::limit`] never passes a held message, and stops for good when the connection ends.
-//! 4. An [`Acked`] stays below that limit, and covers a rejected message only in a report that
-//!    lists it.
+//! 4. An [`Acked`] stays below that limit, and covers a message that is rejected or has a reply only
+//!    in a report that lists it, or that says which earlier reports the peer must have had.
 
 mod outcomes;
+mod unconfirmed;
 
 use std::collections::VecDeque;
 use std::hint::cold_path;
 
-use rfx_wire::{Extension, Marks, Msn, Nak, PacketView, Psn, Report};
+use rfx_wire::{Extension, Marks, Msn, Nak, Outcome, PacketView, Psn};
 
 use self::outcomes::Outcomes;
 pub use self::outcomes::VerdictError;
+use self::unconfirmed::{Page, Unconfirmed};
 use crate::seq::Seq;
 use crate::{CommitMode, CommitSettings, Reason, SettingsError, Time};
 
@@ -58,7 +60,7 @@ enum Custody {
 }
 
 /// A message that is placed in full, and whose ACK waits.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug)]
 pub(crate) struct Held {
     pub first: Seq,
     /// The held PSN, while this message is the oldest.
@@ -71,6 +73,8 @@ pub(crate) struct Held {
     /// When it was placed and seen, if anyone wants to know.
     pub stages: [Option<Time>; 2],
     pub verdict: Option<Verdict>,
+    /// What its commit is to tell the sender.
+    reply: Option<Box<[u8]>>,
     custody: Custody,
 }
 
@@ -98,8 +102,7 @@ pub(crate) struct Gate {
     shared_from: u64,
     /// The first message whose verdict will end the connection. All after it are void already.
     doomed: u64,
-    /// The last packet and the reason of each lone reject that the peer has yet to confirm.
-    rejections: VecDeque<(Seq, u32)>,
+    unconfirmed: Unconfirmed,
     /// Also the limit as it was when the connection ended.
     closed: Option<(Closed, Seq)>,
 }
@@ -126,34 +129,30 @@ impl Gate {
         self.next
     }
 
-    /// Leave for a response at `seq` that acknowledges all before `end`, and lists so many of the
-    /// rejections.
+    /// Leave for a response at `seq` that acknowledges all before `end`. It does not tell the
+    /// outcome of the message that ends at `unlisted`.
     #[inline(always)]
-    fn allow(&self, seq: Seq, end: Seq, listed: usize) -> Option<Acked> {
-        let unlisted = self.rejections.get(listed);
-        (end <= self.limit() && unlisted.is_none_or(|&(last, _)| end <= last)).then_some(Acked(seq))
+    fn allow(&self, seq: Seq, end: Seq, unlisted: Option<Seq>) -> Option<Acked> {
+        (end <= self.limit() && unlisted.is_none_or(|last| end <= last)).then_some(Acked(seq))
     }
 
     /// For an ACK, a READ response or an atomic's ACK, which acknowledge their own packet too.
     #[inline(always)]
     pub fn allow_ack(&self, seq: Seq) -> Option<Acked> {
-        self.allow(seq, seq + 1, 0)
+        self.allow(seq, seq + 1, self.unconfirmed.oldest())
     }
 
     #[inline]
     pub fn allow_nak(&self, seq: Seq) -> Option<Acked> {
-        self.allow(seq, seq, 0)
+        self.allow(seq, seq, self.unconfirmed.oldest())
     }
 
-    /// For a report that stands in for an ACK or a NAK. It must list the rejections that come with
-    /// the leave.
-    pub fn allow_report(
-        &self,
-        seq: Seq,
-        is_ack: bool,
-    ) -> Option<(Acked, impl ExactSizeIterator<Item = (Seq, u32)>)> {
-        let acked = self.allow(seq, seq + u32::from(is_ack), Report::MAX_REJECTIONS)?;
-        Some((acked, self.rejections.iter().copied().take(Report::MAX_REJECTIONS)))
+    /// For a report that stands in for an ACK or a NAK. It must list `page`, and say where that
+    /// starts.
+    pub fn allow_report(&mut self, seq: Seq, is_ack: bool, page: Page) -> Option<Acked> {
+        let acked = self.allow(seq, seq + u32::from(is_ack), page.stops_at)?;
+        self.unconfirmed.turn(page);
+        Some(acked)
     }
 
     /// The newest packet that an ACK should name, and the MSN that goes with it.
@@ -217,6 +216,7 @@ impl Gate {
             seen: false,
             stages: [is_timed.then(clock), None],
             verdict: None,
+            reply: None,
             custody: Custody::Unpolled,
         });
         self.outcomes.take_number();
@@ -226,10 +226,16 @@ impl Gate {
     /// Lets the oldest message be acknowledged if it is committed, or reported if it is rejected
     /// alone.
     pub fn release_oldest(&mut self) {
-        match self.held.front().map(|held| (held.verdict, held.last)) {
-            Some((Some(Verdict::Commit), _)) => self.outcomes.commit_oldest(),
-            Some((Some(Verdict::RejectAlone(reason)), last)) => {
-                self.rejections.push_back((last, reason.code()));
+        let Some(held) = self.held.front_mut() else { return };
+        match held.verdict {
+            Some(Verdict::Commit) => {
+                if let Some(reply) = held.reply.take() {
+                    self.unconfirmed.push(held.last, Outcome::Replied(reply));
+                }
+                self.outcomes.commit_oldest();
+            }
+            Some(Verdict::RejectAlone(reason)) => {
+                self.unconfirmed.push(held.last, Outcome::Rejected(reason.code()));
                 self.outcomes.reject_oldest();
             }
             _ => return,
@@ -237,12 +243,17 @@ impl Gate {
         self.held.pop_front();
     }
 
-    /// The peer has completed all before `unacked`, so it has seen those rejections.
+    /// The peer has completed all before `unacked`, so it has seen those outcomes.
     pub fn confirm(&mut self, unacked: Seq) {
         // A requester cannot be past what we have executed.
         if unacked <= self.next {
-            while self.rejections.pop_front_if(|(last, _)| *last < unacked).is_some() {}
+            self.unconfirmed.confirm(unacked);
         }
+    }
+
+    /// The peer may have missed a report, so the next lists all that is unconfirmed.
+    pub fn list_again(&mut self) {
+        self.unconfirmed.rewind();
     }
 
     /// Ends the connection, or ends it earlier than before. Every held message is void.
@@ -304,6 +315,13 @@ impl Gate {
             self.doomed = number;
         }
         Ok(())
+    }
+
+    /// Has the commit that message `number` has just been given carry `reply`.
+    pub fn set_reply(&mut self, number: u64, reply: &[u8]) {
+        if let Ok(index) = self.index(number) {
+            self.held[index].reply = Some(reply.into());
+        }
     }
 
     /// Commits each message before `number` that has no verdict and no owner. In polled mode that
@@ -369,7 +387,7 @@ impl Gate {
             outcomes,
             shared_from: 0,
             doomed: u64::MAX,
-            rejections: VecDeque::new(),
+            unconfirmed: Unconfirmed::default(),
             closed: None,
         }
     }
@@ -429,8 +447,8 @@ impl Gate {
     }
 
     #[inline]
-    pub fn rejections(&self) -> &VecDeque<(Seq, u32)> {
-        &self.rejections
+    pub fn unconfirmed(&self) -> &Unconfirmed {
+        &self.unconfirmed
     }
 
     #[inline]

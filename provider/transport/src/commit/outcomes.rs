@@ -19,6 +19,9 @@ pub enum VerdictError {
     /// It can no longer be committed, and its sender gets an error.
     #[error("the arrival is void: a hold expired, a message was rejected or the queue pair failed")]
     Void,
+    /// The reply is longer than [`MAX_REPLY`](crate::limits::MAX_REPLY), so nothing was committed.
+    #[error("a reply can be at most {} bytes long", crate::limits::MAX_REPLY)]
+    ReplyTooLong,
 }
 
 #[derive(Debug)]

@@ -1,6 +1,6 @@
 //! The gate's own check, which no honest responder ever runs into.
 
-use rfx_wire::{Bth, Headers, Opcode, Operation, Packet, Qpn, Service};
+use rfx_wire::{Bth, Headers, Mtu, Opcode, Operation, Packet, Qpn, Report, Service};
 
 use super::*;
 
@@ -30,7 +30,10 @@ fn reach(gate: &Gate) -> [usize; 3] {
     [
         count(&|number| gate.allow_ack(seq(number)).is_some()),
         count(&|number| gate.allow_nak(seq(number + 1)).is_some()),
-        count(&|number| gate.allow_report(seq(number), true).is_some()),
+        count(&|number| {
+            let page = gate.unconfirmed.page(seq(number + 1), Mtu::B256);
+            gate.allow(seq(number), seq(number + 1), page.stops_at).is_some()
+        }),
     ]
 }
 
@@ -57,6 +60,26 @@ fn closing_acknowledges_nothing_more_wherever_it_claims_to_close() {
         gate.close(Closed { from: seq(3), nak: None, msn: Msn::default() });
         assert_eq!(reach(&gate), [0; 3]);
     }
+}
+
+#[test]
+fn a_message_with_a_reply_is_covered_only_by_reports_that_list_it_in_turn() {
+    let mut gate = holding(5);
+    for number in 1..=5 {
+        gate.decide(number, Verdict::Commit).unwrap();
+        gate.set_reply(number, &[7; 100]);
+        gate.release_oldest();
+    }
+    assert_eq!(reach(&gate), [0, 0, 2]);
+    let page = gate.unconfirmed.page(seq(5), Mtu::B256);
+    assert!(gate.allow_report(seq(2), true, page).is_none());
+    assert!(gate.allow_report(seq(1), true, page).is_some());
+    assert_eq!(reach(&gate), [0, 0, 4]);
+    assert_eq!(gate.unconfirmed.page(seq(5), Mtu::B256).from, Some(seq(2)));
+    gate.list_again();
+    assert_eq!(reach(&gate), [0, 0, 2]);
+    gate.confirm(seq(5));
+    assert_eq!(reach(&gate), [5; 3]);
 }
 
 #[test]

@@ -64,6 +64,7 @@ pub(crate) struct Negotiation {
     /// The peer's epoch, to be echoed.
     heard: u32,
     heard_features: Features,
+    heard_takes_replies: bool,
     was_refused: bool,
     pub tags: Tags,
     /// The queue pair that we last agreed with, which a reset does not forget.
@@ -139,6 +140,11 @@ impl Negotiation {
     #[inline]
     pub fn peer_understands(&self, feature: Features) -> bool {
         self.heard != 0 && (self.heard_features & self.offered()).contains(feature)
+    }
+
+    #[inline]
+    pub fn peer_takes_replies(&self) -> bool {
+        self.heard_takes_replies && self.peer_understands(Features::REFLECTION)
     }
 
     /// Whether a peer that has said nothing so far may yet turn out to share `feature`.
@@ -236,6 +242,7 @@ impl Negotiation {
             self.tags.on_new_epoch(&hello, expected, self.agreement.is_some());
         }
         (self.heard, self.heard_features) = (hello.epoch, hello.features);
+        self.heard_takes_replies = hello.takes_replies;
         if hello.echo == offer.epoch {
             self.tags.on_fresh_hello(&hello, sent);
         } else if self.agreement.is_none() {
@@ -308,6 +315,7 @@ impl Negotiation {
             mode,
             has_tag: tags.has_tag,
             filters: tags.filters(),
+            takes_replies: features.contains(Features::REFLECTION),
             tag: tags.ours,
             first_psn: tags.first.psn(),
             // Once the peer has reset, it has had nothing from us without a tag.

@@ -65,7 +65,7 @@ impl QueuePair {
                     && self.negotiation.tags.admit_untagged(request, expected)
             }
             _ if !self.negotiation.tags.filters() => bth.in_default_partition(),
-            // A rejection would acknowledge more than the report's own PSN says.
+            // Its list could acknowledge more than the report's own PSN says.
             _ if Report::parse(&packet.packet())
                 .is_some_and(|(_, mut listed)| listed.next().is_some()) =>
             {

@@ -4,7 +4,7 @@ use rfx_wire::{Features, Hello, Opcode, Packet, PacketView, Service};
 
 use super::{QueuePair, State};
 use crate::negotiation::{AskPacer, Negotiation};
-use crate::{Agreement, CommitMode, Host, Offer, StageTimes, Time};
+use crate::{Agreement, CommitMode, Host, Offer, Reply, StageTimes, Time};
 
 impl QueuePair {
     /// Has an RC queue pair negotiate from RTR on. Call it before that.
@@ -57,6 +57,12 @@ impl QueuePair {
     /// How many of our messages the peer has reported as placed, and not yet decided.
     pub fn awaiting_verdict(&self) -> usize {
         self.requester.awaiting_verdict()
+    }
+
+    /// The oldest reply that has come for work which was posted to keep it.
+    #[inline]
+    pub fn take_reply(&mut self) -> Option<Reply> {
+        self.requester.as_usual().take_reply()
     }
 
     /// Those of the oldest message that has ended: one that was sent, or else one that was received.

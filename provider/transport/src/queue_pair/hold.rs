@@ -6,6 +6,7 @@ use rfx_wire::Service;
 
 use super::{QueuePair, State};
 use crate::commit::Verdict;
+use crate::limits::MAX_REPLY;
 use crate::{CommitMode, CommitSettings, Floor, Host, Reason, SettingsError, Time, VerdictError};
 
 impl QueuePair {
@@ -106,6 +107,26 @@ impl QueuePair {
         seq: u64,
     ) -> Result<(), VerdictError> {
         self.respond(now, host, |responder, cx| responder.commit(cx, seq, false))
+    }
+
+    /// As [`Self::commit_one`], and the sender gets `reply` with its completion. An empty one is
+    /// none, and a peer that takes no replies gets a plain commit.
+    ///
+    /// Fails with [`VerdictError::Committed`] if an earlier commit leaves no way to send the reply.
+    pub fn commit_with_reply(
+        &mut self,
+        now: Time,
+        host: &mut impl Host,
+        seq: u64,
+        reply: &[u8],
+    ) -> Result<(), VerdictError> {
+        match reply.len() {
+            0 => self.commit_one(now, host, seq),
+            1..=MAX_REPLY => {
+                self.respond(now, host, |responder, cx| responder.commit_with_reply(cx, seq, reply))
+            }
+            _ => Err(VerdictError::ReplyTooLong),
+        }
     }
 
     /// Rejects arrival `seq`. Unless rejects are lone, that ends the connection.

@@ -64,13 +64,18 @@ impl QueuePair {
         }
         self.requester.as_usual().post(&self.params, request, target, len);
         if !self.responder.is_usual() && !self.marks().is_empty() {
-            self.mark_newest(host);
+            return self.mark_newest(host);
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn mark_newest(&mut self, host: &mut impl Host) {
+    fn mark_newest(&mut self, host: &mut impl Host) -> Result<(), PostError> {
+        // Checked after the fact, so that work without marks does not pay for it.
+        if !self.has_room_for_replies() {
+            self.requester.withdraw_newest();
+            return Err(PostError::Full);
+        }
         let marks = self.marks();
         // The peer may have connected long after our last ask.
         if marks.contains(Marks::REQUIRE_COMMIT) && !self.negotiation.tags.are_confirmed() {
@@ -78,6 +83,15 @@ impl QueuePair {
             self.negotiation.start();
         }
         self.requester.mark_newest(host, marks);
+        Ok(())
+    }
+
+    /// No reply is ever dropped. So a program that leaves a send queue's worth of them untaken can
+    /// ask for no more, which keeps them below twice that.
+    #[inline]
+    fn has_room_for_replies(&self) -> bool {
+        !self.responder.gate.settings().replies
+            || self.requester.kept_replies() < self.capacity.sends.max(1) as usize
     }
 
     /// What a request that is posted now asks of the peer.
@@ -97,7 +111,9 @@ impl QueuePair {
             self.check_send(request)?;
             outstanding += 1;
         }
-        if outstanding > self.capacity.sends as usize { Err(PostError::Full) } else { Ok(()) }
+        let fits = outstanding <= self.capacity.sends as usize
+            && (self.responder.is_usual() || self.has_room_for_replies());
+        if fits { Ok(()) } else { Err(PostError::Full) }
     }
 
     /// Returns the message's length.

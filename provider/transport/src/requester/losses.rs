@@ -114,8 +114,4 @@ impl Requester {
             self.tell_backoff(now, Backoff::probe);
         }
     }
-
-    fn in_flight(&self) -> u32 {
-        (self.next - self.unacked).try_into().unwrap_or(u32::MAX)
-    }
 }

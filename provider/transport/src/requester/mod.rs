@@ -10,6 +10,7 @@ mod stopwatch;
 mod transit;
 mod wqe;
 
+use std::collections::VecDeque;
 use std::hint::cold_path;
 
 use rfx_wire::{Features, Psn};
@@ -27,12 +28,14 @@ use crate::ring::Ring;
 use crate::seq::Seq;
 use crate::time::sooner;
 use crate::{
-    Completion, Counter, DigestMode, Event, Fault, Host, Params, Progress, SendRequest, Status,
-    Target, Time,
+    Completion, Counter, DigestMode, Event, Fault, Host, Params, Progress, Reply, SendRequest,
+    Status, Target, Time,
 };
 
 /// Half of the PSN space: with more in flight, a new packet would look like a duplicate.
 const MAX_IN_FLIGHT: u64 = 1 << 23;
+/// The most packets to leave with a responder that holds them, well within that.
+const MAX_HELD: u64 = 1 << 22;
 
 /// The queue pair must move to the error state. The cause has been reported.
 #[derive(Debug, Clone, Copy)]
@@ -69,6 +72,10 @@ pub(crate) struct Requester {
     /// The responder has reported that all before this is placed.
     placed: Seq,
     probe: Option<Probe>,
+    /// We were at this packet when we last asked for a report that we had missed.
+    missed_at: Option<Seq>,
+    /// Those that the program has yet to take, oldest first.
+    replies: VecDeque<Reply>,
     /// How often the ACK timer is yet to end in a probe, which costs no retry, before it times out.
     probes_left: u8,
     stopwatch: Option<Box<Stopwatch>>,
@@ -79,7 +86,7 @@ pub(crate) struct Requester {
     recovering: bool,
     /// Work that has not started stays in the queue.
     pub draining: bool,
-    /// The most packets to leave unacknowledged.
+    /// The most packets to have on their way: neither acknowledged nor reported as placed.
     window: u32,
     recovery: Recovery,
     backoff: Option<Box<Backoff>>,
@@ -113,6 +120,8 @@ impl Requester {
             fetches: 0,
             placed: start,
             probe: None,
+            missed_at: None,
+            replies: VecDeque::new(),
             probes_left: 0,
             stopwatch: None,
             timer: None,
@@ -218,7 +227,22 @@ impl Requester {
 
     #[inline(always)]
     fn is_in_window(&self) -> bool {
-        self.next < self.unacked + self.window
+        self.next < self.unacked + self.window || self.is_in_window_past_placed()
+    }
+
+    /// What the responder holds is off the network. After going back we resend that too, and it
+    /// counts again.
+    #[cold]
+    fn is_in_window_past_placed(&self) -> bool {
+        (self.placed..self.placed + self.window).contains(&self.next)
+            && self.next - self.unacked < MAX_HELD
+    }
+
+    /// How many packets count against the window.
+    fn in_flight(&self) -> u32 {
+        let from =
+            if self.placed <= self.next { self.placed.max(self.unacked) } else { self.unacked };
+        (self.next - from).try_into().unwrap_or(u32::MAX)
     }
 
     /// Whether the connection lets any request go.

@@ -1,17 +1,18 @@
 //! The requester's half of reflection: reports, probes, and work that asks for more than an ACK.
 
-use rfx_wire::{Bth, Features, Headers, Marks, Opcode, Packet, Report, Syndrome, Times};
+use rfx_wire::{Bth, Features, Headers, Marks, Opcode, Outcome, Packet, Report, Syndrome, Times};
 
 use super::{Failed, Requester, Timer, Wqe};
 use crate::host::Context;
 use crate::negotiation::Negotiation;
+use crate::params::KEEP_REPLY;
 use crate::seq::Seq;
-use crate::{Host, Reason, StageTimes, Status};
+use crate::{Host, Reason, Reply, StageTimes, Status};
 
 /// The probe that is due.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Probe {
-    /// It only tells the responder which of its rejections we have seen.
+    /// It only tells the responder which of its rejections and replies we have seen.
     Confirm,
     Ask,
 }
@@ -26,19 +27,38 @@ impl Requester {
         }
     }
 
+    /// Takes back the work that was just posted.
+    pub fn withdraw_newest(&mut self) {
+        if let Some(wqe) = self.queue.pop_back() {
+            self.posted = wqe.first;
+        }
+    }
+
     pub fn on_report(
         &mut self,
         cx: &mut Context<impl Host>,
         packet: &Packet,
     ) -> Result<(), Failed> {
-        let Some((report, rejections)) = Report::parse(packet) else { return Ok(()) };
+        let Some((report, list)) = Report::parse(packet) else { return Ok(()) };
         let placed = self.unacked.nearest(report.placed);
         if placed <= self.sent {
             self.placed = self.placed.max(placed);
         }
-        for rejection in rejections {
+        if report.lists_from.is_some_and(|from| self.unacked.nearest(from) > self.unacked) {
+            // It would complete messages whose outcomes were in a report that we have not taken.
+            if self.missed_at.replace(self.unacked) != Some(self.unacked) {
+                self.probe = Some(Probe::Ask);
+            }
+            return Ok(());
+        }
+        if report.wants_confirmation {
             self.probe.get_or_insert(Probe::Confirm);
-            let last = self.unacked.nearest(rejection.psn);
+        }
+        for listed in list {
+            if listed.outcome.is_rejection() {
+                self.probe.get_or_insert(Probe::Confirm);
+            }
+            let last = self.unacked.nearest(listed.psn);
             if last < self.unacked {
                 continue;
             }
@@ -49,12 +69,7 @@ impl Requester {
             if !self.acknowledge(cx, last)? {
                 return self.on_loss(cx);
             }
-            match self.queue.front().filter(|wqe| wqe.end == last + 1) {
-                Some(wqe) if wqe.marks().contains(Marks::LONE_REJECT) => {
-                    self.retire(cx, last + 1, Status::RemoteOperation, rejection.reason)?;
-                }
-                _ => return Err(self.fail(cx, Status::BadResponse)),
-            }
+            self.end_oldest(cx, last + 1, listed.outcome)?;
         }
         // A responder that answers probes, but lacks our packets, must not stop the timer.
         let positive = matches!(report.aeth.syndrome, Syndrome::Ack { .. });
@@ -62,6 +77,37 @@ impl Requester {
             self.on_answer(cx, report.psn, report.aeth.syndrome, report.reason)?;
         }
         self.check_front(cx)
+    }
+
+    /// Completes the oldest request, which a report has listed as ending at `end`.
+    fn end_oldest(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        end: Seq,
+        outcome: Outcome<&[u8]>,
+    ) -> Result<(), Failed> {
+        match (self.queue.front().filter(|wqe| wqe.end == end), outcome) {
+            (Some(wqe), Outcome::Rejected(reason)) if wqe.marks().contains(Marks::LONE_REJECT) => {
+                self.retire(cx, end, Status::RemoteOperation, reason)
+            }
+            (Some(wqe), Outcome::Replied(bytes)) if wqe.is_message() => {
+                if wqe.marks().contains(KEEP_REPLY) {
+                    self.replies.push_back(Reply { id: wqe.id(), bytes: bytes.to_vec() });
+                }
+                self.retire(cx, end, Status::Success, 0)
+            }
+            _ => Err(self.fail(cx, Status::BadResponse)),
+        }
+    }
+
+    #[inline]
+    pub fn take_reply(&mut self) -> Option<Reply> {
+        self.replies.pop_front()
+    }
+
+    #[inline]
+    pub fn kept_replies(&self) -> usize {
+        self.replies.len()
     }
 
     pub fn on_times(&mut self, packet: &Packet) {

@@ -9,6 +9,7 @@ use rfx_wire::{
 
 use crate::digest::Sum;
 use crate::host::Context;
+use crate::params::KEEP_REPLY;
 use crate::seq::Seq;
 use crate::{
     Access, Atomic, Completion, Data, DigestState, Fault, Host, Kind, Remote, SendFlags, SendOp,
@@ -249,7 +250,7 @@ impl Wqe {
         let bth = Bth { dest_qp, solicited, ack_req, ..cx.request_bth(operation, seq) };
         let headers_len = writer.finish(bth);
         if !SIMPLE && !self.marks.is_empty() && cx.negotiation.has(Features::REFLECTION) {
-            Bth::set_marks(buffer, self.marks);
+            Bth::set_marks(buffer, self.marks - KEEP_REPLY);
         }
 
         match (&self.request.data, self.request.op) {

@@ -174,7 +174,7 @@ impl Responder {
     pub fn has_nothing_rare(&self) -> bool {
         self.gate.settings().mode == CommitMode::Off
             && self.gate.is_open()
-            && !(self.is_closed() || self.has_rejections() || self.has_backlog())
+            && !(self.is_closed() || self.has_unconfirmed() || self.has_backlog())
             && !(self.has_results() || self.is_waiting())
             && self.failure.is_none()
             && self.gap == Gap::None
@@ -258,7 +258,7 @@ impl Responder {
     #[inline(always)]
     fn take_turn(&mut self, cx: &mut Context<impl Host>, packet: &PacketView) -> bool {
         let is_unusual =
-            !packet.marks.is_empty() || self.has_rejections() || self.failure.is_some();
+            !packet.marks.is_empty() || self.has_unconfirmed() || self.failure.is_some();
         let outcome = if !cx.rarely(is_unusual) {
             self.execute(cx, packet)
         } else if let Some(failure) = self.failure.take() {
@@ -331,6 +331,9 @@ impl Responder {
         if self.gate.pass(now, packet, psns_in(cx, packet), move || host.clock()) {
             self.hold = HoldState::new(now, self.gate.settings(), cx.params);
         }
+        if cx.rarely(!self.gate.is_open()) {
+            self.report_placed(cx, packet);
+        }
         if cx.rarely(!self.reservations.is_idle()) {
             self.watch_for_stall(cx);
         }
@@ -346,7 +349,7 @@ impl Responder {
     #[cold]
     fn on_duplicate(&mut self, cx: &mut Context<impl Host>, seq: Seq, packet: &PacketView) {
         // It may be a READ that waits for a confirmation which was lost.
-        if self.has_rejections() {
+        if self.has_unconfirmed() {
             self.owed.ack(false);
         }
         let shape = Shape::of(packet);

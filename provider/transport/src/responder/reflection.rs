@@ -1,25 +1,32 @@
-//! The responder's half of reflection: reports, and rejects that leave the connection up.
+//! The responder's half of reflection: reports, replies, and rejects that leave the connection up.
 //!
-//! Any standard response would complete a rejected message as a success. So until the requester
-//! confirms that it has seen a rejection, every ACK and NAK is a report that lists it, and READs
-//! and atomics wait.
+//! Any standard response would complete a rejected message as a success, and a committed one
+//! without its reply. So until the requester confirms that it has seen such an outcome, every ACK
+//! and NAK is a report, and READs and atomics wait.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use rfx_wire::{
-    Aeth, Features, Marks, Nak, Operation, Packet, PacketView, Rejection, Report, Syndrome, Times,
+    Aeth, Features, Marks, Nak, Operation, Packet, PacketView, Report, Syndrome, Times,
 };
 
 use super::{Refusal, Responder};
 use crate::commit::Held;
 use crate::host::Context;
+use crate::limits::SEND_WINDOW;
 use crate::seq::Seq;
 use crate::stages::keep;
 use crate::{CommitMode, Event, Host, Reason, StageTimes, Time};
 
-/// How far we run ahead of an unconfirmed rejection, whose PSN must stay unambiguous.
+/// How far we run ahead of an unconfirmed outcome, whose PSN must stay unambiguous.
 const MAX_LEAD: u64 = 1 << 22;
+/// New requests wait while so many outcomes are unconfirmed, which bounds their memory.
+const MAX_UNCONFIRMED: usize = 1 << 14;
+/// A reply's confirmation costs a packet, so it is asked for only once it lies this far back.
+const CONFIRMATION_LAG: u32 = 64;
+/// Behind a held message, so many packets draw a report. It is half of the smallest whole window.
+const PLACED_INTERVAL: u32 = SEND_WINDOW / 2;
 /// The longest that a NAK with a reason waits for the peer's first hello.
 const HELLO_PATIENCE: Duration = Duration::from_millis(250);
 
@@ -31,6 +38,10 @@ pub(super) struct Reflection {
     pub reason: u32,
     /// The next answer must be a report.
     probed: bool,
+    /// A report has been made to ask for the confirmation that this packet waits for.
+    asked_for: Seq,
+    /// What the last report gave as placed.
+    reported: Seq,
     /// For the requester, and for our own program.
     pub outgoing: VecDeque<Times>,
     finished: VecDeque<StageTimes>,
@@ -50,19 +61,21 @@ impl Reflection {
 
 impl Responder {
     #[inline]
-    pub(super) fn has_rejections(&self) -> bool {
-        !self.gate.rejections().is_empty()
+    pub(super) fn has_unconfirmed(&self) -> bool {
+        !self.gate.unconfirmed().is_empty()
     }
 
     pub fn on_probe(&mut self, cx: &mut Context<impl Host>, packet: &Packet) {
         let unacked = self.gate.next().nearest(packet.headers.bth.psn);
         self.reflection.understood = true;
-        let unconfirmed = self.gate.rejections().len();
+        let unconfirmed = self.gate.unconfirmed().len();
+        let was_paged = self.gate.unconfirmed().is_paged();
         self.gate.confirm(unacked);
         // Some did not fit the last report. Each report draws a probe, so one that confirms nothing
         // is answered only if it asks, or the two would never stop.
-        let has_more =
-            unconfirmed > Report::MAX_REJECTIONS && self.gate.rejections().len() < unconfirmed;
+        let has_more = !was_paged
+            && unconfirmed > Report::MAX_REJECTIONS
+            && self.gate.unconfirmed().len() < unconfirmed;
         if has_more || packet.headers.bth.ack_req {
             self.reflection.probed = true;
             self.repeat_answer();
@@ -74,7 +87,7 @@ impl Responder {
         self.reflection.finished.pop_front()
     }
 
-    /// Executes the next packet, which is marked or follows a rejection.
+    /// Executes the next packet, which is marked or follows an unconfirmed outcome.
     #[inline(never)]
     pub(super) fn execute_reflected(
         &mut self,
@@ -85,12 +98,19 @@ impl Responder {
         let message = packet.operation().filter(|_| packet.is_send() || packet.is_write());
         self.reflection.understood |= !marks.is_empty();
 
-        let rejections = self.gate.rejections();
-        if let Some(&(oldest, _)) = rejections.front()
+        let unconfirmed = self.gate.unconfirmed();
+        if let Some(oldest) = unconfirmed.oldest()
             && (message.is_none()
-                || rejections.len() >= Report::MAX_REJECTIONS
+                || unconfirmed.rejections() >= Report::MAX_REJECTIONS
+                || unconfirmed.len() >= MAX_UNCONFIRMED
                 || self.gate.next() - oldest > MAX_LEAD)
         {
+            let next = self.gate.next();
+            if unconfirmed.is_paged()
+                && std::mem::replace(&mut self.reflection.asked_for, next) != next
+            {
+                self.owed.ack(false);
+            }
             return Err(Refusal::Wait);
         }
         let escapes = match self.gate.settings().mode {
@@ -113,6 +133,19 @@ impl Responder {
             keep(&mut self.reflection.outgoing, Times { psn: self.gate.next().psn(), stages });
         }
         Ok(())
+    }
+
+    /// `packet` has been placed while a message is held. No ACK can open the requester's window for
+    /// more, so a report has to.
+    #[inline]
+    pub(super) fn report_placed(&mut self, cx: &Context<impl Host>, packet: &PacketView) {
+        let told = self.reflection.reported.max(self.gate.frontier().0 + 1);
+        // Every message asks for an ACK at its end, and a verdict may be about to give that.
+        let is_asked = packet.ack_req() && !packet.is_last();
+        if (is_asked || self.gate.next() >= told + PLACED_INTERVAL) && self.reflection.is_agreed(cx)
+        {
+            self.owed.ack(false);
+        }
     }
 
     /// Gives the NAK that has just ended the connection its reason. The peer has been waiting
@@ -155,7 +188,7 @@ impl Responder {
     #[inline(always)]
     pub(super) fn must_report(&self, cx: &Context<impl Host>) -> bool {
         self.reflection.probed
-            || self.has_rejections()
+            || self.has_unconfirmed()
             || (self.is_waiting() || self.reflection.reason != 0) && self.reflection.is_agreed(cx)
     }
 
@@ -168,13 +201,17 @@ impl Responder {
         buffer: &mut [u8],
     ) -> Option<usize> {
         self.reflection.probed = false;
-        // It must stop short of the first rejection that it has no room for.
-        if let Some(&(last, _)) =
-            self.gate.rejections().get(Report::MAX_REJECTIONS).filter(|(at, _)| *at <= seq)
-        {
+        let end = seq + u32::from(aeth.syndrome == Syndrome::ACK);
+        let page = self.gate.unconfirmed().page(end, cx.params.mtu);
+        // It must stop short of the first outcome that it has no room for.
+        if let Some(last) = page.stops_at.filter(|&last| last < end) {
             (seq, aeth.syndrome) = (last.previous(), Syndrome::ACK);
+            if self.gate.unconfirmed().is_paged() {
+                self.owed.ack(false);
+            }
         }
-        let (acked, listed) = self.gate.allow_report(seq, aeth.syndrome == Syndrome::ACK)?;
+        let acked = self.gate.allow_report(seq, aeth.syndrome == Syndrome::ACK, page)?;
+        self.reflection.reported = self.gate.next();
         let fatal = matches!(aeth.syndrome, Syndrome::Nak(nak) if nak != Nak::Sequence);
         let report = Report {
             psn: acked.psn(),
@@ -182,8 +219,19 @@ impl Responder {
             waiting: !self.gate.is_open() || self.has_backlog(),
             placed: self.gate.next().psn(),
             reason: if fatal { self.reflection.reason } else { 0 },
+            lists_from: page.from.map(Seq::psn),
+            wants_confirmation: self.wants_confirmation(seq),
         };
-        let listed = listed.map(|(last, reason)| Rejection { psn: last.psn(), reason });
-        Some(report.emit(cx.params.dest_qp, listed, buffer))
+        Some(report.emit(cx.params.dest_qp, self.gate.unconfirmed().list(page), buffer))
+    }
+
+    /// Whether a report for `seq` is to draw a probe. One that lists a rejection does anyway.
+    fn wants_confirmation(&self, seq: Seq) -> bool {
+        let unconfirmed = self.gate.unconfirmed();
+        unconfirmed.is_paged()
+            && (self.has_backlog()
+                || unconfirmed.rejections() > 0
+                || self.gate.settings().mode == CommitMode::Off
+                || unconfirmed.oldest().is_some_and(|oldest| seq >= oldest + CONFIRMATION_LAG))
     }
 }

@@ -145,6 +145,7 @@ impl Responder {
 
     /// Has the latest ACK sent again, and the NAK that ended the connection.
     pub fn repeat_answer(&mut self) {
+        self.gate.list_again();
         self.owed.ack(false);
         self.owed.fatal = self.gate.closed().is_some_and(|closed| closed.nak.is_some());
     }

@@ -45,6 +45,21 @@ impl Responder {
         }
     }
 
+    /// Commits polled arrival `seq` with a reply, which is left out unless the peer takes replies.
+    pub fn commit_with_reply(
+        &mut self,
+        cx: &mut Context<impl Host>,
+        seq: u64,
+        reply: &[u8],
+    ) -> Result<(), VerdictError> {
+        let decided = self.gate.decide(seq, Verdict::Commit);
+        if decided.is_ok() && cx.negotiation.peer_takes_replies() {
+            self.gate.set_reply(seq, reply);
+        }
+        self.follow_verdict(cx, seq);
+        decided.and_then(|()| self.gate.stands(seq))
+    }
+
     pub fn decide(
         &mut self,
         cx: &mut Context<impl Host>,
@@ -52,9 +67,13 @@ impl Responder {
         verdict: Verdict,
     ) -> Result<(), VerdictError> {
         let decided = self.gate.decide(seq, verdict);
+        self.follow_verdict(cx, seq);
+        decided
+    }
+
+    fn follow_verdict(&mut self, cx: &mut Context<impl Host>, seq: u64) {
         self.reservations.set_in_use(seq..=seq, false);
         self.carry_out_verdicts(cx);
-        decided
     }
 
     /// Has each verdict take effect whose turn has come, and executes what waited for them.
@@ -187,7 +206,7 @@ impl Responder {
     }
 
     fn close_at_held(&mut self, nak: Nak) {
-        if let Some(&held) = self.gate.oldest() {
+        if let Some(held) = self.gate.oldest() {
             let nak = Some((nak, held.last));
             self.close(Closed { from: held.first, nak, msn: held.msn_before });
         }

@@ -152,6 +152,19 @@ RFXDV_MUST_CHECK int rfxdv_commit(struct ibv_qp *qp, uint64_t seq);
  */
 RFXDV_MUST_CHECK int rfxdv_commit_one(struct ibv_qp *qp, uint64_t seq);
 
+/* The longest reply, in bytes. */
+#define RFXDV_MAX_REPLY 128
+
+/*
+ * As rfxdv_commit_one, with a reply for a peer that has set RFXDV_REPLIES. Any other peer sees a
+ * plain commit, and an empty reply is none. The bytes are copied.
+ *
+ * EINVAL  As for rfxdv_commit. Or the arrival is committed already, so the reply cannot be sent. Or
+ *         length is above RFXDV_MAX_REPLY: the arrival then stays undecided.
+ */
+RFXDV_MUST_CHECK int rfxdv_commit_reply(struct ibv_qp *qp, uint64_t seq, const void *reply,
+                                        size_t length);
+
 /*
  * Rejects the arrival seq, so that no commit covers it. Once all earlier arrivals have their
  * verdicts, its work request completes at the peer with IBV_WC_REM_OP_ERR. Unless staged, its bytes
@@ -189,6 +202,9 @@ enum rfxdv_reflection_flags {
     RFXDV_STAGE_TIMES = 1 << 2,
     /* As RFXDV_REQUIRE_COMMIT, and the peer's mode must be explicit: a poll is not enough. */
     RFXDV_REQUIRE_EXPLICIT = 1 << 3,
+    /* Keep replies for rfxdv_poll_replies. None is ever dropped: while as many are untaken as the
+     * send queue has room for work, ibv_post_send fails with ENOMEM. */
+    RFXDV_REPLIES = 1 << 4,
 };
 
 /*
@@ -224,6 +240,25 @@ struct rfxdv_reflection {
 };
 
 int rfxdv_query_reflection(struct ibv_qp *qp, struct rfxdv_reflection *reflection);
+
+/* What the peer's program gave rfxdv_commit_reply. */
+struct rfxdv_reply {
+    /* Of the SEND or WRITE that it answers. */
+    uint64_t wr_id;
+    uint32_t length;
+    uint32_t reserved32;
+    uint8_t data[RFXDV_MAX_REPLY];
+    uint64_t reserved[2];
+};
+
+/*
+ * Takes up to max replies, in the order of their work requests. A reply is here before its work
+ * completes, signalled or not, so work that has succeeded and left none was committed without one.
+ * Replies outlast an error of the queue pair, but not its reset.
+ *
+ * Returns how many it took, or a negative errno: -EINVAL if max is negative.
+ */
+int rfxdv_poll_replies(struct ibv_qp *qp, int max, struct rfxdv_reply *replies);
 
 /* When a SEND or WRITE passed each stage; 0 if it skipped one, or that is not known. Subtract only
  * times of one clock. */

@@ -53,6 +53,14 @@ mirror! {
         reserved: [u64; 6],
     }
 
+    struct rfxdv_reply {
+        wr_id: u64,
+        length: u32,
+        reserved32: u32,
+        data: [u8; 128],
+        reserved: [u64; 2],
+    }
+
     struct rfxdv_stage_times {
         id: u64,
         received: u32,
@@ -92,6 +100,7 @@ mirror! {
     const RFXDV_LONE_REJECTS: u32 = 1 << 1;
     const RFXDV_STAGE_TIMES: u32 = 1 << 2;
     const RFXDV_REQUIRE_EXPLICIT: u32 = 1 << 3;
+    const RFXDV_REPLIES: u32 = 1 << 4;
 
     const RFXDV_GUARANTEE_UNKNOWN: u32 = 0;
     const RFXDV_GUARANTEE_PLACED: u32 = 1;

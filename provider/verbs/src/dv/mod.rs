@@ -54,7 +54,7 @@ macro_rules! exports {
     };
 }
 
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 
 // Other releases rely on this order. Append only, with a new version.
 exports! {
@@ -104,6 +104,10 @@ exports! {
     1: rfxdv_query_congestion(qp: *mut ibv_qp, attr: *mut rfxdv_congestion_attr) -> c_int
         = congestion::query or status;
     2: rfxdv_commit_one(qp: *mut ibv_qp, seq: u64) -> c_int = calls::commit_one or status;
+    3: rfxdv_commit_reply(qp: *mut ibv_qp, seq: u64, reply: *const c_void, len: usize) -> c_int
+        = reflection::commit_reply or status;
+    3: rfxdv_poll_replies(qp: *mut ibv_qp, max: c_int, into: *mut rfxdv_reply) -> c_int
+        = reflection::poll_replies or count;
 }
 
 #[unsafe(no_mangle)]

@@ -1,22 +1,26 @@
 //! The `rfxdv_*` functions of reflection.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::time::Duration;
 
-use rfx_rnic::{CommitMode, CommitSettings, StageTimes};
+use rfx_rnic::limits::MAX_REPLY;
+use rfx_rnic::{CommitMode, CommitSettings, Reply, StageTimes};
 
 use super::calls::output;
 use crate::abi::rfxdv::*;
 use crate::abi::verbs::ibv_qp;
-use crate::boundary::{EOPNOTSUPP, count, ensure, status};
+use crate::boundary::{
+    EINVAL, EOPNOTSUPP, count, data_path_count, data_path_status, ensure, status,
+};
 use crate::qp::Qp;
 
-fn switches(settings: &mut CommitSettings) -> [(u32, &mut bool); 4] {
+fn switches(settings: &mut CommitSettings) -> [(u32, &mut bool); 5] {
     [
         (RFXDV_REQUIRE_COMMIT, &mut settings.require_commit),
         (RFXDV_LONE_REJECTS, &mut settings.lone_rejects),
         (RFXDV_STAGE_TIMES, &mut settings.stage_times),
         (RFXDV_REQUIRE_EXPLICIT, &mut settings.require_explicit),
+        (RFXDV_REPLIES, &mut settings.replies),
     ]
 }
 
@@ -24,9 +28,8 @@ pub unsafe extern "C" fn set(qp: *mut ibv_qp, flags: u32) -> c_int {
     // SAFETY: the queue pair is ours.
     let qp = unsafe { Qp::at(qp) };
     status(|| {
-        const KNOWN: u32 =
-            RFXDV_REQUIRE_COMMIT | RFXDV_LONE_REJECTS | RFXDV_STAGE_TIMES | RFXDV_REQUIRE_EXPLICIT;
-        ensure(flags & !KNOWN == 0, EOPNOTSUPP)?;
+        let known: u32 = switches(&mut CommitSettings::default()).iter().map(|it| it.0).sum();
+        ensure(flags & !known == 0, EOPNOTSUPP)?;
         Ok(qp.pair.change_commit_settings(|settings| {
             for (flag, switch) in switches(settings) {
                 *switch = flags & flag != 0;
@@ -53,6 +56,44 @@ pub unsafe extern "C" fn query(qp: *mut ibv_qp, into: *mut rfxdv_reflection) -> 
             ..Default::default()
         });
         Ok(())
+    })
+}
+
+pub unsafe extern "C" fn commit_reply(
+    qp: *mut ibv_qp,
+    seq: u64,
+    reply: *const c_void,
+    len: usize,
+) -> c_int {
+    data_path_status(|| {
+        ensure(len <= MAX_REPLY && (len == 0 || !reply.is_null()), EINVAL)?;
+        let reply: &[u8] = match len {
+            0 => &[],
+            // SAFETY: it is not null, so by the header's contract it has so many bytes.
+            _ => unsafe { std::slice::from_raw_parts(reply.cast(), len) },
+        };
+        // SAFETY: the queue pair is ours.
+        Ok(unsafe { Qp::at(qp) }.pair.commit_with(seq, reply)?)
+    })
+}
+
+pub unsafe extern "C" fn poll_replies(
+    qp: *mut ibv_qp,
+    max: c_int,
+    into: *mut rfxdv_reply,
+) -> c_int {
+    data_path_count(|| {
+        // SAFETY: the queue pair is ours, and the array is null or has room for `max`.
+        let (qp, slots) = unsafe { (Qp::at(qp), output(into, max)?) };
+        let fill = |slot: &mut std::mem::MaybeUninit<_>| {
+            let Reply { id, bytes } = qp.pair.take_reply()?;
+            let mut data = [0; MAX_REPLY];
+            data[..bytes.len()].copy_from_slice(&bytes);
+            let length = bytes.len() as u32;
+            slot.write(rfxdv_reply { wr_id: id, length, data, ..Default::default() });
+            Some(())
+        };
+        Ok(slots.iter_mut().map_while(fill).count())
     })
 }
 

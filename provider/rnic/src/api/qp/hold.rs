@@ -62,6 +62,13 @@ impl QueuePair {
         self.device.decide(self.qp, |qp, now, env| qp.commit_one(now, env, seq))
     }
 
+    /// Commits arrival `seq` with a reply. See [`Arrival::commit_with`](crate::Arrival::commit_with).
+    /// If the reply is too long, the arrival stays undecided.
+    pub fn commit_with(&self, seq: u64, reply: impl AsRef<[u8]>) -> Result<(), Error> {
+        let reply = reply.as_ref();
+        self.device.decide(self.qp, |qp, now, env| qp.commit_with_reply(now, env, seq, reply))
+    }
+
     /// Rejects arrival `seq`. See [`Arrival::reject`](crate::Arrival::reject).
     pub fn reject(&self, seq: u64, reason: u32) -> Result<(), Error> {
         self.device.reject(self.qp, seq, reason)

@@ -1,6 +1,6 @@
 //! What a sender learns from an rfx peer beyond its completions.
 
-use crate::{CommitMode, QueuePair, StageTimes};
+use crate::{CommitMode, QueuePair, Reply, StageTimes};
 
 /// Reflection. [`CommitSettings`](crate::CommitSettings) has its switches.
 impl QueuePair {
@@ -14,9 +14,15 @@ impl QueuePair {
     }
 
     /// How many of our SENDs and WRITEs the peer has reported as placed, and not yet decided.
-    /// It reports with each keep-alive.
+    /// It reports after every 64 packets, and with each keep-alive.
     pub fn awaiting_verdict(&self) -> usize {
         self.inspect(|qp| qp.transport.awaiting_verdict())
+    }
+
+    /// Takes the oldest reply to work that was posted under
+    /// [`replies`](crate::CommitSettings::replies). It is here before its work's completion is.
+    pub fn take_reply(&self) -> Option<Reply> {
+        self.inspect(|qp| qp.transport.take_reply())
     }
 
     /// Takes the times of the oldest message that has ended under

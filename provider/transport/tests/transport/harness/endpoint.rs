@@ -198,6 +198,10 @@ impl Endpoint {
         self.qp.commit_one(self.now, &mut self.device, seq)
     }
 
+    pub fn commit_with(&mut self, seq: u64, reply: &[u8]) -> Result<(), VerdictError> {
+        self.qp.commit_with_reply(self.now, &mut self.device, seq, reply)
+    }
+
     pub fn reject(&mut self, seq: u64) -> Result<(), VerdictError> {
         self.qp.reject(self.now, &mut self.device, seq, Reason::Rejected(REASON))
     }

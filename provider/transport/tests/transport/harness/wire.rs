@@ -79,8 +79,8 @@ impl fmt::Display for Owned {
         if let Some(hello) = self.hello() {
             return write!(f, "{hello:?}");
         }
-        if let Some((report, rejections)) = Report::parse(&self.packet()) {
-            return write!(f, "{report:?}({number}) {:?}", rejections.collect::<Vec<_>>());
+        if let Some((report, list)) = Report::parse(&self.packet()) {
+            return write!(f, "{report:?}({number}) {:?}", list.collect::<Vec<_>>());
         }
         match self.answer() {
             _ if opcode.operation().is_none() => write!(f, "{:#x}({number})", opcode.0),

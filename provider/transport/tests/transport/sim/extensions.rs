@@ -6,6 +6,7 @@ use rfx_wire::Features;
 
 use super::ledger::{Checked, Harm, Violation, ensure};
 use super::plan::{Peer, Plan, one_in, pick};
+use super::program::reply_to;
 use super::world::World;
 use crate::harness::{Owned, REASON, ms};
 
@@ -43,9 +44,10 @@ impl Plan {
         self.extensions = Extensions { offers, digests };
 
         let reflects = self.extensions.shared().contains(Features::REFLECTION);
-        let lone = rng.bool();
+        let (lone, replies) = (rng.bool(), rng.bool());
         for settings in self.flows.iter_mut().map(|flow| &mut flow.settings) {
             settings.lone_rejects = lone != one_in(rng, 8);
+            settings.replies = replies != one_in(rng, 8);
             (settings.require_commit, settings.stage_times) = (one_in(rng, 6), one_in(rng, 4));
             // Only probes can then keep the requester waiting.
             if reflects && self.weather.hello_odds.is_none() && one_in(rng, 3) {
@@ -97,6 +99,29 @@ impl World<'_> {
         let is_true = is_true && completion.status != Status::Success;
         ensure!(is_true, FalseRejection, "message {i} of node {flow}: {reason}");
         self.reach(format!("{reason:?}"));
+        Ok(())
+    }
+
+    /// Each message that `completion` shows to have succeeded must have left its reply, and no other.
+    pub(super) fn check_replies(&mut self, flow: usize, completion: &Completion) -> Checked {
+        let qp = &mut self.nodes[flow].end.qp;
+        self.replies[flow].extend(std::iter::from_fn(|| qp.take_reply()));
+        let (ledger, id) = (&self.ledgers[flow], completion.id as usize);
+        let keeps = self.plan.flows[1 - flow].settings.replies;
+        let is_sure = self.surely_reflects() || self.plan.requires_commits(flow);
+        let mut has_any = false;
+        for i in ledger.completed..=id {
+            let succeeded = i < id || completion.status == Status::Success;
+            let due = (keeps && succeeded && ledger.replied[i]).then(|| reply_to(i));
+            let got = self.replies[flow].pop_front_if(|it| it.id == i as u64).map(|it| it.bytes);
+            ensure!(got == due || got.is_none() && !is_sure, WrongBytes, "{i} has reply {got:?}");
+            has_any |= got.is_some();
+        }
+        let stray = self.replies[flow].front().filter(|it| it.id <= completion.id);
+        ensure!(stray.is_none(), Disorder, "{stray:?} is out of order");
+        if has_any {
+            self.reach(if self.net.mishaps > 0 { "replied after a mishap" } else { "replied" });
+        }
         Ok(())
     }
 

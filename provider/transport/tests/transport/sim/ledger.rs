@@ -51,6 +51,8 @@ pub struct Ledger<'a> {
     initial: [&'a [u8]; 2],
     pub seen: Vec<bool>,
     pub committed: Vec<bool>,
+    /// The commit had a [`reply`](super::program::reply_to).
+    pub replied: Vec<bool>,
     /// The message whose arrival the program dropped.
     pub dropped: Option<usize>,
     /// The first message that the program rejected.
@@ -67,7 +69,7 @@ pub struct Ledger<'a> {
     pub denied_a_commit: bool,
     pub expired: bool,
     /// How many messages have completed at the sender.
-    completed: usize,
+    pub completed: usize,
     /// The first that did not succeed.
     pub failure: Option<(usize, Status)>,
     /// One past the last message that was delivered as a receive, as an arrival, and run as an
@@ -87,6 +89,7 @@ impl<'a> Ledger<'a> {
             initial,
             seen: none.clone(),
             refused: none.clone(),
+            replied: none.clone(),
             committed: none,
             lone_rejects: plan.has_lone_rejects(),
             survived: false,

@@ -64,6 +64,8 @@ const EXTENDED_FLOORS: &[(&str, u64)] = &[
     ("sent: reflection", 150),
     ("sent: digest", 80),
     ("sent: delivery", 250),
+    ("replied", 10),
+    ("replied after a mishap", 20),
     ("rejected alone", 8),
     ("Rejected(2989)", 8),
     ("Dropped", 3),

@@ -3,11 +3,17 @@
 use std::collections::VecDeque;
 
 use fastrand::Rng;
+use rfx_transport::limits::MAX_REPLY;
 use rfx_transport::{Counter, Time, VerdictError};
 
 use super::ledger::{Checked, Ledger};
 use super::plan::{Fate, Flow, one_in, up_to};
 use crate::harness::Endpoint;
+
+/// From 1 byte to the longest.
+pub fn reply_to(message: usize) -> Vec<u8> {
+    (0..=(message * 37 + 127) % MAX_REPLY).map(|i| (message + i) as u8).collect()
+}
 
 pub struct Program<'a> {
     flow: &'a Flow,
@@ -94,6 +100,11 @@ impl<'a> Program<'a> {
 
         let count = self.rng.usize(1..=self.undecided.len());
         let newest = self.undecided[count - 1].0;
+        for &(seq, message) in self.undecided.range(..count).rev() {
+            if self.flow.settings.replies && !one_in(&mut self.rng, 3) {
+                ledger.replied[message] = end.commit_with(seq, &reply_to(message)).is_ok();
+            }
+        }
         let result = if one_in(&mut self.rng, 4) {
             let out_of_turn = end.commit_one(newest);
             (oldest..newest).rev().for_each(|seq| _ = end.commit_one(seq));

@@ -1,10 +1,10 @@
 //! One run: two nodes, their programs and the link between them, in virtual time.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use fastrand::Rng;
-use rfx_transport::{Counter, Time};
+use rfx_transport::{Counter, Reply, Time};
 
 use super::ledger::{Checked, Harm, Ledger, Violation, ensure};
 use super::net::Net;
@@ -29,6 +29,8 @@ pub struct World<'a> {
     pub net: Net,
     /// How many mishaps there had been when each flow last completed work.
     pub old_mishaps: [u32; 2],
+    /// Those that have been taken, and whose completions have yet to be checked.
+    pub replies: [VecDeque<Reply>; 2],
     programs: [Program<'a>; 2],
     /// How many of a flow's sends are posted, and for how many the receive is.
     posted: [usize; 2],
@@ -66,6 +68,7 @@ impl<'a> World<'a> {
             net: Net::new(plan.weather, rng.fork()),
             programs: [0, 1].map(|i| Program::new(&plan.flows[i], rng.fork())),
             old_mishaps: [0; 2],
+            replies: Default::default(),
             posted: [0; 2],
             expected: [0; 2],
             writable,
@@ -246,6 +249,7 @@ impl<'a> World<'a> {
                     format!("node {i} completes {}: {:?}", completion.id, completion.status)
                 });
                 self.check_reason(i, &completion)?;
+                self.check_replies(i, &completion)?;
                 let ends = [&self.nodes[i].end.device, &self.nodes[1 - i].end.device];
                 if self.ledgers[i].on_completion(&completion, ends)? {
                     let (id, status) = (completion.id as usize, completion.status);
