@@ -47,7 +47,11 @@ impl Bed {
 
     /// Makes the wire slow, behind a queue of this size.
     fn shape(&self, queue: &str) {
-        let words = format!("qdisc add dev {IFACE} root tbf rate 20mbit burst 4k limit {queue}");
+        self.shape_to("20mbit", queue);
+    }
+
+    fn shape_to(&self, rate: &str, queue: &str) {
+        let words = format!("qdisc add dev {IFACE} root tbf rate {rate} burst 4k limit {queue}");
         self.hosts.a.command("tc").args(words.split(' ')).run();
     }
 
@@ -120,7 +124,10 @@ fn assert_limit(device: &Value, limit: &str, rate: f64) {
         );
         assert_near(bound, rate, device);
     } else {
-        assert!(["program", "sender", "pacer"].contains(&limit), "{device:#}");
+        assert!(
+            ["program", "sender", "pacer", "commits", "peer_commits"].contains(&limit),
+            "{device:#}"
+        );
     }
 }
 
@@ -136,11 +143,60 @@ const FLOOD: Load = Load { size: 16 << 10, depth: 64, pause: Duration::ZERO };
 
 #[test]
 fn the_send_queue() {
-    let bed = Bed::new(Features::default());
-    let (a, b) = (End::with(&bed.sender, 64, |it| it.max_sends = 2), slow_committer(&bed, 256));
-    let seen = bed.watch(&a, &b, Load { depth: 2, ..FLOOD });
+    // Two messages fit the network window, and spend their time on the slow wire.
+    let bed = Bed::on(LinkChoice::Udp, Features::empty());
+    bed.shape_to("5mbit", "256k");
+    let (a, b) = (End::with(&bed.sender, 64, |it| it.max_sends = 2), End::new(&bed.receiver));
+    let seen = bed.watch(&a, &b, Load { size: 32 << 10, depth: 2, ..FLOOD });
     assert_limit(&seen.sender, "send_queue", seen.rate);
     assert_limit(&seen.receiver, "sender", seen.rate);
+}
+
+#[test]
+fn slow_commits_are_named_by_both_ends() {
+    let bed = Bed::new(Features::default());
+    // A lone message is decided before a keep-alive can tell its sender of the hold.
+    for (depth, max_sends) in [(14, 128), (2, 2), (1, 128)] {
+        let a = End::with(&bed.sender, 256, |it| it.max_sends = max_sends);
+        let seen = bed.watch(&a, &slow_committer(&bed, 256), Load { size: 256, depth, ..FLOOD });
+        assert_limit(&seen.sender, "peer_commits", seen.rate);
+        assert_limit(&seen.receiver, "commits", seen.rate);
+    }
+}
+
+#[test]
+fn hundreds_of_connections_fit_one_screen() {
+    let bed = Bed::new(Features::default());
+    let hosts = [&bed.hosts.a, &bed.hosts.b];
+    let connect = |number| {
+        let [a, b] = [&bed.sender, &bed.receiver].map(|device| End::with(device, 4, |_| {}));
+        b.qp.change_commit_settings(|it| {
+            (it.mode, it.hold_limit) = (CommitMode::Explicit, Duration::from_secs(600));
+        })
+        .unwrap();
+        a.join_across(&b, hosts);
+        // The last twenty stay idle.
+        if number < 200 {
+            a.qp.post(Work::write(b"x", b.memory.remote(0))).unwrap();
+        }
+        (a, b)
+    };
+    let ends: Vec<_> = (0..220).map(connect).collect();
+    wait_until("all are held", || ends[..200].iter().all(|(a, _)| a.qp.awaiting_verdict() == 1));
+
+    let expected = [("to", "the peer's commits"), ("from", "this program's commits")];
+    for (host, (way, limit)) in hosts.into_iter().zip(expected) {
+        let [text, flows, top] =
+            ["stat", "stat --flows", "top -n 1"].map(|form| rfx(host, &format!("{form} -i 0.1")));
+        print!("{text}");
+        let group = format!("200 flows {way} 1 peer");
+        assert!(text.contains(&format!("{group}: 0 bit/s, 0 messages/s\n  Limited by {limit}")));
+        assert!(text.lines().count() <= 30 && !text.contains("QP 0x"), "{text}");
+        assert_eq!(flows.matches("QP 0x").count(), 32, "{flows}");
+        assert!(top.lines().take(5).any(|line| line.ends_with(&group)), "{top}");
+    }
+    let metrics = rfx(hosts[1], "stat --openmetrics -i 0.1");
+    assert!(metrics.contains("direction=\"in\",limit=\"commits\"} 200\n"), "{metrics}");
 }
 
 #[test]

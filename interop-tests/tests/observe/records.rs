@@ -2,15 +2,18 @@
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, panic, thread};
 
-use rfx_interop::{Pair, Run, wait_until, workspace_dir};
+use rfx_interop::{Pair, Run, rfx_binary, wait_until, workspace_dir};
 use rfx_rnic::{Attributes, CommitMode, Device, Records, State, Status, Work};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{End, config, fresh, records_in};
+
+const DROPPED: u32 = 0xffff_ff00;
 
 fn devices(directory: &Path) -> (Device, Device) {
     let config = config(Records::In(directory.into()));
@@ -139,6 +142,52 @@ fn each_failure_leaves_one_record_and_a_chosen_end_leaves_none() {
         assert_eq!(a.run(Work::write(b"x", to)), Status::RetryExceeded);
     });
     assert_eq!(silent, ["retry_exceeded"]);
+}
+
+#[test]
+fn both_ends_record_the_reason_and_tell_a_reject_from_a_drop() {
+    let directory = fresh("reasons");
+    let verdicts = [(Some(7), "rejected", 7), (Some(0), "rejected", 0), (None, "dropped", DROPPED)];
+    for (verdict, name, code) in verdicts {
+        let directory = directory.join(code.to_string());
+        let (a, b) = connection(&devices(&directory));
+        b.qp.set_commit_mode(CommitMode::Explicit).unwrap();
+        wait_until("the ends have agreed", || {
+            a.qp.peer_commit_mode() == Some(CommitMode::Explicit)
+        });
+        a.qp.post(Work::write(b"x", b.memory.remote(0))).unwrap();
+        let arrival = b.cq.wait_arrival(None).unwrap();
+        match verdict {
+            Some(code) => arrival.reject(code).unwrap(),
+            None => drop(arrival),
+        }
+        assert_ne!(a.status(), Status::Success);
+        drop((a, b));
+
+        let [receiver, sender] = &records_in(&directory)[..] else { panic!("not two records") };
+        let reason = |record: &Value| json!([record["reason"], record["reason_code"]]);
+        assert_eq!(
+            (&receiver["cause"], reason(receiver)),
+            (&json!("rejected"), json!([name, code]))
+        );
+        assert!(receiver["explanation"].as_str().unwrap().contains(name));
+        // On the wire, 0 stands for no reason.
+        assert_eq!(reason(sender), if code == 0 { json!([null, null]) } else { reason(receiver) });
+    }
+
+    // One that has no reason yet is of the same format, and of the same population.
+    let old = fs::read_to_string(workspace_dir().join("provider/cli/fixtures/rejected-1.json"));
+    assert_has_fields_of(
+        &old.as_ref().unwrap().parse().unwrap(),
+        &records_in(&directory.join("7"))[0],
+    );
+    fs::write(directory.join("old.json"), old.unwrap()).unwrap();
+    let report = Command::new(rfx_binary()).arg("triage").arg(&directory).run().stdout;
+    assert!(
+        report.contains("7 records of 4 incidents") && report.contains("1 population"),
+        "{report}"
+    );
+    assert!(report.contains("without a verdict; or the program rejected a message"), "{report}");
 }
 
 #[test]

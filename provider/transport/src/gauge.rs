@@ -65,6 +65,8 @@ pub struct Gauges {
     pub sent: Progress,
     pub received: Progress,
     pub stall: Stall,
+    /// Its oldest request is known to lack only the peer's verdict.
+    pub awaits_verdict: bool,
     pub send_queue: Gauge,
     pub read_window: Option<Gauge>,
     pub network_window: Option<Gauge>,

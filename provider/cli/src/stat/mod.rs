@@ -10,6 +10,7 @@ use std::time::Duration;
 use rfx_rnic::stat::Request;
 
 use self::query::Survey;
+use self::text::Detail;
 pub use self::top::Top;
 use crate::exit::{Failure, Status};
 use crate::output;
@@ -37,6 +38,9 @@ pub struct Stat {
     /// Also list the counters that are zero
     #[arg(short, long)]
     all: bool,
+    /// Show the domains of the busiest flows, also where there are so many that they are summed up
+    #[arg(long)]
+    flows: bool,
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
@@ -74,7 +78,7 @@ impl Stat {
         output::print(|out| match self {
             Self { json: true, .. } => output::json(out, &survey),
             Self { openmetrics: true, .. } => openmetrics::write(out, &survey),
-            Self { all, .. } => text::write(out, &survey, all),
+            Self { all, flows, .. } => text::write(out, &survey, Detail { zeros: all, flows }),
         })?;
         conclude(&survey)
     }

@@ -77,6 +77,10 @@ impl Families {
                 None => self.add(name, "counter", labels, count.total),
             }
         }
+        for group in &snapshot.groups {
+            let labels = with(&with(labels, "direction", &group.direction), "limit", &group.limit);
+            self.gauge("flows", &labels, group.flows);
+        }
         snapshot.flows.iter().for_each(|flow| self.flow(labels, flow));
     }
 

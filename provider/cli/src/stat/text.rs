@@ -3,16 +3,26 @@
 use std::io::{self, Write};
 
 use anstyle::Style;
-use rfx_rnic::stat::{Domain, Flow, Rate, Snapshot};
+use rfx_rnic::stat::{Domain, Flow, Group, Rate, Snapshot};
 
 use super::query::{Device, Survey, Unanswered};
 use crate::words::counted;
 
 pub const BOLD: Style = Style::new().bold();
 
-pub fn write(out: &mut dyn Write, survey: &Survey, zeros: bool) -> io::Result<()> {
+/// More flows than this would not fit a screen with their domains.
+const MOST_FLOWS: usize = 4;
+
+/// What to show that is otherwise left out.
+#[derive(Debug, Clone, Copy)]
+pub struct Detail {
+    pub zeros: bool,
+    pub flows: bool,
+}
+
+pub fn write(out: &mut dyn Write, survey: &Survey, detail: Detail) -> io::Result<()> {
     for device in &survey.devices {
-        write_device(out, device, zeros)?;
+        write_device(out, device, detail)?;
     }
     write_absent(out, survey)
 }
@@ -30,7 +40,8 @@ pub fn excuse(Unanswered { pid, problem }: &Unanswered) -> String {
     pid.map_or_else(|| problem.clone(), |pid| format!("process {pid}: {problem}"))
 }
 
-fn write_device(out: &mut dyn Write, device: &Device, zeros: bool) -> io::Result<()> {
+fn write_device(out: &mut dyn Write, device: &Device, detail: Detail) -> io::Result<()> {
+    let Detail { zeros, flows } = detail;
     let Device { pid, snapshot, .. } = device;
     let Snapshot { program, interface, link, failed_queue_pairs: failed, .. } = snapshot;
     let qps = counted(snapshot.queue_pairs, "queue pair");
@@ -52,8 +63,33 @@ fn write_device(out: &mut dyn Write, device: &Device, zeros: bool) -> io::Result
     for (name, count) in snapshot.counters.iter().filter(|(_, count)| zeros || count.total > 0) {
         writeln!(out, "  {name:<32}{:>16}{:>14}", count.total, figure(count.per_second))?;
     }
-    snapshot.flows.iter().try_for_each(|flow| write_flow(out, flow))?;
+    let groups = groups(snapshot);
+    if flows || groups.is_empty() {
+        snapshot.flows.iter().try_for_each(|flow| write_flow(out, flow))?;
+    }
+    for group in groups {
+        writeln!(out, "\n  {}: {}", members(group), rate(group.rate))?;
+        writeln!(out, "  {BOLD}Limited by {}{BOLD:#}", limit(&group.limit))?;
+    }
+    if !flows && !groups.is_empty() {
+        writeln!(out, "\n  --flows shows the busiest one by one")?;
+    }
     writeln!(out)
+}
+
+/// None, if the flows are so few that they need no summing up.
+pub fn groups(snapshot: &Snapshot) -> &[Group] {
+    let flows = snapshot.groups.iter().map(|group| group.flows).fold(0, usize::saturating_add);
+    if flows > MOST_FLOWS { &snapshot.groups } else { &[] }
+}
+
+pub fn members(group: &Group) -> String {
+    let peers = if group.peers == 0 { "any peer".into() } else { counted(group.peers, "peer") };
+    format!("{} {} {peers}", counted(group.flows, "flow"), way(&group.direction))
+}
+
+fn way(direction: &str) -> &'static str {
+    if direction == "out" { "to" } else { "from" }
 }
 
 fn write_flow(out: &mut dyn Write, flow: &Flow) -> io::Result<()> {
@@ -80,7 +116,7 @@ fn write_flow(out: &mut dyn Write, flow: &Flow) -> io::Result<()> {
 }
 
 pub fn ends(flow: &Flow) -> String {
-    let way = if flow.direction == "out" { "to" } else { "from" };
+    let way = way(&flow.direction);
     let peer = flow.peer.map_or("any peer".into(), |peer| peer.to_string());
     format!("QP {:#08x} {way} {peer}", flow.qpn)
 }
@@ -95,7 +131,8 @@ fn limit(name: &str) -> &str {
         "commit_window" => "the commit window",
         "completion_queue" => "the completion queue",
         "pacer" => "no domain, but by the pacer: a rate limit, or congestion",
-        "peer_commits" => "no domain here, but by the peer, which holds its ACKs: look there",
+        "commits" => "this program's commits, which the sender waits for",
+        "peer_commits" => "the peer's commits: it holds its ACKs until its program decides",
         "peer_receives" => "no domain, but by the peer, which has no receive posted",
         "cpu" => "no domain, but by this host's CPU: packets are ready, and all has room",
         "program" => "no domain, but by the program, which posts no more",

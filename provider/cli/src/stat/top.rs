@@ -27,6 +27,7 @@ Exit status:
 /// Watch running devices and their flows, until Ctrl-C
 ///
 /// Each device has a row, the busiest first, and each of its flows a line that says what limits it.
+/// Many flows are first summed up by their limits.
 #[derive(Debug, clap::Args)]
 #[command(after_long_help = HELP)]
 pub struct Top {
@@ -100,18 +101,21 @@ fn write_rows(out: &mut dyn Write, survey: &Survey) -> io::Result<()> {
     }
     text::write_absent(out, survey)?;
 
-    let flows = devices.iter().flat_map(|it| it.snapshot.flows.iter().map(|flow| (it.pid, flow)));
-    let mut flows: Vec<_> = flows.collect();
-    flows.sort_by(|(_, a), (_, b)| b.rate.bytes_per_second.total_cmp(&a.rate.bytes_per_second));
+    let (mut groups, mut flows) = (Vec::new(), Vec::new());
+    for Device { pid, snapshot, .. } in devices {
+        let summed_up = text::groups(snapshot).iter();
+        groups.extend(summed_up.map(|it| (pid, it.rate, &it.limit, text::members(it))));
+        flows.extend(snapshot.flows.iter().map(|it| (pid, it.rate, &it.limit, text::ends(it))));
+    }
+    flows.sort_by(|(_, a, ..), (_, b, ..)| b.bytes_per_second.total_cmp(&a.bytes_per_second));
     writeln!(
         out,
         "\n{BOLD}{:>7} {:>11} {:>7}  {:<17} FLOW{BOLD:#}",
         "PID", "RATE", "MSG/S", "LIMIT"
     )?;
-    flows.into_iter().try_for_each(|(pid, flow)| {
-        let (rate, messages) =
-            (bits(flow.rate.bytes_per_second), figure(flow.rate.messages_per_second));
-        writeln!(out, "{pid:>7} {rate:>11} {messages:>7}  {:<17} {}", flow.limit, text::ends(flow))
+    groups.into_iter().chain(flows).try_for_each(|(pid, rate, limit, name)| {
+        let (rate, messages) = (bits(rate.bytes_per_second), figure(rate.messages_per_second));
+        writeln!(out, "{pid:>7} {rate:>11} {messages:>7}  {limit:<17} {name}")
     })
 }
 

@@ -1,6 +1,6 @@
 //! What triage found, as JSON and as text.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io::{self, Write};
 use std::time::SystemTime;
 
@@ -71,6 +71,7 @@ impl Report {
     }
 }
 
+const MOST_EXPLANATIONS: usize = 3;
 const BOLD: Style = Style::new().bold();
 
 impl Summary {
@@ -80,9 +81,11 @@ impl Summary {
         let show = |time: Option<SystemTime>| {
             humantime::format_rfc3339_seconds(time.unwrap_or(SystemTime::UNIX_EPOCH)).to_string()
         };
+        // One cause can be met in several ways, as a reject and a dropped arrival are.
+        let ways: BTreeSet<_> = incidents.iter().map(|it| it.record.explanation.as_str()).collect();
         Self {
             cause: incidents[0].record.cause.clone(),
-            explanation: incidents[0].record.explanation.clone(),
+            explanation: Vec::from_iter(ways.into_iter().take(MOST_EXPLANATIONS)).join("; or "),
             incidents: incidents.len(),
             records: records().count(),
             hosts: records().map(|record| &record.host).collect::<HashSet<_>>().len(),

@@ -6,25 +6,63 @@ use rfx_transport::{Completion, Event, Reason, Status};
 pub(crate) struct Cause {
     pub name: &'static str,
     pub words: &'static str,
+    /// Why a message was not committed, where that is the failure.
+    pub reason: Option<Reason>,
 }
 
 impl Cause {
-    pub const PANIC: Self = Self { name: "panic", words: "rfx met a bug of its own" };
-    pub const REJECTED: Self =
-        Self { name: "rejected", words: "the program rejected a message, or dropped its arrival" };
-    const DIGEST_MISMATCH: Self = Self {
-        name: "digest_mismatch",
-        words: "a message's bytes differ from what its sender digested: one of the two hosts \
+    pub const PANIC: Self = Self::new("panic", "rfx met a bug of its own");
+    /// Until it is [`Self::explained`], this stands for a dropped arrival too.
+    pub const REJECTED: Self = Self::new("rejected", "the program rejected a message");
+    const DIGEST_MISMATCH: Self = Self::new(
+        "digest_mismatch",
+        "a message's bytes differ from what its sender digested: one of the two hosts \
                 corrupts memory, or a program changed the buffer while it was in use",
-    };
-    const OTHER: Self = Self { name: "other", words: "the queue pair failed" };
+    );
+    const OTHER: Self = Self::new("other", "the queue pair failed");
+
+    const fn new(name: &'static str, words: &'static str) -> Self {
+        Self { name, words, reason: None }
+    }
+
+    /// With the code of the reason that our own responder has given its peer, or 0.
+    pub fn explained(self, code: u32) -> Self {
+        let reason = Reason::from_code(code);
+        match reason {
+            _ if self != Self::REJECTED => Self { reason: self.reason.or(reason), ..self },
+            Some(Reason::Dropped) => {
+                Self { words: "the program dropped an arrival without a verdict", reason, ..self }
+            }
+            _ => Self { reason: reason.or(Some(Reason::Rejected(0))), ..self },
+        }
+    }
+
+    /// A name for its reason, which never changes.
+    pub fn reason_name(&self) -> Option<&'static str> {
+        Some(match self.reason? {
+            Reason::Rejected(_) => "rejected",
+            Reason::Dropped => "dropped",
+            Reason::Expired => "expired",
+            Reason::NotHeld => "not_held",
+            Reason::NoReflection => "no_reflection",
+            Reason::DigestMismatch => "digest_mismatch",
+            _ => "other",
+        })
+    }
 
     #[inline]
     pub fn of_completion(completion: &Completion) -> Option<Self> {
         match completion.status {
             Status::Success | Status::Flushed => None,
-            _ if completion.reason == Reason::DigestMismatch.code() => Some(Self::DIGEST_MISMATCH),
-            status => Some(Self::of_status(status)),
+            status => Some(Self::of_failure(status, completion.reason)),
+        }
+    }
+
+    #[cold]
+    fn of_failure(status: Status, code: u32) -> Self {
+        match Reason::from_code(code) {
+            reason @ Some(Reason::DigestMismatch) => Self { reason, ..Self::DIGEST_MISMATCH },
+            reason => Self { reason, ..Self::of_status(status) },
         }
     }
 
@@ -65,7 +103,7 @@ impl Cause {
             }
             _ => return Self::OTHER,
         };
-        Self { name, words }
+        Self::new(name, words)
     }
 
     /// `event` is one that tells of a failure.
@@ -101,6 +139,6 @@ impl Cause {
             }
             _ => return Self::OTHER,
         };
-        Self { name, words }
+        Self::new(name, words)
     }
 }

@@ -6,6 +6,7 @@ use std::{env, process};
 
 use rfx_link::Driver;
 use rfx_link::descriptors::read_file;
+use rfx_transport::Reason;
 use serde::{Serialize, Serializer};
 
 use super::Cause;
@@ -120,6 +121,8 @@ pub(super) struct Record<'a> {
     pub time: String,
     pub cause: &'static str,
     explanation: &'static str,
+    reason: Option<&'static str>,
+    reason_code: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     detail: Option<&'a str>,
     #[serde(flatten)]
@@ -141,6 +144,8 @@ impl<'a> Record<'a> {
             time: humantime::format_rfc3339_micros(failure.time).to_string(),
             cause: failure.cause.name,
             explanation: failure.cause.words,
+            reason: failure.cause.reason_name(),
+            reason_code: failure.cause.reason.map(Reason::code),
             detail: failure.detail.as_deref(),
             machine,
             core: failure.core,

@@ -18,6 +18,7 @@ pub(super) struct FlowSamples {
     first: Option<Progress>,
     last: Progress,
     was_busy: bool,
+    most_held: u64,
     waits: BTreeMap<Limit, u32>,
     domains: BTreeMap<Limit, Sums>,
 }
@@ -32,7 +33,11 @@ struct Sums {
 }
 
 impl FlowSamples {
-    pub fn add(&mut self, Half { progress, domains, waits_for, is_busy }: Half) {
+    pub fn add(&mut self, Half { progress, domains, mut waits_for, is_busy, held }: Half) {
+        self.most_held = self.most_held.max(held);
+        if waits_for == Limit::Sender && self.sender_awaits_commits(held, progress) {
+            waits_for = Limit::Commits;
+        }
         self.samples += 1;
         self.first.get_or_insert(progress);
         self.last = progress;
@@ -47,6 +52,14 @@ impl FlowSamples {
             sums.last_passed = sums.last_passed.max(gauge.passed);
             sums.samples += 1;
         }
+    }
+
+    /// A receiver cannot see how many messages its sender dares to leave undecided. But a sender that
+    /// has reached that number falls silent, or only replaces each message that is decided.
+    fn sender_awaits_commits(&self, held: u64, progress: Progress) -> bool {
+        let moved = progress.since(self.last);
+        let is_at_its_most = held * 8 >= self.most_held * 7;
+        held > 0 && if moved.messages > 0 { is_at_its_most } else { moved.bytes == 0 }
     }
 
     /// Completes `flow` from the samples of `seconds`, unless it was idle all along.
@@ -95,5 +108,35 @@ impl Rate {
             bytes_per_second: bytes as f64 / seconds,
             messages_per_second: messages as f64 / seconds,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What limits a receiver whose sample `n` finds these bytes and messages in, and so many held.
+    fn limit_of(story: impl Fn(u64) -> (u64, u64, u64)) -> String {
+        let mut samples = FlowSamples::default();
+        for (bytes, messages, held) in (0..500).map(story) {
+            let (progress, domains) = (Progress { bytes, messages }, Vec::new());
+            samples.add(Half { progress, domains, waits_for: Limit::Sender, is_busy: true, held });
+        }
+        samples.conclude(1.0, Flow::default()).unwrap().limit
+    }
+
+    #[test]
+    fn commits_are_blamed_if_the_sender_waits_for_them() {
+        assert_eq!(limit_of(|_| (1400, 14, 14)), "commits");
+        assert_eq!(limit_of(|n| (n / 5 * 1400, n / 5 * 14, 14)), "commits");
+        assert_eq!(limit_of(|n| (n * 300, n * 3, 14 - n % 2)), "commits");
+    }
+
+    #[test]
+    fn a_sender_that_streams_on_while_messages_are_held_is_not_waiting() {
+        // Groups that grow until their commit, and long messages over a slow link.
+        assert_eq!(limit_of(|n| (n * 1000, n * 10, 50 + n % 5 * 10)), "sender");
+        assert_eq!(limit_of(|n| (n * 5000, n / 6, 1)), "sender");
+        assert_eq!(limit_of(|n| (n / 50, n / 50, (n % 50 == 0).into())), "sender");
     }
 }

@@ -2,17 +2,19 @@
 
 use std::cmp::Reverse;
 use std::env;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use rfx_transport::{Gauges, Progress, State};
 
 use super::flow::FlowSamples;
+use super::group::sum_up;
 use super::sample::Sample;
 use super::{Count, Flow, Latency, Rate, Snapshot};
 use crate::sys;
 use crate::worker::{QpRef, Workers};
 
-/// How many queue pairs are sampled: the busiest.
+/// How many queue pairs are in every round of samples: the busiest. As many of the others take turns.
 const SAMPLED: usize = 32;
 /// The time between samples is from this to three times this, so as to beat with no program.
 const PAUSE_MICROS: u32 = 1000;
@@ -34,14 +36,17 @@ pub(super) fn measure(
         pause(length / 10)?;
         busiest.sort_by_cached_key(|qp| Reverse(gauges(qp).map(|now| activity(&qp.gauges, &now))));
     }
-    let mut sampled: Vec<_> = busiest.into_iter().take(SAMPLED).cloned().collect();
-    let flows = sample(workers, &mut sampled, start + length, pause)?;
+    let mut watched: Vec<_> = busiest.into_iter().map(Watched::new).collect();
+    let (busiest, others) = watched.split_at_mut(SAMPLED.min(before.len()));
+    let sampled_for = sample(workers, busiest, others, start + length, pause)?;
+    let [mut flows, other_flows] = [busiest, others]
+        .map(|qps| qps.iter().flat_map(|qp| qp.flows(sampled_for)).collect::<Vec<_>>());
+    flows.sort_by(|a, b| b.rate.bytes_per_second.total_cmp(&a.rate.bytes_per_second));
 
     let (mut sent, mut received) = (Progress::default(), Progress::default());
-    for qp in &before {
+    for &Watched { qp, latest, .. } in &watched {
         // Of one that has been destroyed meanwhile, the last sample counts.
-        let last_sample = || sampled.iter().find(|it| it.id == qp.id).map(|it| it.gauges);
-        let after = gauges(qp).or_else(last_sample).unwrap_or(qp.gauges);
+        let after = gauges(qp).unwrap_or(latest);
         sent += after.sent.since(qp.gauges.sent);
         received += after.received.since(qp.gauges.received);
     }
@@ -75,11 +80,11 @@ pub(super) fn measure(
             },
         ),
         counters: counters.collect(),
+        groups: sum_up(flows.iter().chain(&other_flows)),
         flows,
     })
 }
 
-#[derive(Clone)]
 struct Surveyed {
     id: QpRef,
     qpn: u32,
@@ -104,38 +109,62 @@ fn activity(before: &Gauges, after: &Gauges) -> (u64, bool) {
     (moved, after.send_queue.used > 0 || after.held_since.is_some())
 }
 
-/// The flows of `qps` from now until `end`, the fastest first. It keeps their gauges up to date.
-fn sample(
-    workers: &Workers,
-    qps: &mut [Surveyed],
-    end: Instant,
-    pause: impl Fn(Duration) -> Option<()>,
-) -> Option<Vec<Flow>> {
-    let mut tallies: Vec<_> =
-        qps.iter().map(|_| (None, [FlowSamples::default(), FlowSamples::default()])).collect();
-    let start = Instant::now();
-    loop {
-        for (qp, (peer, [sending, receiving])) in qps.iter_mut().zip(&mut tallies) {
-            let Some(sample) = Sample::take(workers, qp.id) else { continue };
-            qp.gauges = sample.gauges;
-            *peer = sample.peer.or(*peer);
-            sending.add(sample.sending());
-            receiving.add(sample.receiving());
-        }
-        if Instant::now() >= end {
-            break;
-        }
-        pause(Duration::from_micros((PAUSE_MICROS + sys::random() % (2 * PAUSE_MICROS)).into()))?;
+/// A queue pair, and its samples so far.
+struct Watched<'a> {
+    qp: &'a Surveyed,
+    latest: Gauges,
+    peer: Option<(IpAddr, u32)>,
+    halves: [FlowSamples; 2],
+}
+
+impl<'a> Watched<'a> {
+    fn new(qp: &'a Surveyed) -> Self {
+        Self { qp, latest: qp.gauges, peer: None, halves: Default::default() }
     }
 
-    let (seconds, mut flows) = (start.elapsed().as_secs_f64(), Vec::new());
-    for (qp, (peer, halves)) in qps.iter().zip(tallies) {
-        let (qpn, (peer, peer_qpn)) = (qp.qpn, peer.unzip());
-        flows.extend(["out", "in"].into_iter().zip(halves).filter_map(|(direction, samples)| {
+    fn sample(&mut self, workers: &Workers, with_domains: bool) {
+        let Some(sample) = Sample::take(workers, self.qp.id) else { return };
+        (self.latest, self.peer) = (sample.gauges, sample.peer.or(self.peer));
+        for (samples, mut half) in
+            self.halves.iter_mut().zip([sample.sending(), sample.receiving()])
+        {
+            half.domains.retain(|_| with_domains);
+            samples.add(half);
+        }
+    }
+
+    fn flows(&self, seconds: f64) -> impl Iterator<Item = Flow> {
+        let (qpn, (peer, peer_qpn)) = (self.qp.qpn, self.peer.unzip());
+        ["out", "in"].into_iter().zip(&self.halves).filter_map(move |(direction, samples)| {
             let flow = Flow { qpn, direction: direction.into(), peer, peer_qpn, ..Flow::default() };
             samples.conclude(seconds, flow)
-        }));
+        })
     }
-    flows.sort_by(|a, b| b.rate.bytes_per_second.total_cmp(&a.rate.bytes_per_second));
-    Some(flows)
+}
+
+/// Samples from now until `end`, and returns for how many seconds. The first and the last round take
+/// in all the `others`, so that every rate covers the whole time.
+fn sample(
+    workers: &Workers,
+    busiest: &mut [Watched],
+    others: &mut [Watched],
+    end: Instant,
+    pause: impl Fn(Duration) -> Option<()>,
+) -> Option<f64> {
+    let mut turns = (0..others.len()).cycle();
+    let mut round = |turns_taken: usize| {
+        busiest.iter_mut().for_each(|qp| qp.sample(workers, true));
+        let chosen = turns.by_ref().take(turns_taken.min(others.len()));
+        chosen.for_each(|index| others[index].sample(workers, false));
+    };
+    let start = Instant::now();
+    round(usize::MAX);
+    loop {
+        pause(Duration::from_micros((PAUSE_MICROS + sys::random() % (2 * PAUSE_MICROS)).into()))?;
+        let now = Instant::now();
+        round(if now < end { SAMPLED } else { usize::MAX });
+        if now >= end {
+            return Some((now - start).as_secs_f64());
+        }
+    }
 }

@@ -5,6 +5,7 @@
 //! with a [`Snapshot`]. While nobody asks, nothing is measured.
 
 mod flow;
+mod group;
 mod measure;
 mod sample;
 mod server;
@@ -12,7 +13,7 @@ mod snapshot;
 mod viewer;
 
 pub(crate) use self::server::Server;
-pub use self::snapshot::{Count, Domain, Flow, Latency, Rate, Request, Snapshot};
+pub use self::snapshot::{Count, Domain, Flow, Group, Latency, Rate, Request, Snapshot};
 pub use self::viewer::{Answer, Answers, ask_all};
 pub use crate::counters::TALLY;
 pub use crate::sys::peer_of;

@@ -17,6 +17,7 @@ pub(super) enum Limit {
     CommitWindow,
     CompletionQueue,
     Pacer,
+    Commits,
     PeerCommits,
     PeerReceives,
     Cpu,
@@ -35,6 +36,7 @@ impl Limit {
             Self::CommitWindow => "commit_window",
             Self::CompletionQueue => "completion_queue",
             Self::Pacer => "pacer",
+            Self::Commits => "commits",
             Self::PeerCommits => "peer_commits",
             Self::PeerReceives => "peer_receives",
             Self::Cpu => "cpu",
@@ -52,6 +54,8 @@ pub(super) struct Half {
     pub waits_for: Limit,
     /// It has messages in hand, whether or not they move.
     pub is_busy: bool,
+    /// How many of them await this end's verdict.
+    pub held: u64,
 }
 
 #[derive(Debug)]
@@ -69,15 +73,17 @@ impl Sample {
     /// Returns `None` if the queue pair is gone.
     pub fn take(workers: &Workers, qp: QpRef) -> Option<Self> {
         let mut worker = workers.lock(qp.worker);
-        let (gauges, QpState { transport, data }) = (worker.gauges(qp)?, worker.qp(qp)?);
+        let (mut gauges, QpState { transport, data }) = (worker.gauges(qp)?, worker.qp(qp)?);
         let (av, link_was_full) = (data.av, data.turns.link_was_full);
         let [send_cq, receive_cq] = [data.send_cq.clone(), data.receive_cq.clone()];
+        let peer_holds = transport.peer_holds();
         let path = transport.path().filter(|_| transport.is_streaming());
         let route = path.and_then(|id| worker.routes.get(id));
         let link_was_full = route.map_or(link_was_full, |route| route.link_was_full);
         drop(worker);
         // Between the processes of one host, frames go straight to the receiver's ring.
         let is_local = av.is_some_and(|av| av.is_loopback);
+        gauges.awaits_verdict |= is_local && peer_holds && gauges.send_queue.used > 0;
         let wire = &workers.nic.links().wire;
         let backlog = if is_local { None } else { wire.link.tx(qp.worker).backlog() };
         Some(Self {
@@ -108,6 +114,8 @@ impl Sample {
             Stall::Pacer => Limit::Pacer,
             Stall::None => self.refused_by.unwrap_or(Limit::Cpu),
             Stall::NoWork if is_full(self.send_cq) => Limit::CompletionQueue,
+            // A program that posts no more is likely to be waiting for these completions.
+            Stall::NoWork if self.gauges.awaits_verdict => Limit::PeerCommits,
             Stall::NoWork if is_full(send_queue) => Limit::SendQueue,
             Stall::NoWork => Limit::Program,
         };
@@ -119,7 +127,8 @@ impl Sample {
             (Limit::PeerRing, self.gauges.peer_ring),
             (Limit::CompletionQueue, Some(self.send_cq)),
         ];
-        Half { progress: sent, domains: present(domains), waits_for, is_busy: send_queue.used > 0 }
+        let is_busy = send_queue.used > 0;
+        Half { progress: sent, domains: present(domains), waits_for, is_busy, held: 0 }
     }
 
     pub fn receiving(&self) -> Half {
@@ -130,8 +139,8 @@ impl Sample {
         ]);
         let full = domains.iter().find(|(_, gauge)| is_full(*gauge));
         let waits_for = full.map_or(Limit::Sender, |&(limit, _)| limit);
-        let is_busy = commit_window.is_some_and(|window| window.used > 0);
-        Half { progress: received, domains, waits_for, is_busy }
+        let held = commit_window.map_or(0, |window| window.used);
+        Half { progress: received, domains, waits_for, is_busy: held > 0, held }
     }
 }
 

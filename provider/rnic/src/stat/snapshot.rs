@@ -36,6 +36,7 @@ pub struct Snapshot {
     pub commit_latency: Option<Latency>,
     pub counters: BTreeMap<String, Count>,
     pub flows: Vec<Flow>,
+    pub groups: Vec<Group>,
 }
 
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
@@ -73,6 +74,18 @@ pub struct Flow {
     pub limit: String,
     pub limit_share: f64,
     pub domains: Vec<Domain>,
+}
+
+/// All the flows that have one direction and one limit.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Group {
+    pub direction: String,
+    pub limit: String,
+    pub flows: usize,
+    pub peers: usize,
+    #[serde(flatten)]
+    pub rate: Rate,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -265,7 +265,7 @@ impl<'a> QpGuard<'a> {
     fn record(&mut self) {
         let QpEnv { qp, worker, nic, now, .. } = &mut self.env;
         let Some(cause) = qp.events.cause.take() else { return };
-        if cause == Cause::of_status(Status::RetryExceeded) {
+        if cause.name == Cause::of_status(Status::RetryExceeded).name {
             worker.callbacks.wake(qp.events.on_giving_up.take());
         }
         if self.transport.state() != State::Error
@@ -285,7 +285,7 @@ impl<'a> QpGuard<'a> {
                 connection: Some(connection),
                 packets: qp.events.trace.headers(*now),
                 counters: Some(nic.counters()),
-                ..Failure::now(cause)
+                ..Failure::now(cause.explained(self.transport.ending_reason()))
             });
         });
     }

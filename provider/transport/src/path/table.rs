@@ -164,7 +164,8 @@ impl Paths {
     /// As [`QueuePair::gauges`], with the windows of the path that it sends on.
     pub fn gauges(&self, qp: &QueuePair) -> Gauges {
         let path = qp.path().filter(|_| qp.is_streaming()).and_then(|id| self.get(id));
-        qp.gauges_on(path.map(Path::state))
+        let all_arrived = path.is_some_and(|path| qp.requests_end_by(path.buffer.delivered()));
+        qp.gauges_on(path.map(Path::state), all_arrived)
     }
 }
 

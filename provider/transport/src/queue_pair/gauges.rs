@@ -8,7 +8,7 @@ use crate::{CommitMode, Gauge, Gauges, PathState, Progress, Stall};
 impl QueuePair {
     /// For one that may be on a path, see [`Paths::gauges`](crate::Paths::gauges).
     pub fn gauges(&self) -> Gauges {
-        self.gauges_on(None)
+        self.gauges_on(None, false)
     }
 
     /// What its own requests have moved, and what the peer's have brought, over all its connections.
@@ -19,7 +19,18 @@ impl QueuePair {
         [sent, received]
     }
 
-    pub(crate) fn gauges_on(&self, path: Option<PathState>) -> Gauges {
+    /// Whether the peer has said that it holds its ACKs.
+    pub fn peer_holds(&self) -> bool {
+        self.peer_commit_mode().is_some_and(|mode| mode != CommitMode::Off)
+    }
+
+    /// The reason with which this end's responder ended the connection, as a code, or 0.
+    pub fn ending_reason(&self) -> u32 {
+        self.responder.ending_reason()
+    }
+
+    /// `all_arrived` says that the path has delivered every request that it was given.
+    pub(crate) fn gauges_on(&self, path: Option<PathState>, all_arrived: bool) -> Gauges {
         let (requester, gate) = (&self.requester, &self.responder.gate);
         let sent = requester.progress(&self.params);
         let stall = requester.stall(&self.params);
@@ -45,6 +56,7 @@ impl QueuePair {
             sent,
             received: self.responder.taken,
             stall,
+            awaits_verdict: requester.is_held(all_arrived && self.peer_holds()),
             send_queue: Gauge {
                 credits: self.capacity.sends.into(),
                 used: requester.outstanding() as u64,

@@ -47,6 +47,11 @@ impl QueuePair {
         demand
     }
 
+    /// Whether all the requests that it has given to its path lie before the place `delivered`.
+    pub(crate) fn requests_end_by(&self, delivered: u64) -> bool {
+        self.stream.as_ref().is_some_and(|stream| stream.transit.requests_end <= delivered)
+    }
+
     /// Whether a request or a hello has only its last few tries left.
     pub fn is_running_out_of_retries(&self) -> bool {
         let on_path = self.stream.as_ref().map_or(0, |stream| stream.transit.timeouts);

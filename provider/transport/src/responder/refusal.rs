@@ -2,6 +2,7 @@
 
 use rfx_wire::Nak;
 
+use super::Responder;
 use crate::{Event, Reason, Status};
 
 #[derive(Debug, Clone, Copy)]
@@ -33,6 +34,13 @@ impl Refusal {
             Event::DigestMismatch => Self::Reject(Reason::DigestMismatch, event),
             _ => Self::Fatal(Nak::RemoteOperation, event),
         }
+    }
+}
+
+impl Responder {
+    /// The code of the [`Reason`] with which it ended the connection, or 0.
+    pub fn ending_reason(&self) -> u32 {
+        self.reflection.reason
     }
 }
 
