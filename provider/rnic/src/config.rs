@@ -12,6 +12,12 @@ use crate::{
 };
 
 /// How frames reach the interface.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let mut config = Config::default();
+/// config.link = LinkChoice::Udp; // needs no privilege
+/// ```
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkChoice {
@@ -27,6 +33,15 @@ pub enum LinkChoice {
 }
 
 /// How to open a [`Device`](crate::Device).
+///
+/// ```
+/// # use rfx_rnic::*;
+/// fn open(interface: &str) -> Result<Device, Error> {
+///     let mut config = Config::from_env()?;
+///     config.interface = Some(interface.into());
+///     Device::open(&config)
+/// }
+/// ```
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {

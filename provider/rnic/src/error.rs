@@ -7,7 +7,21 @@ use rfx_transport::{PostError, SettingsError, VerdictError};
 use rfx_usermem::HookError;
 use rfx_wire::cm::reason;
 
+type Source = Box<dyn std::error::Error + Send + Sync>;
+
 /// Why a call failed. It prints as one line that names the cause.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// use std::{error::Error as _, io};
+///
+/// let (device, _peer) = Device::pair()?;
+/// let _first = device.listen(([0, 0, 0, 0], 7471), 16)?;
+/// let error = device.listen(([0, 0, 0, 0], 7471), 16).unwrap_err();
+/// let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
+/// assert_eq!(source.map(io::Error::kind), Some(io::ErrorKind::AddrInUse));
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -61,7 +75,8 @@ pub enum Error {
         #[source]
         cause: Option<Arc<Error>>,
     },
-    /// The interface, the network or the operating system refused.
+    /// The interface, the network or the operating system refused. Its source is an [`io::Error`], or the
+    /// link's own error where no system call failed.
     #[error("{message}")]
     #[non_exhaustive]
     System {
@@ -69,6 +84,9 @@ pub enum Error {
         message: String,
         /// The closest `errno`.
         errno: i32,
+        /// For [`source`](std::error::Error::source). The second box keeps every `Result` small.
+        #[doc(hidden)]
+        source: Box<Source>,
     },
 }
 
@@ -101,13 +119,30 @@ impl Error {
         move |cause| Self::System {
             message: format!("cannot {action}: {cause}"),
             errno: cause.raw_os_error().unwrap_or(libc::EIO),
+            source: Box::new(cause.into()),
+        }
+    }
+
+    /// For what the device refuses where a kernel would, with the kernel's `errno`.
+    pub(crate) fn os(errno: i32, message: String) -> Self {
+        Self::System {
+            message,
+            errno,
+            source: Box::new(io::Error::from_raw_os_error(errno).into()),
         }
     }
 
     // These are not `From`, which would make the other crates' errors part of this API.
 
     pub(crate) fn link(error: rfx_link::Error) -> Self {
-        Self::System { message: error.to_string(), errno: error.errno() }
+        let (message, errno) = (error.to_string(), error.errno());
+        let source = Box::new(match error {
+            rfx_link::Error::System { cause, .. } | rfx_link::Error::Capture { cause, .. } => {
+                cause.into()
+            }
+            other => other.into(),
+        });
+        Self::System { message, errno, source }
     }
 
     #[cold]

@@ -21,15 +21,16 @@
 //! let inbox = receiver_pd.allocate(64, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?;
 //! sender.post(Work::write(b"hello", inbox.remote(0)))?;
 //!
-//! let arrival = receiver_cq.wait_arrival(None).expect("no timeout");
+//! let arrival = receiver_cq.next_arrival_blocking();
 //! assert_eq!(inbox.to_vec(..5)?, b"hello");
 //! assert!(sender_cq.poll_one()?.is_none()); // placed, but not yet accepted
 //! arrival.commit()?;
-//! assert_eq!(sender_cq.wait(None)?.expect("no timeout").status, Status::Success);
+//! assert_eq!(sender_cq.next_blocking()?.status, Status::Success);
 //! # Ok::<(), rfx_rnic::Error>(())
 //! ```
 //!
 //! To connect by address, as rdma_cm programs do, see [`Device::listen`] and [`Connection::open`].
+//! To move `Vec<u8>`s into requests in place of registering memory, see [`BufferQueue`].
 //!
 //! Every handle is `Send` and `Sync`, and keeps what it was made from alive. The calling thread
 //! does the work; a background thread takes over while the program is elsewhere.
@@ -40,6 +41,8 @@
 // Each module uses only those above it, which tests/layers.rs checks.
 #[allow(unsafe_code)]
 mod sys;
+
+mod vocabulary;
 
 mod sync;
 
@@ -84,9 +87,10 @@ mod manual;
 mod rig;
 
 pub use api::{
-    AddressHandle, Arrival, Buffers, Chunks, CompletionQueue, ConnectRequest, Connection, Device,
-    Endpoint, Listener, MemoryRegion, MemoryWindow, Notifier, ProtectionDomain, QpOptions,
-    QueuePair, ReadGuard, SendBatch, SharedReceiveQueue, Slice, Transfer, Work, XrcDomain,
+    AddressHandle, Arrival, BufferQueue, Buffers, Chunks, CompletionQueue, ConnectRequest,
+    Connection, Device, Endpoint, Listener, MemoryRegion, MemoryWindow, NotPosted, Notifier,
+    ProtectionDomain, QpOptions, QueuePair, ReadGuard, Returned, SendBatch, SharedReceiveQueue,
+    Slice, Transfer, Work, XrcDomain,
 };
 pub use config::{Config, LinkChoice};
 pub use counters::Counters;
@@ -97,14 +101,10 @@ pub use memory::WindowType;
 pub use network::{Address, LinkInUse, LinkKind, PortEvent, Prefix};
 pub use port::{GidType, Port};
 pub use recorder::{Records, record_panic};
-pub use rfx_transport::{
-    Access, CommitMode, CommitSettings, CongestionSettings, DigestMode, DigestState, Event, Kind,
-    Reason, Remote, Reply, StageTimes, State, Status, VerdictError,
-};
-pub use rfx_usermem::{HookError, hook_memory_calls};
-pub use rfx_wire::{Features, Mtu};
+pub use rfx_usermem::hook_memory_calls;
 #[doc(hidden)]
 pub use sys::{spawn_without_signals, without_cancellation};
+pub use vocabulary::*;
 pub use worker::{Attributes, Completion, Grh, QpType};
 #[doc(hidden)]
 pub use {

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 
 use crate::sync::Mutex;
 
+pub(crate) const NO_TIMEOUT: &str = "a wait that has no timeout ends only with what it waits for";
+
 struct Unpark(Thread);
 
 impl Wake for Unpark {

@@ -15,6 +15,18 @@ use crate::{Access, Device, Error, Remote};
 ///
 /// Dropping it ends the connection, and its sender learns that the outcome is unknown, by
 /// [`Status::RemoteInvalidRequest`](crate::Status::RemoteInvalidRequest).
+///
+/// ```
+/// # use rfx_rnic::*;
+/// fn store_next_write(cq: &CompletionQueue, store: &mut Vec<Vec<u8>>) -> Result<(), Error> {
+///     let arrival = cq.next_arrival_blocking();
+///     if arrival.is_empty() {
+///         return arrival.reject(1);
+///     }
+///     store.push(arrival.to_vec()?);
+///     arrival.commit()
+/// }
+/// ```
 #[must_use = "dropping an arrival fails its message and ends the connection"]
 pub struct Arrival {
     device: Device,

@@ -29,6 +29,14 @@ use crate::{
 ///
 /// Up to 128 devices, in any processes, can share an interface. A forked child can drop what it
 /// inherits and open its own; other use is refused with [`Error::Inherited`], or panics.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// // Joined in memory. `Device::open(&Config::default())` gives one on a real interface.
+/// let (here, there) = Device::pair()?;
+/// assert_ne!(here.port().gids, there.port().gids);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct Device(Arc<Running>);
 

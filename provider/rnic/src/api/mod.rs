@@ -22,7 +22,8 @@ pub(crate) use self::device::{engine_pair, engine_pair_with, memory_port};
 pub use self::memory::{MemoryRegion, MemoryWindow, ProtectionDomain, ReadGuard};
 pub use self::ping::Pinger;
 pub use self::qp::{
-    AddressHandle, Chunks, Endpoint, QpOptions, QueuePair, SendBatch, SendQueue, Transfer,
+    AddressHandle, BufferQueue, Chunks, Endpoint, NotPosted, QpOptions, QueuePair, Returned,
+    SendBatch, SendQueue, Transfer,
 };
 pub use self::srq::SharedReceiveQueue;
 pub use self::work::{Buffers, Slice, Work};

@@ -11,6 +11,20 @@ use crate::worker::{Cq, Srq};
 use crate::{CompletionQueue, Device, Error, ProtectionDomain, Slice, XrcDomain};
 
 /// A queue of receives for all the queue pairs that are created with it. Clones share it.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// let domain = device.protection_domain();
+/// let (cq, srq) = (device.completion_queue(16)?, domain.shared_receive_queue(16, 1)?);
+/// let inbox = domain.allocate(4096, Access::LOCAL_WRITE)?;
+/// srq.post(0, [inbox.slice(..)])?;
+///
+/// let mut options = QpOptions::new(&cq, &cq);
+/// options.srq = Some(srq);
+/// let (first, second) = (domain.queue_pair(&options)?, domain.queue_pair(&options)?);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct SharedReceiveQueue(Arc<Handle>);
 

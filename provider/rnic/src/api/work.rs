@@ -7,6 +7,15 @@ use crate::{Access, Remote};
 /// A range of registered memory, from [`MemoryRegion::slice`](crate::MemoryRegion::slice).
 ///
 /// It only names the range. The device checks it each time it is used.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// let domain = device.protection_domain();
+/// let region = domain.allocate(4096, Access::LOCAL_WRITE)?;
+/// let header = Work::send(region.slice(..64));
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Slice(pub(crate) Sge);
 
@@ -25,6 +34,16 @@ impl Slice {
 
 /// The local bytes of a send: slices of registered memory, or plain bytes that are copied at once
 /// and sent inline.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// let domain = device.protection_domain();
+/// let region = domain.allocate(4096, Access::LOCAL_WRITE)?;
+/// let gathered = Buffers::from([region.slice(..16), region.slice(1024..)]);
+/// let inline = Buffers::from(b"copied at once");
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct Buffers(Data);
 
@@ -72,6 +91,14 @@ impl<const N: usize> From<&[u8; N]> for Buffers {
 }
 
 /// A request for a send queue. It reports its completion unless told otherwise.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// fn write_then_tell(qp: &QueuePair, data: Slice, to: Remote) -> Result<(), Error> {
+///     qp.post(Work::write(data, to).signaled(false))?;
+///     qp.post(Work::send(b"done").id(7))
+/// }
+/// ```
 #[derive(Debug, Clone)]
 #[must_use = "work does nothing until it is posted"]
 pub struct Work(pub(crate) SendRequest);

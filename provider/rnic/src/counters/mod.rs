@@ -171,6 +171,13 @@ impl Stats {
 }
 
 /// A device's counters at one moment. Later releases add names.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// assert_eq!(device.counters().get("messages_committed"), Some(0));
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Counters([u64; NAMES.len()]);
 

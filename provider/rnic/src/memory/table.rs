@@ -14,6 +14,14 @@ use crate::sync::{Mutex, MutexGuard};
 use crate::{Access, Error, sys};
 
 /// How a window is bound and unbound.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// let domain = device.protection_domain();
+/// let window = domain.window(WindowType::Two)?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WindowType {

@@ -11,6 +11,13 @@ use crate::error::Error;
 use crate::port::{ETHERNET_HEADER, FIRST_ROCE_V1, GidType, Port};
 
 /// Where a peer is, and how packets are marked on the way.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let peer = std::net::Ipv4Addr::new(192, 0, 2, 2).to_ipv6_mapped();
+/// let mut address = Address::new(peer, 1);
+/// address.traffic_class = 26 << 2; // DSCP 26
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Address {
@@ -87,7 +94,7 @@ impl Network {
                      use index {}",
                     index - FIRST_ROCE_V1
                 );
-                return Err(Error::System { message, errno: libc::ENETUNREACH });
+                return Err(Error::os(libc::ENETUNREACH, message));
             }
             *destination_mac = way.mac.unwrap_or(port.mac);
         }
@@ -185,8 +192,5 @@ fn refuse_unless_kernel_sends(port: &Port, index: u8, ip: &Ip) -> Result<(), Err
     } else {
         return Ok(());
     };
-    Err(Error::System {
-        message: format!("GID index {index} is {why}"),
-        errno: libc::EADDRNOTAVAIL,
-    })
+    Err(Error::os(libc::EADDRNOTAVAIL, format!("GID index {index} is {why}")))
 }

@@ -10,6 +10,13 @@ use crate::counters::Stat;
 use crate::error::Error;
 
 /// A way to carry frames. It prints as `xdp`, `packet`, `udp` or `memory`.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// assert_eq!(device.link().kind, LinkKind::Memory);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkKind {
@@ -35,6 +42,13 @@ impl fmt::Display for LinkKind {
 }
 
 /// The link that a device got.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// println!("on the {} link: {}", device.link().kind, device.link().reason);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LinkInUse {

@@ -42,6 +42,17 @@ use crate::port::{Port, gid_of};
 use crate::sys::contain;
 
 /// What happens to a [`Port`], or on the network behind it.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// device.on_event(|port, event| {
+///     if matches!(event, PortEvent::Down) {
+///         eprintln!("{} is down", port.interface);
+///     }
+/// });
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PortEvent {

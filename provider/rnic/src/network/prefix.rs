@@ -9,6 +9,14 @@ use ipnet::IpNet;
 use crate::Error;
 
 /// A range of addresses, written as `192.0.2.0/24`, `2001:db8::/32` or a single address.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let rack: Prefix = "192.0.2.0/24".parse().unwrap();
+/// assert!(rack.contains([192, 0, 2, 7].into()));
+/// let mut config = Config::default();
+/// config.allowed_peers.push(rack);
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Prefix(IpNet);
 

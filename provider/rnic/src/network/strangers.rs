@@ -94,7 +94,7 @@ impl Network {
             return Ok(());
         }
         let message = format!("{peer} is not an allowed peer; add it to --allow or RFX_ALLOW");
-        Err(Error::System { message, errno: libc::EACCES })
+        Err(Error::os(libc::EACCES, message))
     }
 
     /// One line, if `qpn` on this host is another user's, whose device takes no frames of ours or the reverse.
@@ -114,7 +114,7 @@ impl Network {
                     theirs.get()
                 ),
             };
-            Error::System { message, errno: libc::EACCES }
+            Error::os(libc::EACCES, message)
         })
     }
 

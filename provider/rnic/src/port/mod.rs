@@ -16,6 +16,13 @@ pub(crate) const ETHERNET_HEADER: usize = 14;
 pub(crate) const FIRST_ROCE_V1: u8 = Interface::MAX_GIDS as u8;
 
 /// The framing that a GID stands for.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// let is_routable = device.port().gid_type(0) == Some(GidType::RoceV2);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum GidType {
@@ -26,6 +33,14 @@ pub enum GidType {
 }
 
 /// A port, as it was when it was looked at.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// let port = device.port();
+/// println!("{} has {:?}, and an MTU of {}", port.interface, port.gids, port.active_mtu.bytes());
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Port {
@@ -98,7 +113,7 @@ impl Port {
             "{:?} was removed, so its device has failed; open the device again once it is back",
             self.interface
         );
-        Error::System { message, errno: libc::ENODEV }
+        Error::os(libc::ENODEV, message)
     }
 
     fn describe(mut interface: Interface, table: &Gids, frame_limit: usize) -> Self {

@@ -20,6 +20,12 @@ use crate::sys;
 const KEPT: usize = 256;
 
 /// Where a device leaves a record of each failure.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let mut config = Config::default();
+/// config.records = Records::In("/var/log/my-service/rfx".into());
+/// ```
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Records {

@@ -9,6 +9,17 @@ use crate::network::Address;
 use crate::port::Port;
 
 /// Which service a queue pair gives.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// let domain = device.protection_domain();
+/// let cq = device.completion_queue(16)?;
+/// let mut options = QpOptions::new(&cq, &cq);
+/// options.kind = QpType::Ud;
+/// domain.queue_pair(&options)?.activate(0x1234)?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum QpType {
@@ -40,6 +51,15 @@ macro_rules! attributes {
     ($($(#[$doc:meta])* $name:ident: $type:ty = $flag:ident,)*) => {
         /// What [`QueuePair::modify`](crate::QueuePair::modify) changes: `ibv_qp_attr`, with
         /// `None` for what its mask leaves out.
+        ///
+        /// ```
+        /// # use rfx_rnic::*;
+        /// fn flush(qp: &QueuePair) -> Result<(), Error> {
+        ///     let mut changes = Attributes::default();
+        ///     changes.state = Some(State::Error);
+        ///     qp.modify(&changes)
+        /// }
+        /// ```
         #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct Attributes {

@@ -9,6 +9,17 @@ use super::QpRef;
 use super::qp::QpData;
 
 /// How a work request ended.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// fn report(completion: Completion) {
+///     match (completion.status, completion.reason) {
+///         (Status::Success, _) => println!("{} is done", completion.id),
+///         (_, Some(reason)) => println!("{} failed: {reason}", completion.id),
+///         (status, None) => println!("{} failed: {status:?}", completion.id),
+///     }
+/// }
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Completion {
@@ -38,6 +49,16 @@ pub struct Completion {
 }
 
 /// The network header that comes with a datagram.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// fn source_address<'a>(completion: &Completion, datagram: &'a [u8]) -> Option<&'a [u8]> {
+///     match completion.grh? {
+///         Grh::Ipv4 => datagram.get(32..36),
+///         _ => datagram.get(8..24),
+///     }
+/// }
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Grh {

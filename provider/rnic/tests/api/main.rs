@@ -3,12 +3,14 @@
 // Loom has its own tests, and none of what these depend on.
 #![cfg(not(loom))]
 
+mod buffers;
 mod callbacks;
 mod chunks;
 mod claims;
 mod commits;
 mod connections;
 mod digests;
+mod errors;
 mod memory;
 mod negotiation;
 mod panics;

@@ -10,7 +10,7 @@ use super::{Channel, Event, Id, Offer, PortSpace, Service, refusal};
 use crate::error::at_most;
 use crate::sync::Mutex;
 use crate::sys::contain;
-use crate::wait::{block_on, until};
+use crate::wait::{NO_TIMEOUT, block_on, until};
 use crate::{Attributes, Error, QpType, QueuePair, State};
 
 /// As many READs and atomics as any common peer takes.
@@ -25,6 +25,15 @@ const RETRIES: u8 = 7;
 /// When either side disconnects, the queue pair fails and its work is flushed. Dropping the
 /// connection disconnects. The same happens when the peer is given up on: because a send has used up
 /// its retries, or because an rfx peer's process or host is gone.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// fn greet(qp: QueuePair, cq: &CompletionQueue) -> Result<Status, Error> {
+///     let connection = Connection::open(qp, ([192, 0, 2, 2], 7471), b"", None)?;
+///     connection.post(Work::send(b"hello"))?;
+///     Ok(cq.next_blocking()?.status)
+/// }
+/// ```
 #[derive(Debug)]
 pub struct Connection(Arc<Shared>);
 
@@ -58,7 +67,7 @@ impl Connection {
         private_data: &[u8],
         timeout: Option<Duration>,
     ) -> Result<Self, Error> {
-        block_on(None, Self::open_async(qp, peer, private_data, timeout)).expect("no timeout")
+        block_on(None, Self::open_async(qp, peer, private_data, timeout)).expect(NO_TIMEOUT)
     }
 
     /// As [`Self::open`], on any runtime. Dropping the future calls the request off.
@@ -135,6 +144,11 @@ impl Connection {
         .await
     }
 
+    /// Sleeps until it is [established](Self::established).
+    pub fn established_blocking(&self) -> Result<(), Error> {
+        self.wait_established(None)
+    }
+
     /// Sleeps until it is [established](Self::established), or fails with [`Error::TimedOut`].
     pub fn wait_established(&self, timeout: Option<Duration>) -> Result<(), Error> {
         block_on(timeout, self.established()).unwrap_or(Err(Error::TimedOut))
@@ -155,6 +169,11 @@ impl Connection {
     /// Ends once it [is closed](Self::is_closed).
     pub async fn closed(&self) {
         self.until(|progress| progress.closed.then_some(())).await;
+    }
+
+    /// Sleeps until it [is closed](Self::is_closed).
+    pub fn closed_blocking(&self) {
+        self.wait_closed(None);
     }
 
     /// Sleeps until it [is closed](Self::is_closed). Returns false if `timeout` passes first.

@@ -6,13 +6,21 @@ use std::time::Duration;
 
 use super::{Channel, Event, Id, Notice, Offer, PortSpace, Service, reason};
 use crate::error::at_most;
-use crate::wait::block_on;
+use crate::wait::{NO_TIMEOUT, block_on};
 use crate::{Connection, Device, Error, QueuePair};
 
 /// A port that takes requests for reliable connections, from rfx or from any rdma_cm program.
 ///
 /// Its descriptor is readable while requests wait; never read from it. Dropping the listener
 /// rejects those requests, and leaves the ones that were taken alone.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// fn accept_one(device: &Device, qp: QueuePair) -> Result<Connection, Error> {
+///     let listener = device.listen(([0, 0, 0, 0], 7471), 16)?;
+///     listener.next_blocking().accept(qp, b"")
+/// }
+/// ```
 #[derive(Debug)]
 pub struct Listener {
     id: Id,
@@ -56,6 +64,11 @@ impl Listener {
         block_on(timeout, self.next())
     }
 
+    /// Sleeps until there is a request.
+    pub fn next_blocking(&self) -> ConnectRequest {
+        self.wait(None).expect(NO_TIMEOUT)
+    }
+
     /// The next request, on any runtime. Dropping the future loses none.
     pub async fn next(&self) -> ConnectRequest {
         loop {
@@ -92,6 +105,17 @@ impl AsRawFd for Listener {
 
 /// A peer's request for a connection. The peer waits for the answer for about two minutes, unless
 /// it has a timeout of its own.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// fn answer(request: ConnectRequest, qp: QueuePair) -> Result<Option<Connection>, Error> {
+///     if request.private_data().starts_with(b"v1") {
+///         request.accept(qp, b"welcome").map(Some)
+///     } else {
+///         request.reject(b"unknown version").map(|()| None)
+///     }
+/// }
+/// ```
 #[derive(Debug)]
 #[must_use = "dropping a request rejects it"]
 pub struct ConnectRequest {

@@ -16,6 +16,7 @@ pub use self::ready::Notifier;
 use crate::engine::{Engine, Polls};
 use crate::error::at_most;
 use crate::limits::MAX_COMPLETIONS;
+use crate::wait::NO_TIMEOUT;
 use crate::worker::{Completion, Cq, Cqe, Outcome, Sink, Worker};
 use crate::{Arrival, Device, Error, wait};
 
@@ -23,6 +24,15 @@ use crate::{Arrival, Device, Error, wait};
 const BATCH: usize = 16;
 
 /// Where queue pairs report completions and arrivals. Clones share the queue.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// fn drain(cq: &CompletionQueue) -> Result<(), Error> {
+///     println!("{:?}", cq.next_blocking()?);
+///     cq.poll(16, |completion| println!("{completion:?}"))?;
+///     Ok(())
+/// }
+/// ```
 #[derive(Debug, Clone)]
 pub struct CompletionQueue(Arc<Handle>);
 
@@ -287,6 +297,16 @@ impl CompletionQueue {
     /// Has `waker` woken when the queue overruns, as [`Self::arm`] would wake it.
     pub fn on_overrun(&self, waker: Waker) {
         self.shared().on_overrun(self.device().workers(), Some(waker));
+    }
+
+    /// Sleeps until there is a completion.
+    pub fn next_blocking(&self) -> Result<Completion, Error> {
+        self.wait(None).transpose().expect(NO_TIMEOUT)
+    }
+
+    /// Sleeps until there is an arrival. It panics as [`Self::poll_arrival`] does.
+    pub fn next_arrival_blocking(&self) -> Arrival {
+        self.wait_arrival(None).expect(NO_TIMEOUT)
     }
 
     /// Sleeps until there is a completion. Returns `None` only if `timeout` passes first.

@@ -52,6 +52,16 @@ impl CompletionQueue {
 /// A descriptor that turns readable when its [`CompletionQueue`] has a completion or an arrival.
 ///
 /// It then stays readable until [`rearm`](Self::rearm) finds the queue empty.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// /// An event loop calls this when the descriptor of `cq.notifier()` is readable.
+/// fn on_readable(cq: &CompletionQueue, notifier: &Notifier) -> Result<(), Error> {
+///     cq.poll(64, |completion| println!("{completion:?}"))?;
+///     notifier.rearm();
+///     Ok(())
+/// }
+/// ```
 #[derive(Debug)]
 pub struct Notifier {
     queue: CompletionQueue,

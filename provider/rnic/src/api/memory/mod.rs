@@ -19,6 +19,16 @@ use crate::{Access, Device, Error, QpOptions, QpType, QueuePair, Remote, Slice};
 const ALLOCATED_IOVA: u64 = 1 << 32;
 
 /// Queue pairs, and the memory that they and their peers may use. Clones share the domain.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// let domain = device.protection_domain();
+/// let cq = device.completion_queue(16)?;
+/// let qp = domain.queue_pair(&QpOptions::new(&cq, &cq))?;
+/// let readable_by_its_peer = domain.allocate(4096, Access::REMOTE_READ)?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct ProtectionDomain {
     pub(crate) device: Device,
@@ -103,6 +113,16 @@ fn check_request(iova: u64, len: usize, access: Access) -> Result<(), Error> {
 ///
 /// A peer can write it at any time, so it lends no references: bytes are copied in and out.
 /// Dropping it waits for the device to finish any copy. Work that still names it then fails.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// let domain = device.protection_domain();
+/// let region = domain.allocate(4096, Access::LOCAL_WRITE)?;
+/// region.write(8, b"hello")?;
+/// assert_eq!(region.to_vec(8..13)?, b"hello");
+/// # Ok::<(), Error>(())
+/// ```
 pub struct MemoryRegion {
     domain: ProtectionDomain,
     region: Arc<Region>,

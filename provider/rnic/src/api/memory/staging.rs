@@ -47,6 +47,22 @@ impl MemoryRegion {
 ///
 /// It is no lock: commits go on, also from the thread that holds it, and the bytes that they
 /// replace are kept for it.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// let domain = device.protection_domain();
+/// let region = domain.allocate(64, Access::LOCAL_WRITE)?;
+/// region.stage()?;
+/// region.write(0, b"old")?;
+/// let guard = region.guard(..)?;
+/// region.write(0, b"new")?;
+///
+/// let mut seen = [0; 3];
+/// guard.read(0, &mut seen)?;
+/// assert_eq!(&seen, b"old");
+/// # Ok::<(), Error>(())
+/// ```
 pub struct ReadGuard {
     domain: ProtectionDomain,
     key: u32,

@@ -3,6 +3,14 @@
 use crate::{Error, ProtectionDomain, WindowType};
 
 /// A key for part of a region, with rights of its own. See [`Work::bind`](crate::Work::bind).
+///
+/// ```
+/// # use rfx_rnic::*;
+/// /// Lets the peer read `range`, which it calls address 0, under the window's key.
+/// fn show(qp: &QueuePair, window: &MemoryWindow, range: Slice) -> Result<(), Error> {
+///     qp.post(Work::bind(window.key(), range, Access::REMOTE_READ, true))
+/// }
+/// ```
 pub struct MemoryWindow {
     domain: ProtectionDomain,
     key: u32,

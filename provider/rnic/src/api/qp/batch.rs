@@ -52,6 +52,13 @@ impl QueuePair {
 }
 
 /// Takes the requests of [`QueuePair::post_batch`].
+///
+/// ```
+/// # use rfx_rnic::*;
+/// fn send_all(qp: &QueuePair, records: &[Slice]) -> Result<(), Error> {
+///     qp.post_batch(|batch| records.iter().try_for_each(|&record| batch.post(Work::send(record))))
+/// }
+/// ```
 #[derive(Debug)]
 pub struct SendBatch<'a>(&'a QueuePair);
 

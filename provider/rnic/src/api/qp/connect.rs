@@ -10,6 +10,13 @@ use crate::{Access, Address, Attributes, Error, Mtu, QueuePair, State};
 
 /// What a peer must know in order to connect. Send it by any means: it prints as one word, and
 /// parses back.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let endpoint: Endpoint = "192.0.2.1/00002a/000007/1024".parse()?;
+/// assert_eq!((endpoint.qpn, endpoint.mtu), (42, Mtu::B1024));
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Endpoint {

@@ -9,6 +9,13 @@ use crate::network::{AddressVector, NextHop};
 use crate::{Address, Error, ProtectionDomain, QpType, QueuePair};
 
 /// The way to a datagram's destination. It follows routes and neighbours as they change.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// fn greet(ud: &QueuePair, host: &AddressHandle, qpn: u32, qkey: u32) -> Result<(), Error> {
+///     ud.post_batch(|batch| batch.post_datagram(Work::send(b"hello"), host, qpn, qkey))
+/// }
+/// ```
 #[derive(Debug, Clone)]
 pub struct AddressHandle {
     av: AddressVector,

@@ -1,6 +1,7 @@
 //! Queue pairs, as the program sees them.
 
 mod batch;
+mod buffers;
 mod congestion;
 mod connect;
 mod datagram;
@@ -11,11 +12,14 @@ mod options;
 mod reflection;
 mod transfer;
 
+use std::sync::Arc;
+
 use rfx_link::Admission;
 use rfx_transport::{PostError, QueuePair as Transport, ReceiveRequest, Time};
 use rfx_wire::Qpn;
 
 pub use self::batch::{SendBatch, SendQueue};
+pub use self::buffers::{BufferQueue, NotPosted, Returned};
 pub use self::connect::Endpoint;
 pub use self::datagram::AddressHandle;
 pub use self::options::QpOptions;
@@ -28,7 +32,19 @@ const EXISTS: &str = "a queue pair stays in its worker until its handle is dropp
 
 /// One end of a connection, or a socket for datagrams.
 ///
-/// Dropping it sends the ACKs that are owed, commits nothing, and completes no more work.
+/// Dropping it sends the ACKs that are owed, commits nothing, and completes no more work. Only if
+/// it has buffers of a [`BufferQueue`](crate::BufferQueue) is its work flushed first, so that they come back.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// let domain = device.protection_domain();
+/// let cq = device.completion_queue(16)?;
+/// let qp = domain.queue_pair(&QpOptions::new(&cq, &cq))?;
+/// qp.init()?; // it can take receives now, and sends once it is connected
+/// assert_eq!(qp.state(), State::Init);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug)]
 pub struct QueuePair {
     device: Device,
@@ -37,6 +53,8 @@ pub struct QueuePair {
     kind: QpType,
     /// Set while its peer is on this host. Its lock is taken last.
     admission: Mutex<Option<Admission>>,
+    /// Each buffer that is lent to its work holds a clone.
+    loans: Arc<()>,
 }
 
 impl QueuePair {
@@ -61,7 +79,8 @@ impl QueuePair {
             srq: options.shared_receives(domain)?,
             xrc,
         })?;
-        let this = Self { device, qp, qpn, kind: options.kind, admission: Mutex::default() };
+        let (admission, loans) = Default::default();
+        let this = Self { device, qp, qpn, kind: options.kind, admission, loans };
         this.change_congestion_settings(|to| *to = this.device.nic().config.congestion)?;
         if options.kind == QpType::Rc {
             this.set_digest_mode(this.device.nic().config.digest)?;
@@ -123,7 +142,8 @@ impl QueuePair {
 
     /// Changes the state and attributes, all or none, by the rules of `ibv_modify_qp`.
     ///
-    /// A reset also drops its completions that have not been polled.
+    /// A reset also drops its completions that have not been polled. So it fails with [`Error::Busy`] until
+    /// all buffers have come back to their [`BufferQueue`](crate::BufferQueue).
     ///
     /// Setting the address finds the next hop, which blocks for seconds if that does not answer.
     pub fn modify(&self, changes: &Attributes) -> Result<(), Error> {
@@ -150,6 +170,7 @@ impl QueuePair {
         let admission = if is_here { nic.network.admit(self.qpn, remote)? } else { None };
 
         if changes.state == Some(State::Reset) {
+            self.refuse_reset_with_loans()?;
             self.hang_up();
         }
         self.with(|qp| {
@@ -157,6 +178,7 @@ impl QueuePair {
             let port = nic.port();
             let state = changes.check(self.kind, qp.transport.state(), &port)?;
             if state == State::Reset {
+                self.refuse_reset_with_loans()?;
                 qp.forget();
             }
             let data = &mut *qp.env.qp;
@@ -237,6 +259,9 @@ impl Drop for QueuePair {
     fn drop(&mut self) {
         if self.device.nic().is_inherited() {
             return;
+        }
+        if self.has_loans() {
+            self.act(|qp, _, env| qp.enter(env, State::Error));
         }
         self.hang_up();
         self.with(|qp| qp.disconnect());

@@ -10,6 +10,17 @@ use crate::worker::Srq;
 use crate::{CompletionQueue, Error, ProtectionDomain, QpType, SharedReceiveQueue};
 
 /// How to create a [`QueuePair`](crate::QueuePair).
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// let domain = device.protection_domain();
+/// let cq = device.completion_queue(1024)?;
+/// let mut options = QpOptions::new(&cq, &cq);
+/// options.max_sends = 512;
+/// let qp = domain.queue_pair(&options)?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct QpOptions {

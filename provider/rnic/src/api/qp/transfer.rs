@@ -52,6 +52,14 @@ pub struct Transfer {
 }
 
 /// The chunks of a [`Transfer`] that had arrived whole at some moment.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// fn report(transfer: &Transfer) {
+///     let chunks = transfer.arrived();
+///     println!("{} of {} are missing", chunks.missing().count(), chunks.total());
+/// }
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Chunks {
     bitmap: Vec<u8>,

@@ -16,6 +16,16 @@ use crate::worker::{Srq, Xrc};
 use crate::{Device, Error, QpOptions, QpType, QueuePair, sys};
 
 /// The shared receive queues that one XRC connection can reach.
+///
+/// ```
+/// # use rfx_rnic::*;
+/// let (device, _peer) = Device::pair()?;
+/// let domain = device.protection_domain();
+/// let (xrc, cq) = (device.xrc_domain(), device.completion_queue(16)?);
+/// let (target, receives) = (xrc.queue_pair()?, domain.xrc_receive_queue(&xrc, &cq, 16, 1)?);
+/// println!("senders connect to {}, and name {:?}", target.endpoint(), receives.number());
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct XrcDomain {
     pub(super) device: Device,

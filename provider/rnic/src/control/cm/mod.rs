@@ -22,7 +22,7 @@ use crate::error::Error;
 pub const QKEY: u32 = 0x0123_4567;
 
 pub(crate) fn refusal(errno: i32, message: impl Into<String>) -> Error {
-    Error::System { message: message.into(), errno }
+    Error::os(errno, message.into())
 }
 
 pub(crate) fn wrong_state() -> Error {
