@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use rfx_transport::{
     Access, Arrival, Atomic, Capacity, CommitMode, CommitSettings, Completion, Data, Event, Fault,
-    Host, Offer, Overrun, Params, QueuePair, Reason, Remote, Reply, SendFlags, SendOp, SendRequest, Sge,
-    State, Status, Time,
+    Host, Offer, Overrun, Params, QueuePair, Reason, Remote, Reply, SendFlags, SendOp, SendRequest,
+    Sge, State, Status, Time,
 };
 use rfx_wire::{Features, Packet, Qpn};
 
@@ -102,7 +102,8 @@ impl World {
         });
         let (network, messages, replies, undecided) = Default::default();
         let (now, depth) = (Time(0), Depth::empty());
-        let mut world = Self { ends, network, now, messages, completed: 0, replies, undecided, depth };
+        let mut world =
+            Self { ends, network, now, messages, completed: 0, replies, undecided, depth };
         (0..2).for_each(|end| world.configure(end, input));
         world
     }
@@ -260,7 +261,10 @@ impl World {
         let is_due = done.status == Status::Success && message.replied && message.keeps_reply;
         match reply {
             Some(reply) => {
-                assert!(is_due && reply.bytes == reply_to(index), "{reply:?} is false of {message:?}");
+                assert!(
+                    is_due && reply.bytes == reply_to(index),
+                    "{reply:?} is false of {message:?}"
+                );
                 self.depth |= Depth::REPLIED;
             }
             None => assert!(!(is_due && message.agreed), "{message:?} has lost its reply"),
