@@ -6,6 +6,7 @@ pub mod connection;
 pub mod delivery;
 pub mod frame;
 pub mod reflection;
+pub mod session;
 pub mod staging;
 
 /// An input that is read as choices. Past its end, each is the first.

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use bitflags::Flags;
-use rfx_fuzz::{cm, connection, delivery, frame, reflection, staging};
+use rfx_fuzz::{cm, connection, delivery, frame, reflection, session, staging};
 
 #[test]
 fn frame_inputs_pass_and_reach_everything() {
@@ -37,6 +37,11 @@ fn random_reflection_and_delivery_inputs_pass() {
         reflection::run(&input);
         delivery::run(&input);
     }
+}
+
+#[test]
+fn session_inputs_pass_and_reach_everything() {
+    replay("session", session::run);
 }
 
 #[test]

@@ -23,6 +23,7 @@ mod opcode;
 mod packet;
 mod pause;
 mod reflection;
+pub mod session;
 mod socket;
 mod template;
 mod vendor;

@@ -29,6 +29,7 @@ mod requester;
 mod responder;
 mod ring;
 mod seq;
+pub mod session;
 mod snapshots;
 mod stages;
 mod time;
