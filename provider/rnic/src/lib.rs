@@ -79,6 +79,8 @@ pub mod stat;
 
 mod api;
 
+pub mod message;
+
 #[cfg(all(test, loom))]
 mod loom_tests;
 #[cfg(doctest)]

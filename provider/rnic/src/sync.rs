@@ -36,6 +36,10 @@ mod futex {
             self.0.try_lock().unwrap_or_else(|| self.wait())
         }
 
+        pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+            self.0.try_lock()
+        }
+
         /// Panics rather than wait for a holder that a fork left behind.
         #[cold]
         #[inline(never)]
@@ -62,6 +66,10 @@ mod modelled {
 
         pub fn lock(&self) -> MutexGuard<'_, T> {
             self.0.lock().unwrap()
+        }
+
+        pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+            self.0.try_lock().ok()
         }
     }
 

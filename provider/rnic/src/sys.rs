@@ -17,6 +17,10 @@ pub(crate) fn random() -> u32 {
     getrandom::u32().expect("the kernel gives no random numbers")
 }
 
+pub(crate) fn random_u64() -> u64 {
+    u64::from(random()) << 32 | u64::from(random())
+}
+
 /// The clock of `Instant`, whose arithmetic costs more than reading it.
 #[inline]
 pub(crate) fn monotonic_nanos() -> u64 {

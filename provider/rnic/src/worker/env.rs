@@ -137,6 +137,9 @@ impl Host for QpEnv<'_> {
     }
 
     fn take_receive_for(&mut self, len: u32) -> Option<ReceiveRequest> {
+        if let Some(ReceiveHome::Inbox(inbox)) = &self.qp.receive_home {
+            return inbox.make_receive();
+        }
         let srq = self.qp.srq.as_ref()?;
         self.qp.receive_home = srq.cq.clone().map(ReceiveHome::Here);
         srq.take(len, &mut self.worker.callbacks)
@@ -228,6 +231,11 @@ impl Host for QpEnv<'_> {
             Some(ReceiveHome::Here(cq)) => {
                 cold_path();
                 (cq, &unchained)
+            }
+            Some(ReceiveHome::Inbox(inbox)) => {
+                cold_path();
+                inbox.on_message(completion.len as usize);
+                return Ok(());
             }
             // Only a failure comes this way, and nothing waits for its answer.
             &Some(ReceiveHome::Elsewhere(srq)) => {

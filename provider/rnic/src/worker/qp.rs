@@ -24,7 +24,7 @@ slotmap::new_key_type! {
 }
 
 /// Names a queue pair, and does not keep it alive.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct QpRef {
     pub worker: u8,
     pub(super) key: QpKey,
@@ -143,6 +143,10 @@ impl QpState {
 }
 
 impl QpData {
+    pub fn receive_into(&mut self, inbox: Arc<super::Inbox>) {
+        self.receive_home = Some(ReceiveHome::Inbox(inbox));
+    }
+
     pub(super) fn take_timer(&mut self) -> Option<Time> {
         Some(std::mem::replace(&mut self.timer, Time::NEVER)).filter(|&at| at != Time::NEVER)
     }

@@ -35,11 +35,13 @@ impl Xrc {
     }
 }
 
-/// Where the receive that an XRC target took last completes.
+/// Where the receive that was taken last completes, unless that is the queue pair's own queue.
 pub(super) enum ReceiveHome {
     Here(Arc<Cq>),
     /// In the process that has the queue with this number.
     Elsewhere(u32),
+    /// Nowhere: it is made up, and its arrival tells of it.
+    Inbox(Arc<super::Inbox>),
 }
 
 /// The target that has a question, and the queue that it is about.

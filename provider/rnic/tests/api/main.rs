@@ -12,6 +12,7 @@ mod connections;
 mod digests;
 mod errors;
 mod memory;
+mod messages;
 mod negotiation;
 mod panics;
 mod recovery;

@@ -5,6 +5,7 @@ mod bottleneck;
 mod builds;
 mod burst;
 mod commit;
+mod committed;
 mod guests;
 mod idle;
 mod instructions;
@@ -46,6 +47,7 @@ pub const ALL: &[Experiment] = &[
     sleeping::EXPERIMENT,
     local::EXPERIMENT,
     commit::EXPERIMENT,
+    committed::EXPERIMENT,
     queue_pairs::EXPERIMENT,
     loss::EXPERIMENT,
     bottleneck::EXPERIMENT,

@@ -77,13 +77,23 @@ impl Connection {
         private_data: &[u8],
         timeout: Option<Duration>,
     ) -> Result<Self, Error> {
+        Self::open_with(qp, peer.into(), private_data, timeout, ACK_TIMEOUT).await
+    }
+
+    pub(crate) async fn open_with(
+        qp: QueuePair,
+        peer: SocketAddr,
+        private_data: &[u8],
+        timeout: Option<Duration>,
+        ack_timeout: u8,
+    ) -> Result<Self, Error> {
         qp.device().nic().refuse_if_inherited()?;
         at_most("the private data's length", private_data.len(), 56)?;
         let (start, channel) = (Instant::now(), Channel::default());
         let id = Id::new(qp.device(), &channel, PortSpace::Tcp, Service::Rc);
         prepare(&qp, &id)?;
-        id.change_options(|options| options.ack_timeout = Some(ACK_TIMEOUT));
-        id.resolve_address(None, peer.into(), timeout.unwrap_or(Duration::MAX))?;
+        id.change_options(|options| options.ack_timeout = Some(ack_timeout));
+        id.resolve_address(None, peer, timeout.unwrap_or(Duration::MAX))?;
         match channel.next().await.event {
             Event::AddressError { errno: libc::ETIMEDOUT, .. } => return Err(Error::TimedOut),
             Event::AddressError { errno, message } => return Err(refusal(errno, message)),

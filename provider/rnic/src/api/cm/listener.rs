@@ -78,6 +78,11 @@ impl Listener {
         }
     }
 
+    /// As [`Self::poll`]. If there is none, the next wakes `waker`.
+    pub(crate) fn poll_or_arm(&self, waker: &std::task::Waker) -> Option<ConnectRequest> {
+        std::iter::from_fn(|| self.channel().take_or_arm(waker)).find_map(|it| self.adopt(it))
+    }
+
     /// A forked child shares the descriptor, and must not take the parent's signal from it.
     fn channel(&self) -> &Channel {
         assert!(!self.id.device.nic().is_inherited(), "{}", Error::Inherited);

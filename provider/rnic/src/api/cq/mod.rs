@@ -17,7 +17,7 @@ use crate::engine::{Engine, Polls};
 use crate::error::at_most;
 use crate::limits::MAX_COMPLETIONS;
 use crate::wait::NO_TIMEOUT;
-use crate::worker::{Completion, Cq, Cqe, Outcome, Sink, Worker};
+use crate::worker::{Completion, Cq, Cqe, Outcome, Polled, Sink, Worker};
 use crate::{Arrival, Device, Error, wait};
 
 /// How many completions leave the queue before the program's code is shown them.
@@ -255,6 +255,21 @@ impl CompletionQueue {
     #[doc(hidden)]
     pub fn poll_numbered_arrival(&self) -> Option<Arrival> {
         self.take_arrival(false)
+    }
+
+    /// Adds the arrivals that are here to `into`, or else those that one batch of frames brings.
+    pub(crate) fn take_arrivals(&self, into: &mut Vec<Polled>) {
+        let cq = self.shared();
+        let mut harvest = |worker: &mut Worker| {
+            while cq.next_arrival() == Some(worker.index()) {
+                into.extend(worker.take_arrival(cq, false));
+            }
+            0
+        };
+        match cq.next_arrival() {
+            Some(index) => _ = self.device().workers().with(index, harvest),
+            None => make_progress(self.device().engine(), cq, &self.0.polls, &mut harvest),
+        }
     }
 
     #[inline]

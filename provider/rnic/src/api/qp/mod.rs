@@ -222,6 +222,11 @@ impl QueuePair {
         Ok(())
     }
 
+    /// Has each SEND get a buffer from `inbox`, in place of a posted receive.
+    pub(crate) fn receive_into(&self, inbox: std::sync::Arc<crate::worker::Inbox>) {
+        self.inspect(|qp| qp.data.receive_into(inbox));
+    }
+
     #[cold]
     #[inline(never)]
     fn use_receives(&self) {
