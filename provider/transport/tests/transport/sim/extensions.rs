@@ -93,6 +93,10 @@ impl World<'_> {
             Reason::Rejected(REASON) => ledger.refused[i],
             Reason::Dropped => ledger.dropped == Some(i),
             Reason::Expired => ledger.expired,
+            // The peer has gone before a lost hello could be repeated.
+            Reason::NoReflection if self.nodes[1 - flow].gone && self.net.hellos_harmed > 0 => {
+                self.plan.requires_commits(flow)
+            }
             Reason::NotHeld | Reason::NoReflection => self.cannot_have_its_commit(flow, i),
             _ => false,
         };
