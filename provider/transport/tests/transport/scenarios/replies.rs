@@ -109,6 +109,22 @@ fn a_later_plain_commit_does_not_complete_a_message_whose_reply_was_lost() {
 }
 
 #[test]
+fn a_report_whose_list_is_cut_short_completes_nothing() {
+    let mut pair = replying(Features::REFLECTION);
+    reply_to_all(&mut pair, 8);
+    pair.lose(|_| true);
+    pair.run();
+    let report = pair.responses().pop().unwrap();
+    for len in 0..report.payload.len() {
+        let cut = Owned { headers: report.headers, payload: report.payload[..len].into() };
+        pair.a.receive(&cut.packet());
+    }
+    assert_replied(&mut pair, 0);
+    pair.a.receive(&report.packet());
+    assert_replied(&mut pair, 8);
+}
+
+#[test]
 fn a_read_behind_a_reply_waits_for_no_timer() {
     for is_early in [true, false] {
         let mut pair = replying(Features::REFLECTION);
