@@ -244,7 +244,7 @@ fn a_stock_program_sends_to_a_receiver() {
     let message = receiver.recv_timeout(PATIENCE).unwrap().expect("no message came");
     assert_eq!((&*message, message.id()), (&[0; 16][..], None));
     message.commit().unwrap();
-    assert_eq!(device.counters().get("committed"), Some(1));
+    assert_eq!(device.counters().get("messages_committed"), Some(1));
 }
 
 #[test]

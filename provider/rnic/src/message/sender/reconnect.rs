@@ -16,7 +16,7 @@ use crate::port::gid_of;
 use crate::{Access, Connection, Device, Error, QpOptions, sys, wait};
 
 /// How often it takes verdicts that no task is polling for, and looks at the port.
-const TICK: Duration = Duration::from_millis(5);
+const TICK: Duration = Duration::from_millis(25);
 /// How long one route is tried: in the first round, and in later ones.
 const ATTEMPT: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(2)];
 /// The pause after a round doubles from the first to the second.
