@@ -149,7 +149,7 @@ fn every_rust_snippet_is_a_doctest() {
             assert!(doctests.contains(&inclusion), "{path} has Rust: add it to {DOCTESTS}");
             assert!(!has("ignore"), "{path}:{line}: an ignored snippet is not compiled");
             assert!(
-                has("no_run") || !code.contains("Device::open"),
+                has("no_run") || !code.contains("Device::open("),
                 "{path}:{line}: this would use the machine's own network; mark it no_run"
             );
             found += 1;
