@@ -1,4 +1,4 @@
-//! A replica's file. Each record is a length, a CRC-32, a message's identity and that message.
+//! A replica's file. Each record is a length, its complement, a CRC-32, a message's identity and that message.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rfx_rnic::message::MessageId;
 
-const HEADER: usize = 8;
+const HEADER: usize = 12;
 
 pub type Record = (MessageId, Vec<u8>);
 
@@ -24,17 +24,24 @@ impl Log {
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes)?;
         let (mut rest, mut records) = (&bytes[..], Vec::new());
-        // A record that is cut short is from a write that never ended, so nothing in it was committed.
+        // A record that is cut short, or only zeros, is from a write that was never synced, so
+        // nothing in it was committed.
         while let Some((header, behind)) = rest.split_first_chunk::<HEADER>()
-            && let [len, crc] = [0, 1].map(|word| u32::from_be_bytes(header.as_chunks().0[word]))
-            && let Some((body, behind)) = behind.split_at_checked(len as usize)
+            && rest.iter().any(|&byte| byte != 0)
         {
-            let whole = body.split_first_chunk().filter(|_| crc32fast::hash(body) == crc);
-            let Some((&id, message)) = whole else {
+            let damage = || {
                 let why =
                     format!("{} is damaged at byte {}", path.display(), bytes.len() - rest.len());
-                return Err(io::Error::new(ErrorKind::InvalidData, why));
+                io::Error::new(ErrorKind::InvalidData, why)
             };
+            let [len, check, crc] =
+                [0, 1, 2].map(|it| u32::from_be_bytes(header.as_chunks().0[it]));
+            if len != !check {
+                return Err(damage());
+            }
+            let Some((body, behind)) = behind.split_at_checked(len as usize) else { break };
+            let whole = body.split_first_chunk().filter(|_| crc32fast::hash(body) == crc);
+            let (&id, message) = whole.ok_or_else(damage)?;
             records.push((MessageId::from_bytes(id), message.into()));
             rest = behind;
         }
@@ -46,8 +53,8 @@ impl Log {
 
     pub fn append(&mut self, id: MessageId, message: &[u8]) {
         let body = [&id.to_bytes(), message].concat();
-        self.unwritten
-            .extend([body.len() as u32, crc32fast::hash(&body)].map(u32::to_be_bytes).concat());
+        let len = body.len() as u32;
+        self.unwritten.extend([len, !len, crc32fast::hash(&body)].map(u32::to_be_bytes).concat());
         self.unwritten.extend(body);
     }
 

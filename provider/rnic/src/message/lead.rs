@@ -3,8 +3,12 @@
 //! Only one does, and wakes the others as their turn comes. A sleep costs two threads a wake-up, which
 //! takes longer than a quick verdict, so the leader first keeps polling, if that has lately paid.
 
-use std::task::Waker;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
+
+use crate::CompletionQueue;
+use crate::sync::Mutex;
 
 const SPIN: Duration = Duration::from_micros(100);
 /// After so many spins in vain, only one wait in [`TRY_EVERY`] spins.
@@ -27,6 +31,8 @@ pub(super) struct Lead {
     empty_since: Option<Instant>,
     is_asleep: bool,
     misses: u32,
+    /// The leader has been polled since the last tick.
+    has_polled: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,6 +48,7 @@ impl Lead {
         if *self.leader.get_or_insert(ticket) != ticket {
             return Role::Follow;
         }
+        self.has_polled = true;
         if !self.is_asleep {
             let now = Instant::now();
             let pays = self.misses < MISSES || self.misses.is_multiple_of(TRY_EVERY);
@@ -66,12 +73,45 @@ impl Lead {
         self.is_asleep = false;
     }
 
+    /// Deposes a leader whose future is kept but no longer polled. Returns whether there is none now.
+    pub fn on_tick(&mut self) -> bool {
+        let is_active = std::mem::take(&mut self.has_polled) || self.is_asleep;
+        self.leader.is_none_or(|leader| !is_active && self.leave(leader))
+    }
+
+    pub fn is_vacant(&self) -> bool {
+        self.leader.is_none()
+    }
+
     /// Task `ticket` waits no longer. Returns whether another must be woken to lead.
     pub fn leave(&mut self, ticket: u64) -> bool {
         if self.leader.take_if(|leader| *leader == ticket).is_some() {
             (self.empty_since, self.is_asleep) = (None, false);
         }
         self.leader.is_none()
+    }
+}
+
+/// Wakes the leader that slept last. Queues are armed with this, so that earlier ones leave nothing there.
+#[derive(Debug, Default)]
+pub(super) struct Alarm(Mutex<Option<Waker>>);
+
+impl Alarm {
+    pub fn set<'a>(
+        self: &Arc<Self>,
+        leader: &Waker,
+        queues: impl IntoIterator<Item = &'a CompletionQueue>,
+    ) {
+        let (leader, own) = (leader.clone(), Waker::from(self.clone()));
+        let _last = self.0.lock().replace(leader);
+        queues.into_iter().for_each(|cq| cq.arm(false, &own));
+    }
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        let leader = self.0.lock().take();
+        leader.into_iter().for_each(Waker::wake);
     }
 }
 
@@ -93,7 +133,7 @@ impl Role {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
 

@@ -91,6 +91,20 @@ fn more_tasks_than_the_window_holds_each_get_their_own_reply() {
 }
 
 #[test]
+fn a_future_that_is_kept_but_not_polled_holds_up_no_other() {
+    let Ends { sender, receiver, .. } = ends(|options| options.commit_on_receipt = true);
+    let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+    let (mut receiving, mut sending) =
+        (Box::pin(receiver.recv()), Box::pin(sender.send("a", LONG)));
+    assert!(receiving.as_mut().poll(&mut context).is_pending());
+    assert!(sending.as_mut().poll(&mut context).is_pending());
+    thread::scope(|scope| {
+        scope.spawn(|| (0..2).for_each(|_| drop(receiver.recv_blocking().unwrap())));
+        assert_eq!(sender.send_blocking("b", LONG).unwrap(), Outcome::Committed(Vec::new()));
+    });
+}
+
+#[test]
 fn a_group_is_as_large_as_the_window() {
     let Ends { sender, receiver, .. } = ends(|_| {});
     let pending =

@@ -7,7 +7,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{Fate, MessageId};
 
-/// How much is kept for senders that have no connection. The one that has had none for longest goes first.
+/// How much is kept for senders that have no connection and nothing undecided. The oldest goes first.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
     pub sessions: usize,
@@ -24,7 +24,7 @@ impl Default for Limits {
 #[derive(Debug)]
 pub struct Ledger<A> {
     sessions: HashMap<u64, Session<A>>,
-    /// The sessions that have no connection, by when they lost their last, and the records in them.
+    /// The sessions that are not in use, by when that ended, and the records in them.
     idle: BTreeMap<u64, u64>,
     idle_records: usize,
     departures: u64,
@@ -40,6 +40,7 @@ struct Session<A> {
     floor: u64,
     records: VecDeque<(u64, Record<A>)>,
     connections: usize,
+    undecided: usize,
     /// Its key in `idle`.
     departure: u64,
 }
@@ -86,6 +87,7 @@ impl<A> Ledger<A> {
             floor: u64::MAX,
             records: VecDeque::new(),
             connections: 0,
+            undecided: 0,
             departure: 0,
         });
         if self.idle.remove(&std::mem::take(&mut session.departure)).is_some() {
@@ -98,7 +100,13 @@ impl<A> Ledger<A> {
     pub fn close(&mut self, Reader { session: key, .. }: Reader) {
         let session = self.sessions.get_mut(&key).expect("a session outlasts its connections");
         session.connections -= 1;
-        if session.connections == 0 {
+        self.retire_if_unused(key);
+    }
+
+    /// A session with an undecided message must stay, or the program would be asked about that.
+    fn retire_if_unused(&mut self, key: u64) {
+        let unused = |it: &&mut Session<A>| it.connections == 0 && it.undecided == 0;
+        if let Some(session) = self.sessions.get_mut(&key).filter(unused) {
             self.departures += 1;
             session.departure = self.departures;
             session.records.shrink_to_fit();
@@ -132,6 +140,7 @@ impl<A> Ledger<A> {
                 Err(_) => Action::Answer(arrival, Fate::Unknown),
             },
             Purpose::Message if is_new => {
+                session.undecided += 1;
                 session.records.push_back((number, Record::Undecided(smallvec![arrival])));
                 Action::Deliver(MessageId { sender: reader.session, number })
             }
@@ -156,7 +165,13 @@ impl<A> Ledger<A> {
         let Some(session) = session.filter(|session| session.floor <= id.number) else {
             return Action::Recall(arrival, id);
         };
+        if session.connections == 0 {
+            // Its sender is gone. Should that come back, the message is turned away.
+            session.next = session.next.max(id.number.saturating_add(1));
+        }
         let fate = match (id.number < session.next, session.record(id.number)) {
+            // The program has dropped it, and may have stored it first.
+            (_, Some(Record::Decided(Fate::Unknown))) => return Action::Recall(arrival, id),
             (_, Some(Record::Decided(fate))) => fate.clone(),
             (true, None) => Fate::NotReceived,
             // It is undecided, or may be on its way.
@@ -165,13 +180,16 @@ impl<A> Ledger<A> {
         Action::Answer(arrival, fate)
     }
 
-    /// Notes the verdict of a delivered message, and returns the arrivals that wait for it.
+    /// Notes the one verdict of a delivered message, and returns the arrivals that wait for it.
     pub fn decide(&mut self, id: MessageId, fate: &Fate) -> SmallVec<[A; 1]> {
-        let record = self.sessions.get_mut(&id.sender).and_then(|it| it.record(id.number));
-        match record.map(|record| std::mem::replace(record, Record::Decided(fate.clone()))) {
-            Some(Record::Undecided(arrivals)) => arrivals,
-            _ => SmallVec::new(),
+        let Some(session) = self.sessions.get_mut(&id.sender) else { return SmallVec::new() };
+        let decided = |record| std::mem::replace(record, Record::Decided(fate.clone()));
+        let record = session.record(id.number).map(decided);
+        session.undecided -= 1;
+        if session.connections == 0 {
+            self.retire_if_unused(id.sender);
         }
+        if let Some(Record::Undecided(arrivals)) = record { arrivals } else { SmallVec::new() }
     }
 }
 

@@ -186,8 +186,8 @@ impl World<'_> {
             Action::Recall(arrival, id) => {
                 self.depth |= Depth::RECALLED;
                 let fate = match self.delivered.get(&id.number) {
-                    Some(verdict) => verdict.clone().unwrap_or(Fate::Unknown),
-                    None => Fate::NotReceived,
+                    Some(Some(verdict)) => verdict.clone(),
+                    _ => Fate::NotReceived,
                 };
                 self.answer(arrival, fate);
             }
@@ -249,7 +249,11 @@ impl World<'_> {
             }
             Fate::NotReceived => {
                 assert!(is_question || self.withdrawn.contains(&number), "{number} was dropped");
-                assert!(!self.delivered.contains_key(&about), "{about} has been delivered");
+                let stored = self.delivered.get(&about);
+                assert!(
+                    matches!(stored, None | Some(Some(Fate::NotReceived))),
+                    "{about} is {stored:?}"
+                );
                 self.denied.insert(about);
                 Depth::NOT_RECEIVED
             }
@@ -300,7 +304,10 @@ impl World<'_> {
 
     fn restart(&mut self) {
         self.connections.iter_mut().for_each(|connection| connection.reader = None);
-        self.undecided.clear();
+        // What was undecided is not on the disk.
+        self.undecided
+            .drain(..)
+            .for_each(|id| _ = self.delivered.insert(id.number, Some(Fate::NotReceived)));
         self.ledger = ledger();
     }
 
@@ -311,8 +318,11 @@ impl World<'_> {
         for _ in 0..(self.choose)(8) {
             let immediate = u32::from_be_bytes([(); 4].map(|()| (self.choose)(256) as u8));
             let payload = &[0; 17][..15 + (self.choose)(3)];
-            if let Some(label) = Label::parse(immediate) {
-                self.ledger.on_arrival(&mut reader, (label, payload), (usize::MAX, 0));
+            if let Some(label) = Label::parse(immediate)
+                && let Action::Deliver(id) =
+                    self.ledger.on_arrival(&mut reader, (label, payload), (usize::MAX, 0))
+            {
+                self.ledger.decide(id, &Fate::Unknown);
             }
         }
         self.ledger.close(reader);

@@ -49,8 +49,8 @@ impl Acceptor {
             self.answer_questions();
             if shared.queues.iter().all(|cq| cq.device().nic().port().removed) {
                 shared.state.lock().is_cut_off = true;
-                shared.wake_all();
             }
+            shared.on_tick();
             let has_peers = !shared.peers.lock().is_empty();
             thread::park_timeout(if has_peers { TICK } else { IDLE_TICK });
         }

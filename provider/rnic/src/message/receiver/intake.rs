@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::{Message, ReceiverOptions};
 use crate::message::MessageId;
-use crate::message::lead::{Lead, Source};
+use crate::message::lead::{Alarm, Lead, Source};
 use crate::message::service::{Bell, Turn};
 use crate::sync::Mutex;
 use crate::sys::contain;
@@ -75,6 +75,7 @@ pub(super) struct Shared {
     pub bell: Arc<Bell>,
     pub state: Mutex<State>,
     turn: Turn<Vec<Polled>>,
+    alarm: Arc<Alarm>,
 }
 
 impl Shared {
@@ -97,6 +98,7 @@ impl Shared {
             bell: Arc::default(),
             state: Mutex::new(state),
             turn: Turn::default(),
+            alarm: Arc::default(),
         })
     }
 
@@ -200,9 +202,14 @@ impl Shared {
         runs.map(answer_run).fold(Ok(()), Result::and)
     }
 
-    pub fn wake_all(&self) {
-        let parked = std::mem::take(&mut self.state.lock().parked);
-        parked.into_values().for_each(|waker| contain(|| waker.wake()));
+    /// A future that is kept but no longer polled may have taken the lead, or another's wake-up.
+    pub fn on_tick(&self) {
+        let mut state = self.state.lock();
+        if state.lead.on_tick() || !state.ready.is_empty() || state.is_cut_off {
+            let parked = std::mem::take(&mut state.parked);
+            drop(state);
+            parked.into_values().for_each(|waker| contain(|| waker.wake()));
+        }
     }
 }
 
@@ -232,7 +239,7 @@ impl Source for Shared {
     }
 
     fn arm(&self, waker: &Waker) {
-        self.queues.iter().for_each(|cq| cq.arm(false, waker));
+        self.alarm.set(waker, &self.queues);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::{Poll, Waker};
 
 use rfx_link::Origin;
@@ -10,7 +11,7 @@ use rfx_wire::session::Purpose;
 
 use super::state::{Stage, State};
 use crate::message::Deadline;
-use crate::message::lead::{Role, Source};
+use crate::message::lead::{Alarm, Role, Source};
 use crate::message::service::{Bell, Turn};
 use crate::sync::{Mutex, MutexGuard};
 use crate::sys::contain;
@@ -29,6 +30,8 @@ pub(super) struct Link {
     pub memory: MemoryRegion,
     /// Those that have been taken ahead of their completions.
     pub replies: Mutex<VecDeque<Reply>>,
+    /// It has been disconnected, and goes once its queue is empty.
+    pub has_ended: AtomicBool,
 }
 
 #[derive(Debug)]
@@ -37,6 +40,8 @@ pub(super) struct Shared {
     pub bell: Arc<Bell>,
     state: Mutex<State>,
     turn: Turn<Scratch>,
+    wants_poll: AtomicBool,
+    alarm: Arc<Alarm>,
     origin: Origin,
 }
 
@@ -50,8 +55,16 @@ struct Scratch {
 impl Shared {
     pub fn new() -> Self {
         let session = sys::random_u64();
-        let (bell, turn, origin) = Default::default();
-        Self { session, bell, state: Mutex::new(State::new(session)), turn, origin }
+        let (bell, turn, wants_poll, alarm, origin) = Default::default();
+        Self {
+            session,
+            bell,
+            state: Mutex::new(State::new(session)),
+            turn,
+            wants_poll,
+            alarm,
+            origin,
+        }
     }
 
     pub fn lock(&self) -> Result<MutexGuard<'_, State>, Error> {
@@ -102,8 +115,12 @@ impl Shared {
     }
 
     pub fn abandon(&self, ticket: u64) {
-        if !self.origin.is_inherited() {
-            self.with(|state| state.abandon(ticket));
+        let abandon = |state: &mut State| {
+            state.abandon(ticket);
+            is_left_unposted(state)
+        };
+        if !self.origin.is_inherited() && self.with(abandon) {
+            self.exchange(false);
         }
     }
 
@@ -123,7 +140,7 @@ impl Shared {
                         state.step_back(ticket);
                         state.tasks.remove(&ticket);
                     }
-                    return Ok(found);
+                    return Ok((found, is_left_unposted(state)));
                 }
                 if !task.waker.as_ref().is_some_and(|old| old.will_wake(waker)) {
                     task.waker = Some(waker.clone());
@@ -135,7 +152,12 @@ impl Shared {
                 Err((role, must_post && role == Role::Follow))
             });
             match next {
-                Ok(found) => return Poll::Ready(found),
+                Ok((found, must_post)) => {
+                    if must_post {
+                        self.exchange(false);
+                    }
+                    return Poll::Ready(found);
+                }
                 Err((_, true)) => _ = self.exchange(false),
                 Err((role, false)) if role.play(self, waker) => continue,
                 Err(_) => {}
@@ -146,15 +168,18 @@ impl Shared {
 
     /// Posts what is new, and if it `polls`, takes verdicts. Returns whether there were any.
     fn exchange(&self, polls: bool) -> bool {
-        let mut must_poll = polls;
+        if polls {
+            self.wants_poll.store(true, SeqCst);
+        }
         self.turn.take(|mut scratch| {
             let Scratch { work, completions } = &mut *scratch;
             let Some(link) = self.with(|state| take_work(state, work)) else { return false };
             let posted = work.is_empty() || link.post(work).is_ok();
-            // A second run is for another thread, which may have wanted a poll.
-            let polled = !std::mem::replace(&mut must_poll, true)
-                || link.cq.poll(BATCH, |done| completions.push(done)).is_ok();
-            if posted && polled && completions.is_empty() {
+            let (has_ended, polls) =
+                (link.has_ended.load(SeqCst), self.wants_poll.swap(false, SeqCst));
+            let polled = !polls || link.cq.poll(BATCH, |done| completions.push(done)).is_ok();
+            let is_over = !posted || !polled || has_ended && polls && completions.is_empty();
+            if !is_over && completions.is_empty() {
                 return false;
             }
             let replies = &mut *link.replies.lock();
@@ -162,7 +187,7 @@ impl Shared {
             let woken = {
                 let state = &mut *self.state.lock();
                 let is_present = state.link.as_ref().is_some_and(|it| Arc::ptr_eq(it, &link));
-                if is_present && !(settle_all(state, completions, replies) && posted && polled) {
+                if is_present && (!settle_all(state, completions, replies) || is_over) {
                     self.break_off(state);
                 }
                 state.lead.on_news();
@@ -177,7 +202,7 @@ impl Shared {
     }
 
     /// The thread drops the link, and makes another.
-    pub fn break_off(&self, state: &mut State) {
+    fn break_off(&self, state: &mut State) {
         state.outbox.on_broken();
         state.link = None;
         self.bell.ring();
@@ -191,7 +216,7 @@ impl Source for Shared {
 
     fn arm(&self, waker: &Waker) {
         let link = self.state.lock().link.clone();
-        link.inspect(|link| link.cq.arm(false, waker));
+        self.alarm.set(waker, link.iter().map(|link| &link.cq));
     }
 }
 
@@ -199,6 +224,11 @@ impl Link {
     fn post(&self, work: &mut Vec<Work>) -> Result<(), Error> {
         self.connection.post_locked(|queue| work.drain(..).try_for_each(|work| queue.post(work)))
     }
+}
+
+/// Whether a message was left to a leader that has now gone.
+fn is_left_unposted(state: &State) -> bool {
+    state.outbox.has_unposted() && state.lead.is_vacant()
 }
 
 /// Returns the link that `work` is for.

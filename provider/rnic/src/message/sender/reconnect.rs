@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -50,13 +51,7 @@ impl Reconnector {
     pub fn run(mut self) {
         while let Some((route, link)) = self.connect() {
             self.last_route = Some(route);
-            let is_alive = self.watch(route, &link);
-            // Verdicts that have come stand, even if the receiver is gone.
-            link.connection.disconnect();
-            while self.shared.pump() {}
-            self.shared.with(|state| self.shared.break_off(state));
-            // A receiver that accepts and then fails must not be called without pause.
-            if is_alive.and_then(|()| self.pause(PAUSE[0])).is_none() {
+            if self.watch(route, &link).and_then(|()| self.retire(&link)).is_none() {
                 return;
             }
         }
@@ -66,6 +61,7 @@ impl Reconnector {
     /// sender is dropped first.
     fn drive<T>(&self, future: impl Future<Output = T>) -> Option<T> {
         let (mut future, waker) = (pin!(future), wait::unparker());
+        let mut next_tick = Instant::now() + TICK;
         while !self.shared.bell.is_ending() {
             if let Poll::Ready(value) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
                 return Some(value);
@@ -73,6 +69,10 @@ impl Reconnector {
             let now = Instant::now();
             let sleep = self.shared.with(|state| {
                 state.expire(now);
+                if now >= next_tick {
+                    next_tick = now + TICK;
+                    state.lead.on_tick().then(|| state.wake_all());
+                }
                 state.is_idle = !state.has_work();
                 let until_deadline =
                     state.next_deadline.map(|at| at.saturating_duration_since(now));
@@ -113,6 +113,18 @@ impl Reconnector {
         }))
     }
 
+    /// The verdicts that have come stand, even if the receiver is gone, so they are taken first.
+    fn retire(&self, link: &Link) -> Option<()> {
+        link.connection.disconnect();
+        link.has_ended.store(true, SeqCst);
+        self.until(|| {
+            while self.shared.pump() {}
+            self.shared.with(|state| state.link.is_none())
+        })?;
+        // A receiver that accepts and then fails must not be called without pause.
+        self.pause(PAUSE[0])
+    }
+
     fn connect(&mut self) -> Option<(Route, Arc<Link>)> {
         let (mut patience, mut pause) = (ATTEMPT[0], PAUSE[0]);
         loop {
@@ -124,7 +136,7 @@ impl Reconnector {
                         self.shared.with(|state| {
                             state.on_connected(link.clone(), welcome);
                             // A leader that sleeps has armed the last link's queue.
-                            state.parked.clone().into_iter().for_each(|it| state.wake(it));
+                            state.wake_all();
                         });
                         return Some((route, link));
                     }
@@ -176,7 +188,8 @@ impl Reconnector {
             Connection::open_with(qp, to, &greeting.encode(), Some(patience), ACK_TIMEOUT).await?;
         let stranger = || Error::invalid(format!("the program at {to} is no receiver of messages"));
         let welcome = Welcome::parse(connection.private_data()).ok_or_else(stranger)?;
-        Ok((Arc::new(Link { connection, cq, memory, replies: Default::default() }), welcome))
+        let (replies, has_ended) = Default::default();
+        Ok((Arc::new(Link { connection, cq, memory, replies, has_ended }), welcome))
     }
 }
 

@@ -154,6 +154,13 @@ impl State {
         }
     }
 
+    /// Has the tasks choose a leader anew.
+    pub fn wake_all(&mut self) {
+        while let Some(&ticket) = self.parked.first() {
+            self.wake(ticket);
+        }
+    }
+
     /// A task stops waiting, for now or for good.
     pub fn step_back(&mut self, ticket: u64) {
         if let Some(waker) = self.tasks.get_mut(&ticket).and_then(|task| task.waker.take()) {
