@@ -253,7 +253,8 @@ struct rfxdv_reply {
 
 /*
  * Takes up to max replies, in the order of their work requests. A reply is here before its work
- * completes, signalled or not, so work that has succeeded and left none was committed without one.
+ * completes, signalled or not. So under RFXDV_REQUIRE_COMMIT, work that has succeeded and left none
+ * was committed without one.
  * Replies outlast an error of the queue pair, but not its reset.
  *
  * Returns how many it took, or a negative errno: -EINVAL if max is negative.

@@ -21,8 +21,8 @@ use crate::{
 /// back however its request ends: also when that fails or is flushed, or its queue pair is dropped.
 ///
 /// Each post returns the request's id, which has its top bit set. Other work may complete here too,
-/// under lower ids. Clones share the queue. Dropping the last one frees the buffers that are still lent,
-/// and their requests fail when they need them.
+/// under lower ids, but if it overruns the queue, no more buffers come back. Clones share the queue.
+/// Dropping the last one frees the buffers that are still lent, and their requests fail when they need them.
 ///
 /// ```
 /// # use rfx_rnic::*;
