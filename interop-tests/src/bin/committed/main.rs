@@ -102,7 +102,7 @@ async fn load(
     }
     let mut times = shared.2.take();
     times.sort();
-    println!("per_s {}", f64::from(shared.1.get()) / MEASURED.as_secs_f64());
-    println!("median_us {}", times.get(times.len() / 2).map_or(0.0, |it| it.as_secs_f64() * 1e6));
+    println!("per_s={}", f64::from(shared.1.get()) / MEASURED.as_secs_f64());
+    println!("median_us={}", times.get(times.len() / 2).map_or(0.0, |it| it.as_secs_f64() * 1e6));
     Ok(())
 }
