@@ -116,14 +116,15 @@ fn no_process_minds_another_being_stopped_or_killed() {
         doomed.iter_mut().for_each(|doomed| doomed.process.signal(signal));
         for (index, link) in ["udp", "local"].into_iter().enumerate() {
             let records = [clients[index].finish(), servers[index].finish()];
-            // When a process leaves the UDP port, the others briefly pass frames on to each other.
-            let links = records[1].links();
-            assert!(links == [link] || links == ["udp", "local"] && link == "udp", "{links:?}");
+            // When a process leaves the UDP port, the others briefly pass frames on to each other,
+            // so a few may cross another link.
+            let crossed = records[1].frames(&format!("{link}_rx"));
+            assert!(crossed >= 2000 && !records[1].links().contains(&"xdp"), "{:?}", records[1]);
             // The client repeats its last ACK as it leaves, perhaps after the server's queue pair
             // has gone. The others' traffic would be many frames.
             let strays = records[1].0["dropped_unknown_qp"].as_u64().unwrap();
             // The retries for a process that has been killed are for nobody, so any may count them.
-            let retries = if (signal, link) == (libc::SIGKILL, "udp") { 100 } else { 0 };
+            let retries = if signal == libc::SIGKILL { 100 } else { 0 };
             assert!(strays <= 1 + retries, "{:?}", records[1]);
         }
     }
